@@ -1,0 +1,57 @@
+# Needs Python 3.11 or later and Rust 1.89 or later. Everything else is installed on demand.
+# The environment lives outside the checkout, because torch is several GB and worth keeping.
+PYTHON ?= python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rxhash
+VENV ?= $(CACHE)/venv
+
+export VIRTUAL_ENV := $(VENV)
+export PATH := $(VENV)/bin:$(PATH)
+export UV_SYSTEM_CERTS ?= 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format bench fuzz test-packages setup-demo setup-dev
+
+demo: setup-demo
+	$(BIN)/python examples/demo.py
+
+test: setup-dev
+	cargo test --locked
+	$(BIN)/pytest
+
+lint: setup-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cargo clippy --locked --all-targets --all-features -- -D warnings
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
+	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	$(BIN)/mypy --strict
+
+format: setup-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	cargo fmt
+	cargo fmt --manifest-path fuzz/Cargo.toml
+
+bench: setup-dev
+	$(BIN)/python benches/checkpoints.py
+
+# The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
+FUZZ_SECONDS ?= 300
+fuzz:
+	cargo fuzz --version || cargo install cargo-fuzz
+	mkdir -p fuzz/corpus/header
+	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
+	cargo fuzz run --sanitizer none header -- -max_total_time=$(FUZZ_SECONDS)
+
+test-packages: setup-demo
+	bash tests/packages.sh
+
+setup-demo setup-dev: setup-%: $(BIN)/uv
+	$(BIN)/uv pip install --quiet --group $*
+	$(BIN)/uv pip install --quiet --no-build-isolation --reinstall-package rxhash --editable .
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv

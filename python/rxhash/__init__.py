@@ -1,0 +1,59 @@
+"""Are these the same weights, tokens or outputs, and if not, what differs?"""
+
+# Everything loads on first use, so that importing the package costs next to nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._diff import diff, verify
+    from ._diff.result import Diff, Finding
+    from ._digest import digest
+    from ._errors import FormatError, MismatchError, RxhashError
+    from ._manifest import Manifest, TensorDigest
+    from ._plain import json_digest, sha256_file
+
+    __version__: str
+
+__all__ = [
+    "Diff",
+    "Finding",
+    "FormatError",
+    "Manifest",
+    "MismatchError",
+    "RxhashError",
+    "TensorDigest",
+    "diff",
+    "digest",
+    "json_digest",
+    "sha256_file",
+    "verify",
+]
+
+_HOMES = {
+    "._diff": ("diff", "verify"),
+    "._diff.result": ("Diff", "Finding"),
+    "._digest": ("digest",),
+    "._errors": ("FormatError", "MismatchError", "RxhashError"),
+    "._manifest": ("Manifest", "TensorDigest"),
+    "._plain": ("json_digest", "sha256_file"),
+}
+_SUBMODULES = ()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name in _SUBMODULES:
+            return import_module(f".{name}", __name__)
+        if name == "__version__":
+            return import_module("._native", __name__).VERSION
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(home, __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module 'rxhash' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *_SUBMODULES, "__version__"])
+
+
+del TYPE_CHECKING

@@ -1,0 +1,33 @@
+"""`rxhash diff`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from .._diff import diff
+from .._diff.result import Diff, parse_allow, passes, with_allowed
+from .flags import allow_flag, digest_flags
+from .output import MISMATCH, print_json, progress_bar
+
+
+def print_diff(result: Diff, as_json: bool) -> int:
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+    return 0 if passes(result) else MISMATCH
+
+
+@click.command("diff")
+@click.argument("expected")
+@click.argument("actual")
+@allow_flag
+@digest_flags
+def command(expected: str, actual: str, allow: list[str], as_json: bool, **options: Any) -> int:
+    """Say what differs between two sources or manifests."""
+    rules = parse_allow(allow)
+    with progress_bar() as progress:
+        result = diff(expected, actual, progress=progress, **options)
+    return print_diff(with_allowed(result, rules), as_json)

@@ -1,0 +1,68 @@
+"""`rxhash hash`"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from .._digest import digest
+from .._errors import FormatError, RxhashError
+from .._manifest import Manifest, to_json
+from .._sources.choice import is_weights_name
+from .._text import printable, redacted
+from .flags import digest_flags
+from .output import ERROR, print_error, print_json, progress_bar
+
+
+def _protect_weights(output: str, source: str) -> None:
+    if not os.path.isfile(output):
+        return
+    if is_weights_name(os.path.basename(output)) or (
+        os.path.exists(source) and os.path.samefile(output, source)
+    ):
+        raise FormatError(f"{printable(output)}: the manifest would replace weights. Give -o another name.")
+
+
+def _print(manifest: Manifest, source: str, tensors: bool) -> None:
+    print(f"{manifest}  {printable(redacted(source))}", flush=True)
+    if tensors:
+        for tensor in manifest.tensors.values():
+            print(
+                f"  {tensor.digest}  {printable(tensor.name)}  {printable(tensor.dtype)} {list(tensor.shape)}"
+            )
+
+
+@click.command("hash")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--tensors", is_flag=True, help="Also list each tensor's digest.")
+@click.option("-o", "--output", metavar="MANIFEST", help="Save the manifest to this file.")
+@digest_flags
+def command(
+    sources: tuple[str, ...], tensors: bool, output: str | None, as_json: bool, **options: Any
+) -> int:
+    """Print one digest for the tensors of each source.
+
+    A source is a weights file, an index, a folder, an archive, a URL, or - for standard input.
+    """
+    if output is not None:
+        if len(sources) > 1:
+            raise click.UsageError("A manifest describes one source. Give -o with a single SOURCE.")
+        _protect_weights(output, sources[0])
+    status = 0
+    for source in sources:
+        try:
+            with progress_bar() as progress:
+                manifest = digest(source, progress=progress, **options)
+        except (RxhashError, OSError) as error:
+            print_error(error)
+            status = ERROR
+            continue
+        if output is not None:
+            manifest.save(output)
+        if as_json:
+            print_json(to_json(manifest))
+        else:
+            _print(manifest, source, tensors)
+    return status

@@ -1,0 +1,74 @@
+"""`rxhash sum`"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+from .._files import read_all, read_bytes
+from .._sums import format_line, parse_list, sha256_files
+from .._text import counted, printable
+from .._work import Work
+from .flags import json_flag, threads_flag
+from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
+
+
+def _hash(names: Sequence[str], threads: int | None) -> Sequence[str | Exception]:
+    with progress_bar() as progress:
+        return list(sha256_files(names, Work(threads, progress)))
+
+
+def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int:
+    status = 0
+    for name, digest in zip(names, _hash(names, threads), strict=True):
+        if isinstance(digest, Exception):
+            print_error(digest)
+            status = ERROR
+        elif as_json:
+            print_json({"file": name, "sha256": digest})
+        elif sys.stdout.isatty():
+            print(printable(os.fsdecode(format_line(digest, name))))
+        else:
+            sys.stdout.buffer.write(format_line(digest, name) + b"\n")
+    return status
+
+
+def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> int:
+    entries = []
+    for path in lists:
+        label = "standard input" if path == "-" else printable(path)
+        entries += parse_list(read_all(sys.stdin.buffer, label) if path == "-" else read_bytes(path), label)
+    unread = failed = 0
+    for (expected, name), digest in zip(entries, _hash([name for _, name in entries], threads), strict=True):
+        result: dict[str, object] = {"file": name, "expected": expected, "ok": digest == expected}
+        if isinstance(digest, Exception):
+            print_error(digest)
+            verdict, result["error"], unread = "FAILED open or read", describe(digest), unread + 1
+        else:
+            verdict, result["sha256"] = "OK" if digest == expected else "FAILED", digest
+            failed += digest != expected
+        if as_json:
+            print_json(result)
+        else:
+            print(f"{printable(name)}: {verdict}")
+    if failed:
+        print_warning(f"{counted(failed, 'file')} of {len(entries):,} did not match.")
+    return ERROR if unread else MISMATCH if failed else 0
+
+
+@click.command("sum")
+@click.argument("files", metavar="FILE...", nargs=-1)
+@click.option(
+    "-c", "--check", is_flag=True, help="Read lists of digests, and check the files that they name."
+)
+@threads_flag
+@json_flag
+def command(files: tuple[str, ...], check: bool, threads: int | None, as_json: bool) -> int:
+    """Print or check the SHA-256 of whole files, as sha256sum does.
+
+    With no FILE, or with -, it reads standard input.
+    """
+    return (_check_lists if check else _write_list)(files or ["-"], threads, as_json)

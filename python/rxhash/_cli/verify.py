@@ -1,0 +1,33 @@
+"""`rxhash verify`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from .._diff import verify
+from .._errors import MismatchError
+from .diff import print_diff
+from .flags import allow_flag, digest_flags
+from .output import MISMATCH, print_json, progress_bar
+
+
+@click.command("verify")
+@click.argument("source")
+@click.option("--against", required=True, metavar="EXPECTED", help="A manifest, a source, or tree:<hex>.")
+@allow_flag
+@digest_flags
+def command(source: str, as_json: bool, **options: Any) -> int:
+    """Check that a source holds the expected tensors."""
+    try:
+        with progress_bar() as progress:
+            result = verify(source, progress=progress, **options)
+    except MismatchError as error:
+        if error.diff is not None:
+            return print_diff(error.diff, as_json)
+        if not as_json:
+            raise
+        print_json({"identical": False, "passed": False, "message": str(error)})
+        return MISMATCH
+    return print_diff(result, as_json)

@@ -1,0 +1,67 @@
+"""`diff` and `verify`."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from .. import _manifest
+from .._errors import FormatError, MismatchError
+from .._files import hex_digest
+from .._options import Globs
+from .compare import compare
+from .result import Diff, parse_allow, passes, with_allowed
+from .sides import Settings
+
+_BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
+
+
+def _bare_digest(value: object) -> tuple[str, str] | None:
+    match = _BARE.fullmatch(value) if isinstance(value, str) and not os.path.exists(value) else None
+    if not match:
+        return None
+    if match[3]:
+        raise FormatError(
+            f"The digest {match[3]} has no scheme. Write it as tree:<hex>, flat:<hex> or strict:<hex>; "
+            "for the SHA-256 of a whole file, use sha256_file or `rxhash sum -c`."
+        )
+    return match[1].lower(), hex_digest(match[2], "The expected digest")
+
+
+def diff(expected: Any, actual: Any, **options: Any) -> Diff:
+    """Say what differs between two sources or manifests. It takes the options of `digest`.
+
+    A mismatch is not an exception here: look at `.identical`, or call `verify`.
+    """
+    if _bare_digest(expected) or _bare_digest(actual):
+        raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
+    settings = Settings(**options)
+    return compare(*settings.digest_both(expected, actual))
+
+
+def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> Diff:
+    """Raise `MismatchError` unless `source` holds the tensors of `against`.
+
+    Args:
+        against: A source, a manifest, or a digest such as `"tree:<hex>"`.
+        allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
+    """
+    rules = parse_allow(allow)
+    if bare := _bare_digest(against):
+        return _verify_bare(source, *bare, Settings(**options))
+    result = with_allowed(diff(against, source, **options), rules)
+    if not passes(result):
+        raise MismatchError(str(result), result, names=[finding.name for finding in result.findings])
+    return result
+
+
+def _verify_bare(source: Any, scheme: str, digest: str, settings: Settings) -> Diff:
+    actual = settings.digest_actual(source, scheme)
+    if actual.digest != digest:
+        raise MismatchError(
+            f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"
+            "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
+        )
+    unchecked = len(actual.buffers) + len(actual.extras)
+    return Diff([], str(actual), str(actual), _manifest.tensor_count(actual), unchecked, actual.options)

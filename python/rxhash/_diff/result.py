@@ -1,0 +1,119 @@
+"""What a comparison returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+from .._errors import FormatError
+from .._options import Globs, glob, strings
+from .._text import quoted
+
+KINDS = (
+    "missing",
+    "unexpected",
+    "renamed",
+    "widened",
+    "rounded",
+    "reshaped",
+    "zeroed",
+    "swapped",
+    "reordered",
+    "changed",
+    "buffer",
+    "extra",
+)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Finding:
+    """One tensor that differs.
+
+    `name` is the expected side's, if it has one. `other` is the actual side's name when that
+    differs, or for `swapped` the expected tensor whose content it holds. `values` holds the
+    statistics that `values=True` asks for.
+    """
+
+    kind: str
+    name: str
+    other: str | None = None
+    detail: str = ""
+    values: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diff:
+    """The findings of a comparison. `str()` gives the report."""
+
+    findings: list[Finding]
+    _expected: str
+    _actual: str
+    _compared: int
+    _unchecked: int
+    _options: dict[str, Any]
+    _allowed: frozenset[Finding] = frozenset()
+
+    @property
+    def identical(self) -> bool:
+        return not self.findings
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON values."""
+        return {
+            "identical": self.identical,
+            "passed": passes(self),
+            "expected": self._expected,
+            "actual": self._actual,
+            "compared": self._compared,
+            "unchecked": self._unchecked,
+            "options": self._options,
+            "findings": [
+                {
+                    "kind": f.kind,
+                    "name": f.name,
+                    "other": f.other,
+                    "detail": f.detail,
+                    "allowed": f in self._allowed,
+                }
+                | ({"values": f.values} if f.values else {})
+                for f in self.findings
+            ],
+        }
+
+    def __str__(self) -> str:
+        from .report import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        from .report import verdict
+
+        return f"<Diff: {verdict(self)}>"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Diff is neither true nor false. Test its .identical, or call rxhash.verify().")
+
+
+AllowRules: TypeAlias = list[tuple[str, Callable[[str], object]]]
+
+
+def parse_allow(allow: Globs) -> AllowRules:
+    rules = []
+    for rule in strings(allow, "allow"):
+        kind, colon, pattern = rule.strip().partition(":")
+        if kind not in KINDS:
+            raise FormatError(
+                f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}."
+            )
+        rules.append((kind, glob(pattern if colon else "*")))
+    return rules
+
+
+def with_allowed(diff: Diff, rules: AllowRules) -> Diff:
+    allowed = (f for f in diff.findings if any(kind == f.kind and matches(f.name) for kind, matches in rules))
+    return dataclasses.replace(diff, _allowed=frozenset(allowed))
+
+
+def passes(diff: Diff) -> bool:
+    return diff._compared > 0 and diff._allowed.issuperset(diff.findings)

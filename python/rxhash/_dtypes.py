@@ -1,0 +1,22 @@
+"""Element types, by their safetensors names."""
+
+from ._native import DTYPES
+
+BITS = {name: bits for name, bits, _ in DTYPES}
+#: torch's name without its prefix, which is also NumPy's and ml_dtypes' name.
+LIBRARY_NAME = {name: library for name, _, library in DTYPES if library}
+FROM_LIBRARY = {library: name for name, library in LIBRARY_NAME.items()}
+
+
+def size_of(dtype: str, shape: tuple[int, ...]) -> int | None:
+    """A tensor's length in bytes, if its dtype is known and the length fits 64 bits."""
+    if dtype not in BITS:
+        return None
+    if 0 in shape:
+        return 0
+    bits = BITS[dtype]
+    for size in shape:
+        bits *= size
+        if bits >> 67:
+            return None
+    return bits // 8

@@ -1,0 +1,68 @@
+"""The exceptions and warnings that rxhash raises."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._diff.result import Diff
+
+
+class RxhashError(Exception):
+    """The base of every error that rxhash raises, apart from `OSError`."""
+
+    __module__ = "rxhash"
+
+
+class FormatError(RxhashError, ValueError):
+    """Input that can't be read, or options that can't be applied to it."""
+
+    __module__ = "rxhash"
+
+
+class MismatchError(RxhashError, AssertionError):
+    """A check failed. `diff` holds the findings, if there are any.
+
+    `names` lists the tensors at fault, and `ranks` the ranks that differ from the majority.
+    """
+
+    __module__ = "rxhash"
+
+    def __init__(
+        self, message: str, diff: Diff | None = None, *, names: Sequence[str] = (), ranks: Sequence[int] = ()
+    ) -> None:
+        super().__init__(message)
+        self.diff = diff
+        self.names = list(names)
+        self.ranks = list(ranks)
+
+
+class WrongTypeError(FormatError, TypeError):
+    """An argument of a type that rxhash doesn't take."""
+
+
+class MissingExtraError(RxhashError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say in one line how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        missing = error.name or module
+        raise MissingExtraError(f'{purpose} needs {missing}. Run: pip install "rxhash[{extra}]"') from None
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

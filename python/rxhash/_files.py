@@ -1,0 +1,160 @@
+"""Reads small files as people save them, and writes files atomically."""
+
+import codecs
+import contextlib
+import errno
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, TypeAlias, TypeGuard
+
+from ._errors import FormatError
+from ._text import printable, quoted, shown
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+MAX_TEXT = 256 << 20
+_HEX = re.compile("[0-9a-f]{64}")
+
+
+def check_size(size: int, label: str, limit: int = MAX_TEXT) -> None:
+    if size > limit:
+        raise FormatError(
+            f"{label}: the file is over the limit of {limit >> 20} MiB for its kind. "
+            "Check that it is the right file."
+        )
+
+
+def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
+    label = printable(os.fspath(path))
+    with open(path, "rb") as file:
+        check_size(os.fstat(file.fileno()).st_size, label, limit)
+        return read_all(file, label, limit)
+
+
+def read_all(file: Any, label: str, limit: int = MAX_TEXT) -> bytes:
+    data = bytearray()
+    while piece := file.read(1 << 20):
+        data += piece
+        check_size(len(data), label, limit)
+    return bytes(data)
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, or the UTF-16 that Windows tools write. Either codec drops a byte order mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def decode(data: bytes, label: str) -> str:
+    try:
+        return data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{label}: byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def parse_json(text: bytes | str, label: str) -> Any:
+    """Parse JSON. A repeated key is refused, since readers disagree about which one counts."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            seen = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise FormatError(f"{label}: the key {quoted(key)} appears twice. Keep only one.")
+                seen.add(key)
+        return result
+
+    text = decode(text, label) if isinstance(text, bytes) else text
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except FormatError:
+        raise
+    except RecursionError:
+        cause = "the JSON is nested too deeply"
+    except ValueError as error:
+        cause = f"this is not valid JSON ({error})" if text.strip() else "the file is empty"
+        if text.startswith("version https://git-lfs"):
+            raise FormatError(f"{label}: this is a Git LFS pointer. Run `git lfs pull`.") from None
+    raise FormatError(f"{label}: {cause}. Restore the file, or write it again.")
+
+
+def read_json(path: StrPath) -> Any:
+    return parse_json(read_bytes(path), printable(os.fspath(path)))
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 1 << 64
+
+
+def hex_digest(value: object, what: str) -> str:
+    """A digest as someone typed or saved it, in its normal form."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not _HEX.fullmatch(text):
+        raise FormatError(f"{what} is {shown(value)}, not a SHA-256 digest. It must be 64 hex digits.")
+    return text
+
+
+def check_version(data: dict[str, Any], newest: int, label: str) -> None:
+    version = data.get("version")
+    if not is_count(version) or version < 1:
+        raise FormatError(f"{label}: its version is {shown(version)}. Restore the file, or write it again.")
+    if version > newest:
+        raise FormatError(
+            f"{label}: it has format version {version}, and this rxhash reads up to {newest}. Upgrade rxhash."
+        )
+
+
+def refuse_existing(path: StrPath) -> None:
+    if os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, "The file exists and is never overwritten", os.fspath(path))
+
+
+@contextlib.contextmanager
+def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
+    """Yield a temporary file, which takes the place of `path` only if the block succeeds."""
+    if not overwrite:
+        refuse_existing(path)
+    elif os.path.exists(path) and not os.path.isfile(path):
+        # A device or a pipe can't be replaced, and a folder gives the right error.
+        with open(path, "wb") as device:
+            yield device
+        return
+    target = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(target), f".rxhash-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            _link(temporary, target)
+            return
+        with contextlib.suppress(OSError):
+            os.chmod(temporary, os.stat(target).st_mode & 0o777)
+        os.replace(temporary, target)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, temporary):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def _link(temporary: str, target: str) -> None:
+    try:
+        os.link(temporary, target)  # Unlike a rename, this fails if the target has appeared meanwhile.
+    except OSError:
+        refuse_existing(target)
+        os.rename(temporary, target)  # The file system has no hard links.
+
+
+def write_text(path: StrPath, text: str, *, overwrite: bool = True) -> None:
+    with atomic_file(path, overwrite=overwrite) as file:
+        file.write(text.encode())
+
+
+def write_json(path: StrPath, value: object, *, overwrite: bool = True) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n", overwrite=overwrite)

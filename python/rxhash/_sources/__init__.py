@@ -1,0 +1,39 @@
+"""Turns whatever a user passes into named tensors. A source knows nothing of schemes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import _manifest
+from .._errors import WrongTypeError
+from .._manifest import Manifest
+from .base import Group, Reading, Source
+
+
+def open_source(source: Any, reading: Reading) -> Source | Manifest:
+    if isinstance(source, Manifest | Source):
+        return source
+    if isinstance(source, str | os.PathLike):
+        from .local import open_path
+
+        return open_path(os.fsdecode(source), reading)
+    return _open_object(source, reading)
+
+
+def _open_object(source: Any, reading: Reading) -> Source | Manifest:
+    from .memory import Pairs, as_tensor, flatten
+
+    if _manifest.is_manifest(source):
+        return _manifest.from_json(source, "The mapping")
+    if isinstance(source, Mapping):
+        return Source("the mapping", flatten(source, "The mapping"))
+    if tensor := as_tensor("", source):
+        return Source("the tensor", Group([tensor]))
+    if isinstance(source, Iterable):
+        return Pairs(source)
+    raise WrongTypeError(
+        f"A {type(source).__name__} is not a source of tensors. Pass a path, a URL, a module, "
+        "a tensor or array, a mapping of them, or an iterable of (name, tensor)."
+    )

@@ -1,0 +1,174 @@
+"""What every source yields: groups of tensors, each of which can give any range of its bytes."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import _native
+
+if TYPE_CHECKING:
+    from .._work import Work
+    from .staging import Copier
+
+#: How much of a tensor is held in memory at a time when its values are looked at.
+PIECE = 4 << 20
+
+
+class Tensor(abc.ABC):
+    """A named tensor, wherever it lives. Its bytes are row-major and little-endian."""
+
+    __slots__ = ("dtype", "name", "nbytes", "shape")
+
+    #: Whether `strict` spells its dtype as NumPy does, and not as torch does.
+    from_numpy = False
+
+    def __init__(self, name: str, dtype: str, shape: tuple[int, ...], nbytes: int) -> None:
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+        self.nbytes = nbytes
+
+    @abc.abstractmethod
+    def read(self, start: int, stop: int) -> memoryview:
+        """A range of its bytes. Both ends lie between elements."""
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        """A range of its bytes that the core can read in place, if they are laid out so."""
+        return None
+
+    def copier(self) -> Copier:
+        """What brings its bytes to the core when it has no span. Equal copiers share their batches."""
+        from .staging import Copier
+
+        return Copier()
+
+    def tie(self) -> Hashable | None:
+        """A key that is equal for tensors that are the same view of one storage."""
+        return None
+
+
+class BytesTensor(Tensor):
+    """A tensor whose bytes are in a contiguous buffer."""
+
+    __slots__ = ("data", "from_numpy")
+
+    def __init__(
+        self, name: str, dtype: str, shape: tuple[int, ...], data: memoryview, from_numpy: bool
+    ) -> None:
+        super().__init__(name, dtype, shape, data.nbytes)
+        self.data = data
+        self.from_numpy = from_numpy
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self.data[start:stop]
+
+    def span(self, start: int, stop: int) -> _native.Span:
+        return self.data[start:stop]
+
+
+class FileTensor(Tensor):
+    """A tensor whose bytes are one range of a local file."""
+
+    __slots__ = ("file", "from_numpy", "offset")
+
+    def __init__(
+        self, name: str, dtype: str, shape: tuple[int, ...], nbytes: int, offset: int, file: _native.File
+    ) -> None:
+        super().__init__(name, dtype, shape, nbytes)
+        self.offset = offset
+        self.file = file
+        self.from_numpy = False
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return memoryview(self.file.read(self.offset + start, stop - start))
+
+    def span(self, start: int, stop: int) -> _native.Span:
+        return self.file, self.offset + start, stop - start
+
+
+class Group:
+    """Tensors that can be read together."""
+
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        buffers: Sequence[Tensor] = (),
+        extras: dict[str, str | None] | None = None,
+    ) -> None:
+        self.tensors = tensors
+        self.buffers = buffers
+        self.extras = extras or {}
+
+    def feed(self, hasher: _native.Hasher, tensors: Sequence[Tensor], serial: bool, work: Work) -> None:
+        """Give the hasher all bytes of `tensors`, which are this group's or derive from them.
+
+        `serial` says that each tensor is one stream, so that only several at once fill the lanes.
+        """
+        pieces, staged = [], []
+        for slot, tensor in enumerate(tensors):
+            span = tensor.span(0, tensor.nbytes)
+            if span is not None:
+                pieces.append((slot, span))
+            elif tensor.nbytes:
+                staged.append((slot, tensor))
+        hasher.update(pieces, work.run)
+        work.advance(sum(tensors[slot].nbytes for slot, _ in pieces))
+        if staged:
+            from .staging import stage
+
+            stage(hasher, staged, serial, work)
+
+
+class Source:
+    """One or more groups. Each is read in full before the next is asked for."""
+
+    #: Whether its tensors can still be read after they have been digested.
+    rereadable = True
+
+    def __init__(self, label: str, *groups: Group) -> None:
+        self.label = label
+        self._groups = groups
+
+    def groups(self) -> Iterator[Group]:
+        return iter(self._groups)
+
+    def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
+        """Local safetensors files whose tensors, as they are named there, are exactly this source."""
+        return None
+
+    def check_unchanged(self) -> None:
+        """Fail if what was read can't be trusted. Called when all groups have been read."""
+
+
+class Reading(NamedTuple):
+    """The options that decide which tensors a source has."""
+
+    variant: str | None = None
+    lenient: bool = False
+    #: List a module's tensors as a weight checker does, and not as its checkpoint would.
+    as_checker: bool = False
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """Cover a range of row-major positions, in order, with a few rectangular selections."""
+    if start >= stop:
+        return
+    if not shape:
+        yield ()
+        return
+    row = 1
+    for size in shape[1:]:
+        row *= size
+    while start < stop:
+        index, inside = divmod(start, row)
+        whole_rows = 0 if inside else (stop - start) // row
+        if whole_rows:
+            yield (slice(index, index + whole_rows),)
+            start += whole_rows * row
+        else:
+            end = min(row, inside + stop - start)
+            for box in boxes(shape[1:], inside, end):
+                yield (slice(index, index + 1), *box)
+            start += end - inside

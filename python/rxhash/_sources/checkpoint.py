@@ -1,0 +1,69 @@
+"""Joins the files that were chosen from a folder into one source."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator
+
+from .. import _native
+from .base import Group, Source
+from .choice import Choice, Folder, superseded
+
+
+class Shard(abc.ABC):
+    """One weights file, opened."""
+
+    #: Set for a local safetensors file, which the core can digest by itself.
+    native: tuple[_native.File, _native.Header] | None = None
+
+    @abc.abstractmethod
+    def group(self) -> Group:
+        """Its tensors."""
+
+    @abc.abstractmethod
+    def names(self) -> list[str]:
+        """The names of its tensors."""
+
+    @abc.abstractmethod
+    def check_unchanged(self) -> None:
+        """Fail if the file is no longer as it was when opened."""
+
+
+class Checkpoint(Source):
+    def __init__(self, label: str, folder: Folder, choices: list[Choice], shards: dict[str, Shard]) -> None:
+        super().__init__(label)
+        self._shards = shards
+        self._prefixes = {file: choice.prefix for choice in choices for file in choice.files}
+        self._overruled: set[tuple[str, str]] = set()
+        for choice in choices:
+            if choice.index or len(choice.files) > 1:
+                names = {file: shards[file].names() for file in choice.files}
+                self._overruled |= superseded(folder, choice, names)
+
+    def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
+        files = [shard.native for shard in self._shards.values() if shard.native]
+        as_stored = not self._overruled and not any(self._prefixes.values())
+        return files if as_stored and len(files) == len(self._shards) else None
+
+    def shard_groups(self) -> Iterator[Group]:
+        for file, shard in self._shards.items():
+            group, prefix = shard.group(), self._prefixes[file]
+            if self._overruled:
+                group.tensors = [each for each in group.tensors if (file, each.name) not in self._overruled]
+            if prefix:
+                for tensor in group.tensors:
+                    tensor.name = prefix + tensor.name
+                group.extras = {prefix + name: digest for name, digest in group.extras.items()}
+            yield group
+
+    def groups(self) -> Iterator[Group]:
+        """All shards as one group, so that the tensors of different shards share lanes and threads."""
+        whole = Group([])
+        for group in self.shard_groups():
+            whole.tensors += group.tensors
+            whole.extras |= group.extras
+        yield whole
+
+    def check_unchanged(self) -> None:
+        for shard in self._shards.values():
+            shard.check_unchanged()

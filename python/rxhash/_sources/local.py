@@ -1,0 +1,102 @@
+"""Files and folders on this machine."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from .. import _manifest, _native
+from .._errors import FormatError, warn
+from .._files import encoding_of, read_bytes
+from .._manifest import Manifest
+from .._text import printable
+from .base import FileTensor, Group, Reading, Source
+from .checkpoint import Checkpoint, Shard
+from .choice import Choice, Folder, choose, from_index
+
+
+class LocalFolder(Folder):
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def path(self, path: str) -> str:
+        return os.path.join(self.root, path) if path else self.root
+
+    def label(self, path: str = "") -> str:
+        return printable(self.path(path))
+
+    def listing(self, path: str) -> tuple[list[str], list[str]]:
+        files: list[str] = []
+        folders: list[str] = []
+        if os.path.isdir(self.path(path) or "."):
+            with os.scandir(self.path(path) or ".") as entries:
+                for entry in entries:
+                    (folders if entry.is_dir() else files).append(entry.name)
+        return files, folders
+
+    def read(self, path: str) -> bytes:
+        _native.File(self.path(path))  # Refuses a pipe, on which a read could wait for ever.
+        return read_bytes(self.path(path))
+
+
+def report_warnings(header: _native.Header, label: str) -> None:
+    for warning in header.take_warnings():
+        warn(f"{label}: {warning}")
+
+
+class SafetensorsFile(Shard):
+    def __init__(self, file: _native.File, label: str, lenient: bool) -> None:
+        self.file, self.header = self.native = file, _native.Header.read(file, lenient)
+        report_warnings(self.header, label)
+
+    def group(self) -> Group:
+        return Group([FileTensor(*entry, self.file) for entry in self.header.entries()])
+
+    def names(self) -> list[str]:
+        return self.header.names()
+
+    def check_unchanged(self) -> None:
+        self.file.check_unchanged()
+
+
+def kind_of(name: str, start: bytes) -> str:
+    """What a file is, by its name and its first bytes. The safetensors parser diagnoses the rest."""
+    name = name.lower()
+    # A header's length can spell any short signature, but then the header follows it.
+    if name.endswith(".safetensors") or (start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"):
+        return "safetensors"
+    if name.endswith(".json") or start.decode(encoding_of(start), "ignore").lstrip()[:1] == "{":
+        return "json"
+    return "safetensors"
+
+
+def open_shard(path: str, reading: Reading) -> Shard:
+    return SafetensorsFile(_native.File(path), printable(path), reading.lenient)
+
+
+def json_source(folder: Folder, name: str) -> Manifest | Choice:
+    data: Any = folder.json(name)
+    if _manifest.is_manifest(data):
+        return _manifest.from_json(data, folder.label(name))
+    if isinstance(data, dict) and "weight_map" in data:
+        return from_index(folder, name, data)
+    raise FormatError(
+        f"{folder.label(name)}: this JSON is neither a manifest nor a checkpoint's index. "
+        "Give the weights file, or the folder that holds it."
+    )
+
+
+def open_path(path: str, reading: Reading) -> Source | Manifest:
+    if os.path.isdir(path):
+        folder = LocalFolder(path)
+        choices = choose(folder, reading)
+    else:
+        file = _native.File(path)
+        folder, name = LocalFolder(os.path.dirname(path)), os.path.basename(path)
+        kind = kind_of(name, file.read(0, min(file.size, _native.PROBE)))
+        found = json_source(folder, name) if kind == "json" else Choice([name])
+        if isinstance(found, Manifest):
+            return found
+        choices = [found]
+    shards = {name: open_shard(folder.path(name), reading) for choice in choices for name in choice.files}
+    return Checkpoint(printable(path), folder, choices, shards)

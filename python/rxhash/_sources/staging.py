@@ -1,0 +1,110 @@
+"""Hashes tensors that the core can't read in place, a bounded batch at a time.
+
+Batches go through a ring: while one is hashed, the next ones are being copied.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from .. import _native
+from .._work import Work
+from .base import Tensor
+
+BATCH = 32 << 20
+#: Pieces start on a cache line of their batch, which also suits every dtype.
+ALIGN = 64
+
+
+class Piece(NamedTuple):
+    slot: int
+    tensor: Tensor
+    start: int
+    stop: int
+
+
+#: Waits until a batch has arrived, and returns the bytes of each piece.
+Arrival: TypeAlias = Callable[[], Sequence["_native.Span"]]
+#: Starts to copy a batch into a position of the ring.
+Start: TypeAlias = Callable[[Sequence[Piece], int], Arrival]
+
+
+@dataclass(frozen=True)
+class Copier:
+    """Copies on the calling thread. Subclasses copy in the background, and say how far ahead."""
+
+    depth: int = 1
+    batch: int = BATCH // 2
+
+    @contextlib.contextmanager
+    def session(self, size: int) -> Iterator[Start]:
+        """Yield the function that starts a batch of up to `size` bytes. No copy outlives the block."""
+
+        def start(pieces: Sequence[Piece], position: int) -> Arrival:
+            return lambda: [piece.tensor.read(piece.start, piece.stop) for piece in pieces]
+
+        yield start
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGN) * ALIGN
+
+
+def batches(pieces: Sequence[Piece], size: int, width: int) -> Iterator[list[Piece]]:
+    """Pack pieces into batches of at most `size`, cutting large ones at leaf boundaries.
+
+    `width` tensors advance side by side, and each has at most one piece in a batch.
+    """
+    waiting = deque(pieces)
+    while waiting:
+        share = max(size // min(width, len(waiting)), _native.LEAF)
+        batch, unfinished, room = [], [], size
+        while waiting:
+            slot, tensor, start, stop = waiting[0]
+            most = min(share, room)
+            count = stop - start if padded(stop - start) <= most else most - most % _native.LEAF
+            if not count:
+                break
+            waiting.popleft()
+            batch.append(Piece(slot, tensor, start, start + count))
+            room -= padded(count)
+            if start + count < stop:
+                unfinished.append(Piece(slot, tensor, start + count, stop))
+        waiting.extendleft(reversed(unfinished))
+        yield batch
+
+
+def pull(
+    pieces: Sequence[Piece], width: int, consume: Callable[[list[Piece], Sequence[_native.Span]], None]
+) -> None:
+    """Bring the pieces to the host, and pass each batch to `consume`, which must not keep its bytes."""
+    by_copier: dict[Copier, list[Piece]] = {}
+    for piece in pieces:
+        by_copier.setdefault(piece.tensor.copier(), []).append(piece)
+    for copier, own in by_copier.items():
+        size = min(copier.batch, sum(padded(piece.stop - piece.start) for piece in own))
+        ring: deque[tuple[list[Piece], Arrival]] = deque()
+        with copier.session(size) as start:
+            for number, batch in enumerate(batches(own, size, width)):
+                ring.append((batch, start(batch, number % copier.depth)))
+                if len(ring) == copier.depth:
+                    oldest, arrival = ring.popleft()
+                    consume(oldest, arrival())
+            for batch, arrival in ring:
+                consume(batch, arrival())
+
+
+def stage(hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial: bool, work: Work) -> None:
+    pieces = [Piece(slot, tensor, 0, tensor.nbytes) for slot, tensor in tensors]
+    if serial:
+        pieces.sort(key=lambda piece: -piece.stop)
+
+    def consume(batch: list[Piece], spans: Sequence[_native.Span]) -> None:
+        hasher.update([(piece.slot, span) for piece, span in zip(batch, spans, strict=True)], work.run)
+        work.advance(sum(piece.stop - piece.start for piece in batch))
+
+    pull(pieces, min(work.threads * _native.kernel()[1], 256) if serial else 1, consume)

@@ -1,0 +1,54 @@
+"""Turns names, counts and addresses into text that is safe to print."""
+
+import re
+from collections.abc import Iterable
+
+_URL = re.compile(
+    r"(?<![a-z0-9+])([a-z][a-z0-9+]{1,20}://)(?:[^/\s'\"]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?", re.I
+)
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on or hide."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, most: int = 200) -> str:
+    return printable(text[:most]) + ("..." if len(text) > most else "")
+
+
+def quoted(name: str) -> str:
+    return f"'{shortened(name)}'"
+
+
+def shown(value: object) -> str:
+    """A value from a file or a caller, briefly."""
+    import reprlib
+
+    try:
+        return shortened(reprlib.repr(value), 80)
+    except ValueError:  # An integer with too many digits to print.
+        return "a huge number"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def redacted(text: str) -> str:
+    """Drop the credentials and the query, which holds any signature, from each URL in a text."""
+    return _URL.sub(r"\1\2", text)
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, made fit for one of our messages."""
+    lines = str(error).strip().splitlines()
+    return shortened(redacted(lines[0][:2000]), 300).rstrip(".") if lines else type(error).__name__

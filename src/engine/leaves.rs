@@ -1,0 +1,79 @@
+//! The digests of leaves, which are independent and so fill every lane and thread.
+
+use super::batch::{self, Extent, MAX_PIECES};
+use super::file::check_files;
+use super::{Engine, LEAF, Queue, Reader, Span};
+use crate::Result;
+use crate::sha256::{self, Digest, Stream};
+
+/// The leaves that start `skip` bytes into the first span, as many as there are digests to write.
+struct Batch<'a, 'b> {
+    spans: &'b [Span<'a>],
+    skip: u64,
+    digests: &'b mut [Digest],
+}
+
+fn plan<'a, 'b>(spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
+    let mut batches = Vec::new();
+    let mut close = |(first, skip): (usize, u64), extent: Extent| {
+        let digests = digests.split_off_mut(..extent.pieces).expect("there is a digest for every leaf");
+        if !digests.is_empty() {
+            batches.push(Batch { spans: &spans[first..], skip, digests });
+        }
+    };
+    let (mut start, mut extent) = ((0, 0), Extent::default());
+    for (index, span) in spans.iter().enumerate() {
+        let mut rest = *span;
+        while rest.size() > 0 {
+            match extent.room(&rest) {
+                0 => {
+                    close(start, std::mem::take(&mut extent));
+                    start = (index, span.size() - rest.size());
+                }
+                room => extent.add(rest.take(room * LEAF)),
+            }
+        }
+    }
+    close(start, extent);
+    batches
+}
+
+impl<'a> Batch<'a, '_> {
+    fn leaves(&self) -> impl Iterator<Item = Span<'a>> {
+        let mut skip = self.skip;
+        let leaves = self.spans.iter().copied().flat_map(move |mut rest| {
+            let _ = rest.take(std::mem::take(&mut skip));
+            std::iter::from_fn(move || (rest.size() > 0).then(|| rest.take(LEAF)))
+        });
+        leaves.take(self.digests.len())
+    }
+}
+
+impl Engine<'_> {
+    /// The digest of every leaf of every span, in order. Spans are read in the order given.
+    pub fn leaves(&mut self, spans: &[Span]) -> Result<Vec<Digest>> {
+        let count: u64 = spans.iter().map(|span| span.size().div_ceil(LEAF)).sum();
+        let bytes: u64 = spans.iter().map(Span::size).sum();
+        let mut digests = vec![[0; 32]; count as usize];
+        let batches: Queue<_> = plan(spans, &mut digests).into_iter().collect();
+        let kernel = self.kernel;
+        self.run(batches.count(), bytes + 64 * count, |step| {
+            let mut reader = Reader::default();
+            let most = MAX_PIECES.min(count as usize);
+            let (mut leaves, mut streams) = (Vec::with_capacity(most), Vec::with_capacity(most));
+            while let Some(batch) = batches.pop() {
+                leaves.clear();
+                leaves.extend(batch.leaves());
+                streams.clear();
+                streams.resize_with(leaves.len(), Stream::default);
+                batch::absorb(kernel, &mut reader, &leaves, streams.iter_mut())?;
+                sha256::finish(kernel, &streams, batch.digests);
+                step(leaves.iter().map(Span::size).sum())?;
+            }
+            Ok(())
+        })?;
+        drop(batches);
+        check_files(spans.iter())?;
+        Ok(digests)
+    }
+}

@@ -1,0 +1,12 @@
+//! The core of rxhash. Data goes one way: byte ranges, engine, table of digests.
+
+pub mod dtype;
+pub mod engine;
+mod error;
+#[cfg(feature = "python")]
+mod python;
+pub mod safetensors;
+pub mod scheme;
+pub mod sha256;
+
+pub use error::{Error, Result};

@@ -1,0 +1,81 @@
+//! The boundary at which Python's memory becomes a Rust slice.
+#![allow(unsafe_code)]
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::files::File;
+use crate::engine::Span;
+
+/// Contiguous memory that Python owns.
+pub(super) struct Memory {
+    address: usize,
+    len: usize,
+    /// While this is held, the exporter can't free or resize the memory.
+    _export: Option<PyUntypedBuffer>,
+}
+
+impl Memory {
+    pub fn exported(object: &Bound<PyAny>) -> PyResult<Self> {
+        let export = PyUntypedBuffer::get(object)?;
+        if !export.is_c_contiguous() {
+            return Err(PyValueError::new_err("the buffer is not contiguous"));
+        }
+        let (address, len) = (export.buf_ptr().expose_provenance(), export.len_bytes());
+        Ok(Self { address, len, _export: Some(export) })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: the memory is `len` readable bytes, and lives as long as `self`. An export
+        // guarantees that. A bare address comes only from rxhash's torch source, which checks it
+        // against the storage's size and holds the tensor. torch has no export that pins a storage
+        // for a while only, so the docs forbid freeing a storage during a digest.
+        //
+        // The interpreter is released while we read, so another thread can write to the memory.
+        // That is a data race which no extension can prevent, and `hashlib` has it too. The bytes
+        // only feed arithmetic, never an address or a length, so it yields a digest of mixed
+        // contents and nothing worse.
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
+    }
+}
+
+/// A byte range as Python gives it: a buffer, `(address, length)` or `(File, offset, length)`.
+pub(super) enum HeldSpan {
+    Memory(Memory),
+    File(Py<File>, u64, u64),
+}
+
+impl HeldSpan {
+    pub fn span(&self) -> Span<'_> {
+        match self {
+            Self::Memory(memory) => Span::Memory(memory.bytes()),
+            Self::File(file, offset, len) => Span::File { file: &file.get().0, offset: *offset, len: *len },
+        }
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for HeldSpan {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match object.cast::<PyTuple>().map(|tuple| tuple.len()) {
+            Ok(2) => {
+                let (address, len) = object.extract()?;
+                if address == 0 && len > 0 {
+                    return Err(PyValueError::new_err("the address is null"));
+                }
+                Ok(Self::Memory(Memory { address, len, _export: None }))
+            }
+            Ok(_) => {
+                let (file, offset, len): (Bound<File>, _, _) = object.extract()?;
+                Ok(Self::File(file.unbind(), offset, len))
+            }
+            Err(_) => Memory::exported(&object).map(Self::Memory),
+        }
+    }
+}

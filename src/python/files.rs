@@ -1,0 +1,98 @@
+//! Files and safetensors headers.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PyTuple};
+
+use crate::engine::{Reader, SourceFile};
+use crate::safetensors;
+
+#[pyclass(frozen)]
+pub(super) struct File(pub SourceFile);
+
+#[pymethods]
+impl File {
+    #[new]
+    fn new(py: Python, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(py.detach(|| SourceFile::new(path))?))
+    }
+
+    #[getter]
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read<'py>(&self, py: Python<'py>, offset: u64, len: usize) -> PyResult<Bound<'py, PyBytes>> {
+        PyBytes::new_with(py, len, |out| {
+            Ok(py.detach(|| {
+                Reader::default().read_into(&self.0, offset, out)?;
+                self.0.check_unchanged()
+            })?)
+        })
+    }
+
+    fn check_unchanged(&self) -> PyResult<()> {
+        Ok(self.0.check_unchanged()?)
+    }
+}
+
+#[pyclass]
+pub(super) struct Header(pub safetensors::Header);
+
+#[pymethods]
+impl Header {
+    #[staticmethod]
+    fn read(py: Python, file: &File, lenient: bool) -> PyResult<Self> {
+        Ok(Self(py.detach(|| safetensors::Header::read(&file.0, lenient))?))
+    }
+
+    #[staticmethod]
+    fn json_length(start: &[u8], label: &str) -> PyResult<u64> {
+        Ok(safetensors::json_length(start).map_err(|error| error.about(label))?)
+    }
+
+    #[staticmethod]
+    fn parse(py: Python, text: &[u8], len: u64, lenient: bool, label: &str) -> PyResult<Self> {
+        let header = py.detach(|| safetensors::Header::parse(text, len, lenient));
+        Ok(Self(header.map_err(|error| error.about(label))?))
+    }
+
+    fn check_size(&mut self, size: u64, label: &str) -> PyResult<()> {
+        Ok(self.0.check_size(size).map_err(|error| error.about(label))?)
+    }
+
+    #[getter]
+    fn data_start(&self) -> u64 {
+        self.0.data_start
+    }
+
+    #[getter]
+    fn data_len(&self) -> u64 {
+        self.0.data_len
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.0.warnings)
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.0.entries.iter().map(|entry| entry.tensor.name.as_str()).collect()
+    }
+
+    /// `(name, dtype, shape, nbytes, offset in the file)` for each tensor, in the order of the data.
+    fn entries<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let list = PyList::empty(py);
+        for safetensors::Entry { tensor, offset } in &self.0.entries {
+            let (shape, offset) =
+                (PyTuple::new(py, &tensor.shape)?, offset.saturating_add(self.0.data_start));
+            list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, offset))?;
+        }
+        Ok(list)
+    }
+}
+
+pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<File>()?;
+    module.add_class::<Header>()
+}

@@ -1,0 +1,162 @@
+//! Hashers and their results.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyBytes, PyList, PyTuple};
+
+use super::Run;
+use super::buffer::HeldSpan;
+use super::files::{File, Header};
+use crate::dtype;
+use crate::engine::Span;
+use crate::scheme::{self, Scheme, Tensor, hex};
+use crate::sha256::Stream;
+
+/// Reads a tensor from a tuple that starts with name, dtype, shape and length.
+fn tensor(row: &Bound<PyTuple>) -> PyResult<Tensor> {
+    let shape = row.get_borrowed_item(2)?;
+    Ok(Tensor {
+        name: row.get_borrowed_item(0)?.extract()?,
+        dtype: dtype::intern(row.get_borrowed_item(1)?.extract()?),
+        shape: shape
+            .cast::<PyTuple>()?
+            .iter_borrowed()
+            .map(|size| size.extract())
+            .collect::<PyResult<_>>()?,
+        nbytes: row.get_borrowed_item(3)?.extract()?,
+    })
+}
+
+#[pyclass(frozen)]
+struct Table(scheme::Table);
+
+#[pymethods]
+impl Table {
+    /// Each row is name, dtype, shape, length and digest in hex.
+    #[new]
+    fn new(scheme: &str, rows: Vec<Bound<PyTuple>>) -> PyResult<Self> {
+        let mut table = scheme::Table { scheme: Scheme::named(scheme)?, tensors: vec![], digests: vec![] };
+        for row in rows {
+            let digest = scheme::from_hex(row.get_borrowed_item(4)?.extract()?);
+            table.digests.push(digest.ok_or_else(|| PyValueError::new_err("not a digest"))?);
+            table.tensors.push(tensor(&row)?);
+        }
+        Ok(Self(table))
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.tensors.len()
+    }
+
+    fn aggregate(&self, py: Python) -> PyResult<String> {
+        Ok(hex(&py.detach(|| self.0.aggregate())?))
+    }
+
+    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let list = PyList::empty(py);
+        for (tensor, digest) in self.0.tensors.iter().zip(&self.0.digests) {
+            let shape = PyTuple::new(py, &tensor.shape)?;
+            list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, hex(digest)))?;
+        }
+        Ok(list)
+    }
+}
+
+/// Empty once it has finished or failed, so that it can't give a digest of part of its input.
+#[pyclass]
+struct Hasher(Option<scheme::Hasher>);
+
+impl Hasher {
+    fn take(&mut self) -> PyResult<scheme::Hasher> {
+        self.0.take().ok_or_else(|| PyValueError::new_err("the hasher has finished"))
+    }
+}
+
+#[pymethods]
+#[allow(clippy::needless_pass_by_value)] // PyO3 builds the arguments and hands them over.
+impl Hasher {
+    /// Each row is name, dtype, shape, length, and the dtype's text if that is not torch's.
+    #[new]
+    fn new(scheme: &str, rows: Vec<Bound<PyTuple>>) -> PyResult<Self> {
+        let tensors = rows.iter().map(tensor).collect::<PyResult<_>>()?;
+        let text = |row: &Bound<PyTuple>| row.get_borrowed_item(4)?.extract();
+        let texts: Vec<Option<PyBackedStr>> = rows.iter().map(text).collect::<PyResult<_>>()?;
+        Ok(Self(Some(scheme::Hasher::new(Scheme::named(scheme)?, tensors, |slot| texts[slot].as_deref())?)))
+    }
+
+    fn update(&mut self, py: Python, pieces: Vec<(usize, HeldSpan)>, run: Run) -> PyResult<()> {
+        let mut hasher = self.take()?;
+        let mut spans: Vec<_> = pieces.iter().map(|(slot, held)| (*slot, held.span())).collect();
+        spans.sort_by_key(|(slot, _)| *slot);
+        run.job(py, |engine| hasher.update(engine, &spans))?;
+        self.0 = Some(hasher);
+        Ok(())
+    }
+
+    fn add_leaves(&mut self, slot: usize, digests: &[u8], nbytes: u64) -> PyResult<()> {
+        let mut hasher = self.take()?;
+        hasher.add_leaves(slot, digests, nbytes);
+        self.0 = Some(hasher);
+        Ok(())
+    }
+
+    fn finish(&mut self, py: Python, run: Run) -> PyResult<Table> {
+        let hasher = self.take()?;
+        run.job(py, |engine| hasher.finish(engine)).map(Table)
+    }
+}
+
+/// Digests every tensor of some safetensors files, with no Python object made for any of them.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn digest_files(
+    py: Python,
+    scheme: &str,
+    files: Vec<(PyRef<File>, PyRef<Header>)>,
+    run: Run,
+) -> PyResult<Table> {
+    let scheme = Scheme::named(scheme)?;
+    let files: Vec<_> = files.iter().map(|(file, header)| (&file.0, &header.0)).collect();
+    run.job(py, |engine| {
+        let (mut tensors, mut pieces) = (Vec::new(), Vec::new());
+        for (file, header) in files {
+            for entry in &header.entries {
+                let (offset, len) = (header.data_start + entry.offset, entry.tensor.nbytes);
+                pieces.push((tensors.len(), Span::File { file, offset, len }));
+                tensors.push(entry.tensor.clone());
+            }
+        }
+        let mut hasher = scheme::Hasher::new(scheme, tensors, |_| None)?;
+        hasher.update(engine, &pieces)?;
+        hasher.finish(engine).map(Table)
+    })
+}
+
+/// The plain SHA-256 of each span, side by side.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn sha256_each(py: Python, spans: Vec<HeldSpan>, run: Run) -> PyResult<Vec<String>> {
+    run.job(py, |engine| {
+        let mut streams = vec![Stream::default(); spans.len()];
+        engine.absorb(streams.iter_mut().zip(spans.iter().map(HeldSpan::span)))?;
+        Ok(engine.finish(&streams)?.iter().map(hex).collect())
+    })
+}
+
+/// The digests of the spans' leaves, end to end.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn leaves(py: Python<'_>, spans: Vec<HeldSpan>, run: Run) -> PyResult<Bound<'_, PyBytes>> {
+    let spans: Vec<_> = spans.iter().map(HeldSpan::span).collect();
+    let digests = run.job(py, |engine| engine.leaves(&spans))?;
+    Ok(PyBytes::new(py, digests.as_flattened()))
+}
+
+pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<Table>()?;
+    module.add_class::<Hasher>()?;
+    module.add_function(wrap_pyfunction!(digest_files, module)?)?;
+    module.add_function(wrap_pyfunction!(sha256_each, module)?)?;
+    module.add_function(wrap_pyfunction!(leaves, module)?)
+}

@@ -1,0 +1,81 @@
+//! The digest definitions: `tree`, `flat` and `strict`.
+
+mod hasher;
+mod table;
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+pub use hasher::Hasher;
+use smallvec::SmallVec;
+pub use table::{Table, from_hex, hex};
+
+use crate::error::quoted;
+use crate::{Error, Result, dtype};
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Scheme {
+    Tree,
+    Flat,
+    Strict,
+}
+
+impl Scheme {
+    pub const ALL: [Self; 3] = [Self::Tree, Self::Flat, Self::Strict];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tree => "tree",
+            Self::Flat => "flat",
+            Self::Strict => "strict",
+        }
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let unknown =
+            || Error::Setting(format!("{} is not a scheme. Use tree, flat or strict.", quoted(name)));
+        Self::ALL.into_iter().find(|scheme| scheme.name() == name).ok_or_else(unknown)
+    }
+}
+
+pub type Shape = SmallVec<[u64; 2]>;
+
+/// What a digest says of a tensor apart from its bytes.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub dtype: Cow<'static, str>,
+    pub shape: Shape,
+    pub nbytes: u64,
+}
+
+impl Tensor {
+    /// Writes what `strict` hashes ahead of the bytes. `dtype_text` is torch's when not given.
+    fn strict_prefix(&self, dtype_text: Option<&str>, out: &mut String) -> Result<()> {
+        let no_torch_type = || {
+            Error::Format(format!(
+                "tensor {} of dtype {} has no torch equivalent, which the strict scheme needs. Use the tree or flat scheme.",
+                quoted(&self.name),
+                quoted(&self.dtype)
+            ))
+        };
+        out.push_str(&self.name);
+        if let Some(text) = dtype_text {
+            out.push_str(text);
+        } else {
+            out.push_str("torch.");
+            out.push_str(dtype::find(&self.dtype).and_then(|dtype| dtype.torch).ok_or_else(no_torch_type)?);
+        }
+        let mut shape = self.shape.clone();
+        if self.dtype == "F4" {
+            // torch packs two F4 values into each element of the last dimension.
+            *shape.last_mut().filter(|last| last.is_multiple_of(2)).ok_or_else(no_torch_type)? /= 2;
+        }
+        out.push('(');
+        for (axis, size) in shape.iter().enumerate() {
+            let _ = write!(out, "{}{size}", if axis == 0 { "" } else { ", " });
+        }
+        out.push_str(if shape.len() == 1 { ",)" } else { ")" });
+        Ok(())
+    }
+}

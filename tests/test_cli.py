@@ -1,0 +1,138 @@
+"""`rxhash hash`, `verify`, `diff` and `sum`."""
+
+import hashlib
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import cli, save, sparse_file, weights
+
+from rxhash import digest
+
+A = weights("a", "b\x1b[2J\n")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "a.safetensors", A)
+    save(tmp_path / "b.safetensors", A | {"b\x1b[2J\n": A["a"] + 1})
+
+
+def test_hash_goes_on_past_a_bad_source():
+    done = cli("hash", "nowhere", "a.safetensors")
+    assert (done.returncode, done.stdout) == (2, f"{digest(A)}  a.safetensors\n")
+    assert done.stderr == "rxhash: error: nowhere: No such file or directory. Check the path.\n"
+
+
+def test_hash_as_json_and_with_tensors():
+    lines = cli("hash", "--json", "--scheme=flat", "a.safetensors", "b.safetensors").stdout.splitlines()
+    assert [json.loads(line)["digest"] for line in lines] == [
+        digest(f"{n}.safetensors", scheme="flat").digest for n in "ab"
+    ]
+    lines = cli("hash", "--tensors", "a.safetensors").stdout.splitlines()
+    assert len(lines) == 3
+    assert all(line.isprintable() for line in lines)
+
+
+def test_exit_codes():
+    assert cli("hash", "a.safetensors", "-o", "m.json").returncode == 0
+    for expected in ("m.json", "a.safetensors", str(digest(A))):
+        for source, code in (("a.safetensors", 0), ("b.safetensors", 1), ("c.safetensors", 2)):
+            done = cli("verify", source, "--against", expected, "--json")
+            assert done.returncode == code
+            assert code == 2 or json.loads(done.stdout)["identical"] == (code == 0)
+    done = cli("diff", "m.json", "b.safetensors")
+    assert done.returncode == 1
+    assert "\x1b" not in done.stdout
+    assert cli("diff", "m.json", "b.safetensors", "--allow", "missing,changed:b*").returncode == 0
+    assert cli("diff", "m.json").returncode == cli().returncode == 2
+
+
+def test_a_manifest_never_replaces_weights():
+    assert cli("hash", "a.safetensors", "-o", "b.safetensors").returncode == 2
+    assert digest("b.safetensors").tensors.keys() == A.keys()
+
+
+def test_a_closed_pipe_is_not_a_mismatch():
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run(
+        [sys.executable, "-m", "rxhash", "hash", "a.safetensors"], stdout=write, stderr=subprocess.PIPE
+    )
+    os.close(write)
+    assert (done.returncode, done.stderr) == (2, b"")
+
+
+def test_long_work_shows_a_bar_on_a_terminal(tmp_path):
+    path, (ours, theirs) = sparse_file(tmp_path / "big.safetensors", 1 << 42), pty.openpty()
+    command = [sys.executable, "-m", "rxhash", "hash", path]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as child:
+        seen = b""
+        while b"/4.4 TB" not in seen:
+            seen += os.read(ours, 4096)
+        child.send_signal(2)
+        assert (child.wait(30), child.stdout.read()) == (130, b"")
+
+
+ODD_NAMES = [
+    "plain",
+    "two  spaces ",
+    " lead",
+    "new\nline",
+    "back\\slash",
+    "cr\r",
+    "*star",
+    "é",
+    os.fsdecode(b"\xff"),
+    "#hash",
+]
+
+
+@pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs GNU sha256sum")
+def test_sum_and_sha256sum_read_each_other(tmp_path):
+    for size, name in enumerate(ODD_NAMES):
+        (tmp_path / name).write_bytes(os.urandom(size * 100_000))
+    ours = cli("sum", *ODD_NAMES, text=False).stdout
+    assert subprocess.run(["sha256sum", "--strict", "-c"], input=ours, capture_output=True).returncode == 0
+    assert ours == subprocess.check_output(["sha256sum", *ODD_NAMES])
+    for flag in ("--text", "--binary", "--tag"):
+        done = cli("sum", "-c", input=subprocess.check_output(["sha256sum", flag, *ODD_NAMES]), text=False)
+        assert (done.returncode, done.stdout.count(b": OK\n")) == (0, len(ODD_NAMES))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "f").write_bytes(b"abc")
+    line = f"{hashlib.sha256(b'abc').hexdigest().upper()}  f"
+    (tmp_path / "list").write_bytes(f"# made by hand\r\n\r\n{line}\r\n \r\n".encode(encoding))
+    assert cli("sum", "-c", "list").stdout == "f: OK\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "says"),
+    [
+        ("0" * 64 + "  a.safetensors", 1, "a.safetensors: FAILED"),
+        ("0" * 64 + "  gone", 2, "gone: FAILED open or read"),
+        ("0" * 63 + "  a.safetensors", 2, "line 1"),
+        ("\n", 2, "names no files"),
+    ],
+)
+def test_a_check_that_fails(text, code, says):
+    done = cli("sum", "-c", "-", input=text)
+    assert done.returncode == code
+    assert says in done.stdout + done.stderr
+
+
+def test_sum_of_standard_input_and_a_folder():
+    done = cli("sum", "--json", ".", "-", input="abc")
+    assert (done.returncode, json.loads(done.stdout)) == (
+        2,
+        {"file": "-", "sha256": hashlib.sha256(b"abc").hexdigest()},
+    )
