@@ -3,12 +3,14 @@
 # Everything loads on first use, so that importing the package costs next to nothing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._checker import StrictWeightChecker
     from ._diff import diff, verify
     from ._diff.result import Diff, Finding
     from ._digest import digest
     from ._errors import FormatError, MismatchError, RxhashError
     from ._manifest import Manifest, TensorDigest
     from ._plain import json_digest, sha256_file
+    from ._watch import Watch, watch
 
     __version__: str
 
@@ -19,21 +21,26 @@ __all__ = [
     "Manifest",
     "MismatchError",
     "RxhashError",
+    "StrictWeightChecker",
     "TensorDigest",
+    "Watch",
     "diff",
     "digest",
     "json_digest",
     "sha256_file",
     "verify",
+    "watch",
 ]
 
 _HOMES = {
+    "._checker": ("StrictWeightChecker",),
     "._diff": ("diff", "verify"),
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
     "._manifest": ("Manifest", "TensorDigest"),
     "._plain": ("json_digest", "sha256_file"),
+    "._watch": ("Watch", "watch"),
 }
 _SUBMODULES = ()
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from . import _manifest, _native
-from ._dtypes import LIBRARY_NAME
+from ._dtypes import LIBRARY_NAME, RAW_TORCH
 from ._errors import FormatError
 from ._manifest import SCHEMES, Manifest
 from ._options import Globs, Options, Plan
@@ -38,38 +38,26 @@ def digest(
         threads: The default is `RXHASH_THREADS`, or else every core that this process may use.
         progress: Called now and then with the bytes done and the bytes known of so far.
     """
-    options, work = Options(include, exclude), Work(threads, progress)
-    opened = open_source(source, reading_for(scheme, variant, lenient))
-    manifest = run(opened, scheme, options, work)
-    options.check_matched()
-    require_tensors(manifest, opened.label if isinstance(opened, Source) else "the manifest", options)
-    return manifest
-
-
-def reading_for(scheme: str, variant: str | None, lenient: bool) -> Reading:
-    if scheme not in SCHEMES:
-        raise FormatError(f"{shown(scheme)} is not a scheme. Use tree, flat or strict.")
-    return Reading(variant, lenient, as_checker=scheme == "strict")
-
-
-def require_tensors(manifest: Manifest, label: str, options: Options) -> None:
-    if not _manifest.tensor_count(manifest):
-        remedy = (
-            "Widen include or exclude."
-            if options.include or options.exclude
-            else "Check that it is the right one."
-        )
-        raise FormatError(
-            f"There are no tensors to digest in {label}, and a check of nothing never passes. {remedy}"
-        )
+    job = Job(
+        scheme=scheme,
+        include=include,
+        exclude=exclude,
+        variant=variant,
+        lenient=lenient,
+        threads=threads,
+        progress=progress,
+    )
+    return job.digest(source)
 
 
 def new_hasher(scheme: str, tensors: Sequence[Tensor]) -> _native.Hasher:
     def dtype_text(tensor: Tensor) -> str | None:
-        return LIBRARY_NAME[tensor.dtype] if tensor.from_numpy else None
+        if tensor.from_numpy:
+            return LIBRARY_NAME[tensor.dtype]
+        return f"torch.{tensor.dtype.lower()}" if tensor.dtype in RAW_TORCH else None
 
     strict = scheme == "strict"
-    rows = [(t.name, t.dtype, t.shape, t.nbytes, dtype_text(t) if strict else None) for t in tensors]
+    rows = ((t.name, t.dtype, t.shape, t.nbytes, dtype_text(t) if strict else None) for t in tensors)
     try:
         return _native.Hasher(scheme, rows)
     except UnicodeEncodeError as error:
@@ -85,30 +73,98 @@ def hash_tensors(
     return hasher.finish(work.run)
 
 
-def run(source: Source | Manifest, scheme: str, options: Options, work: Work) -> Manifest:
-    if isinstance(source, Manifest):
-        if source.scheme != scheme:
-            raise FormatError(
-                f"The manifest has {source.scheme} digests, which can't be turned into {scheme} ones. "
-                "Digest the weights under one scheme on both sides."
+class Digested(NamedTuple):
+    manifest: Manifest
+    #: Gives the manifest's tensors and buffers, if they can be read again.
+    tensors: Callable[[], Iterable[Tensor]] = tuple
+
+
+class Job:
+    """The parsed arguments of `digest`."""
+
+    def __init__(
+        self,
+        *,
+        scheme: str = "tree",
+        variant: str | None = None,
+        lenient: bool = False,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
+    ) -> None:
+        if scheme not in SCHEMES:
+            raise FormatError(f"{shown(scheme)} is not a scheme. Use tree, flat or strict.")
+        self.scheme, self.variant, self.lenient = scheme, variant, lenient
+        self.options, self.work = Options(include, exclude), Work(threads, progress)
+
+    def digest(self, source: Any) -> Manifest:
+        opened = self.open(source)
+        manifest = self.run(opened).manifest
+        self.options.check_matched()
+        self.require_tensors(manifest, opened)
+        return manifest
+
+    def open(self, source: Any) -> Source | Manifest:
+        return open_source(source, Reading(self.variant, self.lenient, as_checker=self.scheme == "strict"))
+
+    def require_tensors(self, manifest: Manifest, source: Source | Manifest) -> None:
+        if not _manifest.tensor_count(manifest):
+            label = source.label if isinstance(source, Source) else "the manifest"
+            remedy = (
+                "Widen include or exclude." if self.options.filters else "Check that it is the right one."
             )
-        return options.apply(source)
-    files = None if options.record() else source.whole_files()
-    if files:
-        nbytes = sum(header.data_len for _, header in files)
-        work.expect(nbytes)
-        table = _native.digest_files(scheme, files, work.run)
-        work.advance(nbytes)
+            raise FormatError(
+                f"There are no tensors in {label}, and a check of nothing never passes. {remedy}"
+            )
+
+    def hash(self, tensors: Sequence[Tensor], group: Group | None = None) -> _native.Table:
+        return hash_tensors(self.scheme, tensors, self.work, group)
+
+    def manifest(self, tables: list[_native.Table], plan: Plan, buffers: _native.Table) -> Manifest:
+        table = tables[0] if len(tables) == 1 else _native.Table.join(self.scheme, tables)
+        return _manifest.build(
+            self.scheme, table, plan.aliases, buffers.rows(), plan.extras, self.options.record()
+        )
+
+    def run(self, source: Source | Manifest) -> Digested:
+        if isinstance(source, Manifest):
+            if source.scheme != self.scheme:
+                raise FormatError(
+                    f"The manifest has {source.scheme} digests, which can't be turned into {self.scheme} ones. "
+                    "Use one scheme throughout."
+                )
+            return Digested(self.options.apply(source))
+        if not self.options.record() and (manifest := self._shortcut(source)):
+
+            def tensors() -> list[Tensor]:
+                plan = self.options.plan(next(source.groups()))
+                return plan.tensors + plan.buffers
+
+            return Digested(manifest, tensors)
+        tables, whole = [], Plan([], {}, [], {})
+        for group in source.groups():
+            plan = self.options.plan(group)
+            tables.append(self.hash(plan.tensors, group))
+            whole.extend(plan if source.rereadable else plan._replace(tensors=[]))
+        manifest = self.manifest(tables, whole, self.hash(whole.buffers))
         source.check_unchanged()
-        return _manifest.build(scheme, table)
-    tables, rest = [], Plan([], {}, [], {})
-    for group in source.groups():
-        plan = options.plan(group)
-        tables.append(hash_tensors(scheme, plan.tensors, work, group))
-        rest.aliases.update(plan.aliases)
-        rest.buffers.extend(plan.buffers)
-        rest.extras.update(plan.extras)
-    buffers = hash_tensors(scheme, rest.buffers, work).rows() if rest.buffers else []
-    source.check_unchanged()
-    rows = tables[0] if len(tables) == 1 else [row for table in tables for row in table.rows()]
-    return _manifest.build(scheme, rows, rest.aliases, buffers, rest.extras, options.record())
+        return Digested(manifest, lambda: whole.tensors + whole.buffers)
+
+    def _shortcut(self, source: Source) -> Manifest | None:
+        """With no options, many small tensors can reach the core with no Python object made for each."""
+        if files := source.whole_files():
+            nbytes = sum(header.data_len for _, header in files)
+            self.work.expect(nbytes)
+            table = _native.digest_files(self.scheme, files, self.work.run)
+            self.work.advance(nbytes)
+            source.check_unchanged()
+            return _manifest.build(self.scheme, table)
+        if parts := source.in_place():
+            plain, rest = parts[0], self.options.plan(parts[1])
+            hasher = _native.Hasher(self.scheme, plain.rows)
+            self.work.expect(plain.nbytes)
+            self.work.advance(hasher.update(enumerate(plain.spans), self.work.run))
+            tables = [hasher.finish(self.work.run), *([self.hash(rest.tensors)] if rest.tensors else [])]
+            return self.manifest(tables, rest, self.hash(rest.buffers))
+        return None

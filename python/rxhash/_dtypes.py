@@ -6,6 +6,11 @@ BITS = {name: bits for name, bits, _ in DTYPES}
 #: torch's name without its prefix, which is also NumPy's and ml_dtypes' name.
 LIBRARY_NAME = {name: library for name, _, library in DTYPES if library}
 FROM_LIBRARY = {library: name for name, library in LIBRARY_NAME.items()}
+#: torch's storage types that no file format names. Each goes by its own name, in upper case.
+RAW_TORCH = frozenset(
+    [f"{sign}INT{bits}" for sign in ("", "U") for bits in range(1, 8)]
+    + ["BITS8", "BITS16", "BITS1X8", "BITS2X4", "BITS4X2"]
+)
 
 
 def size_of(dtype: str, shape: tuple[int, ...]) -> int | None:

@@ -46,6 +46,10 @@ class WrongTypeError(FormatError, TypeError):
     """An argument of a type that rxhash doesn't take."""
 
 
+class StateError(RxhashError, RuntimeError):
+    """A call that comes too early, or after something that it depends on has changed."""
+
+
 class MissingExtraError(RxhashError, ImportError):
     """An optional dependency is not installed."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _manifest
 from ._errors import FormatError, WrongTypeError
 from ._manifest import Manifest, TensorDigest
-from ._sources.base import Group, Tensor
+from ._sources.base import Group, Refused, Tensor, require_readable
 from ._text import quoted, shown
 
 Globs: TypeAlias = str | Iterable[str] | None
@@ -36,6 +36,26 @@ class Plan(NamedTuple):
     buffers: list[Tensor]
     extras: dict[str, str | None]
 
+    def extend(self, other: Plan) -> None:
+        self.tensors.extend(other.tensors)
+        self.aliases.update(other.aliases)
+        self.buffers.extend(other.buffers)
+        self.extras.update(other.extras)
+
+
+def _untie(tensors: list[Tensor]) -> tuple[list[Tensor], dict[str, str]]:
+    """Keep the first of the tensors that are one view of one storage. Return the others as aliases."""
+    at_address: dict[int, Tensor] = {}
+    views: dict[Hashable, Tensor] = {}
+    aliases = {}
+    for tensor in tensors:
+        address = tensor.address()
+        if address and (first := at_address.setdefault(address, tensor)) is not tensor:
+            views.setdefault((address, first.view()), first)
+            if (same := views.setdefault((address, tensor.view()), tensor)) is not tensor:
+                aliases[tensor.name] = same.name
+    return [tensor for tensor in tensors if tensor.name not in aliases] if aliases else tensors, aliases
+
 
 class Options:
     """Parsed options, and a record of which patterns have matched something so far."""
@@ -45,6 +65,7 @@ class Options:
         self.exclude = {pattern: glob(pattern) for pattern in strings(exclude, "exclude")}
         if include is not None and not self.include:
             raise FormatError("include is empty, so nothing would be digested. Give a pattern, or None.")
+        self.filters = bool(self.include or self.exclude)
         self.matched: set[tuple[str, str]] = set()
 
     def record(self) -> dict[str, Any]:
@@ -72,17 +93,33 @@ class Options:
 
     def plan(self, group: Group) -> Plan:
         tensors, buffers, extras = group.tensors, list(group.buffers), group.extras
-        if self.include or self.exclude:
+        if self.filters:
             tensors = [tensor for tensor in tensors if self.keeps(tensor.name)]
             buffers = [tensor for tensor in buffers if self.keeps(tensor.name)]
             extras = {name: digest for name, digest in extras.items() if self.keeps(name)}
-        return Plan(tensors, {}, buffers, extras)
+        require_readable(tensors)
+        tensors, aliases = _untie(tensors) if group.finds_ties else (tensors, {})
+        # A buffer is outside the digest, so one that can't be read only goes unchecked.
+        extras = extras | {buffer.name: None for buffer in buffers if isinstance(buffer, Refused)}
+        return Plan(tensors, aliases, [each for each in buffers if not isinstance(each, Refused)], extras)
 
     def apply(self, manifest: Manifest) -> Manifest:
         """Apply what can be applied without the tensors' bytes."""
         if not self.record():
             return manifest
-        rows: list[TensorDigest] = [row for row in manifest.tensors.values() if self.keeps(row.name)]
+        rows: dict[str, TensorDigest] = {
+            name: row for name, row in manifest.tensors.items() if self.keeps(name)
+        }
+        aliases = {}
+        for alias, name in manifest.aliases.items():
+            if not self.keeps(alias):
+                continue
+            if name in rows:
+                aliases[alias] = rows[name].name
+            elif manifest.scheme != "strict":  # A strict digest covers the name, so it can't pass to another.
+                rows[name] = manifest.tensors[name]._replace(name=alias)
         buffers = [row for row in manifest.buffers.values() if self.keeps(row.name)]
         extras = {name: digest for name, digest in manifest.extras.items() if self.keeps(name)}
-        return _manifest.build(manifest.scheme, rows, {}, buffers, extras, manifest.options | self.record())
+        return _manifest.build(
+            manifest.scheme, rows.values(), aliases, buffers, extras, manifest.options | self.record()
+        )

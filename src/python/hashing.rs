@@ -19,11 +19,7 @@ fn tensor(row: &Bound<PyTuple>) -> PyResult<Tensor> {
     Ok(Tensor {
         name: row.get_borrowed_item(0)?.extract()?,
         dtype: dtype::intern(row.get_borrowed_item(1)?.extract()?),
-        shape: shape
-            .cast::<PyTuple>()?
-            .iter_borrowed()
-            .map(|size| size.extract())
-            .collect::<PyResult<_>>()?,
+        shape: shape.cast::<PyTuple>()?.iter_borrowed().map(Borrowed::extract).collect::<PyResult<_>>()?,
         nbytes: row.get_borrowed_item(3)?.extract()?,
     })
 }
@@ -43,6 +39,16 @@ impl Table {
             table.tensors.push(tensor(&row)?);
         }
         Ok(Self(table))
+    }
+
+    #[staticmethod]
+    fn join(scheme: &str, tables: Vec<PyRef<Self>>) -> PyResult<Self> {
+        let mut whole = scheme::Table { scheme: Scheme::named(scheme)?, tensors: vec![], digests: vec![] };
+        for table in tables {
+            whole.tensors.extend_from_slice(&table.0.tensors);
+            whole.digests.extend_from_slice(&table.0.digests);
+        }
+        Ok(Self(whole))
     }
 
     fn __len__(&self) -> usize {
@@ -78,20 +84,26 @@ impl Hasher {
 impl Hasher {
     /// Each row is name, dtype, shape, length, and the dtype's text if that is not torch's.
     #[new]
-    fn new(scheme: &str, rows: Vec<Bound<PyTuple>>) -> PyResult<Self> {
-        let tensors = rows.iter().map(tensor).collect::<PyResult<_>>()?;
-        let text = |row: &Bound<PyTuple>| row.get_borrowed_item(4)?.extract();
-        let texts: Vec<Option<PyBackedStr>> = rows.iter().map(text).collect::<PyResult<_>>()?;
+    fn new(scheme: &str, rows: &Bound<PyAny>) -> PyResult<Self> {
+        let (mut tensors, mut texts) = (Vec::new(), Vec::<Option<PyBackedStr>>::new());
+        for row in rows.try_iter()? {
+            let row = row?.cast_into::<PyTuple>()?;
+            tensors.push(tensor(&row)?);
+            texts.push(row.get_borrowed_item(4)?.extract()?);
+        }
         Ok(Self(Some(scheme::Hasher::new(Scheme::named(scheme)?, tensors, |slot| texts[slot].as_deref())?)))
     }
 
-    fn update(&mut self, py: Python, pieces: Vec<(usize, HeldSpan)>, run: Run) -> PyResult<()> {
+    /// Takes an iterable of a tensor's position and its next span. Returns their total length.
+    fn update(&mut self, py: Python, pieces: &Bound<PyAny>, run: Run) -> PyResult<u64> {
         let mut hasher = self.take()?;
+        let pieces: Vec<(usize, HeldSpan)> =
+            pieces.try_iter()?.map(|piece| piece?.extract()).collect::<PyResult<_>>()?;
         let mut spans: Vec<_> = pieces.iter().map(|(slot, held)| (*slot, held.span())).collect();
         spans.sort_by_key(|(slot, _)| *slot);
         run.job(py, |engine| hasher.update(engine, &spans))?;
         self.0 = Some(hasher);
-        Ok(())
+        Ok(spans.iter().map(|(_, span)| span.size()).sum())
     }
 
     fn add_leaves(&mut self, slot: usize, digests: &[u8], nbytes: u64) -> PyResult<()> {

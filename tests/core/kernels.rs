@@ -8,7 +8,7 @@ use crate::{pattern, seeded, sha256};
 
 /// Writes past the test harness's capture.
 fn tell(text: &str) {
-    writeln!(std::io::stderr(), "{text}").unwrap();
+    std::io::stderr().write_all(format!("{text}\n").as_bytes()).unwrap();
 }
 
 /// Hashes a message in one lane of a gear, with other bytes in the other lanes.

@@ -7,17 +7,18 @@ import re
 from typing import Any
 
 from .. import _manifest
+from .._digest import Job
 from .._errors import FormatError, MismatchError
 from .._files import hex_digest
 from .._options import Globs
 from .compare import compare
 from .result import Diff, parse_allow, passes, with_allowed
-from .sides import Settings
+from .sides import digest_both
 
 _BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
 
 
-def _bare_digest(value: object) -> tuple[str, str] | None:
+def bare_digest(value: object) -> tuple[str, str] | None:
     match = _BARE.fullmatch(value) if isinstance(value, str) and not os.path.exists(value) else None
     if not match:
         return None
@@ -34,10 +35,9 @@ def diff(expected: Any, actual: Any, **options: Any) -> Diff:
 
     A mismatch is not an exception here: look at `.identical`, or call `verify`.
     """
-    if _bare_digest(expected) or _bare_digest(actual):
+    if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
-    settings = Settings(**options)
-    return compare(*settings.digest_both(expected, actual))
+    return compare(*digest_both(expected, actual, Job(**options)))
 
 
 def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> Diff:
@@ -48,16 +48,17 @@ def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> D
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """
     rules = parse_allow(allow)
-    if bare := _bare_digest(against):
-        return _verify_bare(source, *bare, Settings(**options))
+    if bare := bare_digest(against):
+        return _verify_bare(source, *bare, options)
     result = with_allowed(diff(against, source, **options), rules)
     if not passes(result):
         raise MismatchError(str(result), result, names=[finding.name for finding in result.findings])
     return result
 
 
-def _verify_bare(source: Any, scheme: str, digest: str, settings: Settings) -> Diff:
-    actual = settings.digest_actual(source, scheme)
+def _verify_bare(source: Any, scheme: str, digest: str, options: dict[str, Any]) -> Diff:
+    options["scheme"] = scheme
+    actual = Job(**options).digest(source)
     if actual.digest != digest:
         raise MismatchError(
             f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"

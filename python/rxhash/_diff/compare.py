@@ -1,13 +1,17 @@
-"""Finds what differs between two manifests."""
+"""Finds what differs between two sides."""
 
-from .._manifest import Manifest
 from .result import Diff, Finding
+from .sides import Side
 
 
-def compare(expected: Manifest, actual: Manifest) -> Diff:
-    ours, theirs = expected.tensors, actual.tensors
-    findings = [Finding("missing", name) for name in ours if name not in theirs]
-    findings += [Finding("unexpected", name) for name in theirs if name not in ours]
-    shared = [name for name in ours if name in theirs]
-    findings += [Finding("changed", name) for name in shared if ours[name] != theirs[name]]
-    return Diff(findings, str(expected), str(actual), len(shared), 0, expected.options | actual.options)
+def compare(expected: Side, actual: Side) -> Diff:
+    ours, theirs = expected.manifest, actual.manifest
+    shared = [name for name in (*ours.tensors, *ours.aliases) if actual.row(name)]
+    findings = []
+    for kind, manifest in (("missing", ours), ("unexpected", theirs)):
+        accounted = {manifest.aliases.get(name, name) for name in shared}
+        findings += [Finding(kind, name) for name in manifest.tensors if name not in accounted]
+    findings += [
+        Finding("changed", n) for n in shared if (expected.row(n) or ())[1:] != (actual.row(n) or ())[1:]
+    ]
+    return Diff(findings, str(ours), str(theirs), len(shared), 0, ours.options | theirs.options)

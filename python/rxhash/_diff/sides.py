@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
-from .._digest import reading_for, require_tensors, run
-from .._manifest import Manifest
-from .._options import Globs, Options
-from .._sources import open_source
-from .._work import Progress, Work
+from .._digest import Digested, Job
+from .._manifest import Manifest, TensorDigest
+from .._sources import is_module
+from .._sources.base import Source, Tensor
 
 
-class Settings:
-    def __init__(
-        self,
-        *,
-        scheme: str = "tree",
-        include: Globs = None,
-        exclude: Globs = None,
-        variant: str | None = None,
-        lenient: bool = False,
-        threads: int | None = None,
-        progress: Progress | None = None,
-    ) -> None:
-        self.scheme, self.variant, self.lenient = scheme, variant, lenient
-        self.options, self.work = Options(include, exclude), Work(threads, progress)
+class Side:
+    """A manifest, and its tensors' bytes where those are still at hand."""
 
-    def digest_actual(self, source: Any, scheme: str) -> Manifest:
-        opened = open_source(source, reading_for(scheme, self.variant, self.lenient))
-        manifest = run(opened, scheme, self.options, self.work)
-        self.options.check_matched()
-        require_tensors(manifest, "the source", self.options)
-        return manifest
+    def __init__(self, job: Job, source: Source | Manifest, digested: Digested) -> None:
+        self.job, self.source, self.manifest, self._digested = job, source, digested.manifest, digested
 
-    def digest_both(self, expected: Any, actual: Any) -> tuple[Manifest, Manifest]:
-        reading = reading_for(self.scheme, self.variant, self.lenient)
-        sides = [open_source(side, reading) for side in (expected, actual)]
-        scheme = next((side.scheme for side in sides if isinstance(side, Manifest)), self.scheme)
-        manifests = [run(side, scheme, self.options, self.work) for side in sides]
-        self.options.check_matched()
-        for manifest, label in zip(manifests, ("the expected side", "the actual side"), strict=True):
-            require_tensors(manifest, label, self.options)
-        return manifests[0], manifests[1]
+    @cached_property
+    def data(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self._digested.tensors()}
+
+    def row(self, name: str) -> TensorDigest | None:
+        """The tensor that has this name or alias."""
+        return self.manifest.tensors.get(self.manifest.aliases.get(name, name))
+
+
+def digest_both(expected: Any, actual: Any, job: Job) -> tuple[Side, Side]:
+    # A manifest sets the scheme, and the scheme decides which tensors a module has.
+    early = [None if is_module(side) else job.open(side) for side in (expected, actual)]
+    job.scheme = next((side.scheme for side in early if isinstance(side, Manifest)), job.scheme)
+    sources = [opened or job.open(side) for opened, side in zip(early, (expected, actual), strict=True)]
+    sides = [Side(job, source, job.run(source)) for source in sources]
+    job.options.check_matched()
+    for side in sides:
+        job.require_tensors(side.manifest, side.source)
+    return sides[0], sides[1]

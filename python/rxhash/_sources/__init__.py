@@ -9,7 +9,7 @@ from typing import Any
 from .. import _manifest
 from .._errors import WrongTypeError
 from .._manifest import Manifest
-from .base import Group, Reading, Source
+from .base import Reading, Source, is_instance
 
 
 def open_source(source: Any, reading: Reading) -> Source | Manifest:
@@ -22,15 +22,23 @@ def open_source(source: Any, reading: Reading) -> Source | Manifest:
     return _open_object(source, reading)
 
 
-def _open_object(source: Any, reading: Reading) -> Source | Manifest:
-    from .memory import Pairs, as_tensor, flatten
+def is_module(value: object) -> bool:
+    return is_instance(value, "torch.nn", "Module")
 
+
+def _open_object(source: Any, reading: Reading) -> Source | Manifest:
+    from .memory import Pairs, as_tensor, checker_group, flatten
+
+    if is_module(source):
+        from .torch_modules import ModuleSource
+
+        return Source("the module", checker_group(source)) if reading.as_checker else ModuleSource(source)
     if _manifest.is_manifest(source):
         return _manifest.from_json(source, "The mapping")
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) or is_instance(source, "torch.optim", "Optimizer"):
         return Source("the mapping", flatten(source, "The mapping"))
-    if tensor := as_tensor("", source):
-        return Source("the tensor", Group([tensor]))
+    if as_tensor("", source):
+        return Source("the tensor", flatten(source, "The tensor"))
     if isinstance(source, Iterable):
         return Pairs(source)
     raise WrongTypeError(

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import BITS, FROM_LIBRARY
-from .._errors import FormatError
 from .._text import quoted
-from .base import BytesTensor, Tensor, boxes
+from .base import BytesTensor, RandomAccess, Refused, Tensor, boxes
 
 
 def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
@@ -21,14 +20,20 @@ def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
 class StridedArray(Tensor):
     """An array that is not row-major or not little-endian."""
 
-    __slots__ = ("array",)
+    __slots__ = ("array", "file")
     from_numpy = True
 
-    def __init__(self, name: str, dtype: str, array: np.ndarray[Any, Any]) -> None:
+    def __init__(
+        self, name: str, dtype: str, array: np.ndarray[Any, Any], file: RandomAccess | None = None
+    ) -> None:
         super().__init__(name, dtype, array.shape, array.nbytes)
         self.array = array
+        #: The file that the array is a mapping of.
+        self.file = file
 
     def read(self, start: int, stop: int) -> memoryview:
+        if self.file:
+            self.file.check_unchanged()
         array, filled = self.array, 0
         dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
         out = np.empty((stop - start) // array.itemsize, dtype)
@@ -40,31 +45,28 @@ class StridedArray(Tensor):
 
 
 @functools.cache
-def _dtype_name(dtype: np.dtype[Any]) -> str | None:
+def dtype_name(dtype: np.dtype[Any]) -> str | None:
     name = FROM_LIBRARY.get(dtype.name)
     return name if name and BITS[name] == 8 * dtype.itemsize else None
 
 
-def checked_dtype(name: str, dtype: np.dtype[Any]) -> str:
-    known = _dtype_name(dtype)
-    if known is None:
-        cause = "holds pointers to objects, not values" if dtype.hasobject else "is not a tensor type"
-        raise FormatError(
-            f"Array {quoted(name)} has the dtype {quoted(str(dtype))}, which {cause}. "
-            "Convert it to a numeric dtype, or leave it out."
-        )
-    return known
+def refusal(name: str, dtype: np.dtype[Any], label: str = "") -> Refused:
+    cause = "holds pointers to objects, not values" if dtype.hasobject else "is not a tensor type"
+    return Refused(
+        name, f"has the dtype {quoted(str(dtype))}, which {cause}. Convert it, or exclude it.", label
+    )
 
 
 def from_array(name: str, value: Any) -> Tensor:
     if type(value) is not np.ndarray:
         if isinstance(value, np.ma.MaskedArray):
-            raise FormatError(
-                f"Array {quoted(name)} is masked, and a digest would ignore its mask. "
-                "Pass its .filled() values, or its .data and .mask."
+            return Refused(
+                name, "has a mask, which a digest would ignore. Pass .filled(), or .data and .mask."
             )
         value = np.asarray(value)
-    dtype = checked_dtype(name, value.dtype)
+    dtype = dtype_name(value.dtype)
+    if dtype is None:
+        return refusal(name, value.dtype)
     if value.flags.c_contiguous and value.dtype.byteorder != ">":
         return BytesTensor(name, dtype, value.shape, as_bytes(value), from_numpy=True)
     return StridedArray(name, dtype, value)

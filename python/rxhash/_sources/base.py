@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _native
+from .._errors import FormatError
+from .._text import quoted
 
 if TYPE_CHECKING:
     from .._work import Work
@@ -44,9 +47,49 @@ class Tensor(abc.ABC):
 
         return Copier()
 
-    def tie(self) -> Hashable | None:
-        """A key that is equal for tensors that are the same view of one storage."""
+    def address(self) -> int | None:
+        """Where it starts in memory, if it is of a kind that can be tied to another."""
         return None
+
+    def view(self) -> Hashable:
+        """Among tensors at one address, a key that is equal for the same view of one storage."""
+        return id(self)
+
+
+class Refused(Tensor):
+    """A tensor that has no digest. That is an error only if the options don't leave it out."""
+
+    __slots__ = ("cause", "label")
+
+    def __init__(self, name: str, cause: str, label: str = "") -> None:
+        super().__init__(name, "", (), 0)
+        self.cause, self.label = cause, label
+
+    @property
+    def error(self) -> FormatError:
+        subject = f"Tensor {quoted(self.name)}" if self.name else "The tensor"
+        return FormatError(f"{self.label}: " * bool(self.label) + f"{subject} {self.cause}")
+
+    def read(self, start: int, stop: int) -> memoryview:
+        raise self.error
+
+
+def require_readable(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if type(tensor) is Refused:
+            raise tensor.error
+
+
+class RandomAccess(Protocol):
+    """A local or remote file."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, len: int, /) -> bytes:
+        """Exactly these bytes. Fails if the file has changed."""
+
+    def check_unchanged(self) -> None: ...
 
 
 class BytesTensor(Tensor):
@@ -100,25 +143,36 @@ class Group:
         self.tensors = tensors
         self.buffers = buffers
         self.extras = extras or {}
+        self.finds_ties = True
 
     def feed(self, hasher: _native.Hasher, tensors: Sequence[Tensor], serial: bool, work: Work) -> None:
         """Give the hasher all bytes of `tensors`, which are this group's or derive from them.
 
         `serial` says that each tensor is one stream, so that only several at once fill the lanes.
         """
-        pieces, staged = [], []
-        for slot, tensor in enumerate(tensors):
-            span = tensor.span(0, tensor.nbytes)
-            if span is not None:
-                pieces.append((slot, span))
-            elif tensor.nbytes:
-                staged.append((slot, tensor))
-        hasher.update(pieces, work.run)
-        work.advance(sum(tensors[slot].nbytes for slot, _ in pieces))
+        staged = []
+
+        def in_place() -> Iterator[tuple[int, _native.Span]]:
+            for slot, tensor in enumerate(tensors):
+                span = tensor.span(0, tensor.nbytes)
+                if span is not None:
+                    yield slot, span
+                elif tensor.nbytes:
+                    staged.append((slot, tensor))
+
+        work.advance(hasher.update(in_place(), work.run))
         if staged:
             from .staging import stage
 
             stage(hasher, staged, serial, work)
+
+
+class InPlace(NamedTuple):
+    """Tensors in memory, in the form that the core takes. It can be used once."""
+
+    rows: Iterable[tuple[str, str, tuple[int, ...], int, None]]
+    spans: Iterable[_native.Span]
+    nbytes: int
 
 
 class Source:
@@ -138,6 +192,10 @@ class Source:
         """Local safetensors files whose tensors, as they are named there, are exactly this source."""
         return None
 
+    def in_place(self) -> tuple[InPlace, Group] | None:
+        """The source as a multitude of simple tensors and a rest, where that saves time."""
+        return None
+
     def check_unchanged(self) -> None:
         """Fail if what was read can't be trusted. Called when all groups have been read."""
 
@@ -151,7 +209,12 @@ class Reading(NamedTuple):
     as_checker: bool = False
 
 
-def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` with no import: a class that was never loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Any]:
     """Cover a range of row-major positions, in order, with a few rectangular selections."""
     if start >= stop:
         return

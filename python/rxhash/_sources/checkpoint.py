@@ -36,7 +36,7 @@ class Checkpoint(Source):
         self._prefixes = {file: choice.prefix for choice in choices for file in choice.files}
         self._overruled: set[tuple[str, str]] = set()
         for choice in choices:
-            if choice.index or len(choice.files) > 1:
+            if choice.index_file or len(choice.files) > 1:
                 names = {file: shards[file].names() for file in choice.files}
                 self._overruled |= superseded(folder, choice, names)
 

@@ -47,7 +47,7 @@ class Choice(NamedTuple):
     """The files of one checkpoint, or of one component of a pipeline."""
 
     files: list[str]
-    index: str | None = None
+    index_file: str | None = None
     #: From the index: each tensor's file.
     homes: dict[str, str] | None = None
     #: Goes in front of each tensor's name.
@@ -170,7 +170,7 @@ def _pick(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> 
         warn(f"{label}: the index does not name {listed(stale)}, so they are ignored.")
     if indexed:
         return indexed[0]
-    return Choice([base + singles[0]]) if singles else _shard_set(*sets.values(), base, label)
+    return Choice([base + singles[0]]) if singles else _shard_set(sets.popitem()[1], base, label)
 
 
 def _weights(files: list[str], wanted: str | None) -> list[_Name]:
@@ -248,7 +248,7 @@ def superseded(folder: Folder, choice: Choice, names: dict[str, list[str]]) -> s
                         "and no index says which one counts. Download the index, or the shards again."
                     )
         return set()
-    label, found, overruled = folder.label(choice.index or ""), set(), set()
+    label, found, overruled = folder.label(choice.index_file or ""), set(), set()
     for file, own in names.items():
         for name in own:
             home = choice.homes.get(name)

@@ -7,12 +7,13 @@ from typing import Any
 
 from .. import _manifest, _native
 from .._errors import FormatError, warn
-from .._files import encoding_of, read_bytes
+from .._files import read_bytes
 from .._manifest import Manifest
 from .._text import printable
 from .base import FileTensor, Group, Reading, Source
 from .checkpoint import Checkpoint, Shard
 from .choice import Choice, Folder, choose, from_index
+from .formats import LoadedFile, check_is_weights, kind_of
 
 
 class LocalFolder(Folder):
@@ -59,19 +60,14 @@ class SafetensorsFile(Shard):
         self.file.check_unchanged()
 
 
-def kind_of(name: str, start: bytes) -> str:
-    """What a file is, by its name and its first bytes. The safetensors parser diagnoses the rest."""
-    name = name.lower()
-    # A header's length can spell any short signature, but then the header follows it.
-    if name.endswith(".safetensors") or (start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"):
-        return "safetensors"
-    if name.endswith(".json") or start.decode(encoding_of(start), "ignore").lstrip()[:1] == "{":
-        return "json"
-    return "safetensors"
-
-
 def open_shard(path: str, reading: Reading) -> Shard:
-    return SafetensorsFile(_native.File(path), printable(path), reading.lenient)
+    file, label = _native.File(path), printable(path)
+    start = file.read(0, min(file.size, _native.PROBE))
+    kind = kind_of(path, start)
+    if kind in ("torch", "npy", "npz"):
+        return LoadedFile(kind, file, label, path, reading.lenient)
+    check_is_weights(path, start, label)
+    return SafetensorsFile(file, label, reading.lenient)
 
 
 def json_source(folder: Folder, name: str) -> Manifest | Choice:

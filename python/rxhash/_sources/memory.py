@@ -10,7 +10,7 @@ from typing import Any
 from .._errors import FormatError, WrongTypeError
 from .._plain import json_digest
 from .._text import quoted
-from .base import BytesTensor, Group, Source, Tensor
+from .base import BytesTensor, Group, Refused, Source, Tensor
 
 MAX_DEPTH = 100
 #: A small pickle can nest one list in itself so often that walking it would never end.
@@ -22,6 +22,10 @@ def as_tensor(name: str, value: object) -> Tensor | None:
     """The value as a tensor, or None if it is no array."""
     if isinstance(value, _PLAIN):
         return None
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        from .torch_tensors import from_torch
+
+        return from_torch(name, value)
     if not hasattr(type(value), "__array__"):
         try:
             value = memoryview(value)  # type: ignore[arg-type]
@@ -49,37 +53,66 @@ def extra_digest(value: Any) -> str | None:
     return None
 
 
-def flatten(root: Mapping[Any, Any] | list[Any] | tuple[Any, ...], label: str) -> Group:
-    """Name each value inside nested mappings and lists by its dotted path."""
-    group, names = Group([]), set()
-    visited: dict[int, object] = {}
-    revisits = 0
+class _Flattener:
+    def __init__(self, label: str) -> None:
+        self.label, self.group = label, Group([])
+        self.names: set[str] = set()
+        self.visited: dict[int, object] = {}
+        self.revisits = 0
+        self.torch: Any = None
+        self.plain_tensors: tuple[type, ...] = ()
+        if "torch" in sys.modules:
+            from . import torch_tensors
 
-    def walk(prefix: str, container: Any, depth: int) -> None:
-        nonlocal revisits
-        revisits += len(container) if id(container) in visited else 0
-        visited[id(container)] = container
-        if depth > MAX_DEPTH or revisits > MAX_REVISITS:
+            self.torch, self.plain_tensors = torch_tensors, torch_tensors.PLAIN
+
+    def add(self, name: str, value: Any, depth: int) -> None:
+        tensor: Tensor | None
+        if type(value) in self.plain_tensors:
+            tensor = self.torch.from_torch(name, value)
+        else:
+            value = self.torch.unwrapped(value) if self.torch else value
+            if isinstance(value, Mapping | list | tuple) and (len(value) or not depth):
+                self.walk(f"{name}." if depth else "", value, depth + 1)
+                return
+            tensor = None if depth and _is_numpy_scalar(value) else as_tensor(name, value)
+        if name in self.names:
+            raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
+        self.names.add(name)
+        if tensor is None:
+            self.group.extras[name] = extra_digest(value)
+        else:
+            self.group.tensors.append(tensor)
+
+    def walk(self, prefix: str, container: Any, depth: int) -> None:
+        self.revisits += len(container) if id(container) in self.visited else 0
+        self.visited[id(container)] = container
+        if depth > MAX_DEPTH or self.revisits > MAX_REVISITS:
             raise FormatError(
-                f"{label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or repeats its "
+                f"{self.label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or repeats its "
                 "own parts without end. Pass only the part that holds the tensors."
             )
         for key, value in container.items() if isinstance(container, Mapping) else enumerate(container):
-            name = f"{prefix}{key}"
-            tensor = None if _is_numpy_scalar(value) else as_tensor(name, value)
-            if tensor is None and isinstance(value, Mapping | list | tuple) and len(value):
-                walk(f"{name}.", value, depth + 1)
-                continue
-            if name in names:
-                raise FormatError(f"{label}: two values flatten to the name {quoted(name)}. Rename one.")
-            names.add(name)
-            if tensor is None:
-                group.extras[name] = extra_digest(value)
-            else:
-                group.tensors.append(tensor)
+            self.add(f"{prefix}{key}", value, depth)
 
-    walk("", root, 1)
-    return group
+
+def flatten(root: Any, label: str) -> Group:
+    """Name each value inside nested mappings and lists by its dotted path. A lone tensor is named ""."""
+    flattener = _Flattener(label)
+    flattener.add("", root, 0)
+    return flattener.group
+
+
+def checker_group(model: Any) -> Group:
+    """A model as weight checkers list it: parameters and then buffers, each object once."""
+    flattener, seen = _Flattener("The model"), {}
+    for method in ("named_parameters", "named_buffers"):
+        for name, value in getattr(model, method, tuple)():
+            if id(value) not in seen:
+                seen[id(value)] = value
+                flattener.add(name, value, 1)
+    flattener.group.finds_ties = False
+    return flattener.group
 
 
 class Pairs(Source):
@@ -94,23 +127,30 @@ class Pairs(Source):
         super().__init__("the iterable")
         self._pairs = pairs
 
-    def groups(self) -> Iterator[Group]:
-        names, held, size = set(), list[Tensor](), 0
+    def _tensors(self) -> Iterator[Tensor]:
+        names = set()
         for pair in self._pairs:
-            is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)
-            tensor = as_tensor(*pair) if is_pair else None
-            if tensor is None:
-                what = (
-                    f"a {type(pair[1]).__name__} named {quoted(pair[0])}" if is_pair else type(pair).__name__
-                )
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
                 raise WrongTypeError(
-                    f"The iterable yields {what} where a (name, tensor) pair is due. "
+                    f"The iterable yields a {type(pair).__name__} where a (name, tensor) pair is due. "
                     "Pass pairs, as named_parameters() gives them, or a mapping."
                 )
-            if tensor.name in names:
-                raise FormatError(f"The iterable yields the name {quoted(tensor.name)} twice. Rename one.")
-            names.add(tensor.name)
-            if tensor.nbytes > self.SMALL:
+            inner = flatten(pair[1], "The iterable")
+            if not inner.tensors or isinstance(pair[1], _PLAIN):
+                raise WrongTypeError(f"The iterable's {quoted(pair[0])} is no tensor. Yield only tensors.")
+            for tensor in inner.tensors:
+                tensor.name = f"{pair[0]}.{tensor.name}" if tensor.name else pair[0]
+                if tensor.name in names:
+                    raise FormatError(
+                        f"The iterable yields the name {quoted(tensor.name)} twice. Rename one."
+                    )
+                names.add(tensor.name)
+                yield tensor
+
+    def groups(self) -> Iterator[Group]:
+        held, size = list[Tensor](), 0
+        for tensor in self._tensors():
+            if tensor.nbytes > self.SMALL or isinstance(tensor, Refused):
                 yield Group([tensor])
                 continue
             data = memoryview(bytes(tensor.read(0, tensor.nbytes)))

@@ -104,7 +104,6 @@ def stage(hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial:
         pieces.sort(key=lambda piece: -piece.stop)
 
     def consume(batch: list[Piece], spans: Sequence[_native.Span]) -> None:
-        hasher.update([(piece.slot, span) for piece, span in zip(batch, spans, strict=True)], work.run)
-        work.advance(sum(piece.stop - piece.start for piece in batch))
+        work.advance(hasher.update(zip((piece.slot for piece in batch), spans, strict=True), work.run))
 
     pull(pieces, min(work.threads * _native.kernel()[1], 256) if serial else 1, consume)

@@ -1,0 +1,125 @@
+"""A drop-in for sglang-omni's weight checker."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from ._digest import hash_tensors
+from ._dtypes import LIBRARY_NAME
+from ._errors import FormatError, StateError, warn
+from ._sources import is_module
+from ._sources.base import require_readable
+from ._sources.memory import checker_group
+from ._text import shown
+from ._work import Work
+
+logger = logging.getLogger("rxhash")
+
+_ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
+
+
+class StrictWeightChecker:
+    """Takes `strict` digests of a model, and compares them with a snapshot.
+
+    Args:
+        model_or_runner: A module, or an object whose `.model` is read anew at each action.
+        scramble: Make `reset_tensors` fill the parameters with noise, so that `compare` fails
+            unless a weight sync has restored them.
+    """
+
+    def __init__(self, model_or_runner: Any, *, scramble: bool = False) -> None:
+        self._holder = model_or_runner
+        self._scramble = scramble
+        self._snapshot: dict[str, str] | None = None
+
+    def run(self, action: str) -> dict[str, Any]:
+        """Call the method of that name."""
+        if action not in _ACTIONS:
+            raise FormatError(
+                f"Unsupported weights_checker action {shown(action)}. Use one of: {', '.join(_ACTIONS)}."
+            )
+        result: dict[str, Any] = getattr(self, action)()
+        return result
+
+    def checksum(self) -> dict[str, Any]:
+        """Digest the model."""
+        return self._digest("checksum")
+
+    def snapshot(self) -> dict[str, Any]:
+        """Digest the model, and keep the digests for `compare`."""
+        result = self._digest("snapshot")
+        self._snapshot = dict(result["checksums"])
+        return result
+
+    def compare(self) -> dict[str, Any]:
+        """Digest the model, and list how it differs from the snapshot."""
+        if self._snapshot is None:
+            raise StateError("weights_checker: compare requires snapshot first.")
+        result = self._digest("compare")
+        before, now = self._snapshot, result["checksums"]
+        lists = {
+            "missing": sorted(before.keys() - now.keys()),
+            "unexpected": sorted(now.keys() - before.keys()),
+            "changed": sorted(name for name in before if name in now and before[name] != now[name]),
+        }
+        return result | {"matched": not any(lists.values())} | lists
+
+    def reset_tensors(self) -> dict[str, Any]:
+        """Take a new snapshot. With `scramble`, keep the snapshot and overwrite the parameters."""
+        if not self._scramble:
+            message = (
+                "reset_tensors leaves the weights as they are, so a compare that passes after it proves nothing "
+                "about a weight sync. Use StrictWeightChecker(model, scramble=True)."
+            )
+            logger.warning(message)
+            warn(message)
+            return self.snapshot() | {"action": "reset_tensors"}
+        if self._snapshot is None:
+            self.snapshot()
+        from ._scramble import scramble
+
+        scramble(self._model())
+        result = self._digest("reset_tensors")
+        # A second scramble can bring a tiny parameter, such as one bool, back to its snapshot.
+        restored = {name for name, _ in result["checksums"].items() & (self._snapshot or {}).items()}
+        return self._digest("reset_tensors") if scramble(self._model(), restored) else result
+
+    def _model(self) -> Any:
+        # A module's own `.model`, as in transformers, is only a part of it.
+        model = self._holder if is_module(self._holder) else getattr(self._holder, "model", self._holder)
+        if not hasattr(model, "named_parameters") and not hasattr(model, "named_buffers"):
+            raise StateError("weights_checker: the runner has no model. Load one first.")
+        return model
+
+    def _digest(self, action: str) -> dict[str, Any]:
+        model = self._model()
+        logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
+        started = time.perf_counter()
+        tensors = checker_group(model).tensors
+        if not tensors:
+            raise FormatError(
+                "weights_checker: the model has no tensors, and a check of nothing never passes."
+            )
+        require_readable(tensors)
+        table = hash_tensors("strict", tensors, Work())
+        checksums, metadata = {}, {}
+        for tensor, (name, dtype, shape, _, digest) in zip(tensors, table.rows(), strict=True):
+            checksums[name] = digest
+            metadata[name] = {
+                "name": name,
+                "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else list(shape),
+                "dtype": ("" if tensor.from_numpy else "torch.") + LIBRARY_NAME.get(dtype, dtype.lower()),
+                "sha256": digest,
+            }
+        aggregate, elapsed = table.aggregate(), time.perf_counter() - started
+        logger.warning("weights_checker: digested %d tensors in %.2f s.", len(tensors), elapsed)
+        return {
+            "action": action,
+            "tensor_count": len(tensors),
+            "checksums": checksums,
+            "tensor_metadata": metadata,
+            "per_gpu_checksum": aggregate,
+            "elapsed_s": elapsed,
+        }

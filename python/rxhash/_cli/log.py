@@ -1,0 +1,29 @@
+"""`rxhash log`"""
+
+import click
+
+from .._text import counted
+from .._watch_log import compare
+from .flags import json_flag
+from .output import MISMATCH, print_json
+
+
+@click.command("log")
+@click.argument("a")
+@click.argument("b")
+@json_flag
+def command(a: str, b: str, as_json: bool) -> int:
+    """Name the first step, and the tensors, at which two watch logs part."""
+    result = compare(a, b)
+    if as_json:
+        details = result.diff.to_dict() if result.diff is not None else None
+        print_json({"identical": result.diff is None} | result._asdict() | {"diff": details})
+    elif result.diff is None:
+        print(f"The runs agree at {counted(result.compared, 'shared step')}, up to step {result.last_equal}.")
+        if len(set(result.last_steps)) > 1:
+            print("Only those were compared: the logs end at steps {} and {}.".format(*result.last_steps))
+    else:
+        run = f" of run {result.run}" if result.run > 1 else ""
+        before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
+        print(f"The runs part at step {result.step}{run}.{before}\n{result.diff}")
+    return 0 if result.diff is None else MISMATCH

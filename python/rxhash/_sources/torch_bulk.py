@@ -1,0 +1,76 @@
+"""Checks thousands of small tensors a column at a time, which takes half the time of a loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import add, attrgetter, is_, le, mul, not_
+from typing import Any
+
+import torch
+
+from .._dtypes import RAW_TORCH
+from .base import InPlace
+from .torch_tensors import DTYPE_NAMES, PLAIN
+
+_SIMPLE_DTYPES = {
+    dtype: name
+    for dtype, name in DTYPE_NAMES.items()
+    if not (dtype.is_complex or name == "F4" or name in RAW_TORCH)
+}
+_SHARD_MARKS = frozenset({"ds_id", "_is_flat_param", "_fsdp_flattened"})
+#: Few enough tensors to stay in the cache from one column to the next.
+_CHUNK = 256
+
+
+def _keep(passed: Iterable[object], *columns: list[Any]) -> None:
+    mask = list(passed)
+    if not all(mask):
+        for column in columns:
+            column[:] = compress(column, mask)
+
+
+def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
+    """Keep the tensors that can be read in place. Return their names, dtypes, lengths and addresses."""
+    kind = torch.Tensor
+    both = names, tensors
+    _keep(map(PLAIN.__contains__, map(type, tensors)), *both)
+    _keep(map(attrgetter("is_cpu"), tensors), *both)
+    _keep(map(is_, map(attrgetter("layout"), tensors), repeat(torch.strided)), *both)
+    _keep(map(not_, map(attrgetter("is_nested"), tensors)), *both)
+    _keep(map(kind.is_contiguous, tensors), *both)
+    _keep(map(not_, map(kind.is_neg, tensors)), *both)
+    _keep(map(_SHARD_MARKS.isdisjoint, map(vars, tensors)), *both)
+    dtypes = list(map(_SIMPLE_DTYPES.get, map(attrgetter("dtype"), tensors)))
+    _keep(dtypes, *both, dtypes)
+    ends = sizes = list(map(attrgetter("nbytes"), tensors))
+    if any(offsets := list(map(kind.storage_offset, tensors))):
+        ends = list(map(add, sizes, map(mul, offsets, map(kind.element_size, tensors))))
+    addresses = list(map(kind.data_ptr, tensors))  # Null for an empty tensor.
+    columns = names, dtypes, tensors, sizes, addresses
+    _keep(map(le, ends, map(torch.UntypedStorage.nbytes, map(kind.untyped_storage, tensors))), *columns)
+    _keep(addresses, *columns)
+    return columns
+
+
+def split_off_simple(entries: dict[str, Any]) -> tuple[InPlace, dict[str, Any]] | None:
+    """The tensors that need no special care, and all other entries."""
+    keys, values = list(entries), list(entries.values())
+    if any(kind not in PLAIN and issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
+        return None  # A subclass may be tied to any of the others.
+    names, dtypes, tensors, sizes, addresses = columns = [list[Any]() for _ in range(5)]
+    for at in range(0, len(keys), _CHUNK):
+        for column, part in zip(
+            columns, _simple(keys[at : at + _CHUNK], values[at : at + _CHUNK]), strict=True
+        ):
+            column += part
+    if len(set(addresses)) < len(addresses):  # Ties are sorted out among the others.
+        uses = Counter(addresses)
+        _keep((uses[address] == 1 for address in addresses), *columns)
+    others = {}
+    if len(names) < len(entries):
+        taken = set(names)
+        others = {name: value for name, value in entries.items() if name not in taken}
+    rows = zip(names, dtypes, map(attrgetter("shape"), tensors), sizes, repeat(None))
+    return InPlace(rows, zip(addresses, sizes, strict=True), sum(sizes)), others

@@ -1,0 +1,134 @@
+"""Which tensors a module has, and what they are called."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._errors import FormatError
+from .base import Group, InPlace, Source, is_instance
+from .memory import flatten
+from .torch_bulk import split_off_simple
+from .torch_tensors import FSDP1
+
+_ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+
+
+def _wrapped_child(module: torch.nn.Module) -> tuple[str, bool] | None:
+    """For a wrapper: the name of what it wraps, and whether `state_dict` shows that name."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return "module", True
+    if is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return "_orig_mod", True
+    if is_instance(module, _ACTIVATION, "ActivationWrapper"):
+        return "_checkpoint_wrapped_module", False
+    if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        raise FormatError(f"The model is wrapped in FSDP1, so this rank holds only a shard of it. {FSDP1}")
+    return None
+
+
+def _saves_as_usual(kind: type) -> bool:
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    return all(getattr(kind, name) is getattr(torch.nn.Module, name) for name in methods)
+
+
+class _Survey:
+    """One walk over a module's tree."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        #: The prefixes that wrappers lengthen, each with its plain form.
+        self.prefixes: dict[str, str] = {}
+        self.unsaved: dict[str, Any] = {}
+        #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
+        self.entries: dict[str, Any] = {}
+        self.is_custom = False
+        self._kinds: dict[type, tuple[str, bool] | None] = {}
+        self._visit(root, "", "")
+
+    def _visit(self, module: torch.nn.Module, stored: str, plain: str) -> None:
+        own, kind, entries = module.__dict__, type(module), self.entries
+        if kind not in self._kinds:
+            self._kinds[kind] = _wrapped_child(module)
+            self.is_custom |= bool(self._kinds[kind]) or not _saves_as_usual(kind)
+        if (
+            own.get("_state_dict_hooks")
+            or own.get("_state_dict_pre_hooks")
+            or "state_dict" in own
+            or "_save_to_state_dict" in own
+        ):
+            self.is_custom = True
+        for name, value in own["_parameters"].items():
+            if value is not None:
+                entries[plain + name] = value
+        for name, value in own["_buffers"].items():
+            if value is not None:
+                (self.unsaved if name in module._non_persistent_buffers_set else entries)[plain + name] = (
+                    value
+                )
+        for name, child in own["_modules"].items():
+            wrapper = self._kinds[kind]
+            if wrapper and name == wrapper[0]:
+                inner = f"{stored}{name}." if wrapper[1] else stored
+                self.prefixes[inner] = plain
+                self._visit(child, inner, plain)
+            elif child is not None:
+                self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
+
+
+@functools.lru_cache(64)
+def _can_keep_vars(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def checkpoint_entries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the module's checkpoint would hold, and the buffers that it would leave out."""
+    survey = _Survey(module)
+    prefixes, buffers = survey.prefixes, survey.unsaved
+    if not survey.is_custom:
+        return survey.entries, buffers
+    # The parameters themselves, as detached ones lose the marks that ZeRO-3 and FSDP1 put on them.
+    state = (
+        module.state_dict(keep_vars=True) if _can_keep_vars(type(module).state_dict) else module.state_dict()
+    )
+    if not prefixes:
+        return state, buffers
+
+    def plain(name: str) -> str:
+        end = len(name)
+        while (end := name.rfind(".", 0, end)) >= 0:
+            if name[: end + 1] in prefixes:
+                return prefixes[name[: end + 1]] + name[end + 1 :]
+        return name
+
+    entries = {plain(name): value for name, value in state.items()}
+    if len(entries) < len(state):
+        raise FormatError(
+            "Two tensors have one name once the wrappers are left out. Digest the state_dict()."
+        )
+    return entries, buffers
+
+
+class ModuleSource(Source):
+    #: From this many tensors on, their number costs more time than their bytes may.
+    MANY = 1000
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__("the module")
+        self.entries, self.unsaved = checkpoint_entries(module)
+
+    def _group(self, entries: dict[str, Any]) -> Group:
+        group = flatten(entries, "The module")
+        group.buffers = flatten(self.unsaved, "The module").tensors
+        return group
+
+    def groups(self) -> Iterator[Group]:
+        yield self._group(self.entries)
+
+    def in_place(self) -> tuple[InPlace, Group] | None:
+        parts = split_off_simple(self.entries) if len(self.entries) >= self.MANY else None
+        return parts and (parts[0], self._group(parts[1]))

@@ -1,0 +1,173 @@
+"""torch tensors, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._dtypes import FROM_LIBRARY, RAW_TORCH
+from .._text import first_line
+from .base import Refused, Tensor, boxes, is_instance
+from .staging import Copier
+
+DTYPE_NAMES: dict[torch.dtype, str] = {
+    getattr(torch, library): name
+    for library, name in (FROM_LIBRARY | {name.lower(): name for name in RAW_TORCH}).items()
+    if hasattr(torch, library)
+}
+#: torch can copy these, bit for bit, where it can't copy every dtype of their width.
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+SHARDED = "Call rxhash.distributed.digest(model) on every rank."
+FSDP1 = "Shard the model with fully_shard (FSDP2) and call rxhash.distributed.digest, or digest its full state dict."
+
+
+class TorchTensor(Tensor):
+    """Reads through the address. `.numpy()` would make the storage unresizable for good."""
+
+    __slots__ = ("mapped", "storage", "tensor")
+
+    def __init__(self, name: str, tensor: torch.Tensor, dtype: str) -> None:
+        # Set directly, since a model may have tens of thousands of these.
+        self.name, self.dtype, self.shape, self.nbytes = name, dtype, tuple(tensor.shape), tensor.nbytes
+        if dtype == "F4":
+            self.shape = (*self.shape[:-1], 2 * self.shape[-1])
+        self.tensor = tensor
+        #: Held so that the memory stays ours if someone assigns to `tensor.data`.
+        self.storage = tensor.untyped_storage()
+        #: The file that the storage is a mapping of, and the storage's offset in it.
+        self.mapped: tuple[_native.File, int] | None = None
+
+    def check_storage(self, elements: int | None = None) -> int:
+        """Return the offset of the first byte in the storage. Reading a freed storage would crash."""
+        tensor = self.tensor
+        if elements is None:
+            elements = 1 + sum(
+                (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+        first, width = tensor.storage_offset(), tensor.itemsize
+        if (first + elements) * width > self.storage.nbytes() or not tensor.data_ptr():
+            raise Refused(
+                self.name, "has had its storage freed or offloaded. Bring it back before taking a digest."
+            ).error
+        return int(first * width)
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        tensor = self.tensor
+        if (
+            start == stop
+            or not (tensor.is_cpu and tensor.is_contiguous())
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            return None
+        start, count = start + self.check_storage(tensor.numel()), stop - start
+        if self.mapped:  # Read and not touched, since a mapped file that shrinks gives SIGBUS.
+            return self.mapped[0], self.mapped[1] + start, count
+        return self.storage.data_ptr() + start, count
+
+    def copy_to(self, out: torch.Tensor, start: int, stop: int) -> None:
+        """Write a range of its bytes to the byte tensor `out`, with no temporary tensor."""
+        self.check_storage()
+        if self.mapped:
+            self.mapped[0].check_unchanged()
+        source = self.tensor.detach()
+        if not (source.is_conj() or source.is_neg()):
+            source = source.view(INTEGERS.get(source.itemsize, source.dtype))
+        out = out.view(source.dtype)
+        filled = 0
+        for box in boxes(source.shape, start // out.itemsize, stop // out.itemsize):
+            part = source[box]
+            out[filled : filled + part.numel()].view(part.shape).copy_(part)
+            filled += part.numel()
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if self.mapped and (span := self.span(start, stop)):
+            return memoryview(self.mapped[0].read(*span[1:]))
+        out = torch.empty(stop - start, dtype=torch.uint8, device=self.tensor.device)
+        if start < stop:
+            self.copy_to(out, start, stop)
+        return out.cpu().numpy().data
+
+    def copier(self) -> Copier:
+        from .torch_devices import copier_for
+
+        return copier_for(self.tensor.device)
+
+    def address(self) -> int | None:
+        return self.tensor.data_ptr() if self.nbytes else None
+
+    def view(self) -> Hashable:
+        tensor = self.tensor
+        steps = tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+        return self.storage._cdata, tensor.dtype, self.shape, steps, tensor.is_conj(), tensor.is_neg()
+
+
+def is_dtensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def _odd_type(tensor: torch.Tensor) -> str | None:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised yet. Run a forward pass or load weights first."
+    if is_dtensor(tensor):
+        return f"is a DTensor, of which this rank may hold only a shard. {SHARDED}"
+    if is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+        return f"is a ShardedTensor, of which this rank holds only a shard. {FSDP1}"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, which doesn't show its data. Convert it to a plain tensor."
+    return None
+
+
+def _odd_content(tensor: torch.Tensor) -> str | None:
+    if tensor.is_meta:
+        return "is on the meta device, so it has no values. Load its weights, or undo the offloading."
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")
+        return f"is a {kind} tensor, not a dense one. Convert it with .to_dense() or .unbind()."
+    if marks := tensor.__dict__:
+        if "ds_id" in marks and (
+            not tensor.numel() or tensor.numel() != marks.get("ds_numel", tensor.numel())
+        ):
+            return "is a ZeRO-3 placeholder (it has ds_id). Digest inside deepspeed.zero.GatheredParameters."
+        if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
+            return f"is part of an FSDP1 flat parameter, of which this rank holds only a shard. {FSDP1}"
+    return None
+
+
+def from_torch(name: str, tensor: torch.Tensor) -> Tensor:
+    is_plain = type(tensor) in PLAIN
+    if cause := (None if is_plain else _odd_type(tensor)) or _odd_content(tensor):
+        return Refused(name, cause)
+    dtype = DTYPE_NAMES.get(tensor.dtype)
+    if dtype is None and tensor.is_quantized:
+        return Refused(
+            name, "is quantized, so its bytes leave out its scales. Digest .int_repr() and the scales."
+        )
+    if dtype is None or (dtype == "F4" and not tensor.ndim):
+        return Refused(name, f"is a {tensor.ndim}-D {tensor.dtype}, which has no digest. View it as uint8.")
+    try:
+        return TorchTensor(name, tensor if is_plain else tensor.as_subclass(torch.Tensor).detach(), dtype)
+    except RuntimeError as error:  # Inside vmap, for one.
+        return Refused(name, f"has no storage to read ({first_line(error)}). Pass an ordinary tensor.")
+
+
+def unwrapped(value: Any) -> Any:
+    """What a wrapper subclass, a module or an optimizer holds, as a mapping. Anything else as it is."""
+    if type(value) in PLAIN:
+        return value
+    if isinstance(value, torch.optim.Optimizer):
+        return value.state_dict()
+    if isinstance(value, torch.nn.Module):
+        from .torch_modules import checkpoint_entries
+
+        return checkpoint_entries(value)[0]
+    is_wrapper = isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+    if is_wrapper and not is_dtensor(value) and not value.is_nested:
+        names, context = value.__tensor_flatten__()
+        return {name: getattr(value, name) for name in names} | ({"__context__": context} if context else {})
+    return value

@@ -1,0 +1,228 @@
+"""Digests inside a training loop."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from . import _watch_log
+from ._diff import bare_digest
+from ._digest import Job
+from ._errors import FormatError, MismatchError, StateError, WrongTypeError, warn
+from ._files import StrPath
+from ._manifest import Manifest
+from ._options import glob as compile_glob
+from ._text import counted, listed, quoted, shown
+
+#: How many records `find` remembers besides step 0, at 40 bytes each.
+HISTORY = 16_384
+
+
+def watch(
+    model: Any,
+    optimizer: Any,
+    *,
+    every: int = 1,
+    log: StrPath | None = None,
+    background: bool = False,
+    **options: Any,
+) -> Watch:
+    """Digest `model` now, as step 0, and again after every `every` calls of `optimizer.step()`.
+
+    Args:
+        log: A JSON Lines file to append each record to. `rxhash log A B` compares two.
+        background: Hash the parameters during the next forward and backward pass. Call `.wait()`
+            before anything but the optimizer changes, frees or offloads them.
+        options: The options of `digest`.
+    """
+    if type(every) is not int or every < 1:
+        raise FormatError(f"every is {shown(every)}. Give a number of steps, 1 or more.")
+    while hasattr(optimizer, "optimizer"):  # Accelerate, Lightning and DeepSpeed wrap the real one.
+        optimizer = optimizer.optimizer
+    if not hasattr(optimizer, "register_step_post_hook"):
+        raise WrongTypeError(
+            f"A {type(optimizer).__name__} is not an optimizer. Pass a torch.optim.Optimizer."
+        )
+    return Watch(model, optimizer, every, log, background, options)
+
+
+def _inside_another_step(optimizer: Any) -> bool:
+    """A subclass's `step` that calls its parent's runs the hooks twice for one step."""
+    frame: Any = sys._getframe()
+    steps = 0
+    while frame := frame.f_back:
+        is_torch = (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        steps += is_torch and frame.f_locals.get("self") is optimizer
+    return steps > 1
+
+
+def _contents(manifest: Manifest) -> dict[str, tuple[Any, ...]]:
+    contents = {name: tensor[1:] for name, tensor in manifest.tensors.items()}
+    return contents | {alias: contents[name] for alias, name in manifest.aliases.items()}
+
+
+class Watch:
+    """The handle that `watch` returns. As a context manager, it closes itself."""
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        every: int,
+        log: StrPath | None,
+        background: bool,
+        options: dict[str, Any],
+    ) -> None:
+        import torch
+
+        from ._watch_capture import Capture
+
+        self._capture: Capture | None = Capture(model, options)
+        self._filters = {key: options[key] for key in ("include", "exclude") if key in options}
+        self._every, self._step = every, 0
+        self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
+        if self._log:
+            _watch_log.check_appendable(self._log)
+        self._history, self._forgotten = bytearray(), 0
+        self._pending: Future[None] | None = None
+        self._first = self._latest = self._capture.now()
+        self._initial = _contents(self._first)
+        #: For each tensor that has ever differed from step 0, the first step at which it did.
+        self._changed_at: dict[str, int] = {}
+        self._record(0, self._first)
+        self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
+        untraced: Callable[[Any], Any] = torch.compiler.disable
+        self._hooks = [
+            optimizer.register_step_pre_hook(untraced(lambda *_: self.wait())),
+            optimizer.register_step_post_hook(untraced(lambda stepped, *_: self._after_step(stepped))),
+        ]
+
+    def _after_step(self, optimizer: Any) -> None:
+        if self._capture is None or _inside_another_step(optimizer):
+            return
+        self._step += 1
+        step = self._step
+        if step % self._every:
+            return
+        if self._worker is None:
+            self._record(step, self._capture.now())
+        else:
+            finish = self._capture.begin(step)
+            self._pending = self._worker.submit(lambda: self._record(step, finish()))
+
+    def _record(self, step: int, manifest: Manifest) -> None:
+        if self._log:
+            _watch_log.append(self._log, step, manifest)
+        self._latest, self._recorded_step = manifest, step
+        for name in self._differences(manifest):
+            self._changed_at.setdefault(name, step)
+        self._history += bytes.fromhex(manifest.digest) + step.to_bytes(8, "little")
+        if len(self._history) > 40 * HISTORY:
+            del self._history[:40]
+            self._forgotten += 1
+
+    def _differences(self, manifest: Manifest) -> set[str]:
+        return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
+
+    @property
+    def latest(self) -> Manifest:
+        """The manifest of the last recorded step."""
+        self.wait()
+        return self._latest
+
+    def wait(self) -> None:
+        """Wait for a record that is being taken in the background, and raise its error if it has one."""
+        if self._pending is not None:
+            self._pending.exception()  # If Ctrl-C ends this wait, the next one must still block.
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def _look(self, pattern: str) -> tuple[set[str], set[str]]:
+        """The names that match, and those of them that now differ from step 0."""
+        self.wait()
+        if self._capture is not None and not self._capture.is_collective:
+            current = self._capture.now()
+        elif self._recorded_step:
+            current = self._latest
+        else:
+            raise StateError("Only step 0 was recorded, so there is nothing to compare. Lower every=.")
+        differing, matches = self._differences(current), compile_glob(pattern)
+        names = {name for name in (*self._initial, *differing, *self._changed_at) if matches(name)}
+        if not names:
+            raise FormatError(
+                f"The pattern {quoted(pattern)} matches nothing. The names are like {listed(self._initial, 2)}."
+            )
+        return names, names & differing
+
+    def assert_moved(self, glob: str = "*") -> None:
+        """Raise `MismatchError` unless at least one matching tensor differs from step 0."""
+        names, moved = self._look(glob)
+        if not moved:
+            raise MismatchError(
+                f"None of the {counted(len(names), 'tensor')} matching {quoted(glob)} has moved after "
+                f"{counted(self._step, 'step')}. Check that they get gradients and are in the optimizer.",
+                names=sorted(names),
+            )
+
+    def assert_frozen(self, glob: str) -> None:
+        """Raise `MismatchError` if any matching tensor differs from step 0, or did at a recorded step."""
+        names, moved = self._look(glob)
+        steps = {
+            name: self._changed_at.get(name, self._step) for name in moved | (names & self._changed_at.keys())
+        }
+        if steps:
+            raise MismatchError(
+                f"{len(steps):,} of the {counted(len(names), 'tensor')} matching {quoted(glob)} did not stay "
+                f"frozen, first seen at step {min(steps.values())}: {listed(sorted(steps), 8)}.",
+                names=sorted(steps),
+            )
+
+    def find(self, manifest: Any) -> int | None:
+        """The last recorded step whose digest this manifest, source or `tree:<hex>` has, or None.
+
+        Step 0 is a hit too, so test the result with `is None`.
+        """
+        self.wait()
+        scheme, digest = bare_digest(manifest) or (self._first.scheme, None)
+        if scheme != self._first.scheme:
+            raise FormatError(f"The watch records {self._first.scheme} digests, and this one is {scheme}.")
+        if digest is None:
+            job = Job(scheme=scheme, **self._filters)
+            digest = job.run(job.open(manifest)).manifest.digest
+        at = self._history.rfind(bytes.fromhex(digest))
+        if at >= 0:
+            return int.from_bytes(self._history[at + 32 : at + 40], "little")
+        if self._forgotten and self._log:
+            found = None
+            for _, step, record in _watch_log.read(self._log):
+                found = step if record.digest == digest else found if step else None
+            return found
+        if digest == self._first.digest:
+            return 0
+        if self._forgotten:
+            warn(
+                f"Only step 0 and the last {HISTORY:,} records were searched. Give watch a log= to search all."
+            )
+        return None
+
+    def close(self) -> None:
+        """Finish the pending record, and stop watching."""
+        for hook in self._hooks:
+            hook.remove()
+        try:
+            self.wait()
+        finally:
+            self._capture = None
+            if self._worker is not None:
+                self._worker.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

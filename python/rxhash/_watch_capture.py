@@ -1,0 +1,80 @@
+"""Takes one record for `watch`, at once or partly in the background."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._digest import Job
+from ._errors import StateError
+from ._manifest import Manifest
+from ._sources.base import Source, Tensor
+from ._sources.torch_devices import on_callers_streams
+from ._sources.torch_tensors import TorchTensor
+from ._text import listed
+
+
+def _steady_storages(model: torch.nn.Module) -> set[int]:
+    """The storages that a forward and backward pass leave alone."""
+
+    def storages(tensors: Any) -> set[int]:
+        plain = (each for each in tensors if type(each) in (torch.Tensor, torch.nn.Parameter))
+        return {each.untyped_storage()._cdata for each in plain if each.layout is torch.strided}
+
+    # An embedding with max_norm rescales its weight as it is used.
+    rescaled = [
+        each.weight for each in model.modules() if getattr(each, "max_norm", None) and hasattr(each, "weight")
+    ]
+    return storages(model.parameters()) - storages(model.buffers()) - storages(rescaled)
+
+
+def _version(tensor: TorchTensor) -> int:
+    return 0 if tensor.tensor.is_inference() else tensor.tensor._version
+
+
+class Capture:
+    is_collective = False
+    writes_log = True
+
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        self._model, self._options = model, options
+
+    def now(self) -> Manifest:
+        return Job(**self._options).digest(self._model)
+
+    def begin(self, step: int) -> Callable[[], Manifest]:
+        """Hash what the next pass may change. The result hashes the rest, on any thread."""
+        if not isinstance(self._model, torch.nn.Module):
+            manifest = self.now()
+            return lambda: manifest
+        job, steady = Job(**self._options), _steady_storages(self._model)
+        source = job.open(self._model)
+        assert isinstance(source, Source)
+        plan = job.options.plan(next(source.groups()))
+        later: list[TorchTensor] = []
+        at_once: list[Tensor] = []
+        for tensor in plan.tensors:
+            if isinstance(tensor, TorchTensor) and tensor.storage._cdata in steady:
+                later.append(tensor)
+            else:
+                at_once.append(tensor)
+        taken, buffers = job.hash(at_once), job.hash(plan.buffers)
+        versions = list(map(_version, later))
+        streams = on_callers_streams({tensor.tensor.device for tensor in later})
+
+        def finish() -> Manifest:
+            with streams():
+                table = job.hash(later)
+            # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
+            if changed := [
+                t.name for t, before in zip(later, versions, strict=True) if _version(t) != before
+            ]:
+                raise StateError(
+                    f"Step {step} has no record: {listed(changed)} changed while being hashed in the background. "
+                    "Call .wait() before changing parameters, or use background=False."
+                )
+            return job.manifest([taken, table], plan, buffers)
+
+        return finish

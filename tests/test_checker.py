@@ -1,0 +1,121 @@
+"""`StrictWeightChecker`."""
+
+import copy
+import json
+import types
+
+import numpy as np
+import pytest
+import torch
+from support import FROZEN, kinds, reference_digest
+from torch_support import raw_bytes, small_llama, small_net, torch_reference
+
+from rxhash import FormatError, Manifest, StrictWeightChecker, diff, digest, verify
+
+
+def test_the_result(caplog):
+    model = small_llama(tie_word_embeddings=True).bfloat16()
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    result = StrictWeightChecker(model).run("checksum")
+    assert list(result) == [
+        "action",
+        "tensor_count",
+        "checksums",
+        "tensor_metadata",
+        "per_gpu_checksum",
+        "elapsed_s",
+    ]
+    assert result["per_gpu_checksum"] == torch_reference("strict", tensors)
+    assert (list(result["checksums"]), result["tensor_count"]) == (list(tensors), len(tensors))
+    name = "model.embed_tokens.weight"
+    expected = {
+        "name": name,
+        "shape": [101, 32],
+        "dtype": "torch.bfloat16",
+        "sha256": result["checksums"][name],
+    }
+    assert result["tensor_metadata"][name] == expected
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+
+
+def test_a_runner_is_read_anew_and_compare_keeps_the_snapshot():
+    runner = types.SimpleNamespace(model=None)
+    checker = StrictWeightChecker(runner)
+    with pytest.raises(RuntimeError, match="no model"):
+        checker.checksum()
+    runner.model = small_net()
+    with pytest.raises(RuntimeError, match="snapshot first"):
+        checker.compare()
+    with pytest.raises(ValueError, match="'nothing'"):
+        checker.run("nothing")
+    checker.snapshot()["checksums"].clear()
+    assert checker.compare()["matched"]
+    runner.model = small_net()
+    runner.model[0].weight.data += 1
+    runner.model[2].bias = None
+    runner.model.register_buffer("new", torch.ones(1))
+    for _ in range(2):
+        result = checker.run("compare")
+        assert [result[key] for key in ("matched", "missing", "unexpected", "changed")] == [
+            False,
+            ["2.bias"],
+            ["new"],
+            ["0.weight"],
+        ]
+
+
+def test_any_object_with_named_parameters():
+    arrays = {"w": np.ones((2, 3), np.float32)}
+    runner = types.SimpleNamespace(model=types.SimpleNamespace(named_parameters=arrays.items))
+    result = StrictWeightChecker(runner).checksum()
+    assert result["per_gpu_checksum"] == reference_digest("strict", arrays)
+    assert result["tensor_metadata"]["w"]["dtype"] == "float32"
+
+
+def test_a_model_with_no_tensors_is_an_error():
+    with pytest.raises(FormatError, match="no tensors"):
+        StrictWeightChecker(torch.nn.ReLU()).snapshot()
+
+
+def test_a_plain_reset_changes_nothing_and_says_so():
+    net = small_net()
+    checker = StrictWeightChecker(net)
+    with pytest.warns(UserWarning, match="proves nothing"):
+        assert checker.reset_tensors()["action"] == "reset_tensors"
+    assert checker.compare()["matched"]
+    assert digest(net) == digest(small_net())
+
+
+def test_scramble_exposes_a_sync_that_never_arrives():
+    net = small_net()
+    for dtype in (torch.float8_e4m3fn, torch.int8, torch.bool, torch.bfloat16):
+        net.register_parameter(
+            f"in_{str(dtype)[6:]}", torch.nn.Parameter(torch.ones(1).to(dtype), requires_grad=False)
+        )
+    saved, random_state = copy.deepcopy(net.state_dict()), raw_bytes(torch.get_rng_state())
+    checker = StrictWeightChecker(net, scramble=True)
+    checker.snapshot()
+    for _ in range(3):
+        checker.reset_tensors()
+        assert checker.compare()["changed"] == sorted(dict(net.named_parameters()))
+    assert raw_bytes(torch.get_rng_state()) == random_state
+    net.load_state_dict(saved)
+    assert checker.compare()["matched"]
+
+
+def test_a_result_serves_as_a_manifest(tmp_path):
+    model = small_llama()
+    model.save_pretrained(tmp_path / "saved")
+    result = StrictWeightChecker(model).checksum()
+    (tmp_path / "reply.json").write_text(json.dumps(result))
+    assert verify(model, against=tmp_path / "reply.json").identical
+    assert set(kinds(diff(tmp_path / "saved", result)).values()) == {"unexpected"}
+    assert diff(tmp_path / "saved", result, exclude="*inv_freq").identical
+    result["checksums"].popitem()
+    with pytest.raises(FormatError, match="damaged"):
+        diff(result, model)
+
+
+def test_the_frozen_result_opens():
+    expected = torch_reference("strict", {"weight": torch.ones(2, 3), "bias": torch.ones(2)})
+    assert Manifest.load(FROZEN / "checker-result.json").digest == expected

@@ -1,0 +1,123 @@
+"""Pulling tensors from a device: on a GPU if there is one, and always on a simulated stream."""
+
+import contextlib
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import SCHEMES
+from torch_support import torch_reference
+
+from rxhash import digest
+from rxhash._sources import torch_devices
+from rxhash._sources.torch_tensors import TorchTensor
+
+
+def mixture():
+    torch.manual_seed(0)
+    small = {f"small.{n}": torch.randint(255, (n,), dtype=torch.uint8) for n in range(70)}
+    return small | {
+        "large": torch.randn(1_000_003),
+        "transposed": torch.randn(701, 903).bfloat16().T,
+        "conj": torch.randn(300, 300, dtype=torch.complex64).conj(),
+        "scalar": torch.tensor(3),
+    }
+
+
+class LateStream:
+    """Does its work in order on another thread, each piece well after it was queued."""
+
+    def __init__(self, device=None):
+        self.thread = ThreadPoolExecutor(1)
+
+    def queue(self, work):
+        return self.thread.submit(lambda: (time.sleep(0.003), work()))
+
+    def wait_stream(self, other):
+        self.queue(other.queue(lambda: None).result)
+
+    def synchronize(self):
+        self.queue(lambda: None).result()
+
+
+@pytest.fixture
+def simulated_gpu(monkeypatch):
+    """Sends CPU tensors down the path of CUDA ones. Every copy on a side stream finishes late."""
+    callers, active, copy = LateStream(), [], torch.Tensor.copy_
+    gpu = types.SimpleNamespace(callers=callers, transfers=0)
+
+    class Event:
+        def record(self, stream):
+            self.synchronize = stream.queue(lambda: None).result
+
+    @contextlib.contextmanager
+    def stream(side):
+        active.append(side)
+        yield
+        active.pop()
+
+    def late_copy(target, source, non_blocking=False):
+        if not active:
+            return copy(target, source)
+        gpu.transfers += non_blocking
+        active[-1].queue(lambda: copy(target, source))
+        return target
+
+    class Queue(torch_devices.StreamQueue):
+        def __init__(self, device):
+            super().__init__(device)
+            self.packs = True
+
+    api = types.SimpleNamespace(
+        Stream=LateStream, Event=Event, stream=stream, current_stream=lambda _: callers
+    )
+    empty = torch.empty
+    monkeypatch.setattr(torch, "get_device_module", lambda device: api)
+    monkeypatch.setattr(torch, "empty", lambda *sizes, pin_memory=False, **options: empty(*sizes, **options))
+    monkeypatch.setattr(torch.Tensor, "copy_", late_copy)
+    monkeypatch.setattr(torch_devices, "open_queue", Queue)
+    monkeypatch.setattr(TorchTensor, "span", lambda *_: None)
+    copier = torch_devices.DeviceCopier(depth=3, batch=1 << 19, device=torch.device("cpu"))
+    monkeypatch.setattr(torch_devices, "copier_for", lambda device: copier)
+    return gpu
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_copies_that_finish_late(simulated_gpu, scheme):
+    tensors = mixture()
+    assert digest(tensors, scheme=scheme).digest == torch_reference(scheme, tensors)
+    # The ring went round several times, and the small tensors shared their transfers.
+    assert 9 < simulated_gpu.transfers < 40
+
+
+def test_work_on_the_callers_stream_comes_first(simulated_gpu):
+    tensor = torch.zeros(1000)
+    simulated_gpu.callers.queue(lambda: (time.sleep(0.3), tensor.fill_(1)))
+    assert digest({"w": tensor}).digest == torch_reference("tree", {"w": torch.ones(1000)})
+
+
+needs_gpu = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_gpu_mixed_with_the_cpu(scheme):
+    device, tensors = torch.accelerator.current_accelerator(), mixture() | {"huge": torch.randn(60_000_001)}
+    placed = {name: tensor if name.endswith("7") else tensor.to(device) for name, tensor in tensors.items()}
+    assert digest(placed, scheme=scheme).digest == torch_reference(scheme, tensors)
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_cuda_waits_for_queued_work_and_uses_little_memory():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(16384, 16384, device="cuda")
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda._sleep(10**9)
+        manifest = digest(tensor.fill_(1).T)
+    assert torch.cuda.max_memory_allocated() - tensor.nbytes < 256e6
+    assert manifest == digest(torch.ones(16384, 16384))

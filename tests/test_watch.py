@@ -1,0 +1,193 @@
+"""`watch`, its log, and `rxhash log`."""
+
+import json
+import threading
+
+import pytest
+import torch
+from support import FROZEN, ROOT, cli, python
+from torch_support import small_net
+
+from rxhash import FormatError, MismatchError, _watch, _watch_log, digest, watch
+
+
+def train(net, optimizer, steps, after=lambda step: None):
+    for step in range(1, steps + 1):
+        optimizer.zero_grad()
+        net(torch.randn(5, 4, generator=torch.Generator().manual_seed(step))).square().sum().backward()
+        optimizer.step()
+        after(step)
+
+
+def setup():
+    net = small_net()
+    net[0].requires_grad_(False)
+    return net, torch.optim.SGD(net.parameters(), lr=0.01)
+
+
+def logged(path):
+    return {step: manifest for _, step, manifest in _watch_log.read(path)}
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("scheme", ["tree", "strict"])
+def test_each_record_equals_a_plain_digest(tmp_path, background, scheme):
+    net, optimizer = setup()
+    plain = {0: digest(net, scheme=scheme)}
+    with watch(net, optimizer, every=2, log=tmp_path / "log", background=background, scheme=scheme) as handle:
+        train(net, optimizer, 5, lambda step: plain.update({step: digest(net, scheme=scheme)}))
+        assert handle.latest == plain[4]
+        assert [handle.find(plain[step]) for step in range(5)] == [0, None, 2, None, 4]
+        assert handle.find(str(plain[2])) == 2
+    train(net, optimizer, 2)
+    assert logged(tmp_path / "log") == {step: plain[step] for step in (0, 2, 4)}
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds the background thread back until it is set."""
+    from rxhash import _watch_capture
+
+    gate, original = threading.Event(), _watch_capture.on_callers_streams
+    monkeypatch.setattr(
+        _watch_capture, "on_callers_streams", lambda devices: lambda: gate.wait(60) and original(devices)()
+    )
+    return gate
+
+
+def test_what_a_forward_pass_changes_is_taken_at_once(gate):
+    net = torch.nn.Sequential(torch.nn.Embedding(9, 4, max_norm=0.1), torch.nn.BatchNorm1d(4))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with watch(net, optimizer, background=True) as handle:
+        optimizer.step()
+        expected = digest(net)
+        net(torch.arange(9)).sum().backward()
+        threading.Timer(0.2, gate.set).start()
+        waited = []
+        optimizer.register_step_pre_hook(lambda *_: waited.append(handle._latest))
+        optimizer.step()
+        assert gate.is_set()
+        assert waited == [expected]
+        assert handle.find(expected) == 1
+
+
+def test_a_change_without_waiting_is_an_error_and_not_a_record(gate):
+    net, optimizer = setup()
+    with watch(net, optimizer, background=True) as handle:
+        train(net, optimizer, 1)
+        net[0].weight.add_(1)
+        gate.set()
+        with pytest.raises(RuntimeError, match=r"'0\.weight' changed while"):
+            handle.wait()
+
+
+def test_moved_and_frozen():
+    net, optimizer = setup()
+    with watch(net, optimizer) as handle:
+        train(net, optimizer, 2)
+        handle.assert_moved()
+        handle.assert_frozen("0.*")
+        with pytest.raises(MismatchError, match="None of the 2"):
+            handle.assert_moved("0.*")
+        for check in (handle.assert_moved, handle.assert_frozen):
+            with pytest.raises(FormatError, match="matches nothing"):
+                check("lora*")
+        original = net[0].weight.data
+        net[0].weight.data = original.bfloat16().float()  # As a merge and unmerge would leave it.
+        with pytest.raises(MismatchError) as caught:
+            handle.assert_frozen("0.*")
+        assert caught.value.names == ["0.weight"]
+        train(net, optimizer, 1)
+        net[0].weight.data = original
+        train(net, optimizer, 1)
+    with pytest.raises(MismatchError, match=r"step 3: '0\.weight'"):
+        handle.assert_frozen("0.*")
+
+
+def test_a_closed_watch_that_saw_no_step_passes_nothing():
+    with watch(*setup()) as handle:
+        pass
+    with pytest.raises(RuntimeError, match="step 0"):
+        handle.assert_frozen("*")
+
+
+def test_a_step_that_calls_its_parents_counts_once():
+    class Child(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    net, _ = setup()
+    optimizer = Child(net.parameters(), lr=0.1)
+    with watch(net, optimizer) as handle:
+        train(net, optimizer, 3)
+        assert handle.find(net) == 3
+
+
+@pytest.mark.parametrize("with_log", [False, True])
+def test_memory_is_bounded_and_the_log_fills_the_gap(tmp_path, monkeypatch, with_log):
+    monkeypatch.setattr(_watch, "HISTORY", 3)
+    net, optimizer = setup()
+    seen = [digest(net)]
+    with watch(net, optimizer, log=tmp_path / "log" if with_log else None) as handle:
+        train(net, optimizer, 8, lambda _: seen.append(digest(net)))
+    assert len(handle._history) == 3 * 40
+    assert (handle.find(seen[0]), handle.find(seen[7])) == (0, 7)
+    if with_log:
+        assert handle.find(seen[2]) == 2
+    else:
+        with pytest.warns(UserWarning, match="log="):
+            assert handle.find(seen[2]) is None
+
+
+def run(path, steps=4, fault=None):
+    net, optimizer = setup()
+    with watch(net, optimizer, log=path):
+        train(net, optimizer, steps, lambda step: step == fault and net[2].bias.data.add_(1e-3))
+    return path
+
+
+def test_the_command_names_the_step_and_the_tensors(tmp_path):
+    a, short, b = run(tmp_path / "a"), run(tmp_path / "short", steps=2), run(tmp_path / "b", fault=2)
+    done = cli("log", a, short)
+    assert (done.returncode, "steps 4 and 2" in done.stdout) == (0, True)
+    done = cli("log", a, b)
+    assert (done.returncode, "part at step 3" in done.stdout, "2.bias" in done.stdout) == (1, True, True)
+    assert json.loads(cli("log", a, b, "--json").stdout)["step"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*cut short")
+def test_a_log_reads_and_grows_after_a_kill_at_any_byte(tmp_path):
+    content = run(tmp_path / "whole", steps=1).read_bytes()
+    for cut in (content.index(b"\n") + 5, len(content) - 40):
+        (tmp_path / "log").write_bytes(content[:cut])
+        assert list(logged(tmp_path / "log")) == [0]
+        assert [(number, step) for number, step, _ in _watch_log.read(run(tmp_path / "log", 1))] == [
+            (1, 0),
+            (2, 0),
+            (2, 1),
+        ]
+
+
+def test_damage_inside_a_run_and_other_files_are_refused(tmp_path):
+    lines = run(tmp_path / "log").read_text().splitlines()
+    for middle in (lines[1][:99], lines[1].replace("[8]", "[9]"), "[]", lines[2]):
+        (tmp_path / "bad").write_text("\n".join([lines[0], middle, *lines[2:]]))
+        assert cli("log", tmp_path / "log", tmp_path / "bad").returncode == 2
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(FormatError, match="not a watch log"):
+        run(tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_the_frozen_log_opens():
+    records = logged(FROZEN / "watch-1.jsonl")
+    assert records == {step: digest({"weight": torch.full((1, 2), 1.0 - step)}) for step in range(3)}
+
+
+@pytest.mark.parametrize(
+    ("example", "says"), [("lora_loop.py", "stayed frozen"), ("weight_sync.py", "equals step 0")]
+)
+def test_the_examples(example, says):
+    done = python(ROOT / "examples" / example)
+    assert done.returncode == 0, done.stderr
+    assert says in done.stdout
