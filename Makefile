@@ -10,7 +10,7 @@ export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench fuzz test-packages setup-demo setup-dev
+.PHONY: demo test lint format bench fuzz test-tinker test-packages setup-demo setup-dev
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
@@ -35,7 +35,7 @@ format: setup-dev
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
 bench: setup-dev
-	$(BIN)/python benches/checkpoints.py
+	for script in checkpoints live_models adapters; do $(BIN)/python benches/$$script.py || exit; done
 
 # The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
 FUZZ_SECONDS ?= 300
@@ -44,6 +44,14 @@ fuzz:
 	mkdir -p fuzz/corpus/header
 	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
 	cargo fuzz run --sanitizer none header -- -max_total_time=$(FUZZ_SECONDS)
+
+# SkyRL needs Python 3.12 and pins an older Tinker SDK, so it has an environment of its own (6 GB).
+SKYRL ?= $(CACHE)/skyrl
+PYTHON312 ?= $(or $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python),3.12)
+test-tinker: setup-dev
+	test -d $(SKYRL) || $(BIN)/uv venv --quiet --python $(lastword $(PYTHON312)) $(SKYRL)
+	$(BIN)/uv pip install --quiet --python $(SKYRL) 'skyrl[tinker,jax]==0.4.0' torch==2.13.0
+	$(BIN)/python tests/skyrl/run.py $(SKYRL)
 
 test-packages: setup-demo
 	bash tests/packages.sh

@@ -1,5 +1,6 @@
 //! The core of rxhash. Data goes one way: byte ranges, engine, table of digests.
 
+pub mod cast;
 pub mod dtype;
 pub mod engine;
 mod error;

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import Files, serving
 
 from rxhash import _native
 
@@ -49,3 +50,9 @@ def hub_model():
             pytest.skip(f"{name} can't be downloaded: {type(error).__name__}")
 
     return fetch
+
+
+@pytest.fixture
+def store():
+    with serving(Files()) as files:
+        yield files

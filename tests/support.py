@@ -1,11 +1,13 @@
 """Helpers that the tests share. The reference digests come from the docs, not from rxhash."""
 
+import io
 import json
 import os
 import re
 import struct
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +111,23 @@ print(memory("VmHWM") - before)
 
 def kinds(result):
     return {finding.name: finding.kind for finding in result.findings}
+
+
+def tar_of(files, mode="w", **options):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode, **options) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+class Pipe:
+    """A stream that can't seek, and gives few bytes at a time."""
+
+    def __init__(self, content, most=70_001):
+        self.file, self.most = io.BytesIO(content), most
+
+    def read(self, size):
+        return self.file.read(min(size, self.most))

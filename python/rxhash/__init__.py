@@ -3,6 +3,9 @@
 # Everything loads on first use, so that importing the package costs next to nothing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import lora as lora
+    from . import parity as parity
+    from . import tinker as tinker
     from ._checker import StrictWeightChecker
     from ._diff import diff, verify
     from ._diff.result import Diff, Finding
@@ -42,7 +45,7 @@ _HOMES = {
     "._plain": ("json_digest", "sha256_file"),
     "._watch": ("Watch", "watch"),
 }
-_SUBMODULES = ()
+_SUBMODULES = ("lora", "parity", "tinker")
 
 if not TYPE_CHECKING:
 

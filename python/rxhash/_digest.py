@@ -146,10 +146,15 @@ class Job:
         for group in source.groups():
             plan = self.options.plan(group)
             tables.append(self.hash(plan.tensors, group))
-            whole.extend(plan if source.rereadable else plan._replace(tensors=[]))
+            whole.extend(plan if source.keeps_tensors else plan._replace(tensors=[]))
+        if source.dropped:
+            rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
+            tables = [
+                _native.Table(self.scheme, [row for tensor, row in rows if tensor.root not in source.dropped])
+            ]
         manifest = self.manifest(tables, whole, self.hash(whole.buffers))
         source.check_unchanged()
-        return Digested(manifest, lambda: whole.tensors + whole.buffers)
+        return Digested(manifest, lambda: whole.tensors + whole.buffers if source.rereadable else [])
 
     def _shortcut(self, source: Source) -> Manifest | None:
         """With no options, many small tensors can reach the core with no Python object made for each."""

@@ -50,6 +50,10 @@ class StateError(RxhashError, RuntimeError):
     """A call that comes too early, or after something that it depends on has changed."""
 
 
+class TransferError(FormatError, OSError):
+    """A download that failed, or that can't be trusted."""
+
+
 class MissingExtraError(RxhashError, ImportError):
     """An optional dependency is not installed."""
 

@@ -111,6 +111,13 @@ def refuse_existing(path: StrPath) -> None:
         raise FileExistsError(errno.EEXIST, "The file exists and is never overwritten", os.fspath(path))
 
 
+def check_creatable(path: StrPath) -> None:
+    """Fail now, and not after long work, if `path` exists or its folder does not."""
+    refuse_existing(path)
+    if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+        raise FileNotFoundError(errno.ENOENT, "Its folder does not exist", os.fspath(path))
+
+
 @contextlib.contextmanager
 def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
     """Yield a temporary file, which takes the place of `path` only if the block succeeds."""

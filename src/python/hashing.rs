@@ -6,12 +6,12 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use super::Run;
-use super::buffer::HeldSpan;
+use super::buffer::{HeldSpan, Memory};
 use super::files::{File, Header};
 use crate::dtype;
 use crate::engine::Span;
 use crate::scheme::{self, Scheme, Tensor, hex};
-use crate::sha256::Stream;
+use crate::sha256::{self, Stream};
 
 /// Reads a tensor from a tuple that starts with name, dtype, shape and length.
 fn tensor(row: &Bound<PyTuple>) -> PyResult<Tensor> {
@@ -165,7 +165,53 @@ fn leaves(py: Python<'_>, spans: Vec<HeldSpan>, run: Run) -> PyResult<Bound<'_, 
     Ok(PyBytes::new(py, digests.as_flattened()))
 }
 
+/// One plain SHA-256 stream.
+#[pyclass]
+#[derive(Default)]
+struct Sha256(Stream);
+
+#[pymethods]
+impl Sha256 {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn update(&mut self, py: Python, data: &Bound<PyAny>) -> PyResult<()> {
+        let data = Memory::exported(data)?;
+        py.detach(|| self.0.update(data.bytes()));
+        Ok(())
+    }
+
+    /// Takes `pieces` on one lane while `other` takes `data` on a second, in little more time than either.
+    fn update_beside(
+        &mut self,
+        pieces: Vec<Bound<PyAny>>,
+        other: &mut Self,
+        data: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        let pieces =
+            pieces.into_iter().map(|piece| Memory::exported(&piece)).collect::<PyResult<Vec<_>>>()?;
+        let (py, data, kernel) = (data.py(), Memory::exported(data)?, sha256::chosen()?);
+        py.detach(|| {
+            let mut rest = data.bytes();
+            for piece in pieces.iter().map(Memory::bytes) {
+                let (share, later) = rest.split_at(piece.len().min(rest.len()));
+                sha256::absorb(kernel, [(&mut self.0, piece), (&mut other.0, share)]);
+                rest = later;
+            }
+            other.0.update(rest);
+        });
+        Ok(())
+    }
+
+    fn hexdigest(&self) -> String {
+        hex(&self.0.digest())
+    }
+}
+
 pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<Sha256>()?;
     module.add_class::<Table>()?;
     module.add_class::<Hasher>()?;
     module.add_function(wrap_pyfunction!(digest_files, module)?)?;

@@ -3,6 +3,7 @@
 mod buffer;
 mod files;
 mod hashing;
+mod values;
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
 use pyo3::prelude::*;
@@ -89,5 +90,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kernels, module)?)?;
     module.add_function(wrap_pyfunction!(default_threads, module)?)?;
     files::register(module)?;
+    values::register(module)?;
     hashing::register(module)
 }

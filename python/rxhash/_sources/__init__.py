@@ -9,17 +9,30 @@ from typing import Any
 from .. import _manifest
 from .._errors import WrongTypeError
 from .._manifest import Manifest
-from .base import Reading, Source, is_instance
+from .base import Reading, Source, is_http, is_instance
 
 
 def open_source(source: Any, reading: Reading) -> Source | Manifest:
     if isinstance(source, Manifest | Source):
         return source
     if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        if isinstance(source, str) and (path == "-" or is_http(path)) or _is_pipe(path):
+            return _open_stream(source, reading)
         from .local import open_path
 
-        return open_path(os.fsdecode(source), reading)
+        return open_path(path, reading)
     return _open_object(source, reading)
+
+
+def _is_pipe(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def _open_stream(source: Any, reading: Reading) -> Source | Manifest:
+    from .streams import open_stream, stream_source
+
+    return stream_source(open_stream(source), reading)
 
 
 def is_module(value: object) -> bool:
@@ -39,6 +52,8 @@ def _open_object(source: Any, reading: Reading) -> Source | Manifest:
         return Source("the mapping", flatten(source, "The mapping"))
     if as_tensor("", source):
         return Source("the tensor", flatten(source, "The tensor"))
+    if hasattr(source, "read") or hasattr(source, "readinto"):
+        return _open_stream(source, reading)
     if isinstance(source, Iterable):
         return Pairs(source)
     raise WrongTypeError(

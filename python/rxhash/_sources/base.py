@@ -47,6 +47,15 @@ class Tensor(abc.ABC):
 
         return Copier()
 
+    @property
+    def root(self) -> Tensor:
+        """The stored tensor that it is a part or a cast of."""
+        return self
+
+    def position(self, offset: int) -> int:
+        """How many of its bytes come from the first `offset` bytes of its root."""
+        return offset
+
     def address(self) -> int | None:
         """Where it starts in memory, if it is of a kind that can be tied to another."""
         return None
@@ -180,10 +189,14 @@ class Source:
 
     #: Whether its tensors can still be read after they have been digested.
     rereadable = True
+    #: False if holding on to a tensor would keep its memory from being freed.
+    keeps_tensors = True
 
     def __init__(self, label: str, *groups: Group) -> None:
         self.label = label
         self._groups = groups
+        #: Tensors that turned out not to belong, by the time that the last group had been read.
+        self.dropped: set[Tensor] = set()
 
     def groups(self) -> Iterator[Group]:
         return iter(self._groups)
@@ -207,6 +220,10 @@ class Reading(NamedTuple):
     lenient: bool = False
     #: List a module's tensors as a weight checker does, and not as its checkpoint would.
     as_checker: bool = False
+
+
+def is_http(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

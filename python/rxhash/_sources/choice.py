@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
+import bisect
+import os
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._errors import FormatError, warn
@@ -41,6 +44,25 @@ class Folder(abc.ABC):
 
     def json(self, path: str) -> Any:
         return parse_json(self.read(path), self.label(path))
+
+
+class ListedFolder(Folder):
+    """A folder whose paths are all known."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = sorted(paths)
+
+    def listing(self, path: str) -> tuple[list[str], list[str]]:
+        first, last = (bisect.bisect_left(self._paths, bound) for bound in (path, path + "\U0010ffff"))
+        names = [each[len(path) :].partition("/") for each in self._paths[first:last]]
+        return [name for name, slash, _ in names if not slash], sorted(
+            {name for name, slash, _ in names if slash}
+        )
+
+    def only_subfolder(self) -> str:
+        """The folder that holds everything, as when a folder was packed by its name."""
+        top = os.path.commonprefix(self._paths)
+        return top[: top.rfind("/") + 1]
 
 
 class Choice(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import _native
-from .._errors import FormatError, require
+from .._errors import FormatError, require, warn
 from .._files import encoding_of
 from .base import Group, RandomAccess
 from .checkpoint import Shard
@@ -17,6 +17,8 @@ def kind_of(name: str, start: bytes) -> str:
     # A header's length can spell any short signature, but then the header follows it.
     if name.endswith(".safetensors") or (start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"):
         return "safetensors"
+    if start.startswith(b"\x1f\x8b") or start[257:262] == b"ustar":
+        return "tar"
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     if start.startswith(b"PK"):
@@ -31,15 +33,20 @@ def kind_of(name: str, start: bytes) -> str:
 
 def check_is_weights(name: str, start: bytes, label: str) -> None:
     """Keep a file that is named as another format from being blamed for not being safetensors."""
-    if name.lower().endswith((*_TORCH_SUFFIXES, ".npy", ".npz")):
+    if name.lower().endswith((*_TORCH_SUFFIXES, ".npy", ".npz", ".tar", ".tar.gz", ".tgz")):
         try:
             _native.Header.json_length(start, label)
         except FormatError as error:
             if "safetensors" not in str(error).removeprefix(label):
                 raise  # An LFS pointer, an error page and the like.
             raise FormatError(
-                f"{label}: this is not a torch, NumPy or safetensors file. Download or save it again."
+                f"{label}: its content is not what its name says, nor any other format that rxhash reads. Download or save it again."
             ) from None
+
+
+def report_warnings(header: _native.Header, label: str) -> None:
+    for warning in header.take_warnings():
+        warn(f"{label}: {warning}")
 
 
 class LoadedFile(Shard):

@@ -6,14 +6,14 @@ import os
 from typing import Any
 
 from .. import _manifest, _native
-from .._errors import FormatError, warn
+from .._errors import FormatError
 from .._files import read_bytes
 from .._manifest import Manifest
 from .._text import printable
 from .base import FileTensor, Group, Reading, Source
 from .checkpoint import Checkpoint, Shard
 from .choice import Choice, Folder, choose, from_index
-from .formats import LoadedFile, check_is_weights, kind_of
+from .formats import LoadedFile, check_is_weights, kind_of, report_warnings
 
 
 class LocalFolder(Folder):
@@ -38,11 +38,6 @@ class LocalFolder(Folder):
     def read(self, path: str) -> bytes:
         _native.File(self.path(path))  # Refuses a pipe, on which a read could wait for ever.
         return read_bytes(self.path(path))
-
-
-def report_warnings(header: _native.Header, label: str) -> None:
-    for warning in header.take_warnings():
-        warn(f"{label}: {warning}")
 
 
 class SafetensorsFile(Shard):
@@ -90,6 +85,10 @@ def open_path(path: str, reading: Reading) -> Source | Manifest:
         file = _native.File(path)
         folder, name = LocalFolder(os.path.dirname(path)), os.path.basename(path)
         kind = kind_of(name, file.read(0, min(file.size, _native.PROBE)))
+        if kind == "tar":
+            from .streams import open_stream, stream_source
+
+            return stream_source(open_stream(path), reading)
         found = json_source(folder, name) if kind == "json" else Choice([name])
         if isinstance(found, Manifest):
             return found

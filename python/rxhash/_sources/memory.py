@@ -118,7 +118,7 @@ def checker_group(model: Any) -> Group:
 class Pairs(Source):
     """An iterable of `(name, tensor)`. A sender may reuse a buffer as soon as it is asked for more."""
 
-    rereadable = False
+    rereadable = keeps_tensors = False
     #: Tensors up to this size are copied and set aside, so that many can share the lanes.
     SMALL = 256 << 10
     ENOUGH = 16 << 20

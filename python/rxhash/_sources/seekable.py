@@ -3,13 +3,56 @@
 from __future__ import annotations
 
 import io
+import os
 import struct
+import threading
 import zipfile
 from typing import Any
 
 from .._errors import FormatError
 from .._text import first_line, quoted
 from .base import RandomAccess
+from .reader import Reader
+
+
+class FileObject:
+    """A caller's file object that can seek, from where it stood when it was given."""
+
+    def __init__(self, file: Any, label: str) -> None:
+        self._file, self._label, self._origin = file, label, file.tell()
+        self.size: int = file.seek(0, io.SEEK_END) - self._origin
+        self.rewind()
+        self._lock, self._stamp = threading.Lock(), self._times()
+
+    @staticmethod
+    def of(file: Any, label: str) -> FileObject | None:
+        # Only where seeking is known to be cheap: a gzip or network file may do it by reading.
+        is_plain = isinstance(file, io.BytesIO) or isinstance(getattr(file, "raw", file), io.FileIO)
+        return FileObject(file, label) if is_plain and file.seekable() else None
+
+    def _times(self) -> tuple[int, int, int] | None:
+        if isinstance(self._file, io.BytesIO):
+            return None
+        found = os.fstat(self._file.fileno())
+        return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+    def rewind(self) -> None:
+        self._file.seek(self._origin)
+
+    def read(self, offset: int, len: int, /) -> bytes:
+        with self._lock:
+            position = self._file.tell()
+            self._file.seek(self._origin + offset)
+            data = Reader(self._file, self._label).read(len)
+            self._file.seek(position)
+        self.check_unchanged()
+        return data
+
+    def check_unchanged(self) -> None:
+        if self._times() != self._stamp:
+            raise FormatError(
+                f"{self._label}: the file changed while it was being read. Wait for its writer."
+            )
 
 
 class _Raw(io.RawIOBase):

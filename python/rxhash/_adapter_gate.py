@@ -1,0 +1,20 @@
+"""Holds an adapter's report to what the user expects of it."""
+
+from typing import Any
+
+
+def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> list[str]:
+    found = []
+    if expect == "fresh" and not facts["fresh"]:
+        found.append(
+            f"the adapter is not fresh: {'a B factor is not zero' if facts['trained'] else 'an A factor is zero'}"
+        )
+    if expect == "trained" and not facts["trained"]:
+        found.append("the adapter is not trained: in every pair of factors, one is all zero")
+    if rank is not None and facts["ranks_in_adapter"] != [rank]:
+        found.append(f"the adapter has rank {facts['ranks_in_adapter']}, not {rank}")
+    if facts["ranks_match_config"] is False:
+        found.append(
+            f"the factors have rank {facts['ranks_in_adapter']}, but the config says {facts['config_rank']}"
+        )
+    return found

@@ -1,0 +1,218 @@
+"""One pass over an adapter's files, which yields every digest of its report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from . import _native
+from ._digest import hash_tensors
+from ._errors import FormatError, WrongTypeError
+from ._files import parse_json
+from ._sources import tar
+from ._sources.base import PIECE, RandomAccess, Tensor, is_http
+from ._sources.formats import kind_of
+from ._sources.reader import Reader
+from ._sources.seekable import FileObject
+from ._sources.streamed import StreamedFile
+from ._sources.streams import Opened, open_stream
+from ._text import printable, quoted
+from ._work import Work
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MAX_CONFIG = 16 << 20
+
+
+class Contents(NamedTuple):
+    label: str
+    files: dict[str, dict[str, Any]]
+    tensors: list[_native.Row]
+    adapter_sha256: str
+    config: Any
+
+
+class _NameOrder:
+    """Feeds one file's tensors to the adapter's stream in name order, a bounded amount at a time."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._left = deque(sorted(tensors, key=lambda tensor: tensor.name))
+        self._done: int | None = None
+
+    def take(self, budget: float = float("inf")) -> Iterator[bytes | memoryview]:
+        """The stream's next pieces, with up to `budget` bytes of tensor data among them."""
+        while self._left:
+            tensor = self._left[0]
+            if self._done is None:
+                yield json.dumps([tensor.name, tensor.shape, tensor.dtype], separators=(",", ":")).encode()
+                self._done = 0
+            count = int(min(tensor.nbytes - self._done, budget, PIECE))
+            yield tensor.read(self._done, self._done + count)
+            self._done, budget = self._done + count, budget - count
+            if self._done == tensor.nbytes:
+                self._left.popleft()
+                self._done = None
+            elif not budget:
+                return
+
+
+class _OutOfOrder(Exception):
+    """An archive's file sorts before one that has already gone by."""
+
+
+class _Pass:
+    def __init__(self, label: str, work: Work, cleanup: contextlib.ExitStack) -> None:
+        self.label, self.work, self.cleanup = label, work, cleanup
+        self.files: dict[str, dict[str, Any]] = {}
+        self.rows: list[_native.Row] = []
+        self.config: Any = None
+        self.adapter, self.last = _native.Sha256(), ""
+        #: Files whose part of the adapter's stream waits for the end of the pass.
+        self.deferred: dict[str, _NameOrder] = {}
+
+    def add(
+        self, name: str, reader: Reader, again: RandomAccess | None, *, weights: bool, defer: bool = False
+    ) -> None:
+        state = _native.Sha256()
+        if name.endswith(".safetensors.age"):
+            raise FormatError(
+                f"{reader.label}: the export is encrypted. Decrypt it with age, then inspect the folder."
+            )
+        if weights:
+            self._add_weights(name, reader, again, state, defer)
+        elif name.rpartition("/")[2] == CONFIG:
+            state.update(text := reader.read_small_file(MAX_CONFIG))
+            self.config = parse_json(text, reader.label)
+        else:
+            reader.drain(state.update)
+        self.files[name] = {"sha256": state.hexdigest(), "bytes": reader.position}
+
+    def _add_weights(
+        self, name: str, reader: Reader, again: RandomAccess | None, state: _native.Sha256, defer: bool
+    ) -> None:
+        if name < self.last:
+            raise _OutOfOrder
+        file = StreamedFile(reader, False, again, state.update)
+        stored, order = [tensor.name for tensor in file.tensors if tensor.nbytes], _NameOrder(file.tensors)
+        if defer or self.deferred or (again is None and stored != sorted(stored)):
+            self.deferred[name] = order
+            spool = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            spool.seek(file.header.data_start)
+            file.stages = [lambda data: partial(state.update, data), lambda data: partial(spool.write, data)]
+        elif self.work.threads > 2:
+            file.stages = [
+                lambda data: partial(state.update, data),
+                lambda data: partial(self._extend, list(order.take(len(data)))),
+            ]
+        else:  # With no core to spare, the two serial streams share one.
+            file.stages = [
+                lambda data: partial(self.adapter.update_beside, list(order.take(len(data))), state, data)
+            ]
+        self.rows += hash_tensors("tree", file.tensors, self.work, file).rows()
+        if name in self.deferred:
+            spool.seek(0)
+            file.window.file = FileObject(spool, reader.label)
+        else:
+            self._extend(order.take())  # Empty tensors that no window reached.
+            self.last = name
+
+    def _extend(self, pieces: Iterable[bytes | memoryview]) -> None:
+        for piece in pieces:
+            self.adapter.update(piece)
+
+    def finish(self) -> Contents:
+        for name in sorted(self.deferred):
+            self._extend(self.deferred[name].take())
+        return Contents(
+            self.label, dict(sorted(self.files.items())), self.rows, self.adapter.hexdigest(), self.config
+        )
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def _local(opened: Opened) -> RandomAccess | None:
+    """A file that can be read a second time during the pass. Over HTTP, spooling is faster than Range."""
+    return opened.file if isinstance(opened.file, _native.File) else None
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[Opened]:
+    with contextlib.closing(source() if callable(source) else open_stream(source)) as opened:
+        yield opened
+        opened.check_unchanged()
+
+
+def _read_files(label: str, files: Mapping[str, Any], work: Work) -> Contents:
+    with contextlib.ExitStack() as cleanup:
+        state = _Pass(label, work, cleanup)
+        for name in sorted(files):
+            with _opened(files[name]) as opened:
+                state.add(name, opened.reader, _local(opened), weights=_is_weights(name))
+        return state.finish()
+
+
+def _read_one(source: Any, work: Work, spool_all: bool = False) -> Contents:
+    """A lone safetensors file, or an archive."""
+    with contextlib.ExitStack() as cleanup:
+        opened = cleanup.enter_context(_opened(source))
+        reader, state = opened.reader, _Pass(opened.reader.label, work, cleanup)
+        if kind_of(opened.name, reader.peek(_native.PROBE)) != "tar":
+            state.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
+            return state.finish()
+        reopens = callable(source) or is_http(source) or opened.file is not None
+        try:
+            for name, body in tar.members(reader):
+                if body or _is_weights(name):
+                    # A pipe can't be read again, so files that may come out of order are spooled as they pass.
+                    defer = spool_all or not (reopens or name.endswith(WEIGHTS))
+                    state.add(
+                        name,
+                        tar.require_bytes(reader.label, name, body),
+                        None,
+                        weights=_is_weights(name),
+                        defer=defer,
+                    )
+        except _OutOfOrder:
+            if not reopens:
+                raise FormatError(
+                    f"{reader.label}: its files are out of name order. Save it to disk first."
+                ) from None
+            if isinstance(opened.file, FileObject):
+                opened.file.rewind()
+        else:
+            contents = state.finish()
+            top = os.path.commonprefix([name.split("/")[:-1] for name in contents.files])
+            return contents._replace(
+                files={name.split("/", len(top))[-1]: entry for name, entry in contents.files.items()}
+            )
+    return _read_one(source, work, spool_all=True)
+
+
+def read_adapter(source: Any, work: Work) -> Contents:
+    if isinstance(source, Mapping):
+        for name, place in source.items():
+            if not isinstance(name, str) or not (isinstance(place, str | os.PathLike) or callable(place)):
+                raise WrongTypeError(
+                    f"The mapping's entry {quoted(str(name))} is not a file name with its URL."
+                )
+        return _read_files("the export", source, work)
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        with os.scandir(os.fsdecode(source)) as entries:
+            files = {
+                e.name: e.path
+                for e in entries
+                if (e.is_file() or e.is_symlink() and not e.is_dir()) and not e.name.startswith("._")
+            }
+        return _read_files(printable(os.fspath(source)), files, work)
+    if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):
+        raise WrongTypeError(
+            f"A {type(source).__name__} is no adapter. Pass a folder, file, archive or mapping of URLs."
+        )
+    return _read_one(source, work)

@@ -1,0 +1,234 @@
+"""`rxhash tinker`"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from typing import Any
+
+import click
+
+from .._errors import FormatError
+from .._text import first_line, printable, quoted
+from .flags import Command, json_flag
+from .lora import gate_flags, print_report
+from .output import MISMATCH, print_json
+
+_COUNT = click.IntRange(min=1)
+
+
+def _api() -> Any:
+    """Loaded late, so that --help is quick and needs no extra."""
+    return importlib.import_module("rxhash.tinker")
+
+
+def _session(headers: dict[str, str]) -> Any:
+    _api()
+    from ..tinker._sdk import session
+
+    return session(headers)
+
+
+def _headers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    matches = [re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*(.*?)\s*", value, re.S) for value in values]
+    if not all(matches):  # The value may be a secret, so it is not repeated.
+        raise click.BadParameter("write it as 'Name: value'.")
+    return {match[1]: match[2] for match in matches if match}
+
+
+def _function(spec: str) -> Any:
+    """Load `file.py:name` or `module:name`."""
+    place, _, name = spec.rpartition(":")
+    try:
+        is_file = place.endswith(".py")
+        sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+        module_name = f"rxhash-user:{os.path.abspath(place)}" if is_file else place
+        if is_file and module_name not in sys.modules:
+            found: Any = importlib.util.spec_from_file_location(module_name, place)
+            sys.modules[module_name] = importlib.util.module_from_spec(found)
+            found.loader.exec_module(sys.modules[module_name])
+        function = getattr(sys.modules.get(module_name) or importlib.import_module(place), name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise FormatError(
+            f"{quoted(spec)} can't be loaded: {first_line(error)}. Give FILE.py:FUNCTION."
+        ) from None
+    if is_file and getattr(function, "__module__", None) == module_name:
+        function.__module__ = os.path.basename(place).removesuffix(".py")
+    return function
+
+
+header_flag = click.option(
+    "--header",
+    "headers",
+    multiple=True,
+    metavar="'NAME: VALUE'",
+    callback=_headers,
+    help="Send this to the API.",
+)
+
+
+def renderer_flags(command: Command) -> Command:
+    for flag in (
+        click.option(
+            "--fewshot", is_flag=True, help="Put the cookbook's few-shot prefix before GSM8K questions."
+        ),
+        click.option(
+            "--tokenizer", metavar="MODEL", help="A model's name or folder. Default: the base model."
+        ),
+        click.option("--renderer", metavar="NAME", help="The cookbook's renderer, such as qwen3."),
+    ):
+        command = flag(command)
+    return command
+
+
+def batch_flags(command: Command) -> Command:
+    conversations = click.option(
+        "--conversations", metavar="JSONL", help="Chats or GSM8K rows. Default: a built-in chat."
+    )
+    limit = click.option("--limit", type=_COUNT, metavar="N", help="Take only the first N conversations.")
+    return conversations(limit(renderer_flags(command)))
+
+
+def lora_flags(command: Command) -> Command:
+    rank = click.option("--rank", type=_COUNT, default=32, show_default=True)
+    return rank(click.option("--seed", type=int, default=0, show_default=True)(command))
+
+
+@click.group("tinker")
+def command() -> None:
+    """Prove inits, restores and estimators on a Tinker server.
+
+    The connection comes from TINKER_BASE_URL and TINKER_API_KEY, and from MODAL_PROXY_TOKEN_ID and
+    MODAL_PROXY_TOKEN_SECRET if they are set.
+    """
+
+
+@command.command()
+@click.option("--model", required=True, help="The base model.")
+@click.option("-o", "--out", required=True, metavar="RECORD", help="A new file for the record.")
+@lora_flags
+@batch_flags
+@header_flag
+@json_flag
+def init(
+    model: str, out: str, rank: int, seed: int, headers: dict[str, str], as_json: bool, **batch: Any
+) -> None:
+    """Make a fresh LoRA, and record its digests and outputs."""
+    if not batch["renderer"]:
+        raise click.UsageError("Missing option '--renderer'.")
+    fixed = _api().fixed_batch(**batch | {"tokenizer": batch["tokenizer"] or model})
+    with _session(headers) as session:
+        record = _api().create_init(
+            session.service, model, renderer=batch["renderer"], rank=rank, seed=seed, batch=fixed, out=out
+        )
+        session.status = "success"
+    if as_json:
+        return print_json(record)
+    print(f"checkpoint      {printable(record['checkpoint_uri'])}")
+    print(f"adapter_sha256  {record['adapter']['adapter_sha256'] if record['adapter'] else 'unavailable'}")
+    print(f"batch_sha256    {record['batch_sha256']}")
+    return print(f"fingerprint     {record['fingerprint']}")
+
+
+@command.command()
+@click.argument("record")
+@click.option("--atol", type=click.FloatRange(min=0), default=0.0, help="Tolerance for outputs. Default: 0.")
+@click.option("--rtol", type=click.FloatRange(min=0), default=0.0, help="Relative tolerance. Default: 0.")
+@batch_flags
+@header_flag
+@json_flag
+def restore(
+    record: str, atol: float, rtol: float, headers: dict[str, str], as_json: bool, **batch: Any
+) -> int:
+    """Load a record's checkpoint into a new client, and check its weights and outputs.
+
+    A record with init_checkpoint_uri also needs its --conversations and --renderer.
+    """
+    api = _api()
+    from ..tinker._init import base_model_of
+    from ..tinker._records import read_record
+
+    expected = read_record(record)
+    with _session(headers) as session:
+        fixed = None
+        if expected.batch is None and batch["renderer"]:
+            tokenizer = batch["tokenizer"] or base_model_of(session.service, expected.checkpoint_uri)
+            fixed = api.fixed_batch(**batch | {"tokenizer": tokenizer})
+        report = api.verify_restore(session.service, record, batch=fixed, atol=atol, rtol=rtol)
+        session.status = "success" if report["passed"] else "errored"
+    if as_json:
+        print_json(report)
+    else:
+        print(f"{'PASSED' if report['passed'] else 'FAILED'}: {printable(report['checkpoint_uri'])}")
+        print(f"weights  {report['weights']['note']}\noutputs  {report['outputs']['note']}")
+    return 0 if report["passed"] else MISMATCH
+
+
+@command.command()
+@click.argument("path")
+@header_flag
+@gate_flags
+def adapter(path: str, headers: dict[str, str], **gate: Any) -> int:
+    """Report on the adapter at a tinker:// path, as `rxhash lora` does."""
+    with _session(headers) as session:
+        status = print_report(_api().adapter_hash(path, service=session.service), **gate)
+        session.status = "errored" if status else "success"
+    return status
+
+
+@command.command()
+@click.option("--candidate", required=True, metavar="FILE.py:NAME", help="Called with (groups, enabled).")
+@click.option("--reference", required=True, metavar="FILE.py:NAME", help="Called with (groups).")
+@click.option("--model", "base_model", help="The base model.")
+@click.option(
+    "-o", "--out", metavar="FOLDER", help="Where to write the batch, the forward output and the report."
+)
+@click.option(
+    "--replay", metavar="FOLDER", help="Use the batch that an earlier preflight wrote, with no server."
+)
+@click.option("--prompts", metavar="JSONL", help="GSM8K rows or chats. Default: built-in arithmetic.")
+@click.option(
+    "--reward", metavar="FILE.py:NAME", help="Called with (text, row). Default: the cookbook's math grader."
+)
+@click.option("--groups", type=_COUNT, default=8, show_default=True)
+@click.option("--group-size", type=_COUNT, default=8, show_default=True)
+@click.option("--max-tokens", type=_COUNT, default=256, show_default=True)
+@click.option("--temperature", type=click.FloatRange(min=0), default=1.0, show_default=True)
+@click.option("--atol", type=click.FloatRange(min=0), default=1e-6, show_default=True)
+@click.option("--rtol", type=click.FloatRange(min=0), default=1e-5, show_default=True)
+@lora_flags
+@renderer_flags
+@header_flag
+@json_flag
+def preflight(headers: dict[str, str], as_json: bool, **options: Any) -> int:
+    """Check a new advantage estimator's loss and gradient on one batch, before a run."""
+    if not options["replay"] and not (options["base_model"] and options["renderer"] and options["out"]):
+        raise click.UsageError("Give --model, --renderer and --out, or --replay.")
+    api = _api()
+    # What the user's code prints must not land in the middle of the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        options |= {
+            key: _function(options[key]) for key in ("candidate", "reference", "reward") if options[key]
+        }
+        if options["replay"]:
+            report = api.preflight(**options)
+        else:
+            with _session(headers) as session:
+                report = api.preflight(session.service, **options)
+                session.status = "success" if report["passed"] else "errored"
+    if as_json:
+        print_json(report)
+    else:
+        print(f"{'PASSED' if report['passed'] else 'FAILED'}: batch {report['batch_sha256']}")
+        for key in ("baseline_loss", "baseline_gradient", "reference_loss", "reference_gradient"):
+            largest = report[key]["max_abs"]
+            print(f"{key:<19} largest error {'undefined' if largest is None else f'{largest:.3g}'}")
+        print(
+            f"{'non-zero gradients':<19} {report['nonzero_gradients']['candidate_on']:,} of {report['reference_gradient']['count']:,}"
+        )
+        print(*report["failures"], sep="\n", end="\n" * bool(report["failures"]))
+    return 0 if report["passed"] else MISMATCH

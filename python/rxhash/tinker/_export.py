@@ -1,0 +1,133 @@
+"""Gets at an adapter's bytes, by whichever route the server has."""
+
+from __future__ import annotations
+
+import functools
+import io
+import re
+import urllib.parse
+from typing import Any
+
+import httpx
+import tinker
+from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
+
+from .._errors import FormatError
+from .._sources.base import is_http
+from .._sources.http import Url
+from .._sources.streams import Opened
+from .._text import quoted
+from ..lora import AdapterReport, inspect
+from ._sdk import ServerError, rest_client, restored_client, unique_name, wait
+
+#: The shortest that the service takes. An export with no TTL is kept, and billed, for ever.
+TTL = 3600
+_NO_SUCH_ROUTE = (404, 405, 422)
+
+
+class NoExportError(ServerError):
+    """The server has no route to an adapter's bytes."""
+
+
+def _parse(path: str) -> tuple[str, str, str]:
+    """The run, the kind and the name. SkyRL leaves the kind out of a sampler checkpoint's path."""
+    match = re.fullmatch(r"tinker://([^/]+)/(?:(weights|sampler_weights|external_weights)/)?([^/]+)", path)
+    if not match:
+        raise FormatError(f"{quoted(path)} is not a checkpoint's path. Give tinker://RUN/weights/NAME.")
+    return match[1], match[2] or "sampler_weights", match[3]
+
+
+def _download(label: str, sign: Any, address: str) -> Opened:
+    # A client of its own, so that the API's key and proxy headers can't reach the storage host.
+    if not is_http(address):
+        raise ServerError(f"{label}: the server gave a download address that is not HTTP. Check the server.")
+    return Url(address, label, sign=sign).opened()
+
+
+def _inspect_export(client: Any, path: str) -> AdapterReport:
+    def urls() -> dict[str, str]:
+        return dict(wait(rest_client(client).get_external_weights_urls(path), "sign the export's URLs").urls)
+
+    def open_file(name: str) -> Opened:
+        def sign() -> str:
+            current.update(urls())
+            return current[name]
+
+        return _download(f"{path}, file {quoted(name)}", sign, current[name])
+
+    current = urls()
+    return inspect({name: functools.partial(open_file, name) for name in current})
+
+
+def _archive(client: Any, path: str) -> str | bytes:
+    """The address of a sampler checkpoint's archive, or the archive if the server sends that at once."""
+    run, _, name = (urllib.parse.quote(part, safe=":") for part in _parse(path))
+    holder = client.holder
+
+    async def request() -> httpx.Response:
+        # The SDK has no call for this route. Its transport follows redirects whatever it is told,
+        # which would carry the API's headers to the download, so a plain client asks instead.
+        with holder.aclient(ClientConnectionPoolType.TRAIN) as api:
+            address = f"{str(api.base_url).rstrip('/')}/api/v1/training_runs/{run}/checkpoints/{name}/archive"
+            headers = {key: value for key, value in api.default_headers.items() if isinstance(value, str)}
+            async with httpx.AsyncClient(auth=api.custom_auth, headers=headers, timeout=300) as plain:
+                return await plain.get(address)
+
+    response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
+    if response.has_redirect_location:
+        return str(response.url.join(response.headers["location"]))
+    if response.status_code != 200:
+        error = ServerError(
+            f"Tinker answered {response.status_code} when asked for the archive of {quoted(path)}. Try again."
+        )
+        error.status = response.status_code
+        raise error
+    return bytes(response.content)
+
+
+def _inspect_archive(client: Any, path: str) -> AdapterReport | None:
+    try:
+        found = _archive(client, path)
+    except ServerError as error:
+        if error.status in (400, *_NO_SUCH_ROUTE):
+            return None
+        raise
+    if isinstance(found, bytes):
+        return inspect(io.BytesIO(found))
+    return inspect(lambda: _download(path, lambda: _archive(client, path), found))
+
+
+def _inspect_client(client: Any) -> AdapterReport:
+    try:
+        exported = wait(
+            client.save_weights_external(unique_name("export"), ttl_seconds=TTL), "export the adapter"
+        )
+    except ServerError as error:
+        if error.status not in _NO_SUCH_ROUTE:
+            raise
+    else:
+        return _inspect_export(client, exported.path)
+    saved = wait(client.save_weights_for_sampler(unique_name("export"), ttl_seconds=TTL), "save the adapter")
+    if report := _inspect_archive(client, saved.path):
+        return report
+    raise NoExportError(
+        "This server can neither export an adapter nor serve its archive. "
+        "Copy the adapter's folder from the server, and run `rxhash lora` on that."
+    )
+
+
+def adapter_hash(source: Any, *, service: Any = None) -> AdapterReport:
+    """The `lora.inspect` report for a training client, or for a `tinker://` path on `service`.
+
+    It exports the adapter with a TTL of an hour. A `weights/` path is first loaded into a new
+    training run, as is a `sampler_weights/` path whose archive the server does not serve.
+    """
+    if not isinstance(source, str):
+        return _inspect_client(source)
+    kind = _parse(source)[1]
+    if service is None:
+        raise FormatError("A tinker:// path needs a connection. Pass service=, your ServiceClient.")
+    if kind == "external_weights":
+        return _inspect_export(service, source)
+    report = _inspect_archive(service, source) if kind == "sampler_weights" else None
+    return report or _inspect_client(restored_client(service, source))

@@ -1,0 +1,168 @@
+"""Creates a recorded init, and proves that a restore restored it."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from .._adapter_gate import failures
+from .._errors import FormatError, MismatchError, warn
+from .._files import StrPath, check_creatable, write_json
+from ..parity import assert_parity, parity_errors
+from ._batch import FixedBatch, fixed_batch, probe
+from ._conversations import renderer_name
+from ._export import NoExportError, adapter_hash
+from ._records import FORMAT, VERSION, Expectation, read_record
+from ._sdk import fresh_client, rest_client, restored_client, unique_name, wait
+
+_PROBE_IS_WEAK = (
+    "A fresh adapter's outputs equal the base model's, so outputs alone can't tell two inits apart."
+)
+
+
+def create_init(
+    service: Any,
+    base_model: str,
+    *,
+    renderer: Any,
+    rank: int = 32,
+    seed: int = 0,
+    tokenizer: Any = None,
+    batch: FixedBatch | None = None,
+    out: StrPath | None = None,
+) -> dict[str, Any]:
+    """Make a fresh LoRA, probe it, save it, and return a record that `verify_restore` can check.
+
+    Raises `MismatchError` if the adapter is not fresh or not of that rank.
+
+    Args:
+        renderer, tokenizer: As for `fixed_batch`. The tokenizer's default is the base model's.
+        batch: What to probe with. The default is the built-in conversation.
+        out: A new file to write the record to.
+    """
+    started = time.monotonic()
+    if out is not None:
+        check_creatable(out)
+    batch = batch or fixed_batch(renderer=renderer, tokenizer=tokenizer or base_model)
+    client = fresh_client(service, base_model, rank, seed, renderer_name(renderer))
+    outputs = probe(client, batch)
+    uri = wait(client.save_state(unique_name("init")), "save the checkpoint").path
+    weights_info = _weights_info(client, uri)
+    adapter, no_export = None, None
+    try:
+        adapter = adapter_hash(client).to_dict()
+    except NoExportError as error:
+        no_export = str(error)
+        warn(f"The server can't export, so the record has no adapter digests. {_PROBE_IS_WEAK}")
+    failed = failures(adapter, "fresh", rank) if adapter else []
+    if weights_info.lora_rank not in (None, rank):
+        failed.append(f"the server says that it has rank {weights_info.lora_rank}, not {rank}")
+    if failed:
+        raise MismatchError(f"{uri} is no valid init: {'; '.join(failed)}.")
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "checkpoint_uri": uri,
+        "base_model": base_model,
+        "rank": rank,
+        "seed": seed,
+        "renderer": renderer_name(renderer),
+        "client_info": client.get_info().model_dump(mode="json"),
+        "weights_info": weights_info.model_dump(mode="json"),
+        "batch": batch.rows,
+        "batch_sha256": batch.sha256,
+        "legacy_batch_sha256": batch.legacy_sha256,
+        **outputs,
+        "adapter": adapter,
+        "adapter_unavailable": no_export,
+        "seconds": round(time.monotonic() - started, 3),
+    }
+    if out is not None:
+        write_json(os.fspath(out), record, overwrite=False)
+    return record
+
+
+def base_model_of(service: Any, uri: str) -> str:
+    return str(_weights_info(service, uri).base_model)
+
+
+def _weights_info(client: Any, uri: str) -> Any:
+    return wait(rest_client(client).get_weights_info_by_tinker_path(uri), "describe the checkpoint")
+
+
+def _weights_report(client: Any, expected: Expectation) -> dict[str, Any]:
+    report: dict[str, Any] = {"identical": None, "expected": expected.adapter_sha256, "actual": None}
+    if expected.adapter_sha256 is None:
+        warn(f"The record has no adapter digest, so the weights go unchecked. {_PROBE_IS_WEAK}")
+        return report | {"passed": True, "note": "not checked: the record has no adapter digest"}
+    try:
+        actual = adapter_hash(client).adapter_sha256
+    except NoExportError:
+        return report | {
+            "passed": False,
+            "note": "not checked: the record has a digest, but the server can't export",
+        }
+    same = actual == expected.adapter_sha256
+    return report | {
+        "identical": same,
+        "actual": actual,
+        "passed": same,
+        "note": "identical" if same else "different",
+    }
+
+
+def _outputs_report(
+    outputs: dict[str, Any], expected: Expectation, atol: float, rtol: float
+) -> dict[str, Any]:
+    same = outputs["fingerprint"] == expected.fingerprint
+    report = {"identical": same, "expected": expected.fingerprint, "actual": outputs["fingerprint"]}
+    if same:
+        return report | {"passed": True, "note": "bit-identical", "parity": None}
+    if expected.batch is None:  # A few logprobs can show a difference, but can't vouch for the rest.
+        errors = parity_errors(expected.logprobs, outputs["logprobs"][0][: len(expected.logprobs)])
+        passed, scope = False, f" in the first {errors['count']}"
+    else:
+        errors, passed, scope = parity_errors(expected.logprobs, outputs["logprobs"]), True, ""
+        try:
+            assert_parity(expected.logprobs, outputs["logprobs"], atol=atol, rtol=rtol)
+        except MismatchError:
+            passed = False
+    note = f"{'within tolerance' if passed else 'different'}: the largest error{scope} is {errors['max_abs']:.3g}"
+    return report | {"passed": passed, "note": note, "parity": errors}
+
+
+def verify_restore(
+    service: Any, record: Any, *, batch: FixedBatch | None = None, atol: float = 0.0, rtol: float = 0.0
+) -> dict[str, Any]:
+    """Load a record's checkpoint into a new client, and report on `weights` and on `outputs`.
+
+    A mismatch is not an exception: look at `passed`.
+
+    Args:
+        record: What `create_init` returned or wrote, or a record with `init_checkpoint_uri`.
+        batch: For that older record, the `fixed_batch` of its conversation and renderer.
+        atol, rtol: How far outputs that are not bit-identical may be apart.
+    """
+    expected = read_record(record)
+    if expected.batch is None and (batch is None or batch.legacy_sha256 != expected.legacy_sha256):
+        cause = (
+            "it holds only the digest of its batch"
+            if batch is None
+            else "its fixed_batch_sha256 is not this batch's"
+        )
+        raise FormatError(
+            f"{expected.label}: {cause}. Give the conversation, renderer and tokenizer that made it."
+        )
+    batch = expected.batch or batch
+    assert batch is not None
+    client = restored_client(service, expected.checkpoint_uri)
+    outputs = _outputs_report(probe(client, batch), expected, atol, rtol)
+    weights = _weights_report(client, expected)
+    passed = weights["passed"] and outputs["passed"]
+    return {
+        "passed": passed,
+        "checkpoint_uri": expected.checkpoint_uri,
+        "weights": weights,
+        "outputs": outputs,
+    }

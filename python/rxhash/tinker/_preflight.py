@@ -1,0 +1,169 @@
+"""Gates a new advantage estimator before a training run."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tinker_cookbook.rl.data_processing import compute_advantages
+
+from .._errors import FormatError, MismatchError
+from .._files import StrPath, check_creatable, write_json
+from .._values import Array
+from ..parity import assert_parity, parity_errors
+from . import _rollouts
+from ._conversations import get_renderer, read_conversations, renderer_name
+from ._estimators import loss_and_gradient, provenance
+from ._rollouts import BATCH_FILE, FORWARD_FILE, Reward, Rollouts
+from ._sdk import fresh_client
+
+REPORT_FILE = "report.json"
+
+
+def _arithmetic(count: int) -> list[dict[str, str]]:
+    """Products that a model gets right only sometimes, so that rewards differ within a group."""
+    factors = [(127 + 86 * number, 43 + 59 * number) for number in range(count)]
+    return [{"question": f"What is {a} times {b}?", "answer": str(a * b)} for a, b in factors]
+
+
+def preflight(
+    service: Any = None,
+    base_model: str | None = None,
+    *,
+    candidate: Callable[[list[Any], bool], Any],
+    reference: Callable[[list[Any]], Any],
+    out: StrPath | None = None,
+    replay: StrPath | None = None,
+    renderer: Any = None,
+    tokenizer: Any = None,
+    prompts: Any = None,
+    fewshot: bool = False,
+    reward: Reward | None = None,
+    groups: int = 8,
+    group_size: int = 8,
+    max_tokens: int = 256,
+    temperature: float = 1.0,
+    rank: int = 32,
+    seed: int = 0,
+    atol: float = 1e-6,
+    rtol: float = 1e-5,
+) -> dict[str, Any]:
+    """Check an estimator's loss and per-token gradient on one batch from a new, never-updated LoRA.
+
+    Switched off, the candidate must equal the cookbook's stock advantages. Switched on, it must
+    equal the reference. A mismatch is not an exception: look at the report's `passed`.
+
+    Args:
+        candidate: Called as `candidate(groups, enabled)` with the cookbook's `TrajectoryGroup`s. It
+            returns each group's advantages, or `(groups, advantages)` if it regroups the trajectories.
+        reference: Called as `reference(groups)`, and returns the same.
+        out: A folder for batch.json, forward.json and report.json.
+        replay: The `out` of an earlier preflight, whose batch is used with no server.
+        prompts: As the conversations of `fixed_batch`, one for each group. The default is arithmetic.
+        reward: Takes a reply's text and its prompt's row. The default grades GSM8K-style rows as the
+            cookbook's `MathEnv` does.
+    """
+    assert_parity([0], [0], atol=atol, rtol=rtol)  # Refuses bad tolerances before anything is sampled.
+    folder = None if out is None else os.fspath(out)
+    if folder is not None:
+        os.makedirs(folder, exist_ok=True)
+    if replay is not None:
+        rollouts = _rollouts.load(os.fspath(replay))
+    elif service is None or base_model is None or renderer is None:
+        raise FormatError(
+            "A preflight needs a service client, a base model and a renderer, or a batch to replay."
+        )
+    elif min(groups, group_size, max_tokens) < 1:
+        raise FormatError("groups, group_size and max_tokens must each be 1 or more.")
+    else:
+        chats = read_conversations(_arithmetic(groups) if prompts is None else prompts, fewshot, groups)
+        if len(chats) < groups:
+            raise FormatError(
+                f"There are {len(chats)} prompts for {groups} groups. Give more, or ask for fewer groups."
+            )
+        if reward is None and not all("question" in chat.row and "answer" in chat.row for chat in chats):
+            raise FormatError("Chats have no answer to grade. Give a reward function, or GSM8K-style rows.")
+        for name in (BATCH_FILE, FORWARD_FILE) if folder is not None else ():
+            check_creatable(os.path.join(folder or "", name))
+        settings = {"base_model": base_model, "rank": rank, "seed": seed, "renderer": renderer_name(renderer)}
+        settings |= {"group_size": group_size, "max_tokens": max_tokens, "temperature": temperature}
+        built = get_renderer(renderer, tokenizer or base_model)
+        client = fresh_client(service, base_model, rank, seed, renderer_name(renderer))
+        rollouts = _rollouts.sample(client, built, chats, reward, settings)
+        if folder is not None:
+            rollouts.save(folder, BATCH_FILE)
+        rollouts.run_forward(client)
+        if folder is not None:
+            rollouts.save(folder, FORWARD_FILE)
+    report = _compare(rollouts, candidate, reference, atol, rtol) | {"replayed": replay is not None}
+    if folder is not None:
+        write_json(os.path.join(folder, REPORT_FILE), report)
+    return report
+
+
+def _pair_failures(
+    pair: str, expected: tuple[float, Array], actual: tuple[float, Array], atol: float, rtol: float
+) -> list[str]:
+    if not expected[1].any() and not actual[1].any():
+        return [
+            f"{pair}: every gradient is zero, which proves nothing. Use prompts or a reward whose scores vary."
+        ]
+    # The loss is a sum whose terms cancel, so its tolerance is the sum of theirs.
+    slack = atol * np.count_nonzero(expected[1]) + rtol * float(np.abs(expected[1]).sum())
+    checks = {
+        "loss": ([expected[0]], [actual[0]], slack if math.isfinite(slack) else 0.0, 0.0),
+        "gradient": (expected[1], actual[1], atol, rtol),
+    }
+    failed = []
+    for name, (ours, theirs, absolute, relative) in checks.items():
+        try:
+            assert_parity(ours, theirs, atol=absolute, rtol=relative)
+        except MismatchError as error:
+            failed.append(f"{pair}_{name}: {str(error).splitlines()[0]}")
+    return failed
+
+
+def _compare(rollouts: Rollouts, candidate: Any, reference: Any, atol: float, rtol: float) -> dict[str, Any]:
+    estimators = {
+        "stock": compute_advantages,
+        "candidate_off": lambda groups: candidate(groups, False),
+        "reference": reference,
+        "candidate_on": lambda groups: candidate(groups, True),
+    }
+    results = {role: loss_and_gradient(rollouts, estimator, role) for role, estimator in estimators.items()}
+    errors, failed = {}, []
+    for pair, roles in {
+        "baseline": ("stock", "candidate_off"),
+        "reference": ("reference", "candidate_on"),
+    }.items():
+        expected, actual = (results[role] for role in roles)
+        errors[f"{pair}_loss"] = parity_errors([expected[0]], [actual[0]])
+        errors[f"{pair}_gradient"] = parity_errors(expected[1], actual[1])
+        failed += _pair_failures(pair, expected, actual, atol, rtol)
+    code = {"stock": compute_advantages, "candidate": candidate, "reference": reference}
+    return {
+        "format": "rxhash-preflight-report",
+        "version": 1,
+        "passed": not failed,
+        "failures": failed,
+        **errors,
+        "tolerance": {"atol": atol, "rtol": rtol},
+        "batch_sha256": rollouts.sha256,
+        "settings": rollouts.settings,
+        "estimators": {role: provenance(estimator) for role, estimator in code.items()},
+        "cookbook_version": importlib.metadata.version("tinker-cookbook"),
+        "precision": "float32 advantages and logprobs, as they are sent; float64 loss and gradient",
+        "normalization": "none: the loss is the sum over all tokens",
+        "server_metrics": rollouts.metrics,
+        "local_loss": {role: loss if math.isfinite(loss) else None for role, (loss, _) in results.items()},
+        "nonzero_gradients": {
+            role: int(np.count_nonzero(gradient)) for role, (_, gradient) in results.items()
+        },
+        "distinct_rewards": sorted(
+            {each["reward"] for group in rollouts.groups for each in group["rollouts"]}
+        ),
+    }

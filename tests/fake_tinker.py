@@ -1,0 +1,156 @@
+"""Enough of a Tinker server for the real SDK, with switches for the faults that real ones have."""
+
+import itertools
+import json
+
+import numpy as np
+from safetensors.numpy import save
+from support import tar_of
+from tinker.proto import tinker_public_pb2 as proto
+
+
+def logprob(token):
+    return -(token % 13) / 7 - 0.1
+
+
+class FakeTinker:
+    def __init__(self, store):
+        self.store, self.calls, self.headers = store, [], []
+        self.results, self.models, self.saved = {}, {}, {}
+        self.ids = itertools.count(1)
+        self.export = "external"  # Or "archive", or None.
+        self.stale_urls = 0
+        self.initial_b = 0.0
+        self.on_load = lambda model: model
+
+    def called(self, name):
+        return [body for call, body in self.calls if call == name]
+
+    def handle(self, request):
+        name = request.route.rpartition("/")[2]
+        if name == "forward_backward":
+            body = proto.ForwardBackwardRequest.FromString(request.body)
+        else:
+            body = json.loads(request.body or "{}") | {"route": request.route}
+        self.calls.append((name, body))
+        self.headers.append(request.headers)
+        try:
+            answer = getattr(self, f"on_{name}")(body) if hasattr(self, f"on_{name}") else {}
+        except KeyError:
+            return request.reply({"detail": "Not Found"}, 404)
+        if isinstance(answer, str):
+            return request.reply(b"", 302, {"Location": answer})
+        return request.reply(
+            answer, headers={"Content-Type": "application/x-protobuf"} if isinstance(answer, bytes) else None
+        )
+
+    def future(self, result):
+        self.results[request_id := str(next(self.ids))] = result
+        return {"request_id": request_id}
+
+    def on_retrieve_future(self, body):
+        return self.results[body["request_id"]]
+
+    def on_create_session(self, body):
+        return {"type": "create_session", "session_id": f"session{next(self.ids)}"}
+
+    def on_create_model(self, body):
+        model_id = f"model{next(self.ids)}"
+        self.models[model_id] = body["lora_config"] | {
+            "base": body["base_model"],
+            "b": self.initial_b,
+            "drift": 0,
+        }
+        return self.future({"model_id": model_id})
+
+    def on_get_info(self, body):
+        return {
+            "model_id": body["model_id"],
+            "model_data": {"model_name": self.models[body["model_id"]]["base"]},
+        }
+
+    def on_weights_info(self, body):
+        model = self.saved[body["tinker_path"]]
+        return {"base_model": model["base"], "is_lora": True, "lora_rank": model["rank"]}
+
+    def on_load_weights(self, body):
+        self.models[f"{body['session_id']}:train:{body['model_seq_id']}"] = self.on_load(
+            self.saved[body["path"]]
+        )
+        return self.future({"path": body["path"]})
+
+    def keep(self, body, kind):
+        path = f"tinker://{body['model_id']}/{kind}/{body['path']}"
+        assert path not in self.saved
+        self.saved[path] = self.models[body["model_id"]]
+        return self.future({"path": path})
+
+    def on_save_weights(self, body):
+        return self.keep(body, "weights")
+
+    def on_save_weights_for_sampler(self, body):
+        return (
+            self.keep(body, "sampler_weights")
+            if body.get("path")
+            else self.future({"sampling_session_id": "sampler"})
+        )
+
+    def on_save_weights_external(self, body):
+        return {"external": self.keep}[self.export](body, "external_weights")
+
+    def files(self, body, kind=""):
+        run, _, name = body["route"].split("/training_runs/")[1].rpartition("/")[0].partition("/checkpoints/")
+        model = self.saved[f"tinker://{run}/{kind}{name}"]
+        a = np.random.default_rng(model["seed"]).random((model["rank"], 6), np.float32)
+        tensors = {
+            "q.lora_A.weight": a,
+            "q.lora_B.weight": np.full((6, model["rank"]), model["b"], np.float32),
+        }
+        return {
+            "adapter_model.safetensors": save(tensors),
+            "adapter_config.json": b'{"r": %d}' % model["rank"],
+        }
+
+    def signed(self, files):
+        self.store.signature, self.stale_urls = f"SECRET{next(self.ids)}", self.stale_urls - 1
+        urls = {name: self.store.put(name, content) for name, content in files.items()}
+        self.store.signature += "-expired" * (self.stale_urls >= 0)
+        return urls
+
+    def on_external_weights_urls(self, body):
+        return {"urls": self.signed(self.files(body)), "expires": "2100-01-01T00:00:00Z"}
+
+    def on_archive(self, body):
+        files = {"archive": self.files}[self.export](body, "sampler_weights/")
+        return self.signed({"a.tar.gz": tar_of(files, "w:gz")})["a.tar.gz"]
+
+    def on_forward_backward(self, request):
+        assert all(
+            set(datum.loss_fn_inputs) <= {"target_tokens", "weights", "logprobs", "advantages"}
+            for datum in request.data
+        )
+        targets = [
+            np.frombuffer(datum.loss_fn_inputs["target_tokens"].dense, np.int64) for datum in request.data
+        ]
+        rows = [(logprob(row) + self.models[request.model_id]["drift"]).astype(np.float32) for row in targets]
+        offsets = np.cumsum([0, *(row.nbytes for row in rows)]).tobytes()
+        field = proto.BatchedTensor(
+            data=np.concatenate(rows).tobytes(), offsets=offsets, dtype=proto.DTYPE_FLOAT32
+        )
+        record = proto.ArrayRecord(fields={"logprobs": field}, num_datums=len(rows))
+        output = proto.ForwardBackwardOutput(
+            loss_fn_output_type="ArrayRecord", loss_fn_outputs=[record], metrics={"loss:sum": 1.5}
+        )
+        return self.future(output.SerializeToString())
+
+    def on_asample(self, body):
+        rng, response = np.random.default_rng(body["sampling_params"]["seed"]), proto.SampleResponse()
+        for _ in range(body["num_samples"]):
+            tokens = rng.integers(300, 9000, rng.integers(2, 9), np.int32)
+            logprobs = (logprob(tokens) + rng.normal(0, 0.01, len(tokens))).astype(np.float32)
+            response.sequences.add(
+                stop_reason=proto.STOP_REASON_LENGTH, tokens=tokens.tobytes(), logprobs=logprobs.tobytes()
+            )
+        return self.future(response.SerializeToString()) | {
+            "sample_sequence_ids": [f"s{next(self.ids)}" for _ in response.sequences]
+        }

@@ -1,0 +1,268 @@
+"""The real Tinker SDK against a small server on loopback."""
+
+import asyncio
+import hashlib
+import json
+import runpy
+import sys
+
+import pytest
+import tinker
+from fake_tinker import FakeTinker
+from servers import serving
+from support import FROZEN, ROOT, SMOL, cli
+from tinker_cookbook import renderers, tokenizer_utils
+from tinker_cookbook.recipes.math_rl.math_env import Gsm8kDataset, MathEnv
+
+import rxhash.tinker as api
+from rxhash import FormatError, MismatchError, RxhashError, _cli
+
+pytestmark = pytest.mark.hub
+
+EXAMPLE = ROOT / "examples" / "kernel_baseline.py"
+ESTIMATORS = ["--candidate", f"{EXAMPLE}:candidate", "--reference", f"{EXAMPLE}:reference"]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there."}]
+
+
+@pytest.fixture(scope="module")
+def model(hub_model):
+    return str(hub_model(SMOL))
+
+
+@pytest.fixture(scope="module")
+def renderer(model):
+    return renderers.get_renderer("role_colon", tokenizer_utils.get_tokenizer(model))
+
+
+@pytest.fixture
+def server(store, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with serving(FakeTinker(store)) as fake:
+        monkeypatch.setenv("TINKER_BASE_URL", fake.url)
+        yield fake
+
+
+@pytest.fixture
+def service(server):
+    with tinker.ServiceClient(default_headers_overrides={"Modal-Secret": "hush"}) as client:
+        yield client
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, which has already paid for the imports."""
+
+    def run(*arguments):
+        status = _cli._run(["tinker", *map(str, arguments)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def legacy_datum(renderer, messages):
+    model_input, weights = renderer.build_supervised_example(messages)
+    ids = model_input.to_ints()
+    return {"tokens": ids[:-1], "targets": ids[1:], "weights": weights.tolist()[1:]}
+
+
+def sha256(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_a_fixed_batch(renderer, model, tmp_path):
+    row = {"question": "What is 2 + 2?", "answer": "2 + 2 = 4\n#### 4"}
+    (tmp_path / "rows").write_text(
+        f"{json.dumps({'messages': CHAT})}\r\n\r\n{json.dumps(row)}\r\n", "utf-8-sig"
+    )
+    asked = [
+        {"role": "user", "content": row["question"] + Gsm8kDataset.question_suffix()},
+        {"role": "assistant", "content": row["answer"]},
+    ]
+    rows = [legacy_datum(renderer, CHAT), legacy_datum(renderer, MathEnv.standard_fewshot_prefix() + asked)]
+    batch = api.fixed_batch(tmp_path / "rows", renderer="role_colon", tokenizer=model, fewshot=True)
+    assert (batch.sha256, batch.legacy_sha256) == (
+        sha256(json.dumps(rows, sort_keys=True, separators=(",", ":"))),
+        None,
+    )
+    assert api.fixed_batch(CHAT, renderer=renderer).legacy_sha256 == sha256(json.dumps(rows[0]))
+    for bad, says in (
+        ([{"text": "x"}], "no conversation"),
+        (CHAT[:1], "no token to score"),
+        ([], "no conversations"),
+    ):
+        with pytest.raises(FormatError, match=says):
+            api.fixed_batch(bad, renderer=renderer)
+
+
+@pytest.mark.parametrize("route", ["external", "archive"])
+def test_init_and_restore_by_each_route(server, service, store, renderer, route):
+    server.export, server.stale_urls, store.cuts = route, 1, [100]
+    record = api.create_init(service, "base", renderer=renderer, rank=4, seed=7, out="init.json")
+    assert server.called("create_model")[0]["user_metadata"] == {
+        "base_model": "base",
+        "rank": "4",
+        "seed": "7",
+        "renderer_name": "role_colon",
+    }
+    assert (record["adapter"]["fresh"], record["weights_info"]["lora_rank"]) == (True, 4)
+    report = api.verify_restore(service, "init.json")
+    assert (report["passed"], report["weights"]["identical"], report["outputs"]["identical"]) == (
+        True,
+        True,
+        True,
+    )
+    assert {
+        call["ttl_seconds"]
+        for call in server.called("save_weights_external") + server.called("save_weights_for_sampler")
+    } == {3600}
+    assert all(
+        (headers["Modal-Secret"], headers["X-API-Key"]) == ("hush", "tml-dummy") for headers in server.headers
+    )
+    assert not any(word in str(headers) for headers in store.requests for word in ("hush", "tml-"))
+    for path in list(server.saved):
+        assert api.adapter_hash(path, service=service).adapter_sha256 == record["adapter"]["adapter_sha256"]
+
+
+def test_weights_and_outputs_are_judged_apart(server, service, renderer):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.on_load = lambda model: model | {"seed": 99}
+    report = api.verify_restore(service, record)
+    assert (report["passed"], report["weights"]["identical"], report["outputs"]["identical"]) == (
+        False,
+        False,
+        True,
+    )
+    server.on_load = lambda model: model | {"drift": 1e-3}
+    report = api.verify_restore(service, record)
+    assert (report["passed"], report["weights"]["identical"]) == (False, True)
+    assert report["outputs"]["parity"]["max_abs"] == pytest.approx(1e-3, rel=1e-3)
+    assert api.verify_restore(service, record, atol=2e-3)["passed"]
+    server.export = None
+    assert not api.verify_restore(service, record, atol=2e-3)["passed"]
+    with pytest.raises(FormatError, match="damaged"):
+        api.verify_restore(service, record | {"logprobs": [[0.0]]})
+
+
+def test_a_server_that_cannot_export(server, service, renderer):
+    server.export = None
+    with pytest.warns(UserWarning, match="can't export"):
+        record = api.create_init(service, "base", renderer=renderer)
+    assert record["adapter"] is None
+    assert "Copy the adapter's folder" in record["adapter_unavailable"]
+    with pytest.warns(UserWarning, match="unchecked"):
+        assert api.verify_restore(service, record)["weights"]["identical"] is None
+
+
+def test_an_init_that_is_not_fresh_is_not_recorded(server, service, renderer, tmp_path):
+    server.initial_b = 0.5
+    with pytest.raises(MismatchError, match="not fresh"):
+        api.create_init(service, "base", renderer=renderer, out="init.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_urls_that_never_work(server, service, renderer):
+    server.stale_urls = 99
+    with pytest.raises(RxhashError, match="403") as caught:
+        api.create_init(service, "base", renderer=renderer)
+    assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*unchecked")
+def test_a_record_from_someones_own_script(server, service, renderer, model, command, tmp_path):
+    ours = api.create_init(service, model, renderer=renderer, batch=api.fixed_batch(CHAT, renderer=renderer))
+    theirs = {
+        "init_checkpoint_uri": ours["checkpoint_uri"],
+        "fixed_batch_sha256": sha256(json.dumps(legacy_datum(renderer, CHAT))),
+        "creator_output_sha256": sha256(json.dumps(ours["logprobs"][0])),
+        "creator_logprobs_first8": ours["logprobs"][0][:8],
+    }
+    (tmp_path / "old.json").write_text(json.dumps(theirs))
+    (tmp_path / "chat.json").write_text(json.dumps(CHAT, indent=2))
+    restore = ["restore", "old.json", "--renderer", "role_colon"]
+    assert command(*restore, "--conversations", "chat.json")[0] == 0
+    assert command(*restore)[0] == command(*restore[:2])[0] == 2
+    server.on_load = lambda model: model | {"drift": 0.25}
+    status, text = command(*restore, "--conversations", "chat.json")
+    assert (status, "first 8 is 0.25" in text) == (1, True)
+
+
+def test_commands_close_the_session_with_its_true_status(server, model, command, monkeypatch):
+    monkeypatch.setenv("MODAL_PROXY_TOKEN_ID", "id")
+    monkeypatch.setenv("MODAL_PROXY_TOKEN_SECRET", "hush")
+    init = ["init", "--model", model, "--renderer", "role_colon", "--rank", 4, "-o", "init.json"]
+    status, text = command(*init, "--json", "--header", "X-Team: red")
+    assert (status, server.headers[-1]["X-Team"], server.headers[-1]["Modal-Key"]) == (0, "red", "id")
+    uri = json.loads(text)["checkpoint_uri"]
+    assert command("restore", "init.json")[0] == command("adapter", uri, "--expect", "fresh")[0] == 0
+    assert command("adapter", uri, "--expect", "trained")[0] == 1
+    assert command("adapter", "tinker://no/weights/such")[0] == command(*init)[0] == 2
+
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(api, "adapter_hash", interrupt)
+    assert command("adapter", uri)[0] == 130
+    assert [call["reason"]["type"] for call in server.called("finish")] == ["success"] * 3 + [
+        "errored"
+    ] * 3 + ["interrupted"]
+
+
+def test_a_preflight_inside_an_event_loop(server, service, renderer, tmp_path):
+    example = runpy.run_path(str(EXAMPLE))
+    functions = {name: example[name] for name in ("candidate", "reference", "reward")}
+
+    async def main():
+        return api.preflight(service, "base", renderer=renderer, out="run", **functions)
+
+    report = asyncio.run(main())
+    assert report["passed"], report["failures"]
+    assert report == json.loads((tmp_path / "run" / "report.json").read_text())
+    assert (
+        report["estimators"]["candidate"]["file_sha256"] == hashlib.sha256(EXAMPLE.read_bytes()).hexdigest()
+    )
+    assert (report["server_metrics"], report["nonzero_gradients"]["candidate_on"] > 128) == (
+        {"loss:sum": 1.5},
+        True,
+    )
+    (request,) = server.called("forward_backward")
+    assert (request.forward_only, request.loss_fn, len(request.data)) == (True, "importance_sampling", 64)
+    assert not server.called("optim_step")
+
+
+def test_equal_rewards_prove_nothing(server, model, command):
+    status, text = command(
+        "preflight", *ESTIMATORS, "--model", model, "--renderer", "role_colon", "-o", "run", "--group-size", 2
+    )
+    assert (status, "every gradient is zero" in text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "failure"),
+    [
+        ("np.fill_diagonal(kernel, 0)", "pass", "reference_gradient:"),
+        (
+            "return compute_advantages(groups)",
+            "return [a / 2 for a in compute_advantages(groups)]",
+            "baseline_gradient:",
+        ),
+        ("rewards - baseline", "rewards - baseline * np.nan", "reference_loss:"),
+    ],
+)
+def test_a_planted_bug_fails_the_replay_of_the_frozen_batch(server, command, tmp_path, right, wrong, failure):
+    replay = ["preflight", *ESTIMATORS, "--replay", FROZEN / "preflight-1"]
+    assert command(*replay)[0] == 0
+    assert right in EXAMPLE.read_text()
+    (tmp_path / "bug.py").write_text(EXAMPLE.read_text().replace(right, wrong))
+    status, text = command(*replay, "--candidate", "bug.py:candidate")
+    assert (status, failure in text, server.calls) == (1, True, [])
+
+
+def test_the_frozen_record_opens(renderer):
+    from rxhash.tinker._records import read_record
+
+    assert read_record(FROZEN / "tinker-init-1.json").batch == api.fixed_batch(renderer=renderer)
+
+
+def test_help_needs_no_server():
+    assert "preflight" in cli("tinker", "--help").stdout
