@@ -35,7 +35,7 @@ format: setup-dev
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
 bench: setup-dev
-	for script in checkpoints live_models adapters; do $(BIN)/python benches/$$script.py || exit; done
+	for script in checkpoints live_models adapters token_windows; do $(BIN)/python benches/$$script.py || exit; done
 
 # The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
 FUZZ_SECONDS ?= 300

@@ -9,5 +9,6 @@ mod python;
 pub mod safetensors;
 pub mod scheme;
 pub mod sha256;
+pub mod tokens;
 
 pub use error::{Error, Result};

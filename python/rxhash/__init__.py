@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from . import lora as lora
     from . import parity as parity
     from . import tinker as tinker
+    from . import tokens as tokens
     from ._checker import StrictWeightChecker
     from ._diff import diff, verify
     from ._diff.result import Diff, Finding
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from ._errors import FormatError, MismatchError, RxhashError
     from ._manifest import Manifest, TensorDigest
     from ._plain import json_digest, sha256_file
+    from ._tokens.ids import token_digest
     from ._watch import Watch, watch
 
     __version__: str
@@ -31,6 +33,7 @@ __all__ = [
     "digest",
     "json_digest",
     "sha256_file",
+    "token_digest",
     "verify",
     "watch",
 ]
@@ -43,9 +46,10 @@ _HOMES = {
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
     "._manifest": ("Manifest", "TensorDigest"),
     "._plain": ("json_digest", "sha256_file"),
+    "._tokens.ids": ("token_digest",),
     "._watch": ("Watch", "watch"),
 }
-_SUBMODULES = ("lora", "parity", "tinker")
+_SUBMODULES = ("lora", "parity", "tinker", "tokens")
 
 if not TYPE_CHECKING:
 

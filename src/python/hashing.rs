@@ -12,6 +12,7 @@ use crate::dtype;
 use crate::engine::Span;
 use crate::scheme::{self, Scheme, Tensor, hex};
 use crate::sha256::{self, Stream};
+use crate::tokens::{self, IdType};
 
 /// Reads a tensor from a tuple that starts with name, dtype, shape and length.
 fn tensor(row: &Bound<PyTuple>) -> PyResult<Tensor> {
@@ -203,6 +204,13 @@ impl Sha256 {
             other.0.update(rest);
         });
         Ok(())
+    }
+
+    /// Takes the ids in a span as int64, and returns the span's length.
+    #[allow(clippy::needless_pass_by_value)]
+    fn update_ids(&mut self, py: Python, ids: HeldSpan, dtype: &str, run: Run) -> PyResult<u64> {
+        run.job(py, |engine| tokens::absorb_ids(engine, &mut self.0, ids.span(), IdType::named(dtype)?))?;
+        Ok(ids.span().size())
     }
 
     fn hexdigest(&self) -> String {

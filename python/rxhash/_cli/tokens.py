@@ -1,0 +1,159 @@
+"""`rxhash tokens`"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from .. import tokens
+from .._errors import FormatError, MismatchError
+from .._plain import sha256_file
+from .._text import counted, printable, quoted
+from .._tokens.output import check_destination, write_windows
+from .._tokens.starts import evenly, read_starts
+from .._tokens.text import open_corpus
+from .._work import Work
+from .flags import Command, json_flag
+from .output import MISMATCH, print_json, progress_bar
+
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
+
+
+def _unescaped(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    return value and re.sub(r"\\[ntr\\]", lambda match: _ESCAPES[match[0]], value)
+
+
+def source_flags(command: Command) -> Command:
+    for flag in (
+        json_flag,
+        click.option("--field", metavar="NAME", help="The JSONL key or Parquet column. Default: text."),
+        click.option("--separator", callback=_unescaped, help="What joins the rows. Default: \\n\\n."),
+        click.option("--tokenizer", metavar="PATH", help="For text: a tokenizer's file, folder or name on the hub."),
+        click.option("--key", metavar="NAME", help="Which tensor holds the ids, if the file has several."),
+        click.option("--dtype", help="How a raw file stores its ids, such as uint16."),
+        click.argument("source"),
+    ):
+        command = flag(command)
+    return command
+
+
+def manifest_flags(command: Command) -> Command:
+    path = click.option("--manifest", required=True, metavar="FILE", help="What `pin` wrote, or an older manifest.")
+    digest = click.option("--manifest-sha256", metavar="HEX", help="First check the manifest's own SHA-256.")
+    return path(digest(command))
+
+
+@contextlib.contextmanager
+def _mismatch_as(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        if not as_json:
+            raise
+        print_json({"passed": False, "message": str(error)})
+        raise click.exceptions.Exit(MISMATCH) from None
+
+
+@click.group("tokens")
+def command() -> None:
+    """Digest token ids, and pin, verify or rebuild windows of them.
+
+    SOURCE is a .npy, .pt, safetensors or raw file of ids; or, with --tokenizer, a text, JSONL or
+    Parquet file.
+    """
+
+
+@command.command()
+@source_flags
+def digest(source: str, as_json: bool, **reading: Any) -> None:
+    """Print the SHA-256 of the ids as int64."""
+    ids = open_corpus(source, **reading)
+    with progress_bar() as progress:
+        sha256 = ids.digest(Work(None, progress))
+    if as_json:
+        print_json({"sha256": sha256, "tokens": ids.count, **ids.provenance})
+    else:
+        print(f"{sha256}  {printable(source)}")
+
+
+def _splits(files: tuple[str, ...], default: str) -> dict[str, Any]:
+    splits: dict[str, Any] = {}
+    for file in files:
+        split, _, path = file.partition("=") if "=" in file and not os.path.exists(file) else (default, "", file)
+        starts = read_starts(path)
+        for name, each in (starts if isinstance(starts, dict) else {split: starts}).items():
+            if splits.setdefault(name, each) is not each:
+                raise FormatError(f"The split {quoted(name)} is given twice. Name each file, as --starts NAME=FILE.")
+    return splits
+
+
+@command.command()
+@click.option("--length", type=click.IntRange(min=1), required=True, help="Tokens in each window.")
+@click.option("--starts", multiple=True, metavar="[SPLIT=]FILE", help="The starts: text, JSON or .npy.")
+@click.option("--count", type=click.IntRange(min=1), metavar="N", help="Or pick N starts evenly.")
+@click.option("--split", default="training", show_default=True, help="The name of an unnamed split.")
+@click.option("-o", "--out", required=True, metavar="MANIFEST")
+@source_flags
+def pin(source: str, length: int, starts: tuple[str, ...], count: int | None, split: str, out: str, as_json: bool, **reading: Any) -> None:
+    """Write a manifest of the corpus and of its windows."""
+    if bool(starts) == bool(count):
+        raise click.UsageError("Give either --starts or --count.")
+    if os.path.exists(out) and os.path.samefile(source, out):
+        raise FormatError(f"{printable(out)}: the manifest would replace the corpus. Give --out another name.")
+    ids = open_corpus(source, **reading)
+    manifest = tokens.pin(ids, {split: evenly(count, length, ids.count)} if count else _splits(starts, split), length)
+    manifest.save(out)
+    overlap, file_digest = manifest.overlap, sha256_file(out)
+    if as_json:
+        splits = {name: {"windows": len(each.starts), "sha256": each.sha256} for name, each in manifest.splits.items()}
+        return print_json({"manifest_sha256": file_digest, "splits": splits, "overlap": overlap})
+    for name, each in manifest.splits.items():
+        size = f"{counted(len(each.starts), 'window')} of {length:,}"
+        print(f"{each.sha256}  {printable(name)}: {size}, overlap {counted(overlap['within'][name], 'token')}")
+    for pair in overlap["between"]:
+        print(f"{' and '.join(map(printable, pair['splits']))} overlap by {counted(pair['tokens'], 'token')}")
+    return print(f"{file_digest}  {printable(out)}")
+
+
+@command.command()
+@manifest_flags
+@click.option("--split", help="Check only this split. Default: all.")
+@source_flags
+def verify(source: str, manifest: str, manifest_sha256: str | None, split: str | None, as_json: bool, **reading: Any) -> None:
+    """Check a corpus and its windows against a manifest."""
+    with _mismatch_as(as_json):
+        pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
+        tokens.verify(source, pinned, split=split, **reading)
+    counts = {name: len(each.starts) for name, each in pinned.splits.items() if split in (None, name)}
+    if as_json:
+        return print_json({"passed": True, "corpus_checked": bool(pinned.corpus_sha256), "windows": counts})
+    windows = ", ".join(f"{counted(count, 'window')} of {printable(name)}" for name, count in counts.items())
+    return print(f"IDENTICAL: {'the corpus, ' if pinned.corpus_sha256 else ''}{windows}.")
+
+
+@command.command()
+@manifest_flags
+@click.option("--split", default="training", show_default=True)
+@click.option("-o", "--out", required=True, metavar="FILE", help="A new .pt, .npy or .safetensors file.")
+@source_flags
+def rebuild(source: str, manifest: str, manifest_sha256: str | None, split: str, out: str, as_json: bool, **reading: Any) -> None:
+    """Verify a split, and write its windows as int64 [windows, length]."""
+    check_destination(out)
+    with _mismatch_as(as_json):
+        pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
+        windows = tokens.rebuild(source, pinned, split=split, **reading)
+    chosen = pinned.splits[split]
+    file_digest = write_windows(windows, out, chosen.sha256)
+    result = {"windows": len(windows), "tokens": windows.size, "content_sha256": chosen.sha256, "file_sha256": file_digest}
+    if chosen.file_sha256:
+        result |= {"historical_file_sha256": chosen.file_sha256, "identical_file": chosen.file_sha256 == file_digest}
+    if as_json:
+        return print_json(result)
+    print(f"Wrote {counted(len(windows), 'window')} of {pinned.length:,} tokens to {printable(out)}.")
+    history = " (the historical file)" if chosen.file_sha256 == file_digest else " (equal content in another file)"
+    return print(f"content  {chosen.sha256}\nfile     {file_digest}{history if chosen.file_sha256 else ''}")

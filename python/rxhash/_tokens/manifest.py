@@ -1,0 +1,144 @@
+"""The manifest of pinned windows, in our format and in the older one that projects keep."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import FormatError, MismatchError
+from .._files import StrPath, check_version, hex_digest, is_count, parse_json, read_bytes, write_json
+from .._text import listed, printable, quoted, shown
+from .starts import MAX_SPLITS, checked_length, checked_starts, overlap
+
+FORMAT = "rxhash-windows"
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """`sha256` covers all windows in listed order. An older manifest may lack each window's digest."""
+
+    starts: list[int]
+    sha256: str
+    windows: list[str] | None
+    file_sha256: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowManifest:
+    """Windows of `length` tokens in named splits. An older manifest may lack the corpus's figures."""
+
+    length: int
+    splits: dict[str, Split] = dataclasses.field(repr=False)
+    corpus_tokens: int | None
+    corpus_sha256: str | None
+    provenance: dict[str, Any]
+
+    @property
+    def overlap(self) -> dict[str, Any]:
+        """`within`: how many of each split's tokens repeat. `between`: the tokens that two splits share."""
+        return overlap({name: split.starts for name, split in self.splits.items()}, self.length)
+
+    def save(self, path: StrPath) -> None:
+        """Write the manifest atomically."""
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "length": self.length,
+            "corpus": {"tokens": self.corpus_tokens, "sha256": self.corpus_sha256},
+            "provenance": self.provenance,
+            "overlap": self.overlap,
+            "splits": {name: {key: value for key, value in vars(split).items() if value} for name, split in self.splits.items()},
+        }
+        write_json(path, content)
+
+    @staticmethod
+    def load(path: StrPath, *, sha256: str | None = None) -> WindowManifest:
+        """Read a manifest of either format. `sha256`, if given, is checked against the file first."""
+        data, label = read_bytes(path), printable(os.fspath(path))
+        actual = hashlib.sha256(data).hexdigest()
+        if sha256 is not None and actual != (expected := hex_digest(sha256, "The manifest's expected digest")):
+            raise MismatchError(f"The manifest differs: {label} has the SHA-256 {actual}, not {expected}.")
+        return from_json(parse_json(data, label), label)
+
+
+def pick_split(manifest: WindowManifest, name: str) -> Split:
+    if name not in manifest.splits:
+        raise FormatError(f"The manifest has no split {quoted(name)}, only {listed(manifest.splits)}. Pick one with --split.")
+    return manifest.splits[name]
+
+
+def _object(value: Any, what: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise FormatError(f"{what} is {shown(value)}, not an object. Restore the file.")
+    return value or {}
+
+
+def _optional_digest(value: Any, what: str) -> str | None:
+    return None if value is None else hex_digest(value, what)
+
+
+def _older_split(data: Mapping[str, Any], name: str) -> dict[str, Any]:
+    starts, windows = data[f"{name}_starts"], data.get(f"{name}_windows")
+    if isinstance(starts, list) and data.get(f"{name}_window_count", len(starts)) != len(starts):
+        raise FormatError(f"The split {quoted(name)} has {len(starts)} starts, unlike its window count. Restore the file.")
+    if windows is not None:
+        entries = [_object(each, f"A window of {quoted(name)}") for each in windows] if isinstance(windows, list) else []
+        if [each.get("start") for each in entries] != starts:
+            raise FormatError(f"The windows of {quoted(name)} are not those of its starts. Restore the file.")
+        if any(each.get("stored_tokens", data["seqlen"]) != data["seqlen"] for each in entries):
+            raise FormatError(f"A window of {quoted(name)} does not have seqlen tokens. Restore the file.")
+        windows = [each.get("token_sha256_int64le") for each in entries]
+    digests = {"sha256": data.get(f"{name}_tokens_sha256_int64le"), "file_sha256": data.get(f"{name}_tokens_file_sha256")}
+    return {"starts": starts, "windows": windows, **digests}
+
+
+def _from_older(data: Mapping[str, Any]) -> dict[str, Any]:
+    names = [key.removesuffix("_starts") for key in data if key.endswith("_starts")]
+    # A key such as "excluded_starts", with no digest of any kind, is some other note.
+    names = [name for name in names if f"{name}_tokens_sha256_int64le" in data or f"{name}_window_count" in data]
+    dataset = data["dataset"] if isinstance(data.get("dataset"), Mapping) else {}
+    return {
+        "length": data["seqlen"],
+        "corpus": {"tokens": dataset.get("total_tokens"), "sha256": dataset.get("token_stream_sha256_int64le")},
+        "provenance": {key: dataset.get(key) for key in ("text_sha256", "tokenizer_sha256")},
+        "splits": {name: _older_split(data, name) for name in names},
+    }
+
+
+def _split(name: str, entry: Mapping[str, Any], length: int, total: int | None) -> Split:
+    where = f"Split {quoted(name)}: "
+    starts, windows = checked_starts(entry.get("starts"), length, total, where), entry.get("windows")
+    if windows is not None:
+        if not isinstance(windows, list) or len(windows) != len(starts):
+            raise FormatError(f"{where}It does not have one digest for each start. Restore the file.")
+        windows = [hex_digest(each, f"{where}A window's digest") for each in windows]
+    file_digest = _optional_digest(entry.get("file_sha256"), f"{where}Its file's digest")
+    return Split(starts, hex_digest(entry.get("sha256"), f"{where}Its digest"), windows, file_digest)
+
+
+def from_json(data: Any, label: str) -> WindowManifest:
+    if not isinstance(data, Mapping) or (data.get("format") != FORMAT and "seqlen" not in data):
+        raise FormatError(f"{label}: this is not a manifest of token windows. Write one with `rxhash tokens pin`.")
+    if data.get("format") == FORMAT:
+        check_version(dict(data), VERSION, label)
+    try:
+        data = data if data.get("format") == FORMAT else _from_older(data)
+        length, corpus = checked_length(data.get("length")), _object(data.get("corpus"), "corpus")
+        total, entries = corpus.get("tokens"), _object(data.get("splits"), "splits")
+        if total is not None and not is_count(total):
+            raise FormatError(f"The corpus's length is {shown(total)}. Restore the file.")
+        if not 0 < len(entries) <= MAX_SPLITS:
+            raise FormatError(f"It has {len(entries)} splits with starts and a digest, and needs 1 to {MAX_SPLITS}. Restore the file.")
+        splits = {name: _split(name, _object(entry, "A split"), length, total) for name, entry in entries.items()}
+        provenance = {
+            key: hex_digest(value, key) if key in ("text_sha256", "tokenizer_sha256") else value
+            for key, value in _object(data.get("provenance"), "provenance").items()
+            if value is not None
+        }
+        return WindowManifest(length, splits, total, _optional_digest(corpus.get("sha256"), "The corpus's digest"), provenance)
+    except FormatError as error:
+        raise FormatError(f"{label}: {error}") from None

@@ -1,0 +1,72 @@
+"""Pin, verify and rebuild windows of training tokens by their content.
+
+Wherever a function takes `ids`, that is a list, an array, a tensor, or the path of a file of ids.
+Its keyword arguments may then be `dtype` for a raw file and `key` for a file of several tensors.
+With `tokenizer`, `ids` is the path of a text, JSON Lines or Parquet file, whose rows' `field`
+("text") is joined by `separator` (two newlines) and encoded once with no special tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._errors import FormatError, MismatchError
+from ._text import quoted
+from ._tokens import manifest as _manifest
+from ._tokens.check import check
+from ._tokens.ids import token_digest
+from ._tokens.manifest import Split, WindowManifest, pick_split
+from ._tokens.starts import MAX_SPLITS, checked_length, checked_starts
+from ._tokens.text import open_corpus
+from ._values import Array
+from ._work import Work
+
+__all__ = ["WindowManifest", "pin", "rebuild", "verify", "window_digests"]
+
+
+def window_digests(ids: Any, starts: Any, length: int, **source: Any) -> list[str]:
+    """The `token_digest` of each window `ids[start : start + length]`."""
+    corpus, length = open_corpus(ids, **source), checked_length(length)
+    return corpus.window_digests(Work(), checked_starts(starts, length, corpus.count, distinct=False), length)
+
+
+def pin(ids: Any, starts: Any, length: int, **source: Any) -> WindowManifest:
+    """Record the digests of a corpus and of its windows.
+
+    Args:
+        starts: Distinct positions, as a list for the split "training", or as `{split: list}`.
+    """
+    corpus, length, work = open_corpus(ids, **source), checked_length(length), Work()
+    named = starts if isinstance(starts, Mapping) else {"training": starts}
+    if not 0 < len(named) <= MAX_SPLITS or not all(isinstance(name, str) for name in named):
+        raise FormatError(f"Give from 1 to {MAX_SPLITS} splits, each named by a string.")
+    checked = {name: checked_starts(each, length, corpus.count, f"Split {quoted(name)}: ") for name, each in named.items()}
+    splits = {
+        name: Split(each, corpus.digest(work, each, length), corpus.window_digests(work, each, length))
+        for name, each in checked.items()
+    }
+    return WindowManifest(length, splits, corpus.count, corpus.digest(work), corpus.provenance)
+
+
+def _loaded(manifest: Any) -> WindowManifest:
+    if isinstance(manifest, Mapping):
+        return _manifest.from_json(manifest, "The manifest")
+    return manifest if isinstance(manifest, WindowManifest) else WindowManifest.load(manifest)
+
+
+def verify(ids: Any, manifest: Any, *, split: str | None = None, **source: Any) -> None:
+    """Raise `MismatchError` unless the corpus, and the windows of one split or of all, are as pinned."""
+    pinned = _loaded(manifest)
+    check(open_corpus(ids, pinned.provenance, **source), pinned, list(pinned.splits) if split is None else [split], Work())
+
+
+def rebuild(ids: Any, manifest: Any, *, split: str = "training", **source: Any) -> Array:
+    """The verified windows of a split, as int64 `[windows, length]`. Raises `MismatchError`."""
+    pinned = _loaded(manifest)
+    chosen, corpus = pick_split(pinned, split), open_corpus(ids, pinned.provenance, **source)
+    check(corpus, pinned, [split], Work())
+    windows = corpus.windows(chosen.starts, pinned.length)
+    if token_digest(windows) != chosen.sha256:
+        raise MismatchError("The corpus changed between being checked and being copied.")
+    return windows
