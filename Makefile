@@ -5,17 +5,17 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rxhash
 VENV ?= $(CACHE)/venv
 
 export VIRTUAL_ENV := $(VENV)
-export PATH := $(VENV)/bin:$(PATH)
+export PATH := $(VENV)/bin:$(PATH):$(CACHE)/s3/bin
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench fuzz test-tinker test-packages setup-demo setup-dev
+.PHONY: demo test lint format bench fuzz test-tinker test-packages setup-demo setup-dev setup-s3
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
 
-test: setup-dev
+test: setup-dev setup-s3
 	cargo test --locked
 	$(BIN)/pytest
 
@@ -35,7 +35,7 @@ format: setup-dev
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
 bench: setup-dev
-	for script in checkpoints live_models adapters token_windows; do $(BIN)/python benches/$$script.py || exit; done
+	for script in checkpoints live_models adapters token_windows diffing; do $(BIN)/python benches/$$script.py || exit; done
 
 # The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
 FUZZ_SECONDS ?= 300
@@ -59,6 +59,10 @@ test-packages: setup-demo
 setup-demo setup-dev: setup-%: $(BIN)/uv
 	$(BIN)/uv pip install --quiet --group $*
 	$(BIN)/uv pip install --quiet --no-build-isolation --reinstall-package rxhash --editable .
+
+# The S3 tests run a real server, SeaweedFS. Without it they skip.
+setup-s3:
+	command -v weed || ! command -v micromamba || micromamba create --quiet --yes --prefix $(CACHE)/s3 --channel conda-forge seaweedfs
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -33,6 +33,8 @@ if __name__ == "__main__":
         3,
     )
     compare("token_digest", lambda: rxhash.token_digest(ids), lambda: plain(ids), 1.1)
-    output, peak = run_measured(f"import numpy; from rxhash import token_digest; ids = {CORPUS}; start(); print(token_digest(ids))")
+    output, peak = run_measured(
+        f"import numpy; from rxhash import token_digest; ids = {CORPUS}; start(); print(token_digest(ids))"
+    )
     assert output == plain(ids)
     report_limit("token_digest, extra memory", peak, 100, "MB")

@@ -6,9 +6,9 @@ import struct
 
 import numpy as np
 import pytest
-import safetensors
 from support import PUBLIC_DATA, aggregate, entry, raw_file, save, tensor_digest, weights
 
+import safetensors
 from rxhash import FormatError, digest
 
 HEADER = {"a": entry(0, 8, "F32", [2]), "b": entry(8, 16)}

@@ -35,8 +35,17 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 def test_one_digest_however_the_ids_are_stored():
     ids, padded = torch.tensor([1, 2, 3]), torch.tensor([1, 0, 2, 0, 3])
-    sources = [[1, 2, 3], range(1, 4), [[1], [2], [3]], list(ids), [np.uint8(1), 2, 3], np.array([1, 2, 3], ">u2")]
-    sources += [np.array([1, 2, 3], dtype) for dtype in INTEGERS] + [ids.to(getattr(torch, dtype)) for dtype in INTEGERS]
+    sources = [
+        [1, 2, 3],
+        range(1, 4),
+        [[1], [2], [3]],
+        list(ids),
+        [np.uint8(1), 2, 3],
+        np.array([1, 2, 3], ">u2"),
+    ]
+    sources += [np.array([1, 2, 3], dtype) for dtype in INTEGERS] + [
+        ids.to(getattr(torch, dtype)) for dtype in INTEGERS
+    ]
     torch.save(ids, "plain.pt")
     torch.save(torch.arange(9)[1:4], "view.pt")
     torch.save({"ids": padded[::2]}, "strided.pt", pickle_protocol=3)
@@ -48,7 +57,10 @@ def test_one_digest_however_the_ids_are_stored():
 
 def test_raw_files_need_a_dtype():
     np.array([0x4B50, 0x0403, 7], "<u2").tofile("train.bin")  # It starts as a zip archive does.
-    assert cli("tokens", "digest", "train.bin", "--dtype", "uint16").stdout == f"{sha256([0x4B50, 0x0403, 7])}  train.bin\n"
+    assert (
+        cli("tokens", "digest", "train.bin", "--dtype", "uint16").stdout
+        == f"{sha256([0x4B50, 0x0403, 7])}  train.bin\n"
+    )
     for dtype, says in ((None, "--dtype"), ("int32", "whole number"), ("float16", "integer")):
         with pytest.raises(FormatError, match=says):
             token_digest("train.bin", dtype=dtype)
@@ -56,7 +68,23 @@ def test_raw_files_need_a_dtype():
 
 @pytest.mark.parametrize(
     "ids",
-    [[1.0], [1, True], ["1"], "123", b"123", [], [2**63], [[1], [2, 3]], [None], np.ones(2), np.ones(2, bool), np.array([2**63], np.uint64), [np.array([2**63], np.uint64)], torch.ones(2), {1: 2}],
+    [
+        [1.0],
+        [1, True],
+        ["1"],
+        "123",
+        b"123",
+        [],
+        [2**63],
+        [[1], [2, 3]],
+        [None],
+        np.ones(2),
+        np.ones(2, bool),
+        np.array([2**63], np.uint64),
+        [np.array([2**63], np.uint64)],
+        torch.ones(2),
+        {1: 2},
+    ],
     ids=repr,
 )
 def test_what_is_no_id_is_never_truncated(ids):
@@ -71,7 +99,9 @@ def test_windows_against_hashlib(kernel, dtype, length, count):
     starts = rng.integers(100, size=count)
     np.save("ids.npy", ids)
     for source in (ids, "ids.npy", np.repeat(ids, 2)[::2]):
-        assert tokens.window_digests(source, starts, length) == [sha256(ids[at : at + length]) for at in starts]
+        assert tokens.window_digests(source, starts, length) == [
+            sha256(ids[at : at + length]) for at in starts
+        ]
     assert token_digest(ids) == sha256(ids)
 
 
@@ -81,7 +111,10 @@ def test_a_corpus_is_not_loaded():
     assert extra_memory("from rxhash import token_digest", "token_digest('big.bin', dtype='uint16')") < 20
 
 
-@pytest.mark.parametrize(("start", "says"), [(5, "5 is listed twice"), (5873, "start 5873"), (-1, "start -1"), (1.5, r"1\.5"), (True, "True")])
+@pytest.mark.parametrize(
+    ("start", "says"),
+    [(5, "5 is listed twice"), (5873, "start 5873"), (-1, "start -1"), (1.5, r"1\.5"), (True, "True")],
+)
 def test_each_bad_start_is_named(start, says):
     with pytest.raises(FormatError, match=f"'held'.*{says}"):
         tokens.pin(IDS, {"held": [5, start]}, 128)
@@ -95,13 +128,21 @@ def test_pin_agrees_with_the_older_manifest_and_the_frozen_one(tmp_path):
         assert (split.sha256, split.windows) == (older.splits[name].sha256, older.splits[name].windows)
     manifest.save("m.json")
     assert (tmp_path / "m.json").read_bytes() == (FROZEN / "windows-1.json").read_bytes()
-    assert tokens.WindowManifest.load(FROZEN / "windows-1.json") == manifest == pickle.loads(pickle.dumps(manifest))
+    assert (
+        tokens.WindowManifest.load(FROZEN / "windows-1.json")
+        == manifest
+        == pickle.loads(pickle.dumps(manifest))
+    )
 
 
 def test_overlap():
     overlap = tokens.pin(IDS, {"a": [20, 0, 6], "b": [25, 100], "c": [200]}, 10).overlap
     assert overlap["within"] == {"a": 4, "b": 0, "c": 0}
-    assert [(each["splits"], each["tokens"]) for each in overlap["between"]] == [(["a", "b"], 5), (["a", "c"], 0), (["b", "c"], 0)]
+    assert [(each["splits"], each["tokens"]) for each in overlap["between"]] == [
+        (["a", "b"], 5),
+        (["a", "c"], 0),
+        (["b", "c"], 0),
+    ]
 
 
 def flipped(position):
@@ -127,7 +168,16 @@ def test_a_failure_names_its_cause(ids, dropped, says):
 
 
 @pytest.mark.parametrize(
-    "change", [{"seqlen": 0}, {"training_window_count": 4}, {"training_starts": [0, 0, 1, 2, 3]}, {"training_windows": [1]}, {"training_tokens_sha256_int64le": "x"}, {"format": "rxhash-windows", "version": 2}], ids=str
+    "change",
+    [
+        {"seqlen": 0},
+        {"training_window_count": 4},
+        {"training_starts": [0, 0, 1, 2, 3]},
+        {"training_windows": [1]},
+        {"training_tokens_sha256_int64le": "x"},
+        {"format": "rxhash-windows", "version": 2},
+    ],
+    ids=str,
 )
 def test_a_damaged_manifest(change):
     with pytest.raises(FormatError):
@@ -137,7 +187,17 @@ def test_a_damaged_manifest(change):
 @pytest.mark.parametrize("name", ["out.pt", "out.npy", "out.safetensors"])
 def test_rebuild(name, tmp_path):
     digest = hashlib.sha256(LEGACY.read_bytes()).hexdigest()
-    command = ["tokens", "rebuild", CORPUS, "--manifest", LEGACY, "--out", name, "--json", "--manifest-sha256"]
+    command = [
+        "tokens",
+        "rebuild",
+        CORPUS,
+        "--manifest",
+        LEGACY,
+        "--out",
+        name,
+        "--json",
+        "--manifest-sha256",
+    ]
     assert (cli(*command, "0" * 64).returncode, os.listdir()) == (1, [])
     assert json.loads(cli(*command, digest.upper()).stdout) == {
         "windows": 5,
@@ -147,8 +207,14 @@ def test_rebuild(name, tmp_path):
         "historical_file_sha256": OLD["training_tokens_file_sha256"],
         "identical_file": name == "out.pt",
     }
-    load = {"pt": lambda path: torch.load(path).numpy(), "npy": np.load}.get(name[4:], lambda path: safetensors.numpy.load_file(path)["tokens"])
-    np.testing.assert_array_equal(load(name), np.stack([IDS[at : at + 128] for at in OLD["training_starts"]]).astype(np.int64), strict=True)
+    load = {"pt": lambda path: torch.load(path).numpy(), "npy": np.load}.get(
+        name[4:], lambda path: safetensors.numpy.load_file(path)["tokens"]
+    )
+    np.testing.assert_array_equal(
+        load(name),
+        np.stack([IDS[at : at + 128] for at in OLD["training_starts"]]).astype(np.int64),
+        strict=True,
+    )
     assert (cli(*command, digest).returncode, os.listdir()) == (2, [name])
 
 
@@ -173,7 +239,19 @@ def test_the_real_size(tmp_path):
 def test_starts_from_files(tmp_path):
     (tmp_path / "a.txt").write_text("# starts\r\n0, 64\r\n\r\n1024\r\n", "utf-8-sig")
     (tmp_path / "b.json").write_text("[100]")
-    done = cli("tokens", "pin", CORPUS, "--length", 128, "--starts", "a.txt", "--starts", "held=b.json", "-o", "m.json")
+    done = cli(
+        "tokens",
+        "pin",
+        CORPUS,
+        "--length",
+        128,
+        "--starts",
+        "a.txt",
+        "--starts",
+        "held=b.json",
+        "-o",
+        "m.json",
+    )
     assert "training and held overlap by 92 tokens" in done.stdout
     assert cli("tokens", "verify", CORPUS, "--manifest", "m.json").stdout.startswith("IDENTICAL")
 
@@ -182,14 +260,20 @@ ROWS = [row for row in (ROOT / "LICENSE").read_text().split("\n\n") if row.strip
 
 
 def train_sentencepiece(name, size):
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(ROWS), model_prefix=name, vocab_size=size, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(ROWS), model_prefix=name, vocab_size=size, minloglevel=2
+    )
     return f"{name}.model"
 
 
 def text_files(tmp_path):
     (tmp_path / "t.txt").write_text("\n\n".join(ROWS), "utf-8-sig", newline="\r\n")
-    (tmp_path / "t.jsonl").write_text("".join(json.dumps({"text": row}, ensure_ascii=False) + "\n\n" for row in ROWS), "utf-8")
-    pyarrow.parquet.write_table(pyarrow.table({"id": range(len(ROWS)), "text": ROWS}), "t.parquet", row_group_size=5)
+    (tmp_path / "t.jsonl").write_text(
+        "".join(json.dumps({"text": row}, ensure_ascii=False) + "\n\n" for row in ROWS), "utf-8"
+    )
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": range(len(ROWS)), "text": ROWS}), "t.parquet", row_group_size=5
+    )
     return "t.txt", "t.jsonl", "t.parquet"
 
 
@@ -205,17 +289,27 @@ def test_sentencepiece_and_a_tokenizer_that_drifts(tmp_path):
         tokens.verify("t.jsonl", pinned, tokenizer=train_sentencepiece("new", 310))
     with pytest.raises(MismatchError, match=r"^The text differs"):
         tokens.verify("t.txt", pinned, tokenizer=model)
-    for options, says in (({"field": "id"}, "row 1"), ({"field": "body"}, "--field"), ({"tokenizer": "t.txt"}, "can't be used")):
+    for options, says in (
+        ({"field": "id"}, "row 1"),
+        ({"field": "body"}, "--field"),
+        ({"tokenizer": "t.txt"}, "can't be used"),
+    ):
         with pytest.raises(FormatError, match=says):
             tokens.pin("t.parquet", [0], 1, **{"tokenizer": model} | options)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [SMOL, "sentence-transformers/all-MiniLM-L6-v2"], ids=["plain", "truncates and adds tokens"])
+@pytest.mark.parametrize(
+    "name", [SMOL, "sentence-transformers/all-MiniLM-L6-v2"], ids=["plain", "truncates and adds tokens"]
+)
 def test_a_hugging_face_tokenizer(hub_model, tmp_path, name):
     from transformers import PreTrainedTokenizerFast
 
     folder = hub_model(name)
-    expected = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))("\n\n".join(ROWS), add_special_tokens=False).input_ids
+    expected = PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))(
+        "\n\n".join(ROWS), add_special_tokens=False
+    ).input_ids
     for tokenizer in (folder, name):
-        assert tokens.pin(text_files(tmp_path)[1], [0], 8, tokenizer=tokenizer).corpus_sha256 == sha256(expected)
+        assert tokens.pin(text_files(tmp_path)[1], [0], 8, tokenizer=tokenizer).corpus_sha256 == sha256(
+            expected
+        )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from . import _native
 from ._digest import hash_tensors
 from ._errors import FormatError, WrongTypeError
-from ._files import parse_json
+from ._files import is_url, parse_json
 from ._sources import tar
 from ._sources.base import PIECE, RandomAccess, Tensor, is_http
 from ._sources.formats import kind_of
@@ -203,12 +203,21 @@ def read_adapter(source: Any, work: Work) -> Contents:
                     f"The mapping's entry {quoted(str(name))} is not a file name with its URL."
                 )
         return _read_files("the export", source, work)
+    if is_url(source) and not is_http(source):
+        from ._sources.remote import store_stream
+        from ._sources.stores import open_store
+
+        store, path, is_folder = open_store(source)
+        if not is_folder:
+            return _read_one(partial(store_stream, store, path), work)
+        objects = {name: partial(store_stream, store, path + name) for name in store.listing(path)[0]}
+        return _read_files(store.label(path), objects, work)
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
         with os.scandir(os.fsdecode(source)) as entries:
             files = {
                 e.name: e.path
                 for e in entries
-                if (e.is_file() or e.is_symlink() and not e.is_dir()) and not e.name.startswith("._")
+                if (e.is_file() or (e.is_symlink() and not e.is_dir())) and not e.name.startswith("._")
             }
         return _read_files(printable(os.fspath(source)), files, work)
     if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):

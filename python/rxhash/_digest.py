@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _manifest, _native
@@ -20,8 +21,11 @@ def digest(
     source: Any,
     *,
     scheme: str = "tree",
+    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    split: Mapping[str, Any] | None = None,
     include: Globs = None,
     exclude: Globs = None,
+    cast: Any = None,
     variant: str | None = None,
     lenient: bool = False,
     threads: int | None = None,
@@ -32,7 +36,10 @@ def digest(
     Args:
         scheme: `tree` is the fastest. `flat` gives each tensor's plain SHA-256, and `strict` the
             digests of sglang-omni's weight checker.
+        rename: `{regex: replacement}`, applied in order as by `re.sub`, or a function of the name.
+        split: `{regex: (axis, [(replacement, size), ...])}`, or a value from `rxhash.layouts`.
         include, exclude: Globs that pick tensors by their whole name.
+        cast: A dtype for all floating tensors, or `{glob: dtype}`.
         variant: Which files of a folder to read, such as `fp16`.
         lenient: Read a file whose tensors are intact though the file breaks the format's rules.
         threads: The default is `RXHASH_THREADS`, or else every core that this process may use.
@@ -40,6 +47,9 @@ def digest(
     """
     job = Job(
         scheme=scheme,
+        rename=rename,
+        split=split,
+        cast=cast,
         include=include,
         exclude=exclude,
         variant=variant,
@@ -64,13 +74,17 @@ def new_hasher(scheme: str, tensors: Sequence[Tensor]) -> _native.Hasher:
         raise FormatError(f"The name {quoted(error.object)} is not valid Unicode. Rename it.") from None
 
 
+def _hash(scheme: str, tensors: Sequence[Tensor], work: Work, group: Group) -> _native.Table:
+    hasher = new_hasher(scheme, tensors)
+    group.feed(hasher, tensors, scheme != "tree", work)
+    return hasher.finish(work.run)
+
+
 def hash_tensors(
     scheme: str, tensors: Sequence[Tensor], work: Work, group: Group | None = None
 ) -> _native.Table:
-    hasher = new_hasher(scheme, tensors)
     work.expect(sum(tensor.nbytes for tensor in tensors))
-    (group or Group([])).feed(hasher, tensors, scheme != "tree", work)
-    return hasher.finish(work.run)
+    return _hash(scheme, tensors, work, group or Group([]))
 
 
 class Digested(NamedTuple):
@@ -90,13 +104,16 @@ class Job:
         lenient: bool = False,
         threads: int | None = None,
         progress: Progress | None = None,
+        rename: Any = None,
+        split: Any = None,
         include: Globs = None,
         exclude: Globs = None,
+        cast: Any = None,
     ) -> None:
         if scheme not in SCHEMES:
             raise FormatError(f"{shown(scheme)} is not a scheme. Use tree, flat or strict.")
         self.scheme, self.variant, self.lenient = scheme, variant, lenient
-        self.options, self.work = Options(include, exclude), Work(threads, progress)
+        self.options, self.work = Options(rename, split, include, exclude, cast), Work(threads, progress)
 
     def digest(self, source: Any) -> Manifest:
         opened = self.open(source)
@@ -143,9 +160,8 @@ class Job:
 
             return Digested(manifest, tensors)
         tables, whole = [], Plan([], {}, [], {})
-        for group in source.groups():
-            plan = self.options.plan(group)
-            tables.append(self.hash(plan.tensors, group))
+        for plan, table in self._groups(source):
+            tables.append(table)
             whole.extend(plan if source.keeps_tensors else plan._replace(tensors=[]))
         if source.dropped:
             rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
@@ -155,6 +171,25 @@ class Job:
         manifest = self.manifest(tables, whole, self.hash(whole.buffers))
         source.check_unchanged()
         return Digested(manifest, lambda: whole.tensors + whole.buffers if source.rereadable else [])
+
+    def _groups(self, source: Source) -> Iterator[tuple[Plan, _native.Table]]:
+        if source.parallel == 1:
+            for group in source.groups():
+                plan = self.options.plan(group)
+                yield plan, self.hash(plan.tensors, group)
+            return
+        from ._threads import ahead
+
+        planned = [(self.options.plan(group), group) for group in source.groups()]
+        self.work.expect(sum(tensor.nbytes for plan, _ in planned for tensor in plan.tensors))
+        jobs = (
+            functools.partial(_hash, self.scheme, plan.tensors, self.work, group) for plan, group in planned
+        )
+        try:
+            yield from zip((plan for plan, _ in planned), ahead(jobs, source.parallel), strict=True)
+        except BaseException:
+            self.work.abandoned = True
+            raise
 
     def _shortcut(self, source: Source) -> Manifest | None:
         """With no options, many small tensors can reach the core with no Python object made for each."""

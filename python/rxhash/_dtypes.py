@@ -1,5 +1,7 @@
 """Element types, by their safetensors names."""
 
+from typing import Any
+
 from ._native import DTYPES
 
 BITS = {name: bits for name, bits, _ in DTYPES}
@@ -11,6 +13,13 @@ RAW_TORCH = frozenset(
     [f"{sign}INT{bits}" for sign in ("", "U") for bits in range(1, 8)]
     + ["BITS8", "BITS16", "BITS1X8", "BITS2X4", "BITS4X2"]
 )
+INTEGERS = tuple(f"{sign}{bits}" for sign in "UI" for bits in (8, 16, 32, 64))
+
+
+def dtype_named(dtype: Any) -> str:
+    """The safetensors name of a dtype given by that name, by torch's or NumPy's, or as their object."""
+    text = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    return FROM_LIBRARY.get(text.lower(), text.upper())
 
 
 def size_of(dtype: str, shape: tuple[int, ...]) -> int | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, TypeAlias, TypeGuard
 
 from ._errors import FormatError
-from ._text import printable, quoted, shown
+from ._text import label_of, quoted, shown
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -26,8 +26,17 @@ def check_size(size: int, label: str, limit: int = MAX_TEXT) -> None:
         )
 
 
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path))
+
+
 def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
-    label = printable(os.fspath(path))
+    if is_url(path):
+        from ._sources.streams import open_stream
+
+        with contextlib.closing(open_stream(path)) as opened:
+            return opened.reader.read_small_file(limit)
+    label = label_of(path)
     with open(path, "rb") as file:
         check_size(os.fstat(file.fileno()).st_size, label, limit)
         return read_all(file, label, limit)
@@ -81,7 +90,7 @@ def parse_json(text: bytes | str, label: str) -> Any:
 
 
 def read_json(path: StrPath) -> Any:
-    return parse_json(read_bytes(path), printable(os.fspath(path)))
+    return parse_json(read_bytes(path), label_of(path))
 
 
 def is_count(value: object) -> TypeGuard[int]:

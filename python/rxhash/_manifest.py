@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
@@ -13,7 +12,7 @@ from . import _native
 from ._dtypes import BITS, FROM_LIBRARY, size_of
 from ._errors import FormatError
 from ._files import StrPath, check_version, hex_digest, is_count, read_json, write_text
-from ._text import counted, printable, quoted, shown
+from ._text import counted, label_of, quoted, shown
 
 FORMAT = "rxhash-manifest"
 VERSION = 1
@@ -74,7 +73,7 @@ class Manifest:
     @staticmethod
     def load(path: StrPath) -> Manifest:
         """Read a manifest, or a weight checker's saved result. A damaged file is refused."""
-        return from_json(read_json(path), printable(os.fspath(path)))
+        return from_json(read_json(path), label_of(path))
 
     def __str__(self) -> str:
         return f"{self.scheme}:{self.digest}"

@@ -7,11 +7,10 @@ from typing import Any
 
 from . import _native
 from ._errors import FormatError
-from ._files import read_json
-from ._sources.base import Reading
+from ._files import is_url, read_json
+from ._sources import file_tensors, open_file
 from ._sources.formats import kind_of
-from ._sources.local import open_shard
-from ._text import listed, printable, quoted
+from ._text import label_of, listed, quoted
 
 
 def _from_json(value: Any, depth: int = 0) -> Any:
@@ -26,20 +25,16 @@ def _from_json(value: Any, depth: int = 0) -> Any:
 
 def read_outputs(path: str, key: str | None) -> Any:
     """The numbers in a file, or a dict of them by name if it holds several sets."""
-    if os.path.isfile(path):
-        file = _native.File(path)
+    is_json = True  # Also for a pipe, and for the error about a path that is no file.
+    if os.path.isfile(path) or (is_url(path) and not label_of(path).endswith(".json")):
+        file, label = open_file(path)
         start = file.read(0, min(file.size, _native.PROBE))
-        is_json = kind_of(path, start) == "json" or (b"[" in start[:8] and bytes(3) not in start[:8])
-    else:
-        is_json = True  # A pipe, or the error for a path that is no file.
-    if is_json:
-        found = read_json(path)
-    else:
-        found = {tensor.name: tensor for tensor in open_shard(path, Reading()).group().tensors}
+        is_json = kind_of(label, start) == "json" or (b"[" in start[:8] and bytes(3) not in start[:8])
+    found = read_json(path) if is_json else {tensor.name: tensor for tensor in file_tensors(path)}
     if key is not None and isinstance(found, dict) and list(found) != [""]:
         if key not in found:
             raise FormatError(
-                f"{printable(path)}: it has no {quoted(key)}, only {listed(found)}. Check --key."
+                f"{label_of(path)}: it has no {quoted(key)}, only {listed(found)}. Check --key."
             )
         found = found[key]
     found = _from_json(found) if is_json else found
@@ -52,6 +47,6 @@ def read_pair(paths: tuple[str, str], key: str | None) -> list[Any]:
     if names[0] != names[1]:
         path, own = next((path, own) for path, own in zip(paths, names, strict=True) if own is not None)
         raise FormatError(
-            f"{printable(path)}: it holds {listed(own) or 'nothing'}, unlike the other file. Pick one with --key."
+            f"{label_of(path)}: it holds {listed(own) or 'nothing'}, unlike the other file. Pick one with --key."
         )
     return sides if names[0] is None else [[side[name] for name in names[0]] for side in sides]

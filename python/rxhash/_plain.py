@@ -1,5 +1,6 @@
 """Plain SHA-256 of files and of JSON values."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,12 +9,20 @@ from typing import Any
 
 from . import _native
 from ._errors import FormatError
-from ._files import StrPath
+from ._files import StrPath, is_url
 from ._work import Work
 
 
 def sha256_file(path: StrPath) -> str:
     """The SHA-256 of a file's bytes, as `sha256sum` prints it."""
+    if is_url(path):
+        from ._sources.streams import open_stream
+
+        state = hashlib.sha256()
+        with contextlib.closing(open_stream(path)) as opened:
+            opened.reader.drain(state.update)
+            opened.check_unchanged()
+        return state.hexdigest()
     file = sized_file(os.fsdecode(path))
     if file is not None:
         return Work().sha256_each([(file, 0, file.size)], file.size)[0]

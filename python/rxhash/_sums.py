@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from . import _native
-from ._errors import FormatError
+from ._errors import FormatError, RxhashError
 from ._files import decode, encoding_of
 from ._plain import sha256_file, sha256_stream, sized_file
 from ._work import Work
@@ -53,14 +53,14 @@ def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
     return entries
 
 
-def _alone(name: str) -> str | OSError | FormatError:
+def _alone(name: str) -> str | OSError | RxhashError:
     try:
         return sha256_stream(sys.stdin.buffer) if name == "-" else sha256_file(name)
-    except (OSError, FormatError) as error:
+    except (OSError, RxhashError) as error:
         return error
 
 
-def sha256_files(names: Sequence[str], work: Work) -> Iterator[str | OSError | FormatError]:
+def sha256_files(names: Sequence[str], work: Work) -> Iterator[str | OSError | RxhashError]:
     """Each file's digest, or its error, in order. `-` is standard input."""
     for first in range(0, len(names), AT_ONCE):
         batch, files = names[first : first + AT_ONCE], dict[int, _native.File]()

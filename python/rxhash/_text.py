@@ -1,7 +1,9 @@
 """Turns names, counts and addresses into text that is safe to print."""
 
+import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 _URL = re.compile(
     r"(?<![a-z0-9+])([a-z][a-z0-9+]{1,20}://)(?:[^/\s'\"]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?", re.I
@@ -46,6 +48,11 @@ def counted(count: int, noun: str) -> str:
 def redacted(text: str) -> str:
     """Drop the credentials and the query, which holds any signature, from each URL in a text."""
     return _URL.sub(r"\1\2", text)
+
+
+def label_of(path: Any) -> str:
+    """How messages name a path or a URL."""
+    return printable(redacted(os.fsdecode(path)))
 
 
 def first_line(error: BaseException) -> str:

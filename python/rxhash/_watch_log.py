@@ -13,9 +13,11 @@ from . import _manifest
 from ._diff import diff
 from ._diff.result import Diff
 from ._errors import FormatError, warn
-from ._files import MAX_TEXT, StrPath, check_size, check_version, encoding_of, is_count, parse_json
+from ._files import MAX_TEXT, StrPath, check_size, check_version, encoding_of, is_count, is_url, parse_json
 from ._manifest import Manifest
-from ._text import printable
+from ._sources import open_file
+from ._sources.seekable import open_seekable
+from ._text import label_of
 
 FORMAT = "rxhash-watch-log"
 VERSION = 1
@@ -30,9 +32,7 @@ def check_appendable(path: StrPath) -> None:
     if os.path.isfile(path):
         with open(path, "rb") as file:
             if not _is_start_of_record(file.read(256)):
-                raise FormatError(
-                    f"{printable(os.fspath(path))}: this file is not a watch log. Give log= another name."
-                )
+                raise FormatError(f"{label_of(path)}: this file is not a watch log. Give log= another name.")
 
 
 def append(path: StrPath, step: int, manifest: Manifest) -> None:
@@ -66,9 +66,9 @@ def _manifest_of(data: Any, label: str) -> tuple[int, Manifest]:
 
 def read(path: StrPath) -> Iterator[tuple[int, int, Manifest]]:
     """Each record's run, step and manifest. A new run starts at each step 0."""
-    label, run, last = printable(os.fspath(path)), 0, -1
+    label, run, last = label_of(path), 0, -1
     torn: FormatError | None = None
-    with open(path, "rb") as file:
+    with open_seekable(open_file(os.fspath(path))[0]) if is_url(path) else open(path, "rb") as file:
         for number, line in enumerate(_lines(file, label), 1):
             if not line:
                 continue

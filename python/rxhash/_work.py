@@ -25,6 +25,8 @@ class Work:
         self.threads = min(operator.index(threads), 1 << 20)
         self.progress = progress
         self.done = self.total = 0
+        #: Set when one of several threads has failed, so that the others stop too.
+        self.abandoned = False
 
     def expect(self, nbytes: int) -> None:
         self.total += nbytes
@@ -34,6 +36,8 @@ class Work:
         self._report(0)
 
     def _report(self, more: int) -> None:
+        if self.abandoned:
+            raise KeyboardInterrupt
         if self.progress:
             self.progress(self.done + more, max(self.total, self.done + more))
 

@@ -41,7 +41,10 @@ def pin(ids: Any, starts: Any, length: int, **source: Any) -> WindowManifest:
     named = starts if isinstance(starts, Mapping) else {"training": starts}
     if not 0 < len(named) <= MAX_SPLITS or not all(isinstance(name, str) for name in named):
         raise FormatError(f"Give from 1 to {MAX_SPLITS} splits, each named by a string.")
-    checked = {name: checked_starts(each, length, corpus.count, f"Split {quoted(name)}: ") for name, each in named.items()}
+    checked = {
+        name: checked_starts(each, length, corpus.count, f"Split {quoted(name)}: ")
+        for name, each in named.items()
+    }
     splits = {
         name: Split(each, corpus.digest(work, each, length), corpus.window_digests(work, each, length))
         for name, each in checked.items()
@@ -58,7 +61,12 @@ def _loaded(manifest: Any) -> WindowManifest:
 def verify(ids: Any, manifest: Any, *, split: str | None = None, **source: Any) -> None:
     """Raise `MismatchError` unless the corpus, and the windows of one split or of all, are as pinned."""
     pinned = _loaded(manifest)
-    check(open_corpus(ids, pinned.provenance, **source), pinned, list(pinned.splits) if split is None else [split], Work())
+    check(
+        open_corpus(ids, pinned.provenance, **source),
+        pinned,
+        list(pinned.splits) if split is None else [split],
+        Work(),
+    )
 
 
 def rebuild(ids: Any, manifest: Any, *, split: str = "training", **source: Any) -> Array:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import click
 
 from .._diff import diff
+from .._diff.report import render
 from .._diff.result import Diff, parse_allow, passes, with_allowed
 from .flags import allow_flag, digest_flags
 from .output import MISMATCH, print_json, progress_bar
@@ -16,13 +18,14 @@ def print_diff(result: Diff, as_json: bool) -> int:
     if as_json:
         print_json(result.to_dict())
     else:
-        print(result)
+        print(render(result, with_map=sys.stdout.isatty()))
     return 0 if passes(result) else MISMATCH
 
 
 @click.command("diff")
 @click.argument("expected")
 @click.argument("actual")
+@click.option("--values", is_flag=True, help="Also measure how far the values of changed tensors moved.")
 @allow_flag
 @digest_flags
 def command(expected: str, actual: str, allow: list[str], as_json: bool, **options: Any) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from .._files import parse_json, read_json
 from .._manifest import SCHEMES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -35,15 +36,69 @@ allow_flag = click.option(
     help="Findings that don't fail the check, each as KIND or KIND:GLOB, separated by commas.",
 )
 
+
+def _renames(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    if not all("=" in value for value in values):
+        raise click.BadParameter("write it as REGEX=REPLACEMENT.")
+    return {pattern: new for pattern, _, new in (value.rpartition("=") for value in values)} or None
+
+
+def _casts(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> str | dict[str, str] | None:
+    if len(values) == 1 and "=" not in values[0]:
+        return values[0]
+    return {
+        pattern or "*": dtype for pattern, _, dtype in (value.rpartition("=") for value in values)
+    } or None
+
+
+def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
+    rules: dict[str, Any] = {}
+    for value in values:
+        name, _, config = value.partition("=")
+        if name in ("fused_projections", "stacked_experts") and config:
+            from .. import layouts
+
+            more = getattr(layouts, name)(config)
+        else:
+            more = parse_json(value, "--split") if value.lstrip().startswith("{") else read_json(value)
+        if not isinstance(more, dict):
+            raise click.BadParameter("the JSON must be an object of rules.")
+        rules |= more
+    return rules or None
+
+
 _DIGEST_FLAGS = (
     click.option(
         "--scheme", type=click.Choice(SCHEMES), default="tree", help="Default: tree, or a manifest's own."
+    ),
+    click.option(
+        "--rename",
+        multiple=True,
+        metavar="REGEX=NEW",
+        callback=_renames,
+        help="Rename tensors, as re.sub does.",
+    ),
+    click.option(
+        "--split",
+        multiple=True,
+        metavar="RULES",
+        callback=_splits,
+        help="Split fused tensors: fused_projections=CONFIG, stacked_experts=CONFIG, JSON, or a JSON file.",
     ),
     click.option(
         "--include", multiple=True, metavar="GLOB", callback=_none_if_empty, help="Only these tensors."
     ),
     click.option(
         "--exclude", multiple=True, metavar="GLOB", callback=_none_if_empty, help="Not these tensors."
+    ),
+    click.option(
+        "--cast",
+        multiple=True,
+        metavar="[GLOB=]DTYPE",
+        callback=_casts,
+        help="Digest floating tensors as this dtype.",
     ),
     click.option("--variant", metavar="NAME", help="Which files of a folder to read, such as fp16."),
     click.option("--lenient", is_flag=True, help="Read a faulty file whose tensors are intact."),

@@ -11,7 +11,7 @@ from .._digest import digest
 from .._errors import FormatError, RxhashError
 from .._manifest import Manifest, to_json
 from .._sources.choice import is_weights_name
-from .._text import printable, redacted
+from .._text import label_of, printable
 from .flags import digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
@@ -26,7 +26,7 @@ def _protect_weights(output: str, source: str) -> None:
 
 
 def _print(manifest: Manifest, source: str, tensors: bool) -> None:
-    print(f"{manifest}  {printable(redacted(source))}", flush=True)
+    print(f"{manifest}  {label_of(source)}", flush=True)
     if tensors:
         for tensor in manifest.tensors.values():
             print(

@@ -4,7 +4,7 @@ import click
 
 from .._errors import FormatError, MismatchError
 from .._outputs import read_pair
-from .._text import printable
+from .._text import label_of
 from ..parity import assert_parity, parity_errors
 from .flags import json_flag
 from .output import MISMATCH, print_json
@@ -26,7 +26,7 @@ def command(reference: str, actual: str, atol: float, rtol: float, key: str | No
     except MismatchError as error:
         failure = str(error)
     except FormatError as error:
-        raise FormatError(f"{printable(reference)} against {printable(actual)}: {error}") from None
+        raise FormatError(f"{label_of(reference)} against {label_of(actual)}: {error}") from None
     if as_json:
         print_json(errors | {"passed": failure is None})
     elif failure:

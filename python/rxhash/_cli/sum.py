@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import click
 
-from .._files import read_all, read_bytes
+from .._files import is_url, read_all, read_bytes
 from .._sums import format_line, parse_list, sha256_files
-from .._text import counted, printable
+from .._text import counted, label_of, printable, redacted
 from .._work import Work
 from .flags import json_flag, threads_flag
 from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
@@ -21,9 +21,13 @@ def _hash(names: Sequence[str], threads: int | None) -> Sequence[str | Exception
         return list(sha256_files(names, Work(threads, progress)))
 
 
+def _public(name: str) -> str:
+    return redacted(name) if is_url(name) else name
+
+
 def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int:
     status = 0
-    for name, digest in zip(names, _hash(names, threads), strict=True):
+    for name, digest in zip(map(_public, names), _hash(names, threads), strict=True):
         if isinstance(digest, Exception):
             print_error(digest)
             status = ERROR
@@ -39,11 +43,11 @@ def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int
 def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> int:
     entries = []
     for path in lists:
-        label = "standard input" if path == "-" else printable(path)
+        label = "standard input" if path == "-" else label_of(path)
         entries += parse_list(read_all(sys.stdin.buffer, label) if path == "-" else read_bytes(path), label)
     unread = failed = 0
     for (expected, name), digest in zip(entries, _hash([name for _, name in entries], threads), strict=True):
-        result: dict[str, object] = {"file": name, "expected": expected, "ok": digest == expected}
+        result: dict[str, object] = {"file": _public(name), "expected": expected, "ok": digest == expected}
         if isinstance(digest, Exception):
             print_error(digest)
             verdict, result["error"], unread = "FAILED open or read", describe(digest), unread + 1
@@ -53,7 +57,7 @@ def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> in
         if as_json:
             print_json(result)
         else:
-            print(f"{printable(name)}: {verdict}")
+            print(f"{printable(_public(name))}: {verdict}")
     if failed:
         print_warning(f"{counted(failed, 'file')} of {len(entries):,} did not match.")
     return ERROR if unread else MISMATCH if failed else 0

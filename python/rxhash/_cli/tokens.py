@@ -13,7 +13,7 @@ import click
 from .. import tokens
 from .._errors import FormatError, MismatchError
 from .._plain import sha256_file
-from .._text import counted, printable, quoted
+from .._text import counted, label_of, printable, quoted
 from .._tokens.output import check_destination, write_windows
 from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
@@ -33,7 +33,9 @@ def source_flags(command: Command) -> Command:
         json_flag,
         click.option("--field", metavar="NAME", help="The JSONL key or Parquet column. Default: text."),
         click.option("--separator", callback=_unescaped, help="What joins the rows. Default: \\n\\n."),
-        click.option("--tokenizer", metavar="PATH", help="For text: a tokenizer's file, folder or name on the hub."),
+        click.option(
+            "--tokenizer", metavar="PATH", help="For text: a tokenizer's file, folder or name on the hub."
+        ),
         click.option("--key", metavar="NAME", help="Which tensor holds the ids, if the file has several."),
         click.option("--dtype", help="How a raw file stores its ids, such as uint16."),
         click.argument("source"),
@@ -43,7 +45,9 @@ def source_flags(command: Command) -> Command:
 
 
 def manifest_flags(command: Command) -> Command:
-    path = click.option("--manifest", required=True, metavar="FILE", help="What `pin` wrote, or an older manifest.")
+    path = click.option(
+        "--manifest", required=True, metavar="FILE", help="What `pin` wrote, or an older manifest."
+    )
     digest = click.option("--manifest-sha256", metavar="HEX", help="First check the manifest's own SHA-256.")
     return path(digest(command))
 
@@ -78,17 +82,21 @@ def digest(source: str, as_json: bool, **reading: Any) -> None:
     if as_json:
         print_json({"sha256": sha256, "tokens": ids.count, **ids.provenance})
     else:
-        print(f"{sha256}  {printable(source)}")
+        print(f"{sha256}  {label_of(source)}")
 
 
 def _splits(files: tuple[str, ...], default: str) -> dict[str, Any]:
     splits: dict[str, Any] = {}
     for file in files:
-        split, _, path = file.partition("=") if "=" in file and not os.path.exists(file) else (default, "", file)
+        split, _, path = (
+            file.partition("=") if "=" in file and not os.path.exists(file) else (default, "", file)
+        )
         starts = read_starts(path)
         for name, each in (starts if isinstance(starts, dict) else {split: starts}).items():
             if splits.setdefault(name, each) is not each:
-                raise FormatError(f"The split {quoted(name)} is given twice. Name each file, as --starts NAME=FILE.")
+                raise FormatError(
+                    f"The split {quoted(name)} is given twice. Name each file, as --starts NAME=FILE."
+                )
     return splits
 
 
@@ -99,22 +107,40 @@ def _splits(files: tuple[str, ...], default: str) -> dict[str, Any]:
 @click.option("--split", default="training", show_default=True, help="The name of an unnamed split.")
 @click.option("-o", "--out", required=True, metavar="MANIFEST")
 @source_flags
-def pin(source: str, length: int, starts: tuple[str, ...], count: int | None, split: str, out: str, as_json: bool, **reading: Any) -> None:
+def pin(
+    source: str,
+    length: int,
+    starts: tuple[str, ...],
+    count: int | None,
+    split: str,
+    out: str,
+    as_json: bool,
+    **reading: Any,
+) -> None:
     """Write a manifest of the corpus and of its windows."""
     if bool(starts) == bool(count):
         raise click.UsageError("Give either --starts or --count.")
     if os.path.exists(out) and os.path.samefile(source, out):
-        raise FormatError(f"{printable(out)}: the manifest would replace the corpus. Give --out another name.")
+        raise FormatError(
+            f"{printable(out)}: the manifest would replace the corpus. Give --out another name."
+        )
     ids = open_corpus(source, **reading)
-    manifest = tokens.pin(ids, {split: evenly(count, length, ids.count)} if count else _splits(starts, split), length)
+    manifest = tokens.pin(
+        ids, {split: evenly(count, length, ids.count)} if count else _splits(starts, split), length
+    )
     manifest.save(out)
     overlap, file_digest = manifest.overlap, sha256_file(out)
     if as_json:
-        splits = {name: {"windows": len(each.starts), "sha256": each.sha256} for name, each in manifest.splits.items()}
+        splits = {
+            name: {"windows": len(each.starts), "sha256": each.sha256}
+            for name, each in manifest.splits.items()
+        }
         return print_json({"manifest_sha256": file_digest, "splits": splits, "overlap": overlap})
     for name, each in manifest.splits.items():
         size = f"{counted(len(each.starts), 'window')} of {length:,}"
-        print(f"{each.sha256}  {printable(name)}: {size}, overlap {counted(overlap['within'][name], 'token')}")
+        print(
+            f"{each.sha256}  {printable(name)}: {size}, overlap {counted(overlap['within'][name], 'token')}"
+        )
     for pair in overlap["between"]:
         print(f"{' and '.join(map(printable, pair['splits']))} overlap by {counted(pair['tokens'], 'token')}")
     return print(f"{file_digest}  {printable(out)}")
@@ -124,7 +150,9 @@ def pin(source: str, length: int, starts: tuple[str, ...], count: int | None, sp
 @manifest_flags
 @click.option("--split", help="Check only this split. Default: all.")
 @source_flags
-def verify(source: str, manifest: str, manifest_sha256: str | None, split: str | None, as_json: bool, **reading: Any) -> None:
+def verify(
+    source: str, manifest: str, manifest_sha256: str | None, split: str | None, as_json: bool, **reading: Any
+) -> None:
     """Check a corpus and its windows against a manifest."""
     with _mismatch_as(as_json):
         pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
@@ -141,7 +169,15 @@ def verify(source: str, manifest: str, manifest_sha256: str | None, split: str |
 @click.option("--split", default="training", show_default=True)
 @click.option("-o", "--out", required=True, metavar="FILE", help="A new .pt, .npy or .safetensors file.")
 @source_flags
-def rebuild(source: str, manifest: str, manifest_sha256: str | None, split: str, out: str, as_json: bool, **reading: Any) -> None:
+def rebuild(
+    source: str,
+    manifest: str,
+    manifest_sha256: str | None,
+    split: str,
+    out: str,
+    as_json: bool,
+    **reading: Any,
+) -> None:
     """Verify a split, and write its windows as int64 [windows, length]."""
     check_destination(out)
     with _mismatch_as(as_json):
@@ -149,11 +185,21 @@ def rebuild(source: str, manifest: str, manifest_sha256: str | None, split: str,
         windows = tokens.rebuild(source, pinned, split=split, **reading)
     chosen = pinned.splits[split]
     file_digest = write_windows(windows, out, chosen.sha256)
-    result = {"windows": len(windows), "tokens": windows.size, "content_sha256": chosen.sha256, "file_sha256": file_digest}
+    result = {
+        "windows": len(windows),
+        "tokens": windows.size,
+        "content_sha256": chosen.sha256,
+        "file_sha256": file_digest,
+    }
     if chosen.file_sha256:
-        result |= {"historical_file_sha256": chosen.file_sha256, "identical_file": chosen.file_sha256 == file_digest}
+        result |= {
+            "historical_file_sha256": chosen.file_sha256,
+            "identical_file": chosen.file_sha256 == file_digest,
+        }
     if as_json:
         return print_json(result)
     print(f"Wrote {counted(len(windows), 'window')} of {pinned.length:,} tokens to {printable(out)}.")
-    history = " (the historical file)" if chosen.file_sha256 == file_digest else " (equal content in another file)"
+    history = (
+        " (the historical file)" if chosen.file_sha256 == file_digest else " (equal content in another file)"
+    )
     return print(f"content  {chosen.sha256}\nfile     {file_digest}{history if chosen.file_sha256 else ''}")

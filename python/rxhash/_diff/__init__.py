@@ -30,14 +30,19 @@ def bare_digest(value: object) -> tuple[str, str] | None:
     return match[1].lower(), hex_digest(match[2], "The expected digest")
 
 
-def diff(expected: Any, actual: Any, **options: Any) -> Diff:
+def diff(expected: Any, actual: Any, *, values: bool = False, **options: Any) -> Diff:
     """Say what differs between two sources or manifests. It takes the options of `digest`.
 
     A mismatch is not an exception here: look at `.identical`, or call `verify`.
+
+    `cast` applies to the expected side, and `rename` and `split` to the actual side.
+
+    Args:
+        values: Also measure how far each changed tensor's values moved.
     """
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
-    return compare(*digest_both(expected, actual, Job(**options)))
+    return compare(*digest_both(expected, actual, Job(**options)), values)
 
 
 def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> Diff:
@@ -57,7 +62,12 @@ def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> D
 
 
 def _verify_bare(source: Any, scheme: str, digest: str, options: dict[str, Any]) -> Diff:
+    if options.get("cast") is not None:
+        raise FormatError(
+            "cast applies to the expected side, and a bare digest can't be cast. Verify digest(source, cast=...)."
+        )
     options["scheme"] = scheme
+    options.pop("values", None)
     actual = Job(**options).digest(source)
     if actual.digest != digest:
         raise MismatchError(
@@ -65,4 +75,5 @@ def _verify_bare(source: Any, scheme: str, digest: str, options: dict[str, Any])
             "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
         )
     unchecked = len(actual.buffers) + len(actual.extras)
-    return Diff([], str(actual), str(actual), _manifest.tensor_count(actual), unchecked, actual.options)
+    recorded = {"expected": {}, "actual": actual.options}
+    return Diff([], str(actual), str(actual), _manifest.tensor_count(actual), unchecked, recorded)

@@ -1,14 +1,135 @@
-"""The text of a comparison."""
+"""The text of a comparison: a verdict, the findings folded by kind and pattern, and what to do next."""
 
-from .._text import counted, printable
-from .result import Diff
+from __future__ import annotations
+
+import json
+import shlex
+from collections import Counter
+from typing import Any
+
+from .._text import counted, printable, quoted, shortened
+from .layer_map import layer_map
+from .patterns import fold, template
+from .result import Diff, Finding, passes
+
+MAX_LINES = 12
+#: Kinds whose cause is known, and is often meant.
+_EXPLAINED = ("renamed", "widened", "rounded", "reshaped", "buffer", "extra")
 
 
 def verdict(diff: Diff) -> str:
+    facts = f"{counted(diff._compared, 'tensor')} compared"
+    if diff._unchecked:
+        facts += f"; buffers and other values unchecked: {diff._unchecked:,}"
     if diff.identical:
-        return f"IDENTICAL: {counted(diff._compared, 'tensor')}, {diff._actual}"
-    return f"DIFFERENT: {counted(len(diff.findings), 'finding')}"
+        digest = (
+            diff._actual
+            if diff._actual == diff._expected
+            else "the digests differ only in how tied tensors are listed"
+        )
+        return f"IDENTICAL: {digest} ({facts})"
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(f.kind for f in diff.findings).items())
+    return f"{'ACCEPTED' if passes(diff) else 'DIFFERENT'}: {kinds} ({facts})"
 
 
-def render(diff: Diff) -> str:
-    return "\n".join([verdict(diff), *(f"{f.kind}  {printable(f.name)}" for f in diff.findings)])
+def _options(options: dict[str, Any]) -> list[str]:
+    sides = {"both sides": options["actual"]} if options["expected"] == options["actual"] else options
+    texts = {
+        side: ", ".join(f"{key}={shortened(json.dumps(value), 60)}" for key, value in own.items())
+        for side, own in sides.items()
+    }
+    return [shortened(f"  options     {side}: {text}", 300) for side, text in texts.items() if text]
+
+
+def _statistics(findings: list[Finding]) -> str:
+    measured = [(f.name, f.values) for f in findings if f.values]
+    if not measured:
+        return ""
+    name, values = max(
+        measured, key=lambda each: (each[1]["new_nan"] + each[1]["new_inf"], each[1]["rel_l2"] or 0)
+    )
+    parts = [f"{values['differing']:,} differ ({100 * values['fraction']:.3g}%)"]
+    parts += [f"largest error {values['max_abs']:.3g} at {values['index']}"] if values["max_abs"] else []
+    parts += [f"relative L2 {values['rel_l2']:.3g}"] if values["rel_l2"] else []
+    parts += [
+        f"{values[key]:,} new {word}"
+        for key, word in (("new_nan", "NaN"), ("new_inf", "infinite"))
+        if values[key]
+    ]
+    return f"\n{'':14}{f'worst is {quoted(name)}: ' if len(findings) > 1 else ''}{', '.join(parts)}"
+
+
+def _lines_of_kind(kind: str, findings: list[Finding], most: int) -> list[str]:
+    by_detail: dict[str, dict[tuple[Any, ...], list[Finding]]] = {}
+    for f in findings:
+        shows_other = kind == "swapped" or (kind == "renamed" and not f.detail)
+        key = template(f.name)[0], template(f.other or "")[0] if shows_other else None
+        by_detail.setdefault("" if shows_other else f.detail, {}).setdefault(key, []).append(f)
+    groups: list[tuple[list[Finding], str, bool]] = []
+    for detail, patterns in by_detail.items():
+        if detail and kind in _EXPLAINED and len(patterns) > 2:  # The cause says it all.
+            groups.append(([f for group in patterns.values() for f in group], detail, False))
+        else:
+            groups += [(group, detail, True) for group in patterns.values()]
+    groups.sort(key=lambda group: -len(group[0]))
+    shown = groups if len(groups) <= most else groups[: max(most - 1, 1)]
+    lines = []
+    for group, detail, is_folded in shown:
+        text = fold(f.name for f in group) if is_folded else counted(len(group), "tensor")
+        if not detail and kind in ("swapped", "renamed"):
+            text += f" {'holds' if kind == 'swapped' else 'is now'} {fold(dict.fromkeys(f.other or '' for f in group))}"
+        count = f" ({len(group):,})" if is_folded and len(group) > 1 else ""
+        lines.append(
+            f"  {kind:<11} {text}{count}{f': {shortened(detail)}' if detail else ''}{_statistics(group)}"
+        )
+    if rest := sum(len(group) for group, *_ in groups[len(shown) :]):
+        lines.append(f"  {kind:<11} and {rest:,} more; --json or .findings lists them all")
+    return lines
+
+
+def _advice(diff: Diff) -> list[str]:
+    failing = [f for f in diff.findings if f not in diff._allowed]
+    if not diff._compared:
+        return [
+            "No tensor was compared, so nothing can pass. If the names differ by design, use --rename (rename=)."
+        ]
+    lines, rules, unexplained = [], [], False
+    for kind in dict.fromkeys(f.kind for f in failing):
+        globs = (
+            {"*".join(template(f.name)[0]) for f in failing if f.kind == kind}
+            if kind in ("missing", "unexpected")
+            else set()
+        )
+        if kind in _EXPLAINED:
+            rules.append(kind)
+        elif 0 < len(globs) <= 2 and all(
+            len(each) < 100 and each.isprintable() and "," not in each for each in globs
+        ):
+            rules += [f"{kind}:{each}" for each in sorted(globs)]
+        else:
+            unexplained = True
+    if any(f.kind == "changed" and not f.values for f in failing):
+        if not diff._has_bytes:
+            lines.append(
+                "A side has only digests, which show little of a cause. Compare the weights themselves to learn more."
+            )
+        elif not any(f.values for f in diff.findings):
+            lines.append("To see how far the values moved: --values (values=True)")
+    if any(f.kind == "unexpected" and ("qkv_proj" in f.name or "gate_up_proj" in f.name) for f in failing):
+        lines.append(
+            "The actual side has fused tensors. To compare their parts: --split (split=, with rxhash.layouts)"
+        )
+    if rules:
+        what = "To accept the explained part" if unexplained else "If this is intended"
+        lines.append(printable(f"{what}: --allow {shlex.quote(','.join(rules))} (allow={rules})"))
+    return lines
+
+
+def render(diff: Diff, with_map: bool = False) -> str:
+    by_kind: dict[str, list[Finding]] = {}
+    for finding in diff.findings:
+        by_kind.setdefault(finding.kind, []).append(finding)
+    lines = [verdict(diff), *_options(diff._options)]
+    for kind, findings in by_kind.items():
+        lines += _lines_of_kind(kind, findings, MAX_LINES // len(by_kind) // (2 if findings[0].values else 1))
+    return "\n".join([*lines, *(layer_map(diff) if with_map else ()), *_advice(diff)])

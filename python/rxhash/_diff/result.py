@@ -52,6 +52,9 @@ class Diff:
     _compared: int
     _unchecked: int
     _options: dict[str, Any]
+    #: The expected side's names, for the map of layers.
+    _names: tuple[str, ...] = ()
+    _has_bytes: bool = True
     _allowed: frozenset[Finding] = frozenset()
 
     @property

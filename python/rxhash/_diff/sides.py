@@ -2,37 +2,81 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._digest import Digested, Job
+from .._digest import Digested, Job, hash_tensors
 from .._manifest import Manifest, TensorDigest
 from .._sources import is_module
 from .._sources.base import Source, Tensor
+from .._work import Work
+
+
+class Held(NamedTuple):
+    """A tensor of one side: its digest, and its bytes if they are still at hand."""
+
+    row: TensorDigest
+    data: Tensor | None
 
 
 class Side:
-    """A manifest, and its tensors' bytes where those are still at hand."""
-
-    def __init__(self, job: Job, source: Source | Manifest, digested: Digested) -> None:
-        self.job, self.source, self.manifest, self._digested = job, source, digested.manifest, digested
+    def __init__(self, source: Source | Manifest, digested: Digested, work: Work) -> None:
+        self.source, self.manifest, self._digested = source, digested.manifest, digested
+        #: For looking closer, which is no part of the progress that was announced.
+        self.work = Work(work.threads)
 
     @cached_property
     def data(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self._digested.tensors()}
 
-    def row(self, name: str) -> TensorDigest | None:
-        """The tensor that has this name or alias."""
-        return self.manifest.tensors.get(self.manifest.aliases.get(name, name))
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Every name and alias, with the name that its tensor is listed under."""
+        return {name: name for name in self.manifest.tensors} | self.manifest.aliases
+
+    def row(self, name: str) -> TensorDigest:
+        return self.manifest.tensors[self.names[name]]
+
+    def held(self, name: str) -> Held:
+        return Held(self.row(name), self.data.get(self.names[name]))
+
+    def digest_as(self, tensor: Tensor, name: str) -> str:
+        """The digest that a tensor would have here under this name."""
+        named = copy.copy(tensor)
+        named.name = name
+        return hash_tensors(self.manifest.scheme, [named], self.work).rows()[0][4]
+
+    def contents(self, names: list[str]) -> dict[str, tuple[Any, ...]]:
+        """For each name, a key that is equal for equal tensors. Under `strict` that takes their bytes."""
+        if self.manifest.scheme != "strict":
+            return {name: self.row(name)[1:] for name in names}
+        held = {name: data for name in names if (data := self.held(name).data)}
+        rows = hash_tensors("tree", list(held.values()), self.work).rows()
+        return {name: row[1:] for name, row in zip(held, rows, strict=True)}
 
 
 def digest_both(expected: Any, actual: Any, job: Job) -> tuple[Side, Side]:
     # A manifest sets the scheme, and the scheme decides which tensors a module has.
     early = [None if is_module(side) else job.open(side) for side in (expected, actual)]
     job.scheme = next((side.scheme for side in early if isinstance(side, Manifest)), job.scheme)
-    sources = [opened or job.open(side) for opened, side in zip(early, (expected, actual), strict=True)]
-    sides = [Side(job, source, job.run(source)) for source in sources]
+    sides = []
+    for opened, given, options in zip(early, (expected, actual), job.options.sides(), strict=True):
+        source, own = opened or job.open(given), copy.copy(job)
+        own.options = options
+        sides.append(Side(source, own.run(source), job.work))
     job.options.check_matched()
     for side in sides:
         job.require_tensors(side.manifest, side.source)
     return sides[0], sides[1]
+
+
+def are_equal(expected: Side, name: str, actual: Side, other: str) -> bool | None:
+    """None if it can't be known: `strict` digests of different names, and the bytes of neither."""
+    ours, theirs = expected.row(name), actual.row(other)
+    if expected.manifest.scheme != "strict" or ours.name == theirs.name or ours[1:4] != theirs[1:4]:
+        return ours[1:] == theirs[1:]
+    for side, own, target in ((actual, other, ours), (expected, name, theirs)):
+        if data := side.held(own).data:
+            return side.digest_as(data, target.name) == target.digest
+    return None

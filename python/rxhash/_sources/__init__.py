@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import _manifest
+from .. import _manifest, _native
 from .._errors import WrongTypeError
+from .._files import is_url
 from .._manifest import Manifest
-from .base import Reading, Source, is_http, is_instance
+from .._text import label_of
+from .base import RandomAccess, Reading, Source, Tensor, is_http, is_instance
 
 
 def open_source(source: Any, reading: Reading) -> Source | Manifest:
@@ -17,12 +19,36 @@ def open_source(source: Any, reading: Reading) -> Source | Manifest:
         return source
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
-        if isinstance(source, str) and (path == "-" or is_http(path)) or _is_pipe(path):
+        if (isinstance(source, str) and (path == "-" or is_http(path))) or _is_pipe(path):
             return _open_stream(source, reading)
+        if is_url(source):
+            from .remote import open_remote
+
+            return open_remote(path, reading)
         from .local import open_path
 
         return open_path(path, reading)
     return _open_object(source, reading)
+
+
+def open_file(path: str) -> tuple[RandomAccess, str]:
+    """One local or remote file, and its label."""
+    if is_url(path):
+        from .remote import remote_file
+
+        return remote_file(path)
+    return _native.File(path), label_of(path)
+
+
+def file_tensors(path: str) -> list[Tensor]:
+    """The tensors of one local or remote weights file."""
+    if is_url(path):
+        from .remote import remote_shard
+
+        return remote_shard(path).group().tensors
+    from .local import open_shard
+
+    return open_shard(path, Reading()).group().tensors
 
 
 def _is_pipe(path: str) -> bool:

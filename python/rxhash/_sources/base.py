@@ -47,6 +47,20 @@ class Tensor(abc.ABC):
 
         return Copier()
 
+    def part(self, name: str, axis: int, start: int, size: int | None) -> Tensor:
+        """A range of one axis. With no size, the one index `start`, and the axis is dropped."""
+        from .views import Part
+
+        return Part(self, name, axis, start, size)
+
+    def cast(self, dtype: str) -> Tensor:
+        from .views import Cast
+
+        return Cast(self, dtype)
+
+    def before_cast(self) -> Tensor:
+        return self
+
     @property
     def root(self) -> Tensor:
         """The stored tensor that it is a part or a cast of."""
@@ -191,6 +205,8 @@ class Source:
     rereadable = True
     #: False if holding on to a tensor would keep its memory from being freed.
     keeps_tensors = True
+    #: How many of its groups may be read at once.
+    parallel = 1
 
     def __init__(self, label: str, *groups: Group) -> None:
         self.label = label

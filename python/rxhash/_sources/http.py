@@ -83,12 +83,13 @@ class Url:
         sign: Callable[[], str] | None = None,
         headers: Mapping[str, str] | None = None,
         size: int | None = None,
+        immutable: bool = False,
     ) -> None:
         self.label = label or printable(redacted(re.split("[?#]", address)[0]))
         self._address, self._sign, self._headers = address, sign, dict(headers or {})
         self._size, self._seen = size, False
         self.validator: str | None = None
-        self.takes_ranges = False
+        self.takes_ranges, self.immutable = False, immutable
 
     def fail(self, cause: str, remedy: str = "Try again.") -> TransferError:
         return TransferError(f"{self.label}: {cause}. {remedy}")
@@ -162,7 +163,9 @@ class Url:
         if not len:
             return b""
         with contextlib.closing(Download(self, offset, offset + len)) as download:
-            return Reader(download, self.label).read(len)
+            out = bytearray(len)
+            Reader(download, self.label).readinto(memoryview(out))
+            return bytes(out)
 
     def check_unchanged(self) -> None:
         """Each response has been checked as it came."""
@@ -203,7 +206,7 @@ class Download:
             except _Retry as retry:
                 self.close()
                 cause = str(retry)
-                if self._position > self._start and not self._url.validator:
+                if self._position > self._start and not (self._url.validator or self._url.immutable):
                     raise self._url.fail(
                         f"{cause}, and the server gives no ETag by which to resume it"
                     ) from None

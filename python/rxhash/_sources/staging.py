@@ -9,7 +9,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from .. import _native
 from .._work import Work
@@ -39,6 +39,8 @@ class Copier:
 
     depth: int = 1
     batch: int = BATCH // 2
+    #: Whether it works through `read`, and so also serves parts and casts of its tensors.
+    takes_views: ClassVar[bool] = True
 
     @contextlib.contextmanager
     def session(self, size: int) -> Iterator[Start]:

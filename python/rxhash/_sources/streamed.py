@@ -7,8 +7,8 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from .. import _native
 from .._errors import FormatError
@@ -16,6 +16,7 @@ from .._work import Work
 from .base import Group, RandomAccess, Tensor
 from .formats import report_warnings
 from .reader import Reader
+from .staging import Copier
 
 #: Small enough to stay in the cache between being read and being hashed.
 WINDOW = 1 << 20
@@ -30,6 +31,7 @@ class Window:
     def __init__(self, file: RandomAccess | None) -> None:
         self.file = file
         self.offset, self.data = 0, memoryview(b"")
+        self.copier = Copier()
 
 
 class StreamedTensor(Tensor):
@@ -48,6 +50,9 @@ class StreamedTensor(Tensor):
             return window.data[first : first + stop - start]
         assert window.file is not None, "a stream was read outside its window"
         return memoryview(window.file.read(self.offset + start, stop - start))
+
+    def copier(self) -> Copier:
+        return self.window.copier
 
 
 def read_header(reader: Reader, lenient: bool, tap: Callable[[bytes], object] = len) -> _native.Header:

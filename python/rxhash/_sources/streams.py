@@ -10,9 +10,9 @@ from typing import Any
 
 from .. import _manifest, _native
 from .._errors import FormatError
-from .._files import MAX_TEXT, check_size, parse_json
+from .._files import MAX_TEXT, check_size, is_url, parse_json
 from .._manifest import Manifest
-from .._text import printable, quoted, redacted
+from .._text import label_of, quoted
 from . import tar
 from .base import Group, RandomAccess, Reading, Source, is_http
 from .choice import ListedFolder, choose, is_weights_name, superseded
@@ -45,6 +45,10 @@ def open_stream(source: Any) -> Opened:
         from .http import Url
 
         return Url(source).opened()
+    if is_url(source):
+        from .remote import remote_stream
+
+        return remote_stream(source)
     if isinstance(source, str) and source == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise FormatError("Standard input is a terminal. Pipe a safetensors file or an archive into it.")
@@ -53,9 +57,9 @@ def open_stream(source: Any) -> Opened:
         path = os.fsdecode(source)
         file = _native.File(path) if os.path.isfile(path) else None
         stream = open(path, "rb")  # noqa: SIM115 - `Opened` closes it.
-        return Opened(path, Reader(stream, printable(path), file.size if file else None), file, stream)
+        return Opened(path, Reader(stream, label_of(path), file.size if file else None), file, stream)
     name = name if isinstance(name := getattr(source, "name", ""), str) else ""
-    label = printable(redacted(name)) or "the stream"
+    label = label_of(name) or "the stream"
     return Opened(name, Reader(source, label), FileObject.of(source, label))
 
 

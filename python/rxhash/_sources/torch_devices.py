@@ -71,6 +71,7 @@ def open_queue(device: torch.device) -> Queue:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceCopier(Copier):
     device: torch.device
+    takes_views = False
 
     @contextlib.contextmanager
     def session(self, size: int) -> Iterator[Start]:

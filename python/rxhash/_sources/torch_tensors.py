@@ -18,6 +18,7 @@ DTYPE_NAMES: dict[torch.dtype, str] = {
     for library, name in (FROM_LIBRARY | {name.lower(): name for name in RAW_TORCH}).items()
     if hasattr(torch, library)
 }
+_TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 #: torch can copy these, bit for bit, where it can't copy every dtype of their width.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -76,9 +77,13 @@ class TorchTensor(Tensor):
         if self.mapped:
             self.mapped[0].check_unchanged()
         source = self.tensor.detach()
-        if not (source.is_conj() or source.is_neg()):
+        if self.dtype != DTYPE_NAMES[source.dtype]:
+            out = out.view(_TORCH_DTYPES[self.dtype])
+        elif source.is_conj() or source.is_neg():
+            out = out.view(source.dtype)
+        else:
             source = source.view(INTEGERS.get(source.itemsize, source.dtype))
-        out = out.view(source.dtype)
+            out = out.view(source.dtype)
         filled = 0
         for box in boxes(source.shape, start // out.itemsize, stop // out.itemsize):
             part = source[box]
@@ -98,6 +103,23 @@ class TorchTensor(Tensor):
 
         return copier_for(self.tensor.device)
 
+    def part(self, name: str, axis: int, start: int, size: int | None) -> Tensor:
+        if self.dtype == "F4" or not self.nbytes:
+            return super().part(name, axis, start, size)
+        self.check_storage()
+        whole = self.tensor.detach()
+        part = TorchTensor(
+            name, whole.select(axis, start) if size is None else whole.narrow(axis, start, size), self.dtype
+        )
+        if self.mapped and whole.is_contiguous() and not part.tensor.is_contiguous():
+            return super().part(name, axis, start, size)  # Read from the file, and not through the mapping.
+        part.mapped = self.mapped
+        return part
+
+    def cast(self, dtype: str) -> Tensor:
+        is_torchs = dtype in _native.FLOATS and dtype in _TORCH_DTYPES and not self.mapped
+        return _TorchCast(self, dtype) if is_torchs else super().cast(dtype)
+
     def address(self) -> int | None:
         return self.tensor.data_ptr() if self.nbytes else None
 
@@ -105,6 +127,25 @@ class TorchTensor(Tensor):
         tensor = self.tensor
         steps = tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
         return self.storage._cdata, tensor.dtype, self.shape, steps, tensor.is_conj(), tensor.is_neg()
+
+
+class _TorchCast(TorchTensor):
+    """torch itself casts each piece as it is copied, on the tensor's device."""
+
+    __slots__ = ("base",)
+
+    def __init__(self, base: TorchTensor, dtype: str) -> None:
+        super().__init__(base.name, base.tensor, dtype)
+        self.base, self.nbytes = base, base.tensor.numel() * _TORCH_DTYPES[dtype].itemsize
+
+    def span(self, start: int, stop: int) -> None:
+        return None
+
+    def cast(self, dtype: str) -> Tensor:
+        return Tensor.cast(self, dtype)
+
+    def before_cast(self) -> Tensor:
+        return self.base
 
 
 def is_dtensor(value: object) -> bool:

@@ -33,7 +33,9 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
     bad = set(range(len(split.starts))) - set(fitting)
     if split.windows and fitting:
         digests = ids.window_digests(work, [split.starts[number] for number in fitting], length)
-        bad.update(number for number, digest in zip(fitting, digests, strict=True) if digest != split.windows[number])
+        bad.update(
+            number for number, digest in zip(fitting, digests, strict=True) if digest != split.windows[number]
+        )
     if bad:
         first = min(bad)
         how = "differs" if split.starts[first] + length <= ids.count else "ends past the corpus"
@@ -42,7 +44,11 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
             f"{len(bad):,} of {len(split.starts):,} windows are bad."
         )
     if (actual := ids.digest(work, split.starts, length)) != split.sha256:
-        which = "Each window alone matches, so the manifest is at fault" if split.windows else "The manifest has no digest for each window, so it can't say which"
+        which = (
+            "Each window alone matches, so the manifest is at fault"
+            if split.windows
+            else "The manifest has no digest for each window, so it can't say which"
+        )
         return f"The windows of {quoted(name)} differ: together their digest is {actual}, not {split.sha256}. {which}."
     return None
 
@@ -50,9 +56,17 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
 def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Work) -> None:
     splits = {name: pick_split(manifest, name) for name in names}
     inputs, corpus = _input_faults(ids, manifest), _corpus_fault(ids, manifest, work)
-    windows = [fault for name, split in splits.items() if (fault := _window_fault(ids, name, split, manifest.length, work))]
+    windows = [
+        fault
+        for name, split in splits.items()
+        if (fault := _window_fault(ids, name, split, manifest.length, work))
+    ]
     if corpus or windows:
-        lines = [*inputs, *filter(None, [corpus]), *(windows or ["The pinned windows themselves are intact."])]
+        lines = [
+            *inputs,
+            *filter(None, [corpus]),
+            *(windows or ["The pinned windows themselves are intact."]),
+        ]
         raise MismatchError("\n".join(lines))
     for fault in inputs:
         warn(f"{fault} The tokens still match.")

@@ -12,29 +12,35 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._dtypes import BITS, FROM_LIBRARY
+from .._dtypes import BITS, INTEGERS, dtype_named
 from .._errors import FormatError, WrongTypeError
+from .._files import is_url
+from .._sources import file_tensors, open_file
 from .._sources.arrays import from_array
-from .._sources.base import PIECE, FileTensor, Reading, Tensor, require_readable
+from .._sources.base import PIECE, FileTensor, RandomAccess, Tensor, require_readable
 from .._sources.formats import kind_of
-from .._sources.local import open_shard
 from .._sources.memory import as_tensor
-from .._text import counted, listed, printable, quoted, shown
+from .._sources.seekable import open_seekable
+from .._sources.streamed import StreamedTensor, Window
+from .._text import counted, listed, quoted, shown
 from .._values import Array, numbers
 from .._work import Work
 
-INTEGERS = tuple(f"{sign}{bits}" for sign in "UI" for bits in (8, 16, 32, 64))
 MAX_DEPTH = 32
 _SELF_DESCRIBING = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 class Ids:
-    def __init__(self, tensor: Tensor, label: str, file: _native.File | None = None) -> None:
+    def __init__(self, tensor: Tensor, label: str, file: RandomAccess | None = None) -> None:
         require_readable([tensor])
         if tensor.dtype not in INTEGERS:
-            raise FormatError(f"{label}: the dtype is {quoted(tensor.dtype)}, and token ids must be integers. Give the ids.")
+            raise FormatError(
+                f"{label}: the dtype is {quoted(tensor.dtype)}, and token ids must be integers. Give the ids."
+            )
         if not tensor.nbytes:
-            raise FormatError(f"{label}: there are no ids, and a check of nothing never passes. Give at least one.")
+            raise FormatError(
+                f"{label}: there are no ids, and a check of nothing never passes. Give at least one."
+            )
         self.tensor, self.label, self._file = tensor, label, file
         self.width = BITS[tensor.dtype] // 8
         self.count = tensor.nbytes // self.width
@@ -46,7 +52,9 @@ class Ids:
         try:
             yield
         except FormatError as error:
-            raise error if str(error).startswith(self.label) else FormatError(f"{self.label}: {error}") from None
+            raise (
+                error if str(error).startswith(self.label) else FormatError(f"{self.label}: {error}")
+            ) from None
         if self._file:
             self._file.check_unchanged()
 
@@ -57,7 +65,9 @@ class Ids:
         with self._reading():
             for first in (start * self.width for start in starts):
                 span = tensor.span(first, first + size)
-                pieces = (tensor.read(at, min(at + PIECE, first + size)) for at in range(first, first + size, PIECE))
+                pieces = (
+                    tensor.read(at, min(at + PIECE, first + size)) for at in range(first, first + size, PIECE)
+                )
                 for piece in pieces if span is None else [span]:
                     work.advance(state.update_ids(piece, tensor.dtype, work.run))
         return state.hexdigest()
@@ -73,7 +83,10 @@ class Ids:
             if span is not None:
                 digests = _native.window_digests(span, tensor.dtype, starts, length, work.run)
             for first in range(len(digests), len(starts), at_once or 1):  # Strided, or on a GPU.
-                data = b"".join(tensor.read(at * self.width, at * self.width + size) for at in starts[first : first + at_once])
+                data = b"".join(
+                    tensor.read(at * self.width, at * self.width + size)
+                    for at in starts[first : first + at_once]
+                )
                 packed = range(0, len(data) // self.width, length)
                 digests += _native.window_digests(data, tensor.dtype, packed, length, work.run)
         work.advance(size * len(starts))
@@ -83,7 +96,9 @@ class Ids:
         out = np.empty((len(starts), length), "<i8")
         with self._reading():
             for row, start in zip(out, starts, strict=True):
-                row[:] = numbers(self.tensor.dtype, self.tensor.read(start * self.width, (start + length) * self.width))
+                row[:] = numbers(
+                    self.tensor.dtype, self.tensor.read(start * self.width, (start + length) * self.width)
+                )
         return out
 
 
@@ -103,58 +118,80 @@ def _from_list(values: Sequence[Any], label: str, depth: int = 0) -> Array:
         elif not isinstance(value, bytes | bytearray) and (tensor := as_tensor("", value)):
             ids = Ids(tensor, label)
             flat = numbers(tensor.dtype, tensor.read(0, tensor.nbytes))
-            rows.append((_from_list(flat.tolist(), label) if ids.width == 8 else flat.astype(np.int64)).reshape(tensor.shape))
+            rows.append(
+                (_from_list(flat.tolist(), label) if ids.width == 8 else flat.astype(np.int64)).reshape(
+                    tensor.shape
+                )
+            )
         else:
             raise WrongTypeError(f"{label}: {shown(value)} is no token id. Give integers only.")
     if len({row.shape for row in rows}) > 1:
-        raise FormatError(f"{label}: the rows differ in length, and a digest would not show where they end. Flatten or pad them.")
+        raise FormatError(
+            f"{label}: the rows differ in length, and a digest would not show where they end. Flatten or pad them."
+        )
     return np.stack(rows)
 
 
 def _integer_dtype(dtype: Any) -> str:
-    text = str(dtype).removeprefix("torch.") if isinstance(dtype, str) or "torch." in str(dtype) else str(np.dtype(dtype))
-    name = FROM_LIBRARY.get(text.lower(), text.upper())
+    name = dtype_named(dtype)
     if name not in INTEGERS:
-        raise FormatError(f"The dtype {shown(dtype)} is not a little-endian integer type. Give one such as uint16 or int32.")
+        raise FormatError(
+            f"The dtype {shown(dtype)} is not a little-endian integer type. Give one such as uint16 or int32."
+        )
     return name
 
 
 def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
-    file, label = _native.File(path), printable(path)
+    file, label = open_file(path)
     start = file.read(0, min(file.size, _native.PROBE))
-    has_header = start.startswith(b"\x93NUMPY") or (start.startswith(b"PK\3\4") and zipfile.is_zipfile(path))
-    if dtype is not None and not has_header and not path.lower().endswith(_SELF_DESCRIBING):
+    has_header = start.startswith(b"\x93NUMPY") or (
+        start.startswith(b"PK\3\4") and zipfile.is_zipfile(open_seekable(file))
+    )
+    if dtype is not None and not has_header and not label.lower().endswith(_SELF_DESCRIBING):
         name = _integer_dtype(dtype)
         count, odd = divmod(file.size, BITS[name] // 8)
         if odd:
-            raise FormatError(f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. Check --dtype.")
-        return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
+            raise FormatError(
+                f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. Check --dtype."
+            )
+        if isinstance(file, _native.File):
+            return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
+        return Ids(StreamedTensor("", name, (count,), file.size, 0, Window(file)), label, file)
     is_safetensors = start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
     is_old_torch = kind_of(path, start) == "torch" and b"\x8a\x0a\x6c\xfc" in start[:24]
-    if not (has_header or is_safetensors or is_old_torch or path.lower().endswith(_SELF_DESCRIBING)):
+    if not (has_header or is_safetensors or is_old_torch or label.lower().endswith(_SELF_DESCRIBING)):
         raise FormatError(
             f"{label}: the file does not say what it holds. For raw ids give dtype= (--dtype uint16, for "
             "example), and for text give tokenizer= (--tokenizer)."
         )
-    tensors = {tensor.name: tensor for tensor in open_shard(path, Reading()).group().tensors}
+    tensors = {tensor.name: tensor for tensor in file_tensors(path)}
     if key is None and len(tensors) == 1:
         key = next(iter(tensors))
     if key not in tensors:
-        raise FormatError(f"{label}: it holds {listed(tensors) or 'no tensor'}. Name the one with the ids by key= (--key).")
+        raise FormatError(
+            f"{label}: it holds {listed(tensors) or 'no tensor'}. Name the one with the ids by key= (--key)."
+        )
     if dtype is not None and tensors[key].dtype != _integer_dtype(dtype):
-        raise FormatError(f"{label}: the file says that its dtype is {quoted(tensors[key].dtype)}. Leave out --dtype.")
+        raise FormatError(
+            f"{label}: the file says that its dtype is {quoted(tensors[key].dtype)}. Leave out --dtype."
+        )
     return Ids(tensors[key], label, file)
 
 
 def open_ids(source: Any, dtype: Any = None, key: str | None = None) -> Ids:
     if isinstance(source, Ids):
         return source
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and (os.path.exists(source) or os.path.splitext(source)[1][1:].isalpha())):
+    if isinstance(source, os.PathLike) or (
+        isinstance(source, str)
+        and (os.path.exists(source) or is_url(source) or os.path.splitext(source)[1][1:].isalpha())
+    ):
         return _from_file(os.fsdecode(source), dtype, key)
     if isinstance(source, list | tuple | range):
         return Ids(from_array("", _from_list(source, "The ids")), "The ids")
     if isinstance(source, bytes | bytearray) or not (tensor := as_tensor("", source)):
-        raise WrongTypeError(f"{shown(source)} is neither token ids nor a file of them. Give a list, array, tensor or path.")
+        raise WrongTypeError(
+            f"{shown(source)} is neither token ids nor a file of them. Give a list, array, tensor or path."
+        )
     return Ids(tensor, "The ids")
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from .._errors import FormatError, MismatchError
 from .._files import StrPath, check_version, hex_digest, is_count, parse_json, read_bytes, write_json
-from .._text import listed, printable, quoted, shown
+from .._text import label_of, listed, quoted, shown
 from .starts import MAX_SPLITS, checked_length, checked_starts, overlap
 
 FORMAT = "rxhash-windows"
@@ -51,23 +50,30 @@ class WindowManifest:
             "corpus": {"tokens": self.corpus_tokens, "sha256": self.corpus_sha256},
             "provenance": self.provenance,
             "overlap": self.overlap,
-            "splits": {name: {key: value for key, value in vars(split).items() if value} for name, split in self.splits.items()},
+            "splits": {
+                name: {key: value for key, value in vars(split).items() if value}
+                for name, split in self.splits.items()
+            },
         }
         write_json(path, content)
 
     @staticmethod
     def load(path: StrPath, *, sha256: str | None = None) -> WindowManifest:
         """Read a manifest of either format. `sha256`, if given, is checked against the file first."""
-        data, label = read_bytes(path), printable(os.fspath(path))
+        data, label = read_bytes(path), label_of(path)
         actual = hashlib.sha256(data).hexdigest()
-        if sha256 is not None and actual != (expected := hex_digest(sha256, "The manifest's expected digest")):
+        if sha256 is not None and actual != (
+            expected := hex_digest(sha256, "The manifest's expected digest")
+        ):
             raise MismatchError(f"The manifest differs: {label} has the SHA-256 {actual}, not {expected}.")
         return from_json(parse_json(data, label), label)
 
 
 def pick_split(manifest: WindowManifest, name: str) -> Split:
     if name not in manifest.splits:
-        raise FormatError(f"The manifest has no split {quoted(name)}, only {listed(manifest.splits)}. Pick one with --split.")
+        raise FormatError(
+            f"The manifest has no split {quoted(name)}, only {listed(manifest.splits)}. Pick one with --split."
+        )
     return manifest.splits[name]
 
 
@@ -84,26 +90,40 @@ def _optional_digest(value: Any, what: str) -> str | None:
 def _older_split(data: Mapping[str, Any], name: str) -> dict[str, Any]:
     starts, windows = data[f"{name}_starts"], data.get(f"{name}_windows")
     if isinstance(starts, list) and data.get(f"{name}_window_count", len(starts)) != len(starts):
-        raise FormatError(f"The split {quoted(name)} has {len(starts)} starts, unlike its window count. Restore the file.")
+        raise FormatError(
+            f"The split {quoted(name)} has {len(starts)} starts, unlike its window count. Restore the file."
+        )
     if windows is not None:
-        entries = [_object(each, f"A window of {quoted(name)}") for each in windows] if isinstance(windows, list) else []
+        entries = (
+            [_object(each, f"A window of {quoted(name)}") for each in windows]
+            if isinstance(windows, list)
+            else []
+        )
         if [each.get("start") for each in entries] != starts:
             raise FormatError(f"The windows of {quoted(name)} are not those of its starts. Restore the file.")
         if any(each.get("stored_tokens", data["seqlen"]) != data["seqlen"] for each in entries):
             raise FormatError(f"A window of {quoted(name)} does not have seqlen tokens. Restore the file.")
         windows = [each.get("token_sha256_int64le") for each in entries]
-    digests = {"sha256": data.get(f"{name}_tokens_sha256_int64le"), "file_sha256": data.get(f"{name}_tokens_file_sha256")}
+    digests = {
+        "sha256": data.get(f"{name}_tokens_sha256_int64le"),
+        "file_sha256": data.get(f"{name}_tokens_file_sha256"),
+    }
     return {"starts": starts, "windows": windows, **digests}
 
 
 def _from_older(data: Mapping[str, Any]) -> dict[str, Any]:
     names = [key.removesuffix("_starts") for key in data if key.endswith("_starts")]
     # A key such as "excluded_starts", with no digest of any kind, is some other note.
-    names = [name for name in names if f"{name}_tokens_sha256_int64le" in data or f"{name}_window_count" in data]
+    names = [
+        name for name in names if f"{name}_tokens_sha256_int64le" in data or f"{name}_window_count" in data
+    ]
     dataset = data["dataset"] if isinstance(data.get("dataset"), Mapping) else {}
     return {
         "length": data["seqlen"],
-        "corpus": {"tokens": dataset.get("total_tokens"), "sha256": dataset.get("token_stream_sha256_int64le")},
+        "corpus": {
+            "tokens": dataset.get("total_tokens"),
+            "sha256": dataset.get("token_stream_sha256_int64le"),
+        },
         "provenance": {key: dataset.get(key) for key in ("text_sha256", "tokenizer_sha256")},
         "splits": {name: _older_split(data, name) for name in names},
     }
@@ -122,7 +142,9 @@ def _split(name: str, entry: Mapping[str, Any], length: int, total: int | None) 
 
 def from_json(data: Any, label: str) -> WindowManifest:
     if not isinstance(data, Mapping) or (data.get("format") != FORMAT and "seqlen" not in data):
-        raise FormatError(f"{label}: this is not a manifest of token windows. Write one with `rxhash tokens pin`.")
+        raise FormatError(
+            f"{label}: this is not a manifest of token windows. Write one with `rxhash tokens pin`."
+        )
     if data.get("format") == FORMAT:
         check_version(dict(data), VERSION, label)
     try:
@@ -132,13 +154,19 @@ def from_json(data: Any, label: str) -> WindowManifest:
         if total is not None and not is_count(total):
             raise FormatError(f"The corpus's length is {shown(total)}. Restore the file.")
         if not 0 < len(entries) <= MAX_SPLITS:
-            raise FormatError(f"It has {len(entries)} splits with starts and a digest, and needs 1 to {MAX_SPLITS}. Restore the file.")
-        splits = {name: _split(name, _object(entry, "A split"), length, total) for name, entry in entries.items()}
+            raise FormatError(
+                f"It has {len(entries)} splits with starts and a digest, and needs 1 to {MAX_SPLITS}. Restore the file."
+            )
+        splits = {
+            name: _split(name, _object(entry, "A split"), length, total) for name, entry in entries.items()
+        }
         provenance = {
             key: hex_digest(value, key) if key in ("text_sha256", "tokenizer_sha256") else value
             for key, value in _object(data.get("provenance"), "provenance").items()
             if value is not None
         }
-        return WindowManifest(length, splits, total, _optional_digest(corpus.get("sha256"), "The corpus's digest"), provenance)
+        return WindowManifest(
+            length, splits, total, _optional_digest(corpus.get("sha256"), "The corpus's digest"), provenance
+        )
     except FormatError as error:
         raise FormatError(f"{label}: {error}") from None

@@ -42,7 +42,9 @@ _WRITERS = {".pt": _write_pt, ".npy": _write_npy, ".safetensors": _write_safeten
 def check_destination(path: str) -> None:
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in _WRITERS:
-        raise FormatError(f"{printable(path)}: the name does not give a format. End it with .pt, .npy or .safetensors.")
+        raise FormatError(
+            f"{printable(path)}: the name does not give a format. End it with .pt, .npy or .safetensors."
+        )
     if suffix == ".pt":
         require("torch", "torch", "Writing a .pt file")
     check_creatable(path)
@@ -60,5 +62,7 @@ def write_windows(windows: Array, path: str, digest: str) -> str:
         found = stored.tensor.dtype, stored.tensor.shape, stored.digest(Work())
         del stored  # Windows can't rename a file that is still mapped.
         if found != ("I64", windows.shape, digest):
-            raise FormatError(f"{printable(path)}: what was read back is not what was written. Check the disk.")
+            raise FormatError(
+                f"{printable(path)}: what was read back is not what was written. Check the disk."
+            )
         return sha256_file(file.name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._errors import FormatError, WrongTypeError
 from .._files import decode, parse_json, read_bytes
-from .._text import printable, quoted, shown
+from .._text import label_of, quoted, shown
 from .._values import Array
 from .ids import open_ids
 
@@ -25,23 +25,31 @@ def checked_length(length: Any) -> int:
     return int(length)
 
 
-def checked_starts(starts: Any, length: int, total: int | None, where: str = "", distinct: bool = True) -> list[int]:
+def checked_starts(
+    starts: Any, length: int, total: int | None, where: str = "", distinct: bool = True
+) -> list[int]:
     values = starts.tolist() if hasattr(starts, "tolist") else starts
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise WrongTypeError(f"{where}The starts are {shown(starts)}. Give a list of integers.")
     values = list(values)
     if not values:
-        raise FormatError(f"{where}There are no starts, and a check of nothing never passes. Give at least one.")
+        raise FormatError(
+            f"{where}There are no starts, and a check of nothing never passes. Give at least one."
+        )
     if set(map(type, values)) != {int}:
         for start in values:
             if isinstance(start, bool) or not isinstance(start, Integral):
-                raise WrongTypeError(f"{where}The start {shown(start)} is not an integer. Give token positions.")
+                raise WrongTypeError(
+                    f"{where}The start {shown(start)} is not an integer. Give token positions."
+                )
         values = list(map(int, values))
     last = (1 << 62 if total is None else total) - length
     if min(values) < 0 or max(values) > last:
         start = next(start for start in values if not 0 <= start <= last)
         corpus = "" if total is None else f" in the corpus of {total:,}"
-        raise FormatError(f"{where}The window of {length:,} tokens at start {shown(start)} does not fit{corpus}. Move or drop it.")
+        raise FormatError(
+            f"{where}The window of {length:,} tokens at start {shown(start)} does not fit{corpus}. Move or drop it."
+        )
     if distinct and len(set(values)) < len(values):
         start = next(a for a, b in itertools.pairwise(sorted(values)) if a == b)
         raise FormatError(f"{where}The start {start} is listed twice. Keep one.")
@@ -51,7 +59,9 @@ def checked_starts(starts: Any, length: int, total: int | None, where: str = "",
 def evenly(count: int, length: int, total: int) -> list[int]:
     """Starts from the corpus's first token to its last whole window."""
     if count > total - length + 1:
-        raise FormatError(f"{count:,} windows of {length:,} tokens don't fit in a corpus of {total:,}. Ask for fewer.")
+        raise FormatError(
+            f"{count:,} windows of {length:,} tokens don't fit in a corpus of {total:,}. Ask for fewer."
+        )
     return [number * (total - length) // max(count - 1, 1) for number in range(count)]
 
 
@@ -60,7 +70,7 @@ def read_starts(path: str) -> Any:
     if path.lower().endswith(".npy"):
         ids = open_ids(path)
         return ids.windows([0], ids.count)[0].tolist()
-    label = printable(path)
+    label = label_of(path)
     text = decode(read_bytes(path), label)
     if text.lstrip().startswith(("[", "{")):
         return parse_json(text, label)
@@ -68,10 +78,14 @@ def read_starts(path: str) -> Any:
     for number, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0]
         if ambiguous := re.fullmatch(r'\s*"?([1-9]\d{0,2}(,\d{3})+)"?\s*', line):
-            raise FormatError(f"{label}, line {number}: {quoted(ambiguous[1])} may be one start or several. Use spaces between starts, and no commas in them.")
+            raise FormatError(
+                f"{label}, line {number}: {quoted(ambiguous[1])} may be one start or several. Use spaces between starts, and no commas in them."
+            )
         for word in re.findall(r'[^\s,;"]+', line):
             if not re.fullmatch(r"[+-]?[0-9]{1,19}", word):
-                raise FormatError(f"{label}, line {number}: the start {quoted(word)} is not an integer. Mend or remove it.")
+                raise FormatError(
+                    f"{label}, line {number}: the start {quoted(word)} is not an integer. Mend or remove it."
+                )
             starts.append(int(word))
     return starts
 
@@ -85,7 +99,13 @@ def overlap(splits: Mapping[str, list[int]], length: int) -> dict[str, Any]:
     starts = {name: np.array(each, np.int64) for name, each in splits.items()}
     covered = {name: _covered(each, length) for name, each in starts.items()}
     between = [
-        {"splits": [a, b], "tokens": covered[a] + covered[b] - _covered(np.concatenate([starts[a], starts[b]]), length)}
+        {
+            "splits": [a, b],
+            "tokens": covered[a] + covered[b] - _covered(np.concatenate([starts[a], starts[b]]), length),
+        }
         for a, b in itertools.combinations(starts, 2)
     ]
-    return {"within": {name: len(each) * length - covered[name] for name, each in starts.items()}, "between": between}
+    return {
+        "within": {name: len(each) * length - covered[name] for name, each in starts.items()},
+        "between": between,
+    }

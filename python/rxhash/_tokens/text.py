@@ -10,7 +10,9 @@ from typing import Any
 
 from .._errors import FormatError, require
 from .._files import MAX_TEXT, check_size, decode, parse_json, read_bytes
-from .._text import first_line, listed, printable, quoted, shown
+from .._sources import open_file
+from .._sources.seekable import open_seekable
+from .._text import first_line, label_of, listed, printable, quoted, shown
 from .ids import Ids, open_ids
 
 SEPARATOR, FIELD = "\n\n", "text"
@@ -20,7 +22,9 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "senten
 def _checked(value: Any, where: str, field: str) -> str:
     if isinstance(value, dict):
         if field not in value:
-            raise FormatError(f"{where}: it has no {quoted(field)}, only {listed(value)}. Name the field with --field.")
+            raise FormatError(
+                f"{where}: it has no {quoted(field)}, only {listed(value)}. Name the field with --field."
+            )
         value = value[field]
     if not isinstance(value, str):
         raise FormatError(f"{where}: {quoted(field)} is {shown(value)}, not text. Mend or remove that row.")
@@ -28,33 +32,44 @@ def _checked(value: Any, where: str, field: str) -> str:
 
 
 def _parquet_rows(path: str, field: str) -> Iterator[str]:
-    label = printable(path)
-    arrow, parquet = (require(module, "tokens", "Reading Parquet") for module in ("pyarrow", "pyarrow.parquet"))
+    label = label_of(path)
+    arrow, parquet = (
+        require(module, "tokens", "Reading Parquet") for module in ("pyarrow", "pyarrow.parquet")
+    )
     try:
         # An open file, since pyarrow would take some paths for addresses in a cloud.
-        with open(path, "rb") as file, parquet.ParquetFile(file) as table:
+        with open_seekable(open_file(path)[0]) as file, parquet.ParquetFile(file) as table:
             _checked(dict.fromkeys(table.schema_arrow.names, ""), label, field)
-            values = (value for batch in table.iter_batches(256, columns=[field]) for value in batch[field].to_pylist())
+            values = (
+                value
+                for batch in table.iter_batches(256, columns=[field])
+                for value in batch[field].to_pylist()
+            )
             for number, value in enumerate(values, 1):
                 yield _checked(value, f"{label}, row {number}", field)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise FormatError(f"{label}: this Parquet file can't be read ({first_line(error)}). Download it again.") from None
+        raise FormatError(
+            f"{label}: this Parquet file can't be read ({first_line(error)}). Download it again."
+        ) from None
 
 
 def _rows(path: str, field: str) -> Iterator[str]:
-    label, suffix = printable(path), os.path.splitext(path)[1].lower()
+    label, start = label_of(path), b""
+    suffix = os.path.splitext(label)[1].lower()
     if os.path.isfile(path):
         with open(path, "rb") as file:
             start = file.read(8)
-        if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
-            yield from _parquet_rows(path, field)
-            return
+    if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
+        yield from _parquet_rows(path, field)
+        return
     # Line ends read as Python's open() reads them, so that a checkout on Windows has the same ids.
     text = decode(read_bytes(path), label).replace("\r\n", "\n").replace("\r", "\n")
     if suffix not in (".jsonl", ".ndjson", ".json"):
         yield text
     elif text.lstrip().startswith("["):
-        yield from (_checked(row, f"{label}, item {n}", field) for n, row in enumerate(parse_json(text, label), 1))
+        yield from (
+            _checked(row, f"{label}, item {n}", field) for n, row in enumerate(parse_json(text, label), 1)
+        )
     else:
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
@@ -65,9 +80,15 @@ def _tokenizer_file(name: str) -> str:
     if os.path.isdir(name):
         found = [path for file in _TOKENIZER_FILES if os.path.isfile(path := os.path.join(name, file))]
         if not found:
-            raise FormatError(f"{printable(name)}: it has none of {listed(_TOKENIZER_FILES)}. Give the tokenizer's file.")
+            raise FormatError(
+                f"{printable(name)}: it has none of {listed(_TOKENIZER_FILES)}. Give the tokenizer's file."
+            )
         return found[0]
-    if os.path.exists(name) or name.endswith((".json", ".model")) or not re.fullmatch(r"(hf://)?\w[\w.-]*/[\w.-]+(@\S+)?", name):
+    if (
+        os.path.exists(name)
+        or name.endswith((".json", ".model"))
+        or not re.fullmatch(r"(hf://)?\w[\w.-]*/[\w.-]+(@\S+)?", name)
+    ):
         return name
     hub = require("huggingface_hub", "remote", "A tokenizer from the hub")
     repository, _, revision = name.removeprefix("hf://").partition("@")
@@ -77,8 +98,12 @@ def _tokenizer_file(name: str) -> str:
         except hub.errors.EntryNotFoundError:
             continue
         except Exception as error:  # The hub's client has errors of many kinds.
-            raise FormatError(f"{printable(name)}: this is no local path, and the hub says: {first_line(error)}. Check it.") from None
-    raise FormatError(f"{printable(name)}: no tokenizer file could be fetched from the hub. Check the name and the network.")
+            raise FormatError(
+                f"{printable(name)}: this is no local path, and the hub says: {first_line(error)}. Check it."
+            ) from None
+    raise FormatError(
+        f"{printable(name)}: no tokenizer file could be fetched from the hub. Check the name and the network."
+    )
 
 
 def _encode(model: bytes, text: str, label: str) -> tuple[str, list[int]]:
@@ -100,7 +125,7 @@ def _encode(model: bytes, text: str, label: str) -> tuple[str, list[int]]:
 
 
 def encode_text(paths: Sequence[str], tokenizer: str, separator: str, field: str) -> Ids:
-    label, tokenizer = printable(", ".join(paths)), _tokenizer_file(tokenizer)
+    label, tokenizer = ", ".join(map(label_of, paths)), _tokenizer_file(tokenizer)
     model, rows, size = read_bytes(tokenizer), [], 0
     for path in paths:
         for row in _rows(path, field):
@@ -110,10 +135,14 @@ def encode_text(paths: Sequence[str], tokenizer: str, separator: str, field: str
     try:
         text_digest = hashlib.sha256(text.encode()).hexdigest()
     except UnicodeEncodeError:
-        raise FormatError(f"{label}: the text holds half of a surrogate pair, which is not Unicode. Mend it.") from None
-    kind, encoded = _encode(model, text, printable(tokenizer))
+        raise FormatError(
+            f"{label}: the text holds half of a surrogate pair, which is not Unicode. Mend it."
+        ) from None
+    kind, encoded = _encode(model, text, label_of(tokenizer))
     if not encoded:
-        raise FormatError(f"{label}: the text gives no tokens, and a check of nothing never passes. Check the file.")
+        raise FormatError(
+            f"{label}: the text gives no tokens, and a check of nothing never passes. Check the file."
+        )
     ids = open_ids(encoded)
     ids.label = label
     ids.provenance = {
@@ -141,7 +170,9 @@ def open_corpus(
         return open_ids(source, dtype, key)
     sources = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(each, str | os.PathLike) for each in sources):
-        raise FormatError("A tokenizer is given, so the source must be the path of a text file. Leave it out for ids.")
+        raise FormatError(
+            "A tokenizer is given, so the source must be the path of a text file. Leave it out for ids."
+        )
     separator = (recorded or {}).get("separator", SEPARATOR) if separator is None else separator
     field = field or (recorded or {}).get("field", FIELD)
     return encode_text(list(map(os.fsdecode, sources)), os.fsdecode(tokenizer), str(separator), str(field))

@@ -9,7 +9,7 @@ from tinker_cookbook import renderers, tokenizer_utils
 
 from .._errors import FormatError, MissingExtraError
 from .._files import decode, parse_json, read_bytes
-from .._text import first_line, printable, quoted
+from .._text import first_line, label_of, quoted
 
 # Records hold digests of this conversation, so it can never change.
 BUILT_IN = [
@@ -35,7 +35,7 @@ def math_recipe() -> Any:
 
 
 def _rows(path: str) -> list[tuple[str, Any]]:
-    label = printable(path)
+    label = label_of(path)
     text = decode(read_bytes(path), label)
     try:
         return _listed(parse_json(text, label), label)
@@ -78,7 +78,7 @@ def read_conversations(source: Any, fewshot: bool, limit: int | None = None) -> 
     is_path = isinstance(source, str | os.PathLike)
     rows = _rows(os.fspath(source)) if is_path else _listed(source, "The conversations")
     if not rows:
-        label = printable(os.fspath(source)) if is_path else "The list"
+        label = label_of(source) if is_path else "The list"
         raise FormatError(f"{label}: it has no conversations. Give at least one.")
     return [_conversation(where, row, fewshot) for where, row in rows[:limit]]
 

@@ -9,7 +9,6 @@ import urllib.parse
 from typing import Any
 
 import httpx
-import tinker
 from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
 from .._errors import FormatError

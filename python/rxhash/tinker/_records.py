@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._errors import FormatError
 from .._files import check_version, hex_digest, is_count, read_json
-from .._text import printable
+from .._text import label_of
 from ..parity import output_fingerprint
 from ._batch import FixedBatch
 
@@ -58,7 +57,7 @@ def _uri(record: Mapping[str, Any], key: str, label: str) -> str:
 
 
 def read_record(source: Any) -> Expectation:
-    label = "The record" if isinstance(source, Mapping) else printable(os.fspath(source))
+    label = "The record" if isinstance(source, Mapping) else label_of(source)
     record = source if isinstance(source, Mapping) else read_json(source)
 
     def digest(key: str, holder: Any = record) -> str:

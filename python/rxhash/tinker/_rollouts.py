@@ -18,7 +18,7 @@ from tinker_cookbook.rl.types import Trajectory, TrajectoryGroup, Transition
 from .._errors import FormatError
 from .._files import check_version, hex_digest, read_json, write_json
 from .._plain import json_digest
-from .._text import printable, shown
+from .._text import label_of, shown
 from ..parity import output_fingerprint
 from ._batch import forward
 from ._conversations import Conversation, math_recipe
@@ -160,7 +160,7 @@ def _is_group(group: Any) -> bool:
 
 def _read(folder: str, name: str) -> tuple[dict[str, Any], str, str]:
     path = os.path.join(folder, name)
-    content, label = read_json(path), printable(path)
+    content, label = read_json(path), label_of(path)
     if not isinstance(content, dict) or content.get("format") != _FORMATS[name]:
         raise FormatError(f"{label}: a preflight did not write this file. Give the folder that one wrote.")
     check_version(content, VERSION, label)

@@ -1,0 +1,50 @@
+"""A diff of two large checkpoints that differ in one tensor, against digesting both."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from common import MODELS, ROUNDS, THREADS, model_folder, report, title
+
+import rxhash
+from rxhash._bench import peers
+from rxhash._bench.timing import Contender, race
+
+
+def compare(original: str, copy: str, name: str, offset: int) -> None:
+    shutil.copyfile(original, copy)
+    with open(copy, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+    checks = [peers.lists(peers.expected(peers.mapped(path), "tree")) for path in (original, copy)]
+    both = Contender(
+        lambda: [rxhash.digest(path, threads=THREADS) for path in (original, copy)],
+        lambda manifests: all(check(each) for check, each in zip(checks, manifests, strict=True)),
+    )
+    diff = Contender(
+        lambda: rxhash.diff(original, copy, threads=THREADS),
+        lambda result: [(f.kind, f.name) for f in result.findings] == [("changed", name)],
+    )
+    times = race({"both": both, "diff": diff}, ROUNDS)
+    report(name[-34:], times["diff"], times["both"], "digesting both", round(1 / 1.2, 3))
+
+
+if __name__ == "__main__":
+    title(f"{MODELS[1]}, one bit flipped in its largest tensor or in a typical one")
+    path = str(model_folder(MODELS[1]) / "model.safetensors")
+    arrays = peers.mapped(path)
+    start = (
+        min(array.ctypes.data for array in arrays.values())
+        - Path(path).stat().st_size
+        + sum(a.nbytes for a in arrays.values())
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (max(arrays, key=lambda name: arrays[name].nbytes), "model.encoder.layers.5.fc1.weight"):
+            compare(
+                path,
+                f"{scratch}/copy.safetensors",
+                name,
+                arrays[name].ctypes.data - start + arrays[name].nbytes // 2,
+            )

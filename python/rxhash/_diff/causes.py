@@ -1,0 +1,205 @@
+"""Names the way in which two paired tensors differ. A kind is given only when it has been checked."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._dtypes import BITS, INTEGERS, LIBRARY_NAME
+from .._sources.base import Tensor
+from .._sources.views import Permuted
+from .._text import printable, quoted
+from .._values import tree_of_zeros
+from . import contents
+from .pairing import Pair
+from .sides import Held, Side
+
+#: Against a mere digest, a hypothesis can't be dropped early: each costs a pass over the tensor. Once
+#: this many bytes have gone into wrong ones, the less likely hypotheses are no longer tried.
+WASTE = 1 << 30
+_DETOURS = ("BF16", "F16", "F32", "F8_E4M3", "F8_E5M2")
+
+
+class Cause(NamedTuple):
+    kind: str
+    detail: str = ""
+    other: str | None = None
+
+
+class _Zeros(Tensor):
+    __slots__ = ("from_numpy",)
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return memoryview(bytes(stop - start))
+
+
+def _spelled(dtype: str) -> str:
+    return printable(dtype.lower())
+
+
+class Examiner:
+    def __init__(self, expected: Side, actual: Side, differing: list[Pair], missing: list[str]) -> None:
+        self.expected, self.actual, self._differing, self._missing = expected, actual, differing, missing
+        self._strict, self._wasted = expected.manifest.scheme == "strict", 0
+        self._zeros_by_size: dict[int, str] = {}
+
+    def cause(self, pair: Pair) -> Cause:
+        ours, theirs = self.expected.held(pair.name), self.actual.held(pair.other)
+        found = self._cast(ours, theirs) or self._reshaped(ours, theirs)
+        if (
+            not found
+            and ours.row.shape == theirs.row.shape
+            and self._is_zero(theirs)
+            and not self._is_zero(ours)
+        ):
+            found = Cause("zeroed")
+        return (
+            found
+            or self._swapped(pair)
+            or self._reordered(ours, theirs)
+            or Cause("changed", describe_change(ours, theirs))
+        )
+
+    def _equals(self, made: Tensor, target: Held, likely: bool = True) -> bool:
+        """Whether a tensor that was made from one side is the other side's."""
+        if target.data is not None:
+            return contents.same_bytes(made, target.data)
+        if not likely and self._wasted > WASTE:
+            return False
+        is_equal = self.expected.digest_as(made, target.row.name) == target.row.digest
+        self._wasted += 0 if is_equal or likely else made.nbytes
+        return is_equal
+
+    def _cast(self, ours: Held, theirs: Held) -> Cause | None:
+        old, new = ours.row.dtype, theirs.row.dtype
+        is_float = old in _native.FLOATS and new in _native.FLOATS
+        if ours.row.shape != theirs.row.shape or not (is_float or (old in INTEGERS and new in INTEGERS)):
+            return None
+        change = f"{_spelled(old)} to {_spelled(new)}"
+        # Two wider dtypes can't hold every value: unsigned ones, and F16 for a bare exponent.
+        if BITS[new] > BITS[old] and (old[0], new[0]) != ("I", "U") and (old, new) != ("F8_E8M0", "F16"):
+            if ours.data is not None:
+                is_exact = self._equals(ours.data.cast(new), theirs)
+            else:
+                back = theirs.data and theirs.data.cast(old)
+                is_exact = bool(back and self._equals(back.cast(new), theirs) and self._equals(back, ours))
+            if is_exact:
+                return Cause("widened", change)
+        if ours.data is None:
+            return None
+        if (
+            old != new
+            and BITS[new] <= BITS[old]
+            and (is_float or BITS[new] < BITS[old])
+            and self._equals(ours.data.cast(new), theirs)
+        ):
+            return Cause("rounded", change)
+        for detour in _DETOURS if is_float else ():
+            if detour not in (old, new) and BITS[detour] <= min(BITS[old], BITS[new]):
+                # Small values vanish in a narrow dtype, but a tensor of zeros has a likelier story.
+                made = ours.data.cast(detour).cast(new)
+                if self._equals(made, theirs, likely=False) and not self._is_zero(theirs):
+                    return Cause(
+                        "rounded",
+                        f"through {_spelled(detour)} and back"
+                        if old == new
+                        else f"{change} through {_spelled(detour)}",
+                    )
+        return None
+
+    def _permutations(self, ours: Held, theirs: Held) -> Iterator[tuple[Permuted, Held]]:
+        source, target = (ours, theirs) if ours.data is not None else (theirs, ours)
+        shape = source.row.shape
+        if source.data is None or not 2 <= len(shape) <= 4 or BITS.get(source.row.dtype, 1) % 8:
+            return
+        for order in itertools.permutations(range(len(shape))):
+            moved = [axis for axis in order if shape[axis] > 1]
+            if moved != sorted(moved) and tuple(shape[axis] for axis in order) == target.row.shape:
+                yield Permuted(source.data, order), target
+
+    def _reshaped(self, ours: Held, theirs: Held) -> Cause | None:
+        old, new = ours.row, theirs.row
+        if old.dtype != new.dtype or old.nbytes != new.nbytes:
+            return None
+        if old.shape != new.shape:
+            if not self._strict:
+                is_same = old.digest == new.digest
+            else:
+                is_same = bool(ours.data and theirs.data and contents.same_bytes(ours.data, theirs.data))
+            if is_same:
+                return Cause("reshaped", f"{list(old.shape)} to {list(new.shape)}")
+        for made, target in self._permutations(ours, theirs) if old.nbytes else ():
+            if (target.data is None or contents.may_be_equal(made, target.data)) and self._equals(
+                made, target, old.shape != new.shape
+            ):
+                return Cause("reshaped", "transposed")
+        return None
+
+    def _is_zero(self, held: Held) -> bool:
+        row, scheme = held.row, self.expected.manifest.scheme
+        if not row.nbytes:
+            return False
+        if held.data is not None and scheme != "tree":
+            return contents.is_zero(held.data)
+        if row.nbytes in self._zeros_by_size:
+            return row.digest == self._zeros_by_size[row.nbytes]
+        # A manifest may claim any size, so the work is bounded here too.
+        cost = row.nbytes // 2048 if scheme == "tree" else row.nbytes
+        if held.data is None and cost > 1 << 20 and (self._wasted > WASTE or cost > 4 * WASTE):
+            return False
+        if scheme == "tree":
+            digest = tree_of_zeros(row.nbytes)
+        elif scheme == "strict" and row.dtype not in LIBRARY_NAME:
+            return False
+        else:
+            zeros = _Zeros(*row[:4])
+            zeros.from_numpy = False
+            digest = self.expected.digest_as(zeros, row.name)
+        if scheme != "strict":
+            self._zeros_by_size[row.nbytes] = digest
+        self._wasted += 0 if digest == row.digest else cost
+        return digest == row.digest
+
+    @cached_property
+    def _owners(self) -> dict[Any, list[str]]:
+        """The expected tensors by content. Those that are not where they belong come first."""
+        names = [pair.name for pair in self._differing] + self._missing
+        names += [] if self._strict else list(self.expected.manifest.tensors)
+        owners: dict[Any, list[str]] = {}
+        for name, key in self.expected.contents(names).items():
+            owners.setdefault(key, []).append(name)
+        return owners
+
+    @cached_property
+    def _held_now(self) -> dict[str, Any]:
+        return self.actual.contents([pair.other for pair in self._differing])
+
+    def _swapped(self, pair: Pair) -> Cause | None:
+        if self._strict and not (self.expected.data and self.actual.data):
+            return None
+        owners = self._owners.get(self._held_now.get(pair.other), [])
+        owner = next(
+            (name for name in owners if self.expected.names[name] != self.expected.names[pair.name]), None
+        )
+        return None if owner is None else Cause("swapped", f"holds {quoted(owner)}", owner)
+
+    def _reordered(self, ours: Held, theirs: Held) -> Cause | None:
+        if (
+            ours.data is None
+            or theirs.data is None
+            or ours.row[1:4] != theirs.row[1:4]
+            or not ours.row.nbytes
+        ):
+            return None
+        rows = ours.row.shape[0] if ours.row.shape else 1
+        moved = contents.moved_rows(ours.data, theirs.data, self.expected.work) if rows > 1 else 0
+        return Cause("reordered", f"{moved:,} of {rows:,} rows moved") if moved else None
+
+
+def describe_change(ours: Held, theirs: Held) -> str:
+    old, new = ours.row, theirs.row
+    details = [f"{_spelled(old.dtype)} to {_spelled(new.dtype)}"] * (old.dtype != new.dtype)
+    return ", ".join(details + [f"{list(old.shape)} to {list(new.shape)}"] * (old.shape != new.shape))
