@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
     TINKER_TELEMETRY="0",
     TINKER_API_KEY="tml-dummy",
     # Loopback, so that nothing can fall back to the public service.

@@ -7,23 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from gpu_checks import CHECKS, mixture
 from support import SCHEMES
 from torch_support import torch_reference
 
 from rxhash import digest
 from rxhash._sources import torch_devices
 from rxhash._sources.torch_tensors import TorchTensor
-
-
-def mixture():
-    torch.manual_seed(0)
-    small = {f"small.{n}": torch.randint(255, (n,), dtype=torch.uint8) for n in range(70)}
-    return small | {
-        "large": torch.randn(1_000_003),
-        "transposed": torch.randn(701, 903).bfloat16().T,
-        "conj": torch.randn(300, 300, dtype=torch.complex64).conj(),
-        "scalar": torch.tensor(3),
-    }
 
 
 class LateStream:
@@ -98,26 +88,9 @@ def test_work_on_the_callers_stream_comes_first(simulated_gpu):
     assert digest({"w": tensor}).digest == torch_reference("tree", {"w": torch.ones(1000)})
 
 
-needs_gpu = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
-
 @pytest.mark.gpu
-@needs_gpu
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_gpu_mixed_with_the_cpu(scheme):
-    device, tensors = torch.accelerator.current_accelerator(), mixture() | {"huge": torch.randn(60_000_001)}
-    placed = {name: tensor if name.endswith("7") else tensor.to(device) for name, tensor in tensors.items()}
-    assert digest(placed, scheme=scheme).digest == torch_reference(scheme, tensors)
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_cuda_waits_for_queued_work_and_uses_little_memory():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        tensor = torch.zeros(16384, 16384, device="cuda")
-        torch.cuda.reset_peak_memory_stats()
-        torch.cuda._sleep(10**9)
-        manifest = digest(tensor.fill_(1).T)
-    assert torch.cuda.max_memory_allocated() - tensor.nbytes < 256e6
-    assert manifest == digest(torch.ones(16384, 16384))
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_on_hardware(check):
+    if not (torch.cuda if check.__name__.startswith("cuda") else torch.accelerator).is_available():
+        pytest.skip("needs a GPU")
+    check()

@@ -28,6 +28,7 @@ def digest(
     cast: Any = None,
     variant: str | None = None,
     lenient: bool = False,
+    on_device: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
@@ -42,6 +43,7 @@ def digest(
         cast: A dtype for all floating tensors, or `{glob: dtype}`.
         variant: Which files of a folder to read, such as `fp16`.
         lenient: Read a file whose tensors are intact though the file breaks the format's rules.
+        on_device: Hash the leaves of CUDA tensors on their GPU. It has not yet run on hardware.
         threads: The default is `RXHASH_THREADS`, or else every core that this process may use.
         progress: Called now and then with the bytes done and the bytes known of so far.
     """
@@ -54,6 +56,7 @@ def digest(
         exclude=exclude,
         variant=variant,
         lenient=lenient,
+        on_device=on_device,
         threads=threads,
         progress=progress,
     )
@@ -75,6 +78,10 @@ def new_hasher(scheme: str, tensors: Sequence[Tensor]) -> _native.Hasher:
 
 
 def _hash(scheme: str, tensors: Sequence[Tensor], work: Work, group: Group) -> _native.Table:
+    if work.on_device and scheme != "tree":
+        raise FormatError(
+            f"on_device hashes leaves, and the {scheme} scheme has none. Use tree, or leave it out."
+        )
     hasher = new_hasher(scheme, tensors)
     group.feed(hasher, tensors, scheme != "tree", work)
     return hasher.finish(work.run)
@@ -102,6 +109,7 @@ class Job:
         scheme: str = "tree",
         variant: str | None = None,
         lenient: bool = False,
+        on_device: bool = False,
         threads: int | None = None,
         progress: Progress | None = None,
         rename: Any = None,
@@ -113,7 +121,10 @@ class Job:
         if scheme not in SCHEMES:
             raise FormatError(f"{shown(scheme)} is not a scheme. Use tree, flat or strict.")
         self.scheme, self.variant, self.lenient = scheme, variant, lenient
-        self.options, self.work = Options(rename, split, include, exclude, cast), Work(threads, progress)
+        self.options, self.work = (
+            Options(rename, split, include, exclude, cast),
+            Work(threads, progress, on_device),
+        )
 
     def digest(self, source: Any) -> Manifest:
         opened = self.open(source)

@@ -36,7 +36,7 @@ def watch(
         log: A JSON Lines file to append each record to. `rxhash log A B` compares two.
         background: Hash the parameters during the next forward and backward pass. Call `.wait()`
             before anything but the optimizer changes, frees or offloads them.
-        options: The options of `digest`.
+        options: The options of `digest`, or for a sharded model those of `distributed.digest`.
     """
     if type(every) is not int or every < 1:
         raise FormatError(f"every is {shown(every)}. Give a number of steps, 1 or more.")

@@ -12,6 +12,7 @@ from ._errors import StateError
 from ._manifest import Manifest
 from ._sources.base import Source, Tensor
 from ._sources.torch_devices import on_callers_streams
+from ._sources.torch_modules import has_dtensors
 from ._sources.torch_tensors import TorchTensor
 from ._text import listed
 
@@ -35,18 +36,23 @@ def _version(tensor: TorchTensor) -> int:
 
 
 class Capture:
-    is_collective = False
-    writes_log = True
-
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         self._model, self._options = model, options
+        self.is_collective = "group" in options or "shards" in options or has_dtensors(model)
+        # The ranks of a sharded model all get the same record, so one log is enough.
+        self.writes_log = not self.is_collective or torch.distributed.get_rank(options.get("group")) == 0
 
     def now(self) -> Manifest:
+        if self.is_collective:
+            from .distributed import digest
+
+            return digest(self._model, **self._options)
         return Job(**self._options).digest(self._model)
 
     def begin(self, step: int) -> Callable[[], Manifest]:
         """Hash what the next pass may change. The result hashes the rest, on any thread."""
-        if not isinstance(self._model, torch.nn.Module):
+        # A collective on another thread would interleave with the training loop's own.
+        if self.is_collective or not isinstance(self._model, torch.nn.Module):
             manifest = self.now()
             return lambda: manifest
         job, steady = Job(**self._options), _steady_storages(self._model)

@@ -1,4 +1,4 @@
-"""The thread count and the progress of one call, which every step of the call shares."""
+"""The threads, devices and progress of one call, which every step of the call shares."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 
 class Work:
-    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, progress: Progress | None = None, on_device: bool = False
+    ) -> None:
         if threads is None:
             threads = _native.default_threads()
         elif not hasattr(threads, "__index__") or threads < 1:
@@ -23,7 +25,7 @@ class Work:
         if progress is not None and not callable(progress):
             raise WrongTypeError("progress must be a function that takes the bytes done and the total.")
         self.threads = min(operator.index(threads), 1 << 20)
-        self.progress = progress
+        self.progress, self.on_device = progress, on_device
         self.done = self.total = 0
         #: Set when one of several threads has failed, so that the others stop too.
         self.abandoned = False

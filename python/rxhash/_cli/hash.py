@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
@@ -38,9 +39,15 @@ def _print(manifest: Manifest, source: str, tensors: bool) -> None:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--tensors", is_flag=True, help="Also list each tensor's digest.")
 @click.option("-o", "--output", metavar="MANIFEST", help="Save the manifest to this file.")
+@click.option("--distributed", is_flag=True, help="Under torchrun, share the reading among the ranks.")
 @digest_flags
 def command(
-    sources: tuple[str, ...], tensors: bool, output: str | None, as_json: bool, **options: Any
+    sources: tuple[str, ...],
+    tensors: bool,
+    output: str | None,
+    distributed: bool,
+    as_json: bool,
+    **options: Any,
 ) -> int:
     """Print one digest for the tensors of each source.
 
@@ -50,19 +57,25 @@ def command(
         if len(sources) > 1:
             raise click.UsageError("A manifest describes one source. Give -o with a single SOURCE.")
         _protect_weights(output, sources[0])
-    status = 0
-    for source in sources:
-        try:
-            with progress_bar() as progress:
-                manifest = digest(source, progress=progress, **options)
-        except (RxhashError, OSError) as error:
-            print_error(error)
-            status = ERROR
-            continue
-        if output is not None:
-            manifest.save(output)
-        if as_json:
-            print_json(to_json(manifest))
-        else:
-            _print(manifest, source, tensors)
+    with contextlib.ExitStack() as stack:
+        run, speaks, status = digest, True, 0
+        if distributed:
+            from ..distributed import _launch
+            from ..distributed import digest as run
+
+            speaks = stack.enter_context(_launch.launched_group()) == 0
+        for source in sources:
+            try:
+                with progress_bar() as progress:
+                    manifest = run(source, progress=progress if speaks else None, **options)
+            except (RxhashError, OSError) as error:
+                print_error(error)
+                status = ERROR
+                continue
+            if speaks and output is not None:
+                manifest.save(output)
+            if speaks and as_json:
+                print_json(to_json(manifest))
+            elif speaks:
+                _print(manifest, source, tensors)
     return status

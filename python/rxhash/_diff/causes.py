@@ -45,9 +45,19 @@ class Examiner:
         self.expected, self.actual, self._differing, self._missing = expected, actual, differing, missing
         self._strict, self._wasted = expected.manifest.scheme == "strict", 0
         self._zeros_by_size: dict[int, str] = {}
+        #: Where the pair under examination differs, if both have bytes of one dtype and shape.
+        self._ranges: list[tuple[int, int]] = []
 
     def cause(self, pair: Pair) -> Cause:
         ours, theirs = self.expected.held(pair.name), self.actual.held(pair.other)
+        self._ranges = []
+        if (
+            ours.data is not None
+            and theirs.data is not None
+            and ours.row[1:4] == theirs.row[1:4]
+            and ours.row.nbytes
+        ):
+            self._ranges = contents.differing_ranges(ours.data, theirs.data, self.expected.work)
         found = self._cast(ours, theirs) or self._reshaped(ours, theirs)
         if (
             not found
@@ -66,7 +76,9 @@ class Examiner:
     def _equals(self, made: Tensor, target: Held, likely: bool = True) -> bool:
         """Whether a tensor that was made from one side is the other side's."""
         if target.data is not None:
-            return contents.same_bytes(made, target.data)
+            # Where the two differ, a wrong hypothesis fails soonest.
+            suspects = [each for each in self._ranges[:1] if each != (0, made.nbytes)]
+            return all(contents.same_bytes(made, target.data, within) for within in (*suspects, None))
         if not likely and self._wasted > WASTE:
             return False
         is_equal = self.expected.digest_as(made, target.row.name) == target.row.digest
@@ -195,7 +207,7 @@ class Examiner:
         ):
             return None
         rows = ours.row.shape[0] if ours.row.shape else 1
-        moved = contents.moved_rows(ours.data, theirs.data, self.expected.work) if rows > 1 else 0
+        moved = contents.moved_rows(ours.data, theirs.data, self._ranges) if rows > 1 else 0
         return Cause("reordered", f"{moved:,} of {rows:,} rows moved") if moved else None
 
 

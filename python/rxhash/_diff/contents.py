@@ -33,8 +33,8 @@ def _array(tensor: Tensor, start: int, stop: int, dtype: Any = np.uint8) -> Arra
     return np.frombuffer(tensor.read(start, stop), dtype)
 
 
-def same_bytes(ours: Tensor, theirs: Tensor) -> bool:
-    ranges = pieces(0, ours.nbytes, most=Permuted.READ if isinstance(ours, Permuted) else PIECE)
+def same_bytes(ours: Tensor, theirs: Tensor, within: tuple[int, int] | None = None) -> bool:
+    ranges = pieces(*within or (0, ours.nbytes), most=Permuted.READ if isinstance(ours, Permuted) else PIECE)
     return all(np.array_equal(_array(ours, *each), _array(theirs, *each)) for each in ranges)
 
 
@@ -58,9 +58,10 @@ def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
     return True
 
 
-def _differing_ranges(ours: Tensor, theirs: Tensor, row: int, work: Work) -> list[tuple[int, int]]:
-    """Ranges of whole rows, outside which the tensors are equal."""
+def differing_ranges(ours: Tensor, theirs: Tensor, work: Work) -> list[tuple[int, int]]:
+    """For tensors of one dtype and shape: ranges of whole rows, outside which they are equal."""
     size, leaf = ours.nbytes, _native.LEAF
+    row = size // ours.shape[0] or 1 if ours.shape else size
     spans = [each.span(0, size) for each in (ours, theirs)]
     ends = ((0, min(leaf, size)), (size - min(leaf, size), size))
     if (
@@ -77,12 +78,12 @@ def _differing_ranges(ours: Tensor, theirs: Tensor, row: int, work: Work) -> lis
     return ranges
 
 
-def moved_rows(ours: Tensor, theirs: Tensor, work: Work) -> int:
+def moved_rows(ours: Tensor, theirs: Tensor, ranges: list[tuple[int, int]]) -> int:
     """How many rows are out of place, if the tensors hold the same rows. Otherwise 0."""
     row, odd = divmod(ours.nbytes, ours.shape[0])
     if odd:
         return 0
-    ranges, word = _differing_ranges(ours, theirs, row, work), np.dtype(f"<u{math.gcd(row, 8)}")
+    word = np.dtype(f"<u{math.gcd(row, 8)}")
     # A sum ignores order, and tells nearly every other kind of change at once.
     balance = 0
     for piece in (piece for each in ranges for piece in pieces(*each, unit=16)):

@@ -82,11 +82,11 @@ class Tensor(abc.ABC):
 class Refused(Tensor):
     """A tensor that has no digest. That is an error only if the options don't leave it out."""
 
-    __slots__ = ("cause", "label")
+    __slots__ = ("cause", "label", "value")
 
-    def __init__(self, name: str, cause: str, label: str = "") -> None:
+    def __init__(self, name: str, cause: str, label: str = "", value: object = None) -> None:
         super().__init__(name, "", (), 0)
-        self.cause, self.label = cause, label
+        self.cause, self.label, self.value = cause, label, value
 
     @property
     def error(self) -> FormatError:

@@ -106,6 +106,10 @@ def is_weights_name(file: str) -> bool:
     return _parse(file, None) is not None
 
 
+def is_distributed_checkpoint(files: list[str]) -> bool:
+    return any(file.endswith(".distcp") for file in files) and not any(map(is_weights_name, files))
+
+
 def from_index(folder: Folder, path: str, data: Any) -> Choice:
     label, base = folder.label(path), path[: path.rfind("/") + 1]
     weight_map = data.get("weight_map") if isinstance(data, dict) else None

@@ -12,7 +12,7 @@ from .._manifest import Manifest
 from .._text import printable
 from .base import FileTensor, Group, Reading, Source
 from .checkpoint import Checkpoint, Shard
-from .choice import Choice, Folder, choose, from_index
+from .choice import Choice, Folder, choose, from_index, is_distributed_checkpoint
 from .formats import LoadedFile, check_is_weights, kind_of, report_warnings
 
 
@@ -80,6 +80,10 @@ def json_source(folder: Folder, name: str) -> Manifest | Choice:
 def open_path(path: str, reading: Reading) -> Source | Manifest:
     if os.path.isdir(path):
         folder = LocalFolder(path)
+        if is_distributed_checkpoint(folder.listing("")[0]):
+            from .dcp import DistributedCheckpoint
+
+            return DistributedCheckpoint(folder, "", lambda name: _native.File(os.path.join(path, name)))
         choices = choose(folder, reading)
     else:
         file = _native.File(path)

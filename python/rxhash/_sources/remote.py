@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -11,15 +10,15 @@ from collections.abc import Iterator, Sequence
 from .. import _native
 from .._errors import FormatError, TransferError
 from .._manifest import Manifest
-from .._threads import ahead, background
+from .._threads import ahead
 from .._work import Work
 from .base import Group, RandomAccess, Reading, Source, Tensor, is_http
 from .checkpoint import Checkpoint, Shard
-from .choice import Choice, choose
+from .choice import Choice, choose, is_distributed_checkpoint
 from .formats import LoadedFile, check_is_weights, kind_of
 from .local import json_source
 from .reader import Reader
-from .staging import Arrival, Copier, Piece, Start
+from .staging import Fetcher
 from .stores import Store, open_store
 from .streamed import StreamedFile
 from .streams import Opened, stream_source
@@ -65,25 +64,15 @@ class _Ranges:
         return count
 
 
-@dataclasses.dataclass(frozen=True)
-class Fetcher(Copier):
-    """Has several batches under way, each read on a thread of its own."""
-
-    depth: int = REQUESTS
-    batch: int = RANGE
-
-    @contextlib.contextmanager
-    def session(self, size: int) -> Iterator[Start]:
-        def start(pieces: Sequence[Piece], position: int) -> Arrival:
-            return background(lambda: [piece.tensor.read(piece.start, piece.stop) for piece in pieces]).result
-
-        yield start
-
-
 class RemoteSafetensors(StreamedFile, Shard):
     def __init__(self, file: RandomAccess, ranges: _Ranges, reader: Reader, lenient: bool) -> None:
         super().__init__(reader, lenient, file)
-        self.window.copier, self._file, self._ranges, self.requests = Fetcher(), file, ranges, REQUESTS
+        self.window.copier, self._file, self._ranges, self.requests = (
+            Fetcher(REQUESTS, RANGE),
+            file,
+            ranges,
+            REQUESTS,
+        )
 
     def feed(self, hasher: _native.Hasher, tensors: Sequence[Tensor], serial: bool, work: Work) -> None:
         # Most of a file is read whole, which takes fewer requests and can be checked against the hub.
@@ -167,6 +156,10 @@ def remote_shard(url: str, lenient: bool = False) -> Shard:
 
 def open_remote(url: str, reading: Reading) -> Source | Manifest:
     store, path, is_folder = open_store(url)
+    if is_folder and is_distributed_checkpoint(store.listing(path)[0]):
+        from .dcp import DistributedCheckpoint
+
+        return DistributedCheckpoint(store, path, lambda name: store.file(name)[0])
     if is_folder:
         choices = choose(store, reading, path)
     elif path.lower().endswith((".tar", ".tar.gz", ".tgz")):

@@ -6,12 +6,15 @@ Batches go through a ring: while one is hashed, the next ones are being copied.
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from .. import _native
+from .._threads import background
 from .._work import Work
 from .base import Tensor
 
@@ -52,6 +55,20 @@ class Copier:
         yield start
 
 
+@dataclass(frozen=True)
+class Fetcher(Copier):
+    """Has several batches under way, each read on a thread of its own."""
+
+    depth: int = 8
+
+    @contextlib.contextmanager
+    def session(self, size: int) -> Iterator[Start]:
+        def start(pieces: Sequence[Piece], position: int) -> Arrival:
+            return background(lambda: [piece.tensor.read(piece.start, piece.stop) for piece in pieces]).result
+
+        yield start
+
+
 def padded(nbytes: int) -> int:
     return -(-nbytes // ALIGN) * ALIGN
 
@@ -81,7 +98,7 @@ def batches(pieces: Sequence[Piece], size: int, width: int) -> Iterator[list[Pie
 
 
 def pull(
-    pieces: Sequence[Piece], width: int, consume: Callable[[list[Piece], Sequence[_native.Span]], None]
+    pieces: Sequence[Piece], width: int, consume: Callable[[Sequence[Piece], Sequence[_native.Span]], None]
 ) -> None:
     """Bring the pieces to the host, and pass each batch to `consume`, which must not keep its bytes."""
     by_copier: dict[Copier, list[Piece]] = {}
@@ -100,12 +117,30 @@ def pull(
                 consume(batch, arrival())
 
 
+def by_piece(batch: Sequence[Piece], leaves: bytes) -> Iterator[tuple[Piece, bytes]]:
+    """Share out the digests of a batch's leaves."""
+    end = 0
+    for piece in batch:
+        start, end = end, end + 32 * -(-(piece.stop - piece.start) // _native.LEAF)
+        yield piece, leaves[start:end]
+
+
+def _add_leaves(hasher: _native.Hasher, work: Work, batch: Sequence[Piece], leaves: bytes) -> None:
+    for piece, own in by_piece(batch, leaves):
+        hasher.add_leaves(piece.slot, own, piece.stop - piece.start)
+    work.advance(sum(piece.stop - piece.start for piece in batch))
+
+
 def stage(hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial: bool, work: Work) -> None:
     pieces = [Piece(slot, tensor, 0, tensor.nbytes) for slot, tensor in tensors]
+    if work.on_device and "torch" in sys.modules:
+        from .._gpu import hash_on_devices
+
+        pieces = hash_on_devices(pieces, functools.partial(_add_leaves, hasher, work))
     if serial:
         pieces.sort(key=lambda piece: -piece.stop)
 
-    def consume(batch: list[Piece], spans: Sequence[_native.Span]) -> None:
+    def consume(batch: Sequence[Piece], spans: Sequence[_native.Span]) -> None:
         work.advance(hasher.update(zip((piece.slot for piece in batch), spans, strict=True), work.run))
 
     pull(pieces, min(work.threads * _native.kernel()[1], 256) if serial else 1, consume)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._errors import FormatError
-from .base import Group, InPlace, Source, is_instance
+from .base import Group, InPlace, Refused, Source, is_instance
 from .memory import flatten
 from .torch_bulk import split_off_simple
-from .torch_tensors import FSDP1
+from .torch_tensors import FSDP1, is_dtensor
 
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 
@@ -111,6 +112,13 @@ def checkpoint_entries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[st
             "Two tensors have one name once the wrappers are left out. Digest the state_dict()."
         )
     return entries, buffers
+
+
+def has_dtensors(source: Any) -> bool:
+    if "torch.distributed.tensor" not in sys.modules or not isinstance(source, torch.nn.Module | Mapping):
+        return False
+    tensors = flatten(source, "The model").tensors
+    return any(isinstance(each, Refused) and is_dtensor(each.value) for each in tensors)
 
 
 class ModuleSource(Source):

@@ -57,14 +57,13 @@ class TorchTensor(Tensor):
             ).error
         return int(first * width)
 
+    def is_as_stored(self) -> bool:
+        """Whether its bytes are simply one range of its storage."""
+        return self.tensor.is_contiguous() and not self.tensor.is_conj() and not self.tensor.is_neg()
+
     def span(self, start: int, stop: int) -> _native.Span | None:
         tensor = self.tensor
-        if (
-            start == stop
-            or not (tensor.is_cpu and tensor.is_contiguous())
-            or tensor.is_conj()
-            or tensor.is_neg()
-        ):
+        if start == stop or not tensor.is_cpu or not self.is_as_stored():
             return None
         start, count = start + self.check_storage(tensor.numel()), stop - start
         if self.mapped:  # Read and not touched, since a mapped file that shrinks gives SIGBUS.
@@ -138,8 +137,8 @@ class _TorchCast(TorchTensor):
         super().__init__(base.name, base.tensor, dtype)
         self.base, self.nbytes = base, base.tensor.numel() * _TORCH_DTYPES[dtype].itemsize
 
-    def span(self, start: int, stop: int) -> None:
-        return None
+    def is_as_stored(self) -> bool:
+        return False
 
     def cast(self, dtype: str) -> Tensor:
         return Tensor.cast(self, dtype)
@@ -183,7 +182,7 @@ def _odd_content(tensor: torch.Tensor) -> str | None:
 def from_torch(name: str, tensor: torch.Tensor) -> Tensor:
     is_plain = type(tensor) in PLAIN
     if cause := (None if is_plain else _odd_type(tensor)) or _odd_content(tensor):
-        return Refused(name, cause)
+        return Refused(name, cause, value=tensor)
     dtype = DTYPE_NAMES.get(tensor.dtype)
     if dtype is None and tensor.is_quantized:
         return Refused(
