@@ -10,7 +10,7 @@ export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench fuzz test-tinker test-packages setup-demo setup-dev setup-s3
+.PHONY: demo test lint format bench fuzz test-tinker test-cross test-packages setup-demo setup-dev setup-s3
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
@@ -35,7 +35,11 @@ format: setup-dev
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
 bench: setup-dev
-	for script in checkpoints live_models adapters token_windows diffing; do $(BIN)/python benches/$$script.py || exit; done
+	$(BIN)/uv pip install --quiet --group bench
+	cargo bench --bench kernels
+	for script in checkpoints rivals scaling live_models adapters token_windows diffing; do \
+		$(BIN)/python benches/$$script.py || exit; \
+	done
 
 # The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
 FUZZ_SECONDS ?= 300
@@ -52,6 +56,21 @@ test-tinker: setup-dev
 	test -d $(SKYRL) || $(BIN)/uv venv --quiet --python $(lastword $(PYTHON312)) $(SKYRL)
 	$(BIN)/uv pip install --quiet --python $(SKYRL) 'skyrl[tinker,jax]==0.4.0' torch==2.13.0
 	$(BIN)/python tests/skyrl/run.py $(SKYRL)
+
+# The Arm kernel under QEMU, and a type check for Windows and macOS. It needs micromamba, and
+# Debian's gcc-aarch64-linux-gnu and qemu-user.
+CROSS := $(CACHE)/cross
+OTHER_TARGETS := x86_64-pc-windows-msvc aarch64-apple-darwin aarch64-unknown-linux-gnu
+test-cross: export PATH := $(CROSS)/bin:$(PATH)
+test-cross: export CARGO_TARGET_DIR := target/cross
+test-cross: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
+test-cross: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-cross:
+	test -d $(CROSS) || micromamba create --quiet --yes --prefix $(CROSS) --channel conda-forge \
+		actionlint rust=1.95 $(OTHER_TARGETS:%=rust-std-%=1.95)
+	$(CROSS)/bin/actionlint
+	PYO3_NO_PYTHON=1 $(CROSS)/bin/cargo clippy --locked --features python $(OTHER_TARGETS:%=--target %) -- -D warnings
+	$(CROSS)/bin/cargo test --locked --target aarch64-unknown-linux-gnu --lib --test core
 
 test-packages: setup-demo
 	bash tests/packages.sh

@@ -9,8 +9,7 @@ use crate::{Error, Result};
 
 /// Ids widened at a time for each lane: few enough for all lanes to stay in the cache.
 const STEP: usize = 1024;
-/// For one stream, few enough that the CPU widens them while it waits on the rounds before.
-const SERIAL_STEP: usize = 256;
+const SERIAL_STEP: usize = 128;
 /// Ids read at a time for each lane.
 const READ: u64 = 1 << 16;
 
@@ -53,7 +52,9 @@ impl IdType {
     fn widened<'a>(self, ids: &[u8], scratch: &'a mut [[u8; 8]; STEP]) -> Result<&'a [u8]> {
         let wide = &mut scratch[..ids.len() / self.width];
         if !(self.widen)(ids, wide) {
-            return Err(Error::Format("an id is too large for int64. Check that the ids are read as the right dtype.".into()));
+            return Err(Error::Format(
+                "an id is too large for int64. Check that the ids are read as the right dtype.".into(),
+            ));
         }
         Ok(wide.as_flattened())
     }
@@ -62,16 +63,23 @@ impl IdType {
 /// Gives one stream the ids of a span.
 pub fn absorb_ids(engine: &mut Engine, stream: &mut Stream, span: Span, kind: IdType) -> Result<()> {
     let task: Queue<_> = [stream].into_iter().collect();
-    let kernel = engine.kernel;
     engine.run(1, 0, |step| {
         let Some(stream) = task.pop() else { return Ok(()) };
-        let (mut reader, mut scratch) = (Reader::default(), [[0; 8]; STEP]);
+        let (mut reader, mut even, mut odd) = (Reader::default(), [[0; 8]; STEP], [[0; 8]; STEP]);
         let mut rest = span;
         while rest.size() > 0 {
             let ids = reader.read(rest.take(READ * kind.width as u64))?;
-            for ids in ids.chunks(SERIAL_STEP * kind.width) {
-                sha256::absorb(kernel, [(&mut *stream, kind.widened(ids, &mut scratch)?)]);
+            // A stream waits on the latency of its rounds. With two small buffers in turn, the CPU
+            // widens the next ids during that wait.
+            let mut ready: &[u8] = &[];
+            for pair in ids.chunks(2 * SERIAL_STEP * kind.width) {
+                let (first, second) = pair.split_at(pair.len().min(SERIAL_STEP * kind.width));
+                let first = kind.widened(first, &mut even)?;
+                stream.update(ready);
+                ready = kind.widened(second, &mut odd)?;
+                stream.update(first);
             }
+            stream.update(ready);
             step(ids.len() as u64)?;
         }
         Ok(())
@@ -79,7 +87,13 @@ pub fn absorb_ids(engine: &mut Engine, stream: &mut Stream, span: Span, kind: Id
 }
 
 /// The digest of each window of `length` ids. Every window must lie inside `corpus`.
-pub fn window_digests(engine: &mut Engine, corpus: Span, kind: IdType, starts: &[u64], length: u64) -> Result<Vec<Digest>> {
+pub fn window_digests(
+    engine: &mut Engine,
+    corpus: Span,
+    kind: IdType,
+    starts: &[u64],
+    length: u64,
+) -> Result<Vec<Digest>> {
     let (kernel, width) = (engine.kernel, kind.width as u64);
     let total = corpus.size() / width;
     assert!(length <= total && starts.iter().all(|start| *start <= total - length));

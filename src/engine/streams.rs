@@ -23,7 +23,7 @@ struct Long<'a, 's> {
 /// The widest gear in which a stream ends by `horizon`.
 fn gear_for(kernel: &Kernel, len: u64, horizon: f64) -> &Gear {
     let in_time = |gear: &&Gear| len as f64 * gear.cost <= horizon;
-    kernel.gears().iter().rfind(in_time).unwrap_or(&kernel.gears()[0])
+    kernel.useful_gears().iter().rfind(in_time).unwrap_or(&kernel.gears()[0])
 }
 
 /// Sets each stream's width. More lanes hash more bytes in all, but each lane is slower, so a very

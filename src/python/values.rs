@@ -21,7 +21,14 @@ fn cast<'py>(py: Python<'py>, values: &Bound<PyAny>, dtype: &str, to: &str) -> P
 
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value)] // PyO3 builds the arguments and hands them over.
-fn window_digests(py: Python, ids: HeldSpan, dtype: &str, starts: Vec<u64>, length: u64, run: Run) -> PyResult<Vec<String>> {
+fn window_digests(
+    py: Python,
+    ids: HeldSpan,
+    dtype: &str,
+    starts: Vec<u64>,
+    length: u64,
+    run: Run,
+) -> PyResult<Vec<String>> {
     run.job(py, |engine| {
         let digests = tokens::window_digests(engine, ids.span(), IdType::named(dtype)?, &starts, length)?;
         Ok(digests.iter().map(hex).collect())

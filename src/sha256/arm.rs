@@ -4,18 +4,18 @@
 #[allow(clippy::wildcard_imports)]
 use std::arch::aarch64::*;
 
+use super::kernel::measured;
 use super::{BLOCK, Gear, K, State};
 
 pub(super) fn gears() -> Option<Vec<Gear>> {
     let supported = cfg!(target_endian = "little") && std::arch::is_aarch64_feature_detected!("sha2");
-    // The costs are estimates: they steer the scheduler and can't change a digest.
-    supported.then(|| vec![gear::<1>(1.0), gear::<2>(1.3), gear::<4>(2.5)])
+    supported.then(|| measured([gear::<1>(), gear::<2>(), gear::<4>()]))
 }
 
-fn gear<const LANES: usize>(cost: f64) -> Gear {
+fn gear<const LANES: usize>() -> Gear {
     Gear {
         lanes: LANES,
-        cost,
+        cost: 1.0,
         // SAFETY: `gears` makes gears only where the CPU has the SHA-2 instructions.
         run: |states, inputs| unsafe { compress::<LANES>(states, inputs) },
     }

@@ -35,6 +35,7 @@ impl Vectors<8> for Avx2 {
         fn unpack(vector: __m256i) -> [u32; 8] { transmute::<__m256i, [u32; 8]>(vector) }
         fn add(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn add_first(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn subtract(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn xor3(a: __m256i, b: __m256i, c: __m256i) -> __m256i { _mm256_xor_si256(_mm256_xor_si256(a, b), c) }
         fn shift(vector: __m256i, bits: i32) -> __m256i { _mm256_srlv_epi32(vector, _mm256_set1_epi32(bits)) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

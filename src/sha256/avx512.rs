@@ -57,6 +57,7 @@ impl Vectors<16> for Avx512 {
         fn unpack(vector: __m512i) -> [u32; 16] { transmute::<__m512i, [u32; 16]>(vector) }
         fn add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn add_first(a: __m512i, b: __m512i) -> __m512i { opaque(_mm512_add_epi32(a, b)) }
+        fn subtract(a: __m512i, b: __m512i) -> __m512i { opaque(_mm512_sub_epi32(a, b)) }
         fn xor3(a: __m512i, b: __m512i, c: __m512i) -> __m512i { _mm512_ternarylogic_epi32::<0x96>(a, b, c) }
         fn choose(e: __m512i, f: __m512i, g: __m512i) -> __m512i { _mm512_ternarylogic_epi32::<0xca>(e, f, g) }
         fn majority(a: __m512i, b: __m512i, c: __m512i) -> __m512i { _mm512_ternarylogic_epi32::<0xe8>(a, b, c) }

@@ -36,12 +36,12 @@ fn accelerated() -> Vec<Kernel> {
     let (vendor, signature) = shani::identity();
     let amd = vendor == *b"AuthenticAMD" || vendor == *b"HygonGenuine";
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    let narrow = shani::gears(amd);
-    // What a step of sixteen lanes costs: about 4 blocks of one SHA-NI stream on Zen 5, 7 on
-    // Intel, and 2 blocks of a scalar stream. Zen 4 runs AVX-512 at half width, so SHA-NI wins.
+    let narrow = shani::gears();
+    // A step of sixteen lanes takes as long as about 5 blocks of one SHA-NI stream on Zen 5, 7 on
+    // Intel, and 2 blocks of a scalar stream. Zen 4 runs AVX-512 at half width, so SHA-NI wins there.
     let cost = match (&narrow, amd) {
         (None, _) => 2.0,
-        (Some(_), true) => 4.0,
+        (Some(_), true) => 5.0,
         (Some(_), false) => 7.0,
     };
     let sixteen = avx512::gear(cost).map(|wide| {

@@ -1,5 +1,8 @@
 //! The contract that every kernel meets.
 
+use std::hint::black_box;
+use std::time::Instant;
+
 use super::{BLOCK, INITIAL, State};
 
 pub const MAX_LANES: usize = 16;
@@ -33,6 +36,30 @@ impl Gear {
         (self.run)(&mut all_states[..self.lanes], &all_inputs[..self.lanes]);
         states.copy_from_slice(&all_states[..busy]);
     }
+
+    /// The best of a few short runs, in all about 20 µs.
+    fn time(&self) -> f64 {
+        let (mut states, inputs) = ([INITIAL; MAX_LANES], [&[0; 2048][..]; MAX_LANES]);
+        let run = |_| {
+            let start = Instant::now();
+            self.compress(black_box(&mut states[..self.lanes]), &inputs[..self.lanes]);
+            start.elapsed().as_secs_f64()
+        };
+        (0..7).map(run).fold(f64::INFINITY, f64::min)
+    }
+}
+
+/// Sets the costs of gears that interleave streams, of which the first has one lane. What
+/// interleaving gains ranges from nothing to twofold among CPUs, so it is measured.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) fn measured<const COUNT: usize>(mut gears: [Gear; COUNT]) -> Vec<Gear> {
+    let (alone, mut least) = (gears[0].time(), 1.0);
+    for gear in &mut gears[1..] {
+        // The bounds only matter where the clock is too coarse, or the measurement was disturbed.
+        gear.cost = (gear.time() / alone).max(least).min(2.0 * gear.lanes as f64);
+        least = gear.cost;
+    }
+    gears.to_vec()
 }
 
 /// A set of gears, of which the number of busy lanes picks one.
@@ -40,6 +67,8 @@ pub struct Kernel {
     name: &'static str,
     /// Narrowest first. The first has one lane.
     gears: Vec<Gear>,
+    /// Those that hash more in all than every narrower one.
+    useful: Vec<Gear>,
     /// For each number of busy lanes, the gear to run first.
     shift: [Gear; MAX_LANES + 1],
 }
@@ -57,7 +86,9 @@ impl Kernel {
                 }
             }
         }
-        Self { name, gears, shift }
+        let mut useful = gears.clone();
+        useful.dedup_by(|wider, kept| wider.cost / wider.lanes as f64 >= kept.cost / kept.lanes as f64);
+        Self { name, gears, useful, shift }
     }
 
     pub fn name(&self) -> &'static str {
@@ -68,9 +99,13 @@ impl Kernel {
         &self.gears
     }
 
+    pub fn useful_gears(&self) -> &[Gear] {
+        &self.useful
+    }
+
     /// How many streams keep this kernel full.
     pub fn lanes(&self) -> usize {
-        self.gears[self.gears.len() - 1].lanes
+        self.useful[self.useful.len() - 1].lanes
     }
 
     /// Advances up to [`MAX_LANES`] states by inputs of one length, in whole blocks.

@@ -5,6 +5,7 @@ use std::arch::asm;
 #[allow(clippy::wildcard_imports)]
 use std::arch::x86_64::*;
 
+use super::kernel::measured;
 use super::{BLOCK, Gear, K, State};
 
 /// The CPU's vendor and its signature, which holds its family.
@@ -16,16 +17,15 @@ pub(super) fn identity() -> ([u8; 12], u32) {
     (std::array::from_fn(|at| words[at / 4][at % 4]), version.eax)
 }
 
-pub(super) fn gears(amd: bool) -> Option<Vec<Gear>> {
+pub(super) fn gears() -> Option<Vec<Gear>> {
     let supported = is_x86_feature_detected!("sha") && is_x86_feature_detected!("sse4.1");
-    let pair = if amd { 1.15 } else { 1.5 };
-    supported.then(|| vec![gear::<1>(1.0), gear::<2>(pair), gear::<3>(pair * 1.49), gear::<4>(pair * 1.9)])
+    supported.then(|| measured([gear::<1>(), gear::<2>(), gear::<4>()]))
 }
 
-fn gear<const LANES: usize>(cost: f64) -> Gear {
+fn gear<const LANES: usize>() -> Gear {
     Gear {
         lanes: LANES,
-        cost,
+        cost: 1.0,
         // SAFETY: `gears` makes gears only where the CPU has these features.
         run: |states, inputs| unsafe { compress::<LANES>(states, inputs) },
     }

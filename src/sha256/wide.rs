@@ -1,5 +1,7 @@
 //! SHA-256 with one stream in each 32-bit element of a vector, written once for every width.
 
+use std::hint::black_box;
+
 use super::{BLOCK, K, State};
 
 /// The operations of one instruction set, on vectors of `LANES` words.
@@ -16,6 +18,7 @@ pub(super) trait Vectors<const LANES: usize>: Copy {
     fn add(self, a: Self::V, b: Self::V) -> Self::V;
     /// The same sum, but the compiler may not regroup it with the sums around it.
     fn add_first(self, a: Self::V, b: Self::V) -> Self::V;
+    fn subtract(self, a: Self::V, b: Self::V) -> Self::V;
     fn xor3(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
     fn choose(self, e: Self::V, f: Self::V, g: Self::V) -> Self::V;
     fn majority(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
@@ -37,33 +40,41 @@ pub(super) fn compress<const LANES: usize, S: Vectors<LANES>>(s: S, states: &mut
     for (word, vector) in state.iter_mut().enumerate() {
         *vector = s.pack(std::array::from_fn(|lane| states[lane][word]));
     }
-    // Read through an opaque reference, a constant is an operand of its addition. Otherwise the
-    // compiler builds all 64 vectors ahead of the loop and keeps them on the stack.
-    let constants = std::hint::black_box(&K.0);
     for index in 0..count {
         let mut w = s.transpose(std::array::from_fn(|lane| &blocks[lane][index]));
         let [mut a, mut b, mut c, mut d, mut e, mut f, mut g, mut h] = state;
         macro_rules! rounds {
-            ($($round:literal)*) => {$(
+            ($constants:ident, $quarter:expr, $extend:literal; $($round:literal)*) => {$(
                 let t: usize = $round;
                 if t % (64 / LANES) == 0 {
-                    s.prefetch(blocks[t / (64 / LANES)][index].as_ptr().wrapping_add(AHEAD));
+                    let lane = inputs[$quarter * LANES / 4 + t / (64 / LANES)];
+                    s.prefetch(lane.as_ptr().wrapping_add(index * BLOCK + AHEAD));
                 }
-                let early = s.add_first(h, s.add_first(w[t % 16], s.pack([constants[t]; LANES])));
-                let chosen = s.add_first(early, s.choose(e, f, g));
-                let t1 = s.add_first(chosen, s.xor3(s.rotate(e, 6), s.rotate(e, 11), s.rotate(e, 25)));
-                let t2 = s.add_first(s.majority(a, b, c), s.xor3(s.rotate(a, 2), s.rotate(a, 13), s.rotate(a, 22)));
-                (h, g, f, e, d, c, b, a) = (g, f, e, s.add(d, t1), c, b, a, s.add(t1, t2));
-                if t < 48 {
+                let early = s.add_first(h, s.add_first(w[t], s.pack([$constants[t]; LANES])));
+                let (choice, majority) = (s.choose(e, f, g), s.majority(a, b, c));
+                let sum1 = s.xor3(s.rotate(e, 6), s.rotate(e, 11), s.rotate(e, 25));
+                let sum0 = s.xor3(s.rotate(a, 2), s.rotate(a, 13), s.rotate(a, 22));
+                // The rounds are bound by latency. One more operation than the standard's form leaves
+                // only a rotation, an xor and an addition between one `e` or `a` and the next.
+                let new_e = s.add_first(s.add_first(s.add_first(early, d), choice), sum1);
+                let new_a = s.add_first(s.add_first(s.subtract(new_e, d), majority), sum0);
+                (h, g, f, e, d, c, b, a) = (g, f, e, new_e, c, b, a, new_a);
+                if $extend {
                     let (x, y) = (w[(t + 1) % 16], w[(t + 14) % 16]);
                     let sigma0 = s.xor3(s.rotate(x, 7), s.rotate(x, 18), s.shift(x, 3));
                     let sigma1 = s.xor3(s.rotate(y, 17), s.rotate(y, 19), s.shift(y, 10));
-                    w[t % 16] = s.add(s.add(w[t % 16], sigma0), s.add(w[(t + 9) % 16], sigma1));
+                    w[t] = s.add(s.add(w[t], sigma0), s.add(w[(t + 9) % 16], sigma1));
                 }
             )*};
         }
-        rounds!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
-        rounds!(32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63);
+        // The opaque values keep the constants as operands, and keep this a loop: unrolled, the code
+        // is too large to be fetched at full speed.
+        let quarters = black_box(&K.0).as_chunks::<16>().0;
+        for (quarter, constants) in quarters[..black_box(3)].iter().enumerate() {
+            rounds!(constants, quarter, true; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        }
+        let constants = &quarters[3];
+        rounds!(constants, 3, false; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         for (total, new) in state.iter_mut().zip([a, b, c, d, e, f, g, h]) {
             *total = s.add(*total, new);
         }

@@ -16,7 +16,7 @@ from .._errors import MismatchError, RxhashError
 from .._text import redacted
 from .output import ERROR, MISMATCH, print_error, print_warning
 
-_COMMANDS = ("hash", "verify", "diff", "sum", "log", "lora", "tokens", "parity", "tinker")
+_COMMANDS = ("hash", "verify", "diff", "sum", "log", "lora", "tokens", "parity", "tinker", "bench")
 
 
 class _Commands(click.Group):

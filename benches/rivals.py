@@ -1,0 +1,63 @@
+"""Whole commands on a warm file, and a cold file against the disk's own rate."""
+
+import hashlib
+import os
+import subprocess
+
+from common import MODELS, ROUNDS, RXHASH, THREADS, model_folder, report, title
+from model_signing import hashing
+
+from rxhash._bench import peers
+from rxhash._bench.timing import Contender, race
+
+
+def command(*arguments: str, prints: str) -> Contender:
+    return Contender(
+        lambda: subprocess.run(arguments, capture_output=True, text=True),
+        lambda done: prints in done.stdout + done.stderr,
+    )
+
+
+def evict(path: str) -> None:
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def model(name: str) -> None:
+    title(name)
+    path = str((model_folder(name) / "model.safetensors").resolve())
+    size, tree = os.path.getsize(path), peers.expected(peers.mapped(path), "tree")
+    with open(path, "rb") as file:
+        whole = hashlib.file_digest(file, "sha256").hexdigest()
+        file.seek(0)
+        shards = sorted(hashlib.sha256(piece).hexdigest() for piece in iter(lambda: file.read(1 << 26), b""))
+    signing = hashing.Config().use_shard_serialization(shard_size=1 << 26, max_workers=THREADS)
+    warm = {
+        "rxhash hash": command(
+            RXHASH, "hash", f"--threads={THREADS}", "--tensors", path, prints=max(tree.values())
+        ),
+        "rxhash sum": command(RXHASH, "sum", path, prints=whole),
+        "sha256sum": command("sha256sum", path, prints=whole),
+        "openssl dgst": command("openssl", "dgst", "-sha256", path, prints=whole),
+        # It runs inside this process, so it is spared the start-up that the commands pay.
+        "model-signing": Contender(
+            lambda: signing.hash(path),
+            lambda manifest: (
+                sorted(each.digest.digest_hex for each in manifest.resource_descriptors()) == shards
+            ),
+        ),
+    }
+    times = race(warm, 3)
+    for ours, peer in (*(("rxhash hash", peer) for peer in list(warm)[2:]), ("rxhash sum", "openssl dgst")):
+        report(ours, times[ours], times[peer], peer, None, size)
+    cold = {
+        "dd": command("dd", f"if={path}", "of=/dev/null", "bs=1M", prints=f"{size} bytes"),
+        "tree": peers.ours(path, tree, threads=THREADS),
+    }
+    times = race({key: each._replace(prepare=lambda: evict(path)) for key, each in cold.items()}, ROUNDS)
+    report("tree, cold file", times["tree"], times["dd"], "dd", 0.9, size)
+
+
+if __name__ == "__main__":
+    for name in MODELS:
+        model(name)

@@ -1,0 +1,166 @@
+"""The measurements of `rxhash bench`."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native
+from .._digest import Job
+from .._errors import FormatError
+from .._manifest import SCHEMES
+from .._sources.base import Source
+from . import peers
+from .peers import Arrays
+from .timing import Contender, Timing, race
+
+POOL, USUAL = "hashlib pool", "usual checker"
+#: The most of a source that is loaded.
+MAX_BYTES = 1 << 30
+_SECTIONS = 7
+
+
+class Section(NamedTuple):
+    title: str
+    nbytes: int
+    timings: dict[str, Timing]
+
+    def to_dict(self) -> dict[str, Any]:
+        baseline = POOL if POOL in self.timings else USUAL
+        rows = [
+            {
+                "name": name,
+                "gb_per_s": self.nbytes / timing.median / 1e9,
+                "median_s": timing.median,
+                "spread": timing.spread,
+                "runs": len(timing.seconds),
+                "ratio": self.timings[baseline].median / timing.median,
+            }
+            for name, timing in self.timings.items()
+        ]
+        return {"title": self.title, "bytes": self.nbytes, "baseline": baseline, "rows": rows}
+
+
+def _cut(sizes: list[int]) -> Arrays:
+    data = np.random.default_rng(0).integers(1 << 63, size=sum(sizes) // 8 + 1).view(np.uint8)
+    return {f"w{number}": part for number, part in enumerate(np.split(data, np.cumsum(sizes))[:-1])}
+
+
+def _generated(nbytes: int) -> Arrays:
+    """Proportioned as a small language model is, with a fifth of its bytes in one embedding."""
+    shares = [9216, *[108, 36, 36, 108, 288, 288, 288, 1] * 32]
+    return _cut([nbytes * share // sum(shares) // 64 * 64 + 64 for share in shares])
+
+
+def _loaded(source: str) -> Arrays:
+    job = Job()
+    opened, arrays, room = job.open(source), {}, MAX_BYTES
+    if not isinstance(opened, Source) or not opened.rereadable:
+        raise FormatError("A manifest or a stream can't be benchmarked. Give a weights file or its folder.")
+    for group in opened.groups():
+        for tensor in job.options.plan(group).tensors:
+            if count := min(tensor.nbytes, room // 16 * 16):
+                arrays[tensor.name] = np.frombuffer(tensor.read(0, count), np.uint8).copy()
+                room -= count
+    if not arrays:
+        raise FormatError(f"There are no bytes to hash in {opened.label}. Give another source.")
+    return arrays
+
+
+def write_safetensors(path: str, arrays: Arrays) -> None:
+    header, end = {}, 0
+    for name, array in arrays.items():
+        header[name] = {
+            "dtype": "U8",
+            "shape": [array.nbytes],
+            "data_offsets": [end, end := end + array.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(array.data for array in arrays.values())
+
+
+def _with_kernel(kernel: str, contender: Contender) -> Contender:
+    def run() -> Any:
+        before = os.environ.get("RXHASH_KERNEL", "")
+        os.environ["RXHASH_KERNEL"] = kernel
+        try:
+            return contender.run()
+        finally:
+            os.environ["RXHASH_KERNEL"] = before
+
+    return contender._replace(run=run)
+
+
+def _gpu() -> Any:
+    """A GPU, if there is one. torch is slow to import, so only where a driver is plainly present."""
+    has_driver = (
+        os.name == "nt"
+        or os.uname().sysname == "Darwin"
+        or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/dri")))
+    )
+    if not has_driver or importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+def measure(source: str | None, threads: int, seconds: float) -> Iterator[Section]:
+    # A short run gets less data, since every contender runs at least three times.
+    size = int(min(seconds / 30, 1) * (256 << 20)) + (1 << 20)
+    arrays = _generated(size) if source is None else _loaded(source)
+    nbytes = sum(array.nbytes for array in arrays.values())
+    answers = {scheme: peers.expected(arrays, scheme) for scheme in SCHEMES}
+
+    def section(title: str, contenders: Mapping[str, Contender], count: int = nbytes) -> Section:
+        return Section(title, count, race(contenders, 15, seconds / _SECTIONS * 0.8))
+
+    def pool(own: Arrays, answer: dict[str, str]) -> Contender:
+        return Contender(lambda: peers.pool(own, threads), peers.equals(answer))
+
+    def schemes(given: Any, names: tuple[str, ...]) -> dict[str, Contender]:
+        return {
+            f"rxhash {name}": peers.ours(given, answers[name], scheme=name, threads=threads) for name in names
+        }
+
+    baseline, usual = (
+        {POOL: pool(arrays, answers["flat"])},
+        Contender(lambda: peers.usual(arrays), peers.equals(answers["flat"])),
+    )
+    yield section(
+        "In memory", schemes(arrays, SCHEMES) | peers.blake3(arrays, threads) | baseline | {USUAL: usual}
+    )
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_safetensors(path := os.path.join(folder, "model.safetensors"), arrays)
+        mapped = Contender(lambda: peers.pool(peers.mapped(path), threads), peers.equals(answers["flat"]))
+        yield section("From a warm file", schemes(path, ("tree", "flat")) | {POOL: mapped})
+    tree = peers.ours(arrays, answers["tree"], threads=threads)
+    yield section(
+        "tree, by kernel", {name: _with_kernel(name, tree) for name in _native.kernels()} | baseline
+    )
+    counts = sorted({*(1 << power for power in range(threads.bit_length())), threads})
+    by_threads = {f"threads={count}": peers.ours(arrays, answers["tree"], threads=count) for count in counts}
+    yield section("tree, by thread count", by_threads | baseline)
+    for title, each, count in (
+        ("Tensors of 4 KiB", 4 << 10, size >> 15),
+        ("Tensors of 1 MiB", 1 << 20, size >> 21 or 1),
+        ("One tensor", size // 2, 1),
+    ):
+        own = _cut([each] * count)
+        contenders = {
+            "rxhash tree": peers.ours(own, peers.expected(own, "tree"), threads=threads),
+            POOL: pool(own, peers.expected(own, "flat")),
+        }
+        yield section(title, contenders, each * count)
+    if (device := _gpu()) is not None:
+        from . import gpu
+
+        yield section(f"On the GPU ({device})", *gpu.contenders(4 * size, device))

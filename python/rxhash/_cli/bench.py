@@ -1,0 +1,60 @@
+"""`rxhash bench`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from .._bench.suite import measure
+from .._bench.timing import machine
+from .._work import Work
+from .flags import json_flag, threads_flag
+from .output import print_json
+
+
+def _table(section: dict[str, Any], fastest: float) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(f"{section['title']}, {section['bytes'] / 1e6:,.0f} MB", width=26)
+    for heading in ("GB/s", "spread", "x pool" if "pool" in section["baseline"] else "x usual"):
+        table.add_column(heading, justify="right")
+    table.add_column()
+    for row in section["rows"]:
+        bar = ProgressBar(fastest, row["gb_per_s"], width=26, style="black", finished_style="bar.complete")
+        table.add_row(
+            row["name"], f"{row['gb_per_s']:.2f}", f"{row['spread']:.0%}", f"{row['ratio']:.2f}", bar
+        )
+    return table
+
+
+@click.command("bench")
+@click.argument("source", required=False)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, max=3600),
+    default=30,
+    show_default=True,
+    help="Roughly how long to run.",
+)
+@threads_flag
+@json_flag
+def command(source: str | None, seconds: float, threads: int | None, as_json: bool) -> None:
+    """Measure rxhash on this machine against hashlib, and BLAKE3 if it is installed.
+
+    It hashes up to 1 GiB of SOURCE, or generated tensors. Runs are interleaved and every digest is
+    checked. It reports the median, and half the range as the spread.
+    """
+    threads = Work(threads).threads
+    facts = machine() | {"threads": threads}
+    sections = (section.to_dict() for section in measure(source, threads, seconds))
+    if as_json:
+        return print_json({"machine": facts, "sections": list(sections)})
+    console, fastest = Console(markup=False, highlight=False), 0.0
+    console.print(f"{facts['cpu']}, threads: {threads}, kernel: {facts['kernel']}")
+    for section in sections:
+        fastest = max(fastest, *(row["gb_per_s"] for row in section["rows"]))
+        console.print("", _table(section, fastest))
+    return None
