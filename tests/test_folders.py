@@ -145,3 +145,11 @@ def test_more_shards_than_descriptors(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))"
     done = python("-c", f"{limit}; import rxhash; print(rxhash.digest({str(tmp_path)!r}))")
     assert done.stdout.strip() == str(digest(arrays)), done.stderr
+
+
+def test_weights_that_sentence_transformers_keeps_apart_are_pointed_out(tmp_path):
+    save(tmp_path / "model.safetensors", A)
+    save(tmp_path / "2_Dense" / "model.safetensors", B)
+    (tmp_path / "modules.json").write_text("[]")
+    with pytest.warns(UserWarning, match="'2_Dense' are not in this digest"):
+        assert digest(tmp_path) == digest(A)

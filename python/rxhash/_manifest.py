@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from . import _native
@@ -31,7 +30,7 @@ class TensorDigest(NamedTuple):
 
 def by_name(rows: Iterable[_native.Row]) -> Mapping[str, TensorDigest]:
     # Code point order is the order of UTF-8 bytes.
-    return MappingProxyType({row[0]: TensorDigest._make(row) for row in sorted(rows)})
+    return {row[0]: TensorDigest._make(row) for row in sorted(rows)}
 
 
 class Manifest:

@@ -97,6 +97,9 @@ impl SourceFile {
         if Stamp::of(&file.metadata().map_err(|error| self.failed(error))?) != self.stamp {
             return Err(self.changed());
         }
+        // With the usual read-ahead, a cold disk idles while the threads hash, which halves the rate.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Sequential);
         *shared = Arc::downgrade(&file);
         Ok(file)
     }

@@ -18,12 +18,12 @@ from .output import print_json
 
 def _table(section: dict[str, Any], fastest: float) -> Table:
     table = Table(box=None, pad_edge=False)
-    table.add_column(f"{section['title']}, {section['bytes'] / 1e6:,.0f} MB", width=26)
+    table.add_column(f"{section['title']}, {section['bytes'] / 1e6:,.0f} MB", width=32)
     for heading in ("GB/s", "spread", "x pool" if "pool" in section["baseline"] else "x usual"):
         table.add_column(heading, justify="right")
     table.add_column()
     for row in section["rows"]:
-        bar = ProgressBar(fastest, row["gb_per_s"], width=26, style="black", finished_style="bar.complete")
+        bar = ProgressBar(fastest, row["gb_per_s"], width=22, style="black", finished_style="bar.complete")
         table.add_row(
             row["name"], f"{row['gb_per_s']:.2f}", f"{row['spread']:.0%}", f"{row['ratio']:.2f}", bar
         )

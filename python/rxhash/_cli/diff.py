@@ -10,7 +10,7 @@ import click
 from .._diff import diff
 from .._diff.report import render
 from .._diff.result import Diff, parse_allow, passes, with_allowed
-from .flags import allow_flag, digest_flags
+from .flags import allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
@@ -25,7 +25,7 @@ def print_diff(result: Diff, as_json: bool) -> int:
 @click.command("diff")
 @click.argument("expected")
 @click.argument("actual")
-@click.option("--values", is_flag=True, help="Also measure how far the values of changed tensors moved.")
+@values_flag
 @allow_flag
 @digest_flags
 def command(expected: str, actual: str, allow: list[str], as_json: bool, **options: Any) -> int:

@@ -28,6 +28,9 @@ def _allowed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
     return [rule for value in values for rule in re.findall(r"(?:\[[^][]*\]|[^,])+", value)]
 
 
+values_flag = click.option(
+    "--values", is_flag=True, help="Also measure how far the values of changed tensors moved."
+)
 allow_flag = click.option(
     "--allow",
     multiple=True,

@@ -9,13 +9,14 @@ import click
 from .._diff import verify
 from .._errors import MismatchError
 from .diff import print_diff
-from .flags import allow_flag, digest_flags
+from .flags import allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
 @click.command("verify")
 @click.argument("source")
 @click.option("--against", required=True, metavar="EXPECTED", help="A manifest, a source, or tree:<hex>.")
+@values_flag
 @allow_flag
 @digest_flags
 def command(source: str, as_json: bool, **options: Any) -> int:

@@ -48,7 +48,7 @@ def _statistics(findings: list[Finding]) -> str:
     name, values = max(
         measured, key=lambda each: (each[1]["new_nan"] + each[1]["new_inf"], each[1]["rel_l2"] or 0)
     )
-    parts = [f"{values['differing']:,} differ ({100 * values['fraction']:.3g}%)"]
+    parts = [f"{counted(values['differing'], 'value')} changed ({100 * values['fraction']:.3g}%)"]
     parts += [f"largest error {values['max_abs']:.3g} at {values['index']}"] if values["max_abs"] else []
     parts += [f"relative L2 {values['rel_l2']:.3g}"] if values["rel_l2"] else []
     parts += [
@@ -59,12 +59,15 @@ def _statistics(findings: list[Finding]) -> str:
     return f"\n{'':14}{f'worst is {quoted(name)}: ' if len(findings) > 1 else ''}{', '.join(parts)}"
 
 
-def _lines_of_kind(kind: str, findings: list[Finding], most: int) -> list[str]:
+def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str]) -> list[str]:
+    """`rules` are the renaming rules that other lines already show."""
     by_detail: dict[str, dict[tuple[Any, ...], list[Finding]]] = {}
     for f in findings:
         shows_other = kind == "swapped" or (kind == "renamed" and not f.detail)
         key = template(f.name)[0], template(f.other or "")[0] if shows_other else None
-        by_detail.setdefault("" if shows_other else f.detail, {}).setdefault(key, []).append(f)
+        cause, _, last = f.detail.rpartition("; ")
+        detail = "" if shows_other else cause if kind != "renamed" and last in rules else f.detail
+        by_detail.setdefault(detail, {}).setdefault(key, []).append(f)
     groups: list[tuple[list[Finding], str, bool]] = []
     for detail, patterns in by_detail.items():
         if detail and kind in _EXPLAINED and len(patterns) > 2:  # The cause says it all.
@@ -130,6 +133,8 @@ def render(diff: Diff, with_map: bool = False) -> str:
     for finding in diff.findings:
         by_kind.setdefault(finding.kind, []).append(finding)
     lines = [verdict(diff), *_options(diff._options)]
+    rules = {finding.detail for finding in by_kind.get("renamed", ())}
     for kind, findings in by_kind.items():
-        lines += _lines_of_kind(kind, findings, MAX_LINES // len(by_kind) // (2 if findings[0].values else 1))
+        most = MAX_LINES // len(by_kind) // (2 if findings[0].values else 1)
+        lines += _lines_of_kind(kind, findings, max(most, 2), rules)
     return "\n".join([*lines, *(layer_map(diff) if with_map else ()), *_advice(diff)])

@@ -14,7 +14,7 @@ from .base import BytesTensor, RandomAccess, Refused, Tensor, boxes
 
 def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
     """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 class StridedArray(Tensor):

@@ -252,6 +252,12 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> list[Choice]:
         return _pipeline(folder, base, folders, reading)
     names = _weights(files, reading.variant)
     if names:
+        # sentence-transformers keeps its dense layers in subfolders, and loads them too.
+        apart = [name for name in folders if "modules.json" in files and name[0].isdigit()]
+        if apart := [name for name in apart if _weights(folder.listing(f"{base}{name}/")[0], None)]:
+            warn(
+                f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest them too."
+            )
         return [_pick(folder, base, names, reading.variant)]
     if "snapshots" in folders and not base:
         return choose(folder, reading, _snapshot(folder, base))

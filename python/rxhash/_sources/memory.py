@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._errors import FormatError, WrongTypeError
@@ -60,16 +60,22 @@ class _Flattener:
         self.visited: dict[int, object] = {}
         self.revisits = 0
         self.torch: Any = None
-        self.plain_tensors: tuple[type, ...] = ()
+        #: The commonest types, which skip the general tests.
+        self.readers: dict[type, Callable[[str, Any], Tensor]] = {}
+        if "numpy" in sys.modules:
+            from .arrays import from_array
+
+            self.readers[sys.modules["numpy"].ndarray] = from_array
         if "torch" in sys.modules:
             from . import torch_tensors
 
-            self.torch, self.plain_tensors = torch_tensors, torch_tensors.PLAIN
+            self.torch = torch_tensors
+            self.readers |= dict.fromkeys(torch_tensors.PLAIN, torch_tensors.from_torch)
 
     def add(self, name: str, value: Any, depth: int) -> None:
         tensor: Tensor | None
-        if type(value) in self.plain_tensors:
-            tensor = self.torch.from_torch(name, value)
+        if reader := self.readers.get(type(value)):
+            tensor = reader(name, value)
         else:
             value = self.torch.unwrapped(value) if self.torch else value
             if isinstance(value, Mapping | list | tuple) and (len(value) or not depth):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import zipfile
 import zlib
@@ -18,6 +19,8 @@ from .._text import counted, first_line, quoted
 from .arrays import StridedArray, as_bytes, dtype_name, refusal
 from .base import FileTensor, Group, RandomAccess, Tensor
 from .seekable import data_offset, open_seekable, open_zip
+
+MAX_HEADER = 10_000
 
 
 @contextlib.contextmanager
@@ -72,7 +75,9 @@ def _read_array(
     with _diagnosed(label):
         old = np.lib.format.read_magic(stream) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, stored = read_header(stream)
+        # NumPy reads a header of any length before it checks that length.
+        shape, fortran, stored = read_header(header := io.BytesIO(stream.read(MAX_HEADER + 4)))
+        stream.seek(8 + header.tell())
         np.broadcast_to(np.zeros((), np.uint8), shape)  # Refuses an impossible shape.
     dtype = dtype_name(stored)
     if dtype is None:

@@ -15,14 +15,15 @@ STEP = 1 << 20
 class Reader:
     """Wraps any object with `readinto` or `read`, whose reads may be short."""
 
-    def __init__(self, stream: Any, label: str, size: int | None = None) -> None:
+    def __init__(self, stream: Any, label: str, size: int | None = None, start: bytes = b"") -> None:
+        """`start` is what has already been read from the stream."""
         if isinstance(stream, io.TextIOBase):
             raise WrongTypeError(f"{label}: it is open in text mode. Open it with mode 'rb'.")
         self.label = label
         #: The length, where it is known beforehand.
         self.size = size
         self.position = 0
-        self._stream, self._ahead = stream, b""
+        self._stream, self._ahead = stream, start
         inherited = getattr(type(stream), "readinto", None) is io.RawIOBase.readinto
         self._direct: Callable[[memoryview], int | None] | None = (
             None if inherited else getattr(stream, "readinto", None)

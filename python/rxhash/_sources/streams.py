@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
+import stat
 import sys
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from .. import _manifest, _native
 from .._errors import FormatError
@@ -39,6 +42,21 @@ class Opened:
             self.file.check_unchanged()
 
 
+def _open_pipe(path: str) -> tuple[BinaryIO, bytes]:
+    """The pipe and its first bytes. A plain `open` would wait for ever if nobody writes to it."""
+    pipe = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    deadline = time.monotonic() + 2
+    while (start := pipe.read(1)) == b"":  # With a writer that has sent nothing yet, it is None.
+        if time.monotonic() > deadline:
+            pipe.close()
+            raise FormatError(
+                f"{label_of(path)}: this pipe is empty and has no writer. Start the writer first."
+            )
+        time.sleep(0.02)
+    os.set_blocking(pipe.fileno(), True)
+    return pipe, start or b""
+
+
 def open_stream(source: Any) -> Opened:
     """Open a URL, `-`, the path of a file or pipe, or a file object."""
     if is_http(source):
@@ -56,8 +74,9 @@ def open_stream(source: Any) -> Opened:
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         file = _native.File(path) if os.path.isfile(path) else None
-        stream = open(path, "rb")  # noqa: SIM115 - `Opened` closes it.
-        return Opened(path, Reader(stream, label_of(path), file.size if file else None), file, stream)
+        is_pipe = stat.S_ISFIFO(os.stat(path).st_mode) and os.name == "posix"
+        stream, start = _open_pipe(path) if is_pipe else (open(path, "rb"), b"")  # noqa: SIM115 - `Opened` closes it.
+        return Opened(path, Reader(stream, label_of(path), file.size if file else None, start), file, stream)
     name = name if isinstance(name := getattr(source, "name", ""), str) else ""
     label = label_of(name) or "the stream"
     return Opened(name, Reader(source, label), FileObject.of(source, label))
