@@ -111,7 +111,7 @@ def test_sum_and_sha256sum_read_each_other(tmp_path):
 def test_a_list_as_people_save_it(tmp_path, encoding):
     (tmp_path / "f").write_bytes(b"abc")
     line = f"{hashlib.sha256(b'abc').hexdigest().upper()}  f"
-    (tmp_path / "list").write_bytes(f"# made by hand\r\n\r\n{line}\r\n \r\n".encode(encoding))
+    (tmp_path / "list").write_bytes(f"# made by hand\r\n\r\n{line} \r\n \r\n".encode(encoding))
     assert cli("sum", "-c", "list").stdout == "f: OK\n"
 
 

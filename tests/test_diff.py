@@ -110,7 +110,8 @@ def test_only_tensors_that_differ_are_read_again(tmp_path, monkeypatch):
 
 
 def test_explaining_takes_bounded_memory():
-    setup = "import numpy as np; from rxhash import diff; a = np.arange(1 << 26, dtype='f4').reshape(8192, -1); b = np.roll(a, 5, 0)"
+    setup = "import numpy as np; from rxhash import diff\n"
+    setup += "a = np.arange(1 << 26, dtype='f4').reshape(8192, -1); b = np.roll(a, 5, 0)"
     assert extra_memory(setup, "assert diff(a, b, values=True).findings[0].kind == 'reordered'") < 100
 
 

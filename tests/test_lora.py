@@ -149,7 +149,8 @@ def test_the_gate():
 
 
 def test_neither_torch_nor_tinker_is_needed():
-    code = f"import rxhash, sys; rxhash.lora.inspect({str(VECTORS / 'adapter')!r}); rxhash.parity.parity_errors([1], [2]); print(*sys.modules)"
+    code = f"import rxhash, sys; rxhash.lora.inspect({str(VECTORS / 'adapter')!r})\n"
+    code += "rxhash.parity.parity_errors([1], [2]); print(*sys.modules)"
     loaded = python("-c", code).stdout.split()
     assert "rxhash.parity" in loaded
     assert not {"torch", "tinker"} & set(loaded)

@@ -158,6 +158,9 @@ def test_the_command_names_the_step_and_the_tensors(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*cut short")
 def test_a_log_reads_and_grows_after_a_kill_at_any_byte(tmp_path):
     content = run(tmp_path / "whole", steps=1).read_bytes()
+    for cut in range(content.index(b"\n"), len(content) - 1, 7):
+        (tmp_path / "log").write_bytes(content[:cut])
+        assert list(logged(tmp_path / "log")) == [0]
     for cut in (content.index(b"\n") + 5, len(content) - 40):
         (tmp_path / "log").write_bytes(content[:cut])
         assert list(logged(tmp_path / "log")) == [0]
@@ -173,6 +176,8 @@ def test_damage_inside_a_run_and_other_files_are_refused(tmp_path):
     for middle in (lines[1][:99], lines[1].replace("[8]", "[9]"), "[]", lines[2]):
         (tmp_path / "bad").write_text("\n".join([lines[0], middle, *lines[2:]]))
         assert cli("log", tmp_path / "log", tmp_path / "bad").returncode == 2
+    (tmp_path / "bad").write_text("\n".join([*lines[:-1], lines[-1][:-1] + ",}"]))
+    assert cli("log", tmp_path / "log", tmp_path / "bad").returncode == 2
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(FormatError, match="not a watch log"):
         run(tmp_path / "notes")

@@ -7,7 +7,8 @@ def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> lis
     found = []
     if expect == "fresh" and not facts["fresh"]:
         found.append(
-            f"the adapter is not fresh: {'a B factor is not zero' if facts['trained'] else 'an A factor is zero'}"
+            "the adapter is not fresh: "
+            f"{'a B factor is not zero' if facts['trained'] else 'an A factor is zero'}"
         )
     if expect == "trained" and not facts["trained"]:
         found.append("the adapter is not trained: in every pair of factors, one is all zero")

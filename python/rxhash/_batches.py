@@ -105,7 +105,8 @@ def _length_error(
         )
         remedy = f"That is an offset of one: {hint}. Drop the extra value."
     return FormatError(
-        f"The lengths differ{where}: {names[0]} has {lengths[0]:,} values and {names[1]} has {lengths[1]:,}. {remedy}"
+        f"The lengths differ{where}: {names[0]} has {lengths[0]:,} values and {names[1]} has "
+        f"{lengths[1]:,}. {remedy}"
     )
 
 

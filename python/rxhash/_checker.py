@@ -70,7 +70,8 @@ class StrictWeightChecker:
         """Take a new snapshot. With `scramble`, keep the snapshot and overwrite the parameters."""
         if not self._scramble:
             message = (
-                "reset_tensors leaves the weights as they are, so a compare that passes after it proves nothing "
+                "reset_tensors leaves the weights as they are, so a compare that passes after it "
+                "proves nothing "
                 "about a weight sync. Use StrictWeightChecker(model, scramble=True)."
             )
             logger.warning(message)

@@ -159,7 +159,8 @@ class Job:
         if isinstance(source, Manifest):
             if source.scheme != self.scheme:
                 raise FormatError(
-                    f"The manifest has {source.scheme} digests, which can't be turned into {self.scheme} ones. "
+                    f"The manifest has {source.scheme} digests, which can't be turned into "
+                    f"{self.scheme} ones. "
                     "Use one scheme throughout."
                 )
             return Digested(self.options.apply(source))

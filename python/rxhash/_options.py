@@ -65,7 +65,8 @@ def _check_distinct(names: Iterable[tuple[str, str]], option: str) -> None:
     for old, new in names:
         if new in origins:
             raise FormatError(
-                f"After {option}, both {quoted(origins[new])} and {quoted(old)} are named {quoted(new)}. Change the rule."
+                f"After {option}, both {quoted(origins[new])} and {quoted(old)} are named "
+                f"{quoted(new)}. Change the rule."
             )
         origins[new] = old
 
@@ -131,7 +132,8 @@ class Options:
                         else "A glob must match the whole name, as '*.bias' does"
                     )
                     raise FormatError(
-                        f"The {option} pattern {quoted(pattern)} matches nothing. {hint}; `rxhash hash --tensors` lists the names."
+                        f"The {option} pattern {quoted(pattern)} matches nothing. {hint}; `rxhash "
+                        "hash --tensors` lists the names."
                     )
 
     def _hits(self, option: str, patterns: dict[str, Callable[[str], object]], name: str) -> list[str]:
@@ -214,7 +216,8 @@ class Options:
         if self.cast or self.split:
             option, side = ("cast", "expected") if self.cast else ("split", "actual")
             raise FormatError(
-                f"A manifest has no values to {option}, and in a comparison {option} applies to the {side} side. "
+                f"A manifest has no values to {option}, and in a comparison {option} applies to the "
+                f"{side} side. "
                 f"Give the weights there, or digest them with {option} first."
             )
         if self.rename and manifest.scheme == "strict":

@@ -47,6 +47,7 @@ def read_pair(paths: tuple[str, str], key: str | None) -> list[Any]:
     if names[0] != names[1]:
         path, own = next((path, own) for path, own in zip(paths, names, strict=True) if own is not None)
         raise FormatError(
-            f"{label_of(path)}: it holds {listed(own) or 'nothing'}, unlike the other file. Pick one with --key."
+            f"{label_of(path)}: it holds {listed(own) or 'nothing'}, unlike the other file. Pick one "
+            "with --key."
         )
     return sides if names[0] is None else [[side[name] for name in names[0]] for side in sides]

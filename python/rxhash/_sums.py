@@ -47,6 +47,8 @@ def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
         name = match["name"]
         if match["escaped"]:
             name = re.sub(rb"\\[\\nr]", lambda escape: _UNESCAPES[escape[0]], name)
+        if name.endswith((b" ", b"\t")) and not os.path.lexists(name):  # An editor's, and not the name's.
+            name = name.rstrip(b" \t")
         entries.append((match["digest"].decode().lower(), os.fsdecode(name)))
     if not entries:
         raise FormatError(f"{label}: the list names no files. Write one with `rxhash sum FILE... > LIST`.")

@@ -81,7 +81,8 @@ class SplitRule(NamedTuple):
             sizes, total = [(size or 0) // shards for size in sizes], length
         if total != length:
             raise FormatError(
-                f"Tensor {quoted(tensor.name)} has the shape {list(tensor.shape)}, but the parts of its split add up "
+                f"Tensor {quoted(tensor.name)} has the shape {list(tensor.shape)}, but the parts of "
+                "its split add up "
                 f"to {total:,} on axis {self.axis}. Check the sizes, or the config that they come from."
             )
         start = 0

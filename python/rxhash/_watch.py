@@ -155,7 +155,8 @@ class Watch:
         names = {name for name in (*self._initial, *differing, *self._changed_at) if matches(name)}
         if not names:
             raise FormatError(
-                f"The pattern {quoted(pattern)} matches nothing. The names are like {listed(self._initial, 2)}."
+                f"The pattern {quoted(pattern)} matches nothing. The names are like "
+                f"{listed(self._initial, 2)}."
             )
         return names, names & differing
 
@@ -206,7 +207,8 @@ class Watch:
             return 0
         if self._forgotten:
             warn(
-                f"Only step 0 and the last {HISTORY:,} records were searched. Give watch a log= to search all."
+                f"Only step 0 and the last {HISTORY:,} records were searched. Give watch a log= to "
+                "search all."
             )
         return None
 

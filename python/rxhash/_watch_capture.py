@@ -78,7 +78,8 @@ class Capture:
                 t.name for t, before in zip(later, versions, strict=True) if _version(t) != before
             ]:
                 raise StateError(
-                    f"Step {step} has no record: {listed(changed)} changed while being hashed in the background. "
+                    f"Step {step} has no record: {listed(changed)} changed while being hashed in the "
+                    "background. "
                     "Call .wait() before changing parameters, or use background=False."
                 )
             return job.manifest([taken, table], plan, buffers)

@@ -6,6 +6,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,6 +27,19 @@ _OPENING = f'{{"format": "{FORMAT}"'.encode()
 
 def _is_start_of_record(line: bytes) -> bool:
     return _OPENING.startswith(line.removeprefix(codecs.BOM_UTF8).strip().split(b"\n")[0][: len(_OPENING)])
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether a line that does not parse is the start of a record, and so not a damaged one."""
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :]
+        in_a_token = error.msg.startswith("Unterminated") or re.fullmatch(r"[\w\\-]{0,12}", rest)
+        return bool(in_a_token) and _is_start_of_record(line)
+    except (ValueError, RecursionError):
+        pass
+    return False
 
 
 def check_appendable(path: StrPath) -> None:
@@ -76,7 +90,7 @@ def read(path: StrPath) -> Iterator[tuple[int, int, Manifest]]:
             try:
                 data = parse_json(line, where)
             except FormatError as error:
-                if not _is_start_of_record(line):
+                if not _is_cut_short(line):
                     raise
                 warn(f"{where}: the record is cut short, as by a kill, and is ignored.")
                 torn = error

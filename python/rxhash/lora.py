@@ -119,7 +119,8 @@ def _factor_facts(contents: Contents, manifest: Manifest, tensors: dict[str, Any
     agrees = ranks <= set(allowed) if allowed else None
     if agrees is False:
         warn(
-            f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says {allowed[0]}."
+            f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says "
+            f"{allowed[0]}."
         )
 
     def is_fresh(is_embedding: bool, zeros: dict[str, bool]) -> bool:

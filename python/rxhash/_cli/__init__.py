@@ -36,7 +36,8 @@ def _show_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> N
     if wanted:
         kernel, lanes = _native.kernel()
         print(
-            f"rxhash {_native.VERSION} (kernel: {kernel}, lanes: {lanes}, threads: {_native.default_threads()})"
+            f"rxhash {_native.VERSION} (kernel: {kernel}, lanes: {lanes}, threads: "
+            f"{_native.default_threads()})"
         )
         ctx.exit()
 

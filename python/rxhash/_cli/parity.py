@@ -35,6 +35,7 @@ def command(reference: str, actual: str, atol: float, rtol: float, key: str | No
         print(f"IDENTICAL: {errors['count']:,} values, bit for bit.")
     else:
         print(
-            f"WITHIN TOLERANCE: {errors['count']:,} values, and the largest error is {errors['max_abs'] or 0:.3g}."
+            f"WITHIN TOLERANCE: {errors['count']:,} values, and the largest error is "
+            f"{errors['max_abs'] or 0:.3g}."
         )
     return MISMATCH if failure else 0

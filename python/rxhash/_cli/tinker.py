@@ -228,7 +228,8 @@ def preflight(headers: dict[str, str], as_json: bool, **options: Any) -> int:
             largest = report[key]["max_abs"]
             print(f"{key:<19} largest error {'undefined' if largest is None else f'{largest:.3g}'}")
         print(
-            f"{'non-zero gradients':<19} {report['nonzero_gradients']['candidate_on']:,} of {report['reference_gradient']['count']:,}"
+            f"{'non-zero gradients':<19} {report['nonzero_gradients']['candidate_on']:,} of "
+            f"{report['reference_gradient']['count']:,}"
         )
         print(*report["failures"], sep="\n", end="\n" * bool(report["failures"]))
     return 0 if report["passed"] else MISMATCH

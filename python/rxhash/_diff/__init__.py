@@ -64,7 +64,8 @@ def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> D
 def _verify_bare(source: Any, scheme: str, digest: str, options: dict[str, Any]) -> Diff:
     if options.get("cast") is not None:
         raise FormatError(
-            "cast applies to the expected side, and a bare digest can't be cast. Verify digest(source, cast=...)."
+            "cast applies to the expected side, and a bare digest can't be cast. Verify "
+            "digest(source, cast=...)."
         )
     options["scheme"] = scheme
     options.pop("values", None)

@@ -94,7 +94,8 @@ def _advice(diff: Diff) -> list[str]:
     failing = [f for f in diff.findings if f not in diff._allowed]
     if not diff._compared:
         return [
-            "No tensor was compared, so nothing can pass. If the names differ by design, use --rename (rename=)."
+            "No tensor was compared, so nothing can pass. If the names differ by design, use "
+            "--rename (rename=)."
         ]
     lines, rules, unexplained = [], [], False
     for kind in dict.fromkeys(f.kind for f in failing):
@@ -114,7 +115,8 @@ def _advice(diff: Diff) -> list[str]:
     if any(f.kind == "changed" and not f.values for f in failing):
         if not diff._has_bytes:
             lines.append(
-                "A side has only digests, which show little of a cause. Compare the weights themselves to learn more."
+                "A side has only digests, which show little of a cause. Compare the weights "
+                "themselves to learn more."
             )
         elif not any(f.values for f in diff.findings):
             lines.append("To see how far the values moved: --values (values=True)")

@@ -51,7 +51,8 @@ def _kernel(device: torch.device) -> Kernel | None:
             raise RuntimeError("its digests differ from the CPU's")
     except (RuntimeError, OSError, AttributeError) as error:
         warn(
-            f"The leaf kernel is not used on {device}: {first_line(error)}. Tensors are pulled to the host instead."
+            f"The leaf kernel is not used on {device}: {first_line(error)}. Tensors are pulled to the "
+            "host instead."
         )
         return None
     return kernel

@@ -120,7 +120,8 @@ def from_index(folder: Folder, path: str, data: Any) -> Choice:
         parts = [part for part in file.split("/") if part != "."]
         if not parts or ".." in parts or "" in parts or re.search(r"[\\\0]|^\w:", file):
             raise FormatError(
-                f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards lie beside it."
+                f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards "
+                "lie beside it."
             )
         paths[file] = base + "/".join(parts)
         parent = paths[file].removesuffix(parts[-1])
@@ -155,7 +156,8 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
     absent = next((n for n in range(first, first + count) if n not in numbers), None)
     if absent is not None:
         raise FormatError(
-            f"{label}: shard {absent} of {count} is missing from the set of {quoted(shards[0].file)}. Download it."
+            f"{label}: shard {absent} of {count} is missing from the set of {quoted(shards[0].file)}. "
+            "Download it."
         )
     return Choice([base + shard.file for shard in sorted(shards, key=lambda shard: shard.number)])
 
@@ -256,14 +258,16 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> list[Choice]:
         apart = [name for name in folders if "modules.json" in files and name[0].isdigit()]
         if apart := [name for name in apart if _weights(folder.listing(f"{base}{name}/")[0], None)]:
             warn(
-                f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest them too."
+                f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest "
+                "them too."
             )
         return [_pick(folder, base, names, reading.variant)]
     if "snapshots" in folders and not base:
         return choose(folder, reading, _snapshot(folder, base))
     inside = f", such as one of {listed(sorted(folders))}" if folders else ""
     raise FormatError(
-        f"{folder.label(base)}: it holds no weights file (.safetensors, .bin, .pt, .pth, .ckpt, .npz or .npy). "
+        f"{folder.label(base)}: it holds no weights file (.safetensors, .bin, .pt, .pth, .ckpt, .npz "
+        "or .npy). "
         f"Give the folder that holds the weights{inside}."
     )
 
@@ -288,7 +292,8 @@ def superseded(folder: Folder, choice: Choice, names: dict[str, list[str]]) -> s
                 found.add(name)
             elif home is None:
                 raise FormatError(
-                    f"{label}: it omits tensor {quoted(name)}, which {quoted(file)} holds. Some loaders would "
+                    f"{label}: it omits tensor {quoted(name)}, which {quoted(file)} holds. Some "
+                    "loaders would "
                     "load that tensor and some would not. Add it to the index, or save the model again."
                 )
             else:
@@ -303,6 +308,7 @@ def superseded(folder: Folder, choice: Choice, names: dict[str, list[str]]) -> s
         file, name = min(overruled)
         more = f", and so are {len(overruled) - 1:,} more" if len(overruled) > 1 else ""
         warn(
-            f"{label}: it takes {quoted(name)} from {quoted(choice.homes[name])}. The copy in {quoted(file)} is ignored{more}."
+            f"{label}: it takes {quoted(name)} from {quoted(choice.homes[name])}. The copy in "
+            f"{quoted(file)} is ignored{more}."
         )
     return overruled

@@ -42,7 +42,10 @@ _STORAGES = {
     "ComplexDouble": "C128",
 }
 _ALLOWED = {
-    f"{_CHECKPOINT}.metadata": "Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata TensorProperties MetadataIndex StorageMeta _MEM_FORMAT_ENCODING",
+    f"{_CHECKPOINT}.metadata": (
+        "Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata TensorProperties "
+        "MetadataIndex StorageMeta _MEM_FORMAT_ENCODING"
+    ),
     f"{_CHECKPOINT}.filesystem": "_StorageInfo",
     "torch.serialization": "_get_layout",
     "torch.storage": "UntypedStorage",
@@ -214,7 +217,8 @@ class DistributedCheckpoint(Source):
     def _file(self, name: str) -> RandomAccess:
         if name not in self._listing:
             raise FormatError(
-                f"{self.label}: the checkpoint lacks {quoted(name)}. Wait until every rank has saved, or copy all files."
+                f"{self.label}: the checkpoint lacks {quoted(name)}. Wait until every rank has saved, "
+                "or copy all files."
             )
         if name not in self._files:
             self._files[name] = self._open_file(self._base + name)

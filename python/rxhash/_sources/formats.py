@@ -40,7 +40,8 @@ def check_is_weights(name: str, start: bytes, label: str) -> None:
             if "safetensors" not in str(error).removeprefix(label):
                 raise  # An LFS pointer, an error page and the like.
             raise FormatError(
-                f"{label}: its content is not what its name says, nor any other format that rxhash reads. Download or save it again."
+                f"{label}: its content is not what its name says, nor any other format that rxhash "
+                "reads. Download or save it again."
             ) from None
 
 

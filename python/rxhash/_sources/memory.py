@@ -95,7 +95,8 @@ class _Flattener:
         self.visited[id(container)] = container
         if depth > MAX_DEPTH or self.revisits > MAX_REVISITS:
             raise FormatError(
-                f"{self.label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or repeats its "
+                f"{self.label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or "
+                "repeats its "
                 "own parts without end. Pass only the part that holds the tensors."
             )
         for key, value in container.items() if isinstance(container, Mapping) else enumerate(container):

@@ -56,7 +56,8 @@ class _Ranges:
                 self._state.update(data)
                 if len(data) == left and self._state.hexdigest() != self._sha256:
                     raise TransferError(
-                        f"{self._label}: what arrived has the SHA-256 {self._state.hexdigest()}, but the hub says "
+                        f"{self._label}: what arrived has the SHA-256 {self._state.hexdigest()}, but "
+                        "the hub says "
                         f"{self._sha256}. Try again, and check any proxy or mirror on the way."
                     )
         count = min(len(out), len(self._piece))

@@ -146,7 +146,8 @@ class StreamedFile(Group):
                 self.tap(piece)
             if self.reader.position - end > MAX_TRAILING and not self.lenient:
                 raise FormatError(
-                    f"{self.reader.label}: more than {MAX_TRAILING >> 20} MiB of data follow the last tensor. "
+                    f"{self.reader.label}: more than {MAX_TRAILING >> 20} MiB of data follow the last "
+                    "tensor. "
                     "The tensors are intact: pass lenient=True (--lenient) to digest them."
                 )
 

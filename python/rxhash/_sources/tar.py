@@ -109,6 +109,7 @@ def members(archive: Reader) -> Iterator[tuple[str, Reader | None]]:
 def require_bytes(label: str, name: str, body: Reader | None) -> Reader:
     if body is None:
         raise FormatError(
-            f"{label}: its member {quoted(name)} is a link or a sparse file. Pack it with `tar -h`, or unpack it."
+            f"{label}: its member {quoted(name)} is a link or a sparse file. Pack it with `tar -h`, "
+            "or unpack it."
         )
     return body

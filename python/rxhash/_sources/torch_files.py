@@ -52,7 +52,8 @@ def _load(source: Any, label: str, mmap: bool) -> Group:
             raise
         if needed := re.search(r"GLOBAL (\S+)", str(error)):
             raise FormatError(
-                f"{label}: loading it would run {quoted(needed[1])}, which is not safe. If you trust the file, "
+                f"{label}: loading it would run {quoted(needed[1])}, which is not safe. If you trust "
+                "the file, "
                 "load it yourself and digest its state dict."
             ) from None
         cause = (

@@ -40,7 +40,8 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
         first = min(bad)
         how = "differs" if split.starts[first] + length <= ids.count else "ends past the corpus"
         return (
-            f"Window {first} of {quoted(name)}, at start {split.starts[first]}, is the first bad one: it {how}. "
+            f"Window {first} of {quoted(name)}, at start {split.starts[first]}, is the first bad one: "
+            f"it {how}. "
             f"{len(bad):,} of {len(split.starts):,} windows are bad."
         )
     if (actual := ids.digest(work, split.starts, length)) != split.sha256:

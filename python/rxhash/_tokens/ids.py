@@ -127,7 +127,8 @@ def _from_list(values: Sequence[Any], label: str, depth: int = 0) -> Array:
             raise WrongTypeError(f"{label}: {shown(value)} is no token id. Give integers only.")
     if len({row.shape for row in rows}) > 1:
         raise FormatError(
-            f"{label}: the rows differ in length, and a digest would not show where they end. Flatten or pad them."
+            f"{label}: the rows differ in length, and a digest would not show where they end. Flatten "
+            "or pad them."
         )
     return np.stack(rows)
 
@@ -152,7 +153,8 @@ def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
         count, odd = divmod(file.size, BITS[name] // 8)
         if odd:
             raise FormatError(
-                f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. Check --dtype."
+                f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. "
+                "Check --dtype."
             )
         if isinstance(file, _native.File):
             return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)

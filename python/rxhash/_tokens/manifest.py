@@ -72,7 +72,8 @@ class WindowManifest:
 def pick_split(manifest: WindowManifest, name: str) -> Split:
     if name not in manifest.splits:
         raise FormatError(
-            f"The manifest has no split {quoted(name)}, only {listed(manifest.splits)}. Pick one with --split."
+            f"The manifest has no split {quoted(name)}, only {listed(manifest.splits)}. Pick one with "
+            "--split."
         )
     return manifest.splits[name]
 
@@ -155,7 +156,8 @@ def from_json(data: Any, label: str) -> WindowManifest:
             raise FormatError(f"The corpus's length is {shown(total)}. Restore the file.")
         if not 0 < len(entries) <= MAX_SPLITS:
             raise FormatError(
-                f"It has {len(entries)} splits with starts and a digest, and needs 1 to {MAX_SPLITS}. Restore the file."
+                f"It has {len(entries)} splits with starts and a digest, and needs 1 to {MAX_SPLITS}. "
+                "Restore the file."
             )
         splits = {
             name: _split(name, _object(entry, "A split"), length, total) for name, entry in entries.items()

@@ -48,7 +48,8 @@ def checked_starts(
         start = next(start for start in values if not 0 <= start <= last)
         corpus = "" if total is None else f" in the corpus of {total:,}"
         raise FormatError(
-            f"{where}The window of {length:,} tokens at start {shown(start)} does not fit{corpus}. Move or drop it."
+            f"{where}The window of {length:,} tokens at start {shown(start)} does not fit{corpus}. "
+            "Move or drop it."
         )
     if distinct and len(set(values)) < len(values):
         start = next(a for a, b in itertools.pairwise(sorted(values)) if a == b)
@@ -79,7 +80,8 @@ def read_starts(path: str) -> Any:
         line = line.partition("#")[0]
         if ambiguous := re.fullmatch(r'\s*"?([1-9]\d{0,2}(,\d{3})+)"?\s*', line):
             raise FormatError(
-                f"{label}, line {number}: {quoted(ambiguous[1])} may be one start or several. Use spaces between starts, and no commas in them."
+                f"{label}, line {number}: {quoted(ambiguous[1])} may be one start or several. Use "
+                "spaces between starts, and no commas in them."
             )
         for word in re.findall(r'[^\s,;"]+', line):
             if not re.fullmatch(r"[+-]?[0-9]{1,19}", word):
@@ -87,6 +89,8 @@ def read_starts(path: str) -> Any:
                     f"{label}, line {number}: the start {quoted(word)} is not an integer. Mend or remove it."
                 )
             starts.append(int(word))
+    if not starts:
+        raise FormatError(f"{label}: it lists no starts. Write one integer on each line.")
     return starts
 
 

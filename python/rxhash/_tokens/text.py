@@ -23,7 +23,7 @@ def _checked(value: Any, where: str, field: str) -> str:
     if isinstance(value, dict):
         if field not in value:
             raise FormatError(
-                f"{where}: it has no {quoted(field)}, only {listed(value)}. Name the field with --field."
+                f"{where}: it has no {quoted(field)}, only {listed(value) or 'nothing'}. Name the field with --field."
             )
         value = value[field]
     if not isinstance(value, str):
@@ -120,7 +120,8 @@ def _encode(model: bytes, text: str, label: str) -> tuple[str, list[int]]:
         return kind, tokenizer.encode(text, add_special_tokens=False).ids
     except Exception as error:  # `tokenizers` raises the bare class.
         raise FormatError(
-            f"{label}: the tokenizer can't be used ({first_line(error)}). Give a tokenizer.json or a SentencePiece model."
+            f"{label}: the tokenizer can't be used ({first_line(error)}). Give a tokenizer.json or a "
+            "SentencePiece model."
         ) from None
 
 

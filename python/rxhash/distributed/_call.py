@@ -58,14 +58,16 @@ class Call:
         self.accounts = team.gather(lambda: self._open(given, shards, options))
         if any(account.request != self.accounts[0].request for account in self.accounts):
             raise FormatError(
-                "The ranks were given different options, or see different files. Make the same call on each, on storage that all share."
+                "The ranks were given different options, or see different files. Make the same call "
+                "on each, on storage that all share."
             )
         self.job.options.matched.update(*(account.matched for account in self.accounts))
         self.job.options.check_matched()
         for pattern in shards or ():
             if ("shards", pattern) not in self.job.options.matched:
                 raise FormatError(
-                    f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the names after split."
+                    f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
+                    "names after split."
                 )
 
     def _open(self, given: Any, shards: Any, options: dict[str, Any]) -> Account:
@@ -78,7 +80,8 @@ class Call:
         source = job.open(given)
         if not isinstance(source, Source) or not source.rereadable:
             raise FormatError(
-                "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, a mapping, or a checkpoint."
+                "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, "
+                "a mapping, or a checkpoint."
             )
         self.source, self.plan, layouts = source, Plan([], {}, [], {}), dict[Any, Any]()
         for group in source.groups():
@@ -111,7 +114,8 @@ class Call:
             self.job.options.matched.update(("shards", pattern) for pattern, _ in hits)
             if hits and (axis := hits[0][1]) is not None and not (type(axis) is int and -rank <= axis < rank):
                 raise FormatError(
-                    f"shards gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is {list(tensor.shape)}. Check shards=."
+                    f"shards gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is "
+                    f"{list(tensor.shape)}. Check shards=."
                 )
         self.local[tensor.name] = tiles
         return Holding(
@@ -238,7 +242,8 @@ class Call:
             )
         if odd:
             warn(
-                f"The ranks disagree on {listed(sorted(odd))}, which lie outside the digest and are recorded as unchecked."
+                f"The ranks disagree on {listed(sorted(odd))}, which lie outside the digest and are "
+                "recorded as unchecked."
             )
         kept = [row for name, row in buffers.items() if name not in odd]
         manifest = _manifest.build(

@@ -106,7 +106,8 @@ def from_dtensor(name: str, dtensor: Any, known: dict[Any, Any]) -> Tensor:
         if lengths != local.shape and (local.nbytes or 0 not in lengths):
             return Refused(
                 name,
-                f"has a shard of shape {list(local.shape)} where its placements give {list(lengths)}. Shard it as torch.chunk does.",
+                f"has a shard of shape {list(local.shape)} where its placements give {list(lengths)}. "
+                "Shard it as torch.chunk does.",
             )
         for choice in itertools.product(*(list(enumerate(each)) for each in runs)):
             own = local

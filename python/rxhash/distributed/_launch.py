@@ -16,7 +16,8 @@ def launched_group() -> Iterator[int]:
     """Yield this process's rank."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         raise StateError(
-            "--distributed needs a launcher. Run: torchrun --nproc-per-node N -m rxhash hash --distributed SOURCE"
+            "--distributed needs a launcher. Run: torchrun --nproc-per-node N -m rxhash hash "
+            "--distributed SOURCE"
         )
     if "RXHASH_THREADS" not in os.environ:  # The ranks of one machine share its cores.
         from .._native import default_threads

@@ -43,7 +43,8 @@ def _join(name: str, holdings: dict[int, Holding], axis: int) -> Whole:
             f"{each.dtype} {list(each.shape)}" for each in itertools.islice(holdings.values(), 8)
         )
         raise FormatError(
-            f"The shards of {quoted(name)} don't add up on axis {axis}: the ranks hold {shapes}. Check shards=."
+            f"The shards of {quoted(name)} don't add up on axis {axis}: the ranks hold {shapes}. "
+            "Check shards=."
         )
     holders, length = {}, 0
     for rank, holding in holdings.items():
@@ -66,7 +67,8 @@ def _whole(name: str, holdings: dict[int, Holding]) -> Whole:
         (each for each in holdings.values() if (*each[:2], each.axis) != (*first[:2], None)), None
     ):
         raise FormatError(
-            f"Tensor {quoted(name)} is {first.dtype} {list(first.shape)} on one rank and {other.dtype} {list(other.shape)} on "
+            f"Tensor {quoted(name)} is {first.dtype} {list(first.shape)} on one rank and "
+            f"{other.dtype} {list(other.shape)} on "
             "another. If the ranks hold shards of it, name its axis in shards=."
         )
     holders: dict[Tile, list[int]] = {}
@@ -75,7 +77,8 @@ def _whole(name: str, holdings: dict[int, Holding]) -> Whole:
             holders.setdefault(tile, []).append(rank)
     if not tiles_exactly(first.shape, list(holders)):
         raise FormatError(
-            f"The shards of {quoted(name)} don't add up to {list(first.shape)}. Pass a group that has all its ranks."
+            f"The shards of {quoted(name)} don't add up to {list(first.shape)}. Pass a group that has "
+            "all its ranks."
         )
     return Whole(name, first.dtype, first.shape, first.nbytes, first.from_numpy, holders)
 

@@ -23,7 +23,8 @@ def _communicating() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise StateError(
-            f"A rank stopped answering, so there is no digest ({first_line(error)}). See its log, and run again."
+            f"A rank stopped answering, so there is no digest ({first_line(error)}). See its log, and "
+            "run again."
         ) from None
 
 
@@ -40,7 +41,8 @@ class Team:
     def __init__(self, group: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise StateError(
-                "There is no process group. Call torch.distributed.init_process_group first, or use rxhash.digest."
+                "There is no process group. Call torch.distributed.init_process_group first, or use "
+                "rxhash.digest."
             )
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:

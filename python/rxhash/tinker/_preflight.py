@@ -110,7 +110,8 @@ def _pair_failures(
 ) -> list[str]:
     if not expected[1].any() and not actual[1].any():
         return [
-            f"{pair}: every gradient is zero, which proves nothing. Use prompts or a reward whose scores vary."
+            f"{pair}: every gradient is zero, which proves nothing. Use prompts or a reward whose "
+            "scores vary."
         ]
     # The loss is a sum whose terms cancel, so its tolerance is the sum of theirs.
     slack = atol * np.count_nonzero(expected[1]) + rtol * float(np.abs(expected[1]).sum())

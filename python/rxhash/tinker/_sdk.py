@@ -79,7 +79,8 @@ def session(headers: Mapping[str, str]) -> Iterator[Session]:
             current.service.holder  # noqa: B018 - This connects.
         except (tinker.TinkerError, ValueError) as error:
             raise ServerError(
-                f"Tinker could not open a session: {first_line(error)}. Check TINKER_BASE_URL and TINKER_API_KEY."
+                f"Tinker could not open a session: {first_line(error)}. Check TINKER_BASE_URL and "
+                "TINKER_API_KEY."
             ) from None
         yield current
     except KeyboardInterrupt:
