@@ -67,7 +67,7 @@ test-cross: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linu
 test-cross: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-cross:
 	test -d $(CROSS) || micromamba create --quiet --yes --prefix $(CROSS) --channel conda-forge \
-		actionlint rust=1.95 $(OTHER_TARGETS:%=rust-std-%=1.95)
+		actionlint rust=1.94 $(OTHER_TARGETS:%=rust-std-%=1.94)
 	$(CROSS)/bin/actionlint
 	PYO3_NO_PYTHON=1 $(CROSS)/bin/cargo clippy --locked --features python $(OTHER_TARGETS:%=--target %) -- -D warnings
 	$(CROSS)/bin/cargo test --locked --target aarch64-unknown-linux-gnu --lib --test core
