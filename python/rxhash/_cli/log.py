@@ -2,7 +2,7 @@
 
 import click
 
-from .._text import counted
+from .._text import counted, listed
 from .._watch_log import compare
 from .flags import json_flag
 from .output import MISMATCH, print_json
@@ -25,5 +25,6 @@ def command(a: str, b: str, as_json: bool) -> int:
     else:
         run = f" of run {result.run}" if result.run > 1 else ""
         before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
-        print(f"The runs part at step {result.step}{run}.{before}\n{result.diff}")
+        names = listed((finding.name for finding in result.diff.findings), 8)
+        print(f"The runs part at step {result.step}{run}, in {names}.{before}\n{result.diff}")
     return 0 if result.diff is None else MISMATCH
