@@ -8,6 +8,8 @@ export VIRTUAL_ENV := $(VENV)
 export PATH := $(VENV)/bin:$(PATH):$(CACHE)/s3/bin
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# With it set, each process that a test starts would compile torch and transformers anew.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint format bench fuzz test-tinker test-cross test-packages setup-demo setup-dev setup-s3

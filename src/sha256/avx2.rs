@@ -12,7 +12,7 @@ use super::{BLOCK, Gear, State};
 pub(super) fn gear() -> Option<Gear> {
     is_x86_feature_detected!("avx2").then_some(Gear {
         lanes: 8,
-        cost: 2.5,
+        cost: 2.6,
         // SAFETY: the gear is handed out only where the CPU has AVX2.
         run: |states, inputs| unsafe { compress(states, inputs) },
     })
@@ -20,12 +20,19 @@ pub(super) fn gear() -> Option<Gear> {
 
 #[target_feature(enable = "avx2")]
 fn compress(states: &mut [State], inputs: &[&[u8]]) {
-    wide::compress(Avx2, states, inputs);
+    wide::compress(Avx2::new(), states, inputs);
 }
 
-/// Made only by `compress`, which runs only where the CPU has AVX2.
 #[derive(Clone, Copy)]
-struct Avx2;
+pub(super) struct Avx2(());
+
+impl Avx2 {
+    /// Safe code can call this only where it is known that the CPU has AVX2.
+    #[target_feature(enable = "avx2")]
+    pub(super) fn new() -> Self {
+        Self(())
+    }
+}
 
 impl Vectors<8> for Avx2 {
     type V = __m256i;

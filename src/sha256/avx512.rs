@@ -1,4 +1,4 @@
-//! Sixteen lanes of AVX-512.
+//! Sixteen lanes of AVX-512, or eight.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -6,6 +6,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::avx2::Avx2;
 use super::wide::{self, Vectors};
 use super::{BLOCK, Gear, State};
 
@@ -17,6 +18,23 @@ pub(super) fn gear(cost: f64) -> Option<Gear> {
         // SAFETY: the gear is handed out only where the CPU has these features.
         run: |states, inputs| unsafe { compress(states, inputs) },
     })
+}
+
+/// Eight lanes, for CPUs where SHA-NI can't take the few streams that would leave sixteen idle. It
+/// is AVX2's code, to which the compiler adds the rotations and three-input logic of AVX-512.
+pub(super) fn half_gear() -> Option<Gear> {
+    let supported = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl");
+    supported.then_some(Gear {
+        lanes: 8,
+        cost: 1.5,
+        // SAFETY: the gear is handed out only where the CPU has these features.
+        run: |states, inputs| unsafe { compress_half(states, inputs) },
+    })
+}
+
+#[target_feature(enable = "avx512f,avx512vl")]
+fn compress_half(states: &mut [State], inputs: &[&[u8]]) {
+    wide::compress(Avx2::new(), states, inputs);
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]

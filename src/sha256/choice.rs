@@ -31,25 +31,27 @@ fn candidates() -> &'static [Candidate] {
 
 #[cfg(target_arch = "x86_64")]
 fn accelerated() -> Vec<Kernel> {
-    use super::{avx2, avx512, shani};
+    use super::{avx2, avx512, serial, shani};
 
     let (vendor, signature) = shani::identity();
     let amd = vendor == *b"AuthenticAMD" || vendor == *b"HygonGenuine";
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
     let narrow = shani::gears();
     // A step of sixteen lanes takes as long as about 5 blocks of one SHA-NI stream on Zen 5, 7 on
-    // Intel, and 2 blocks of a scalar stream. Zen 4 runs AVX-512 at half width, so SHA-NI wins there.
+    // Intel, and 2.7 of a scalar stream. Zen 4 runs AVX-512 at half width, so SHA-NI wins there.
     let cost = match (&narrow, amd) {
-        (None, _) => 2.0,
+        (None, _) => 2.7,
         (Some(_), true) => 5.0,
         (Some(_), false) => 7.0,
     };
+    let scalar = serial::gear().unwrap_or(portable::GEAR);
     let sixteen = avx512::gear(cost).map(|wide| {
-        let mut gears = narrow.clone().unwrap_or_else(|| vec![portable::GEAR]);
+        let mut gears =
+            narrow.clone().unwrap_or_else(|| [scalar].into_iter().chain(avx512::half_gear()).collect());
         gears.push(wide);
         Kernel::new("avx512", gears)
     });
-    let eight = avx2::gear().map(|wide| Kernel::new("avx2", vec![portable::GEAR, wide]));
+    let eight = avx2::gear().map(|wide| Kernel::new("avx2", vec![scalar, wide]));
     let sha = narrow.map(|gears| Kernel::new("sha-ni", gears));
     let order = if amd && family < 0x1a { [sha, sixteen, eight] } else { [sixteen, sha, eight] };
     order.into_iter().flatten().collect()
@@ -115,6 +117,18 @@ pub fn chosen() -> Result<&'static Kernel> {
             Error::Setting("No SHA-256 kernel passed its known-answer check. Reinstall rxhash, and test this machine's CPU and memory.".into())
         }),
     }
+}
+
+/// Advances a stream that has no others beside it.
+pub(super) fn compress_alone(state: &mut State, blocks: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if !is_x86_feature_detected!("sha") {
+        static GEAR: OnceLock<Gear> = OnceLock::new();
+        // A bad `RXHASH_KERNEL` is reported where an engine is made.
+        let gear = GEAR.get_or_init(|| chosen().map_or(portable::GEAR, |kernel| kernel.gears()[0]));
+        return gear.compress(std::slice::from_mut(state), &[blocks]);
+    }
+    portable::compress(state, blocks);
 }
 
 #[cfg(test)]

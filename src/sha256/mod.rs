@@ -13,6 +13,8 @@ mod choice;
 mod kernel;
 mod portable;
 #[cfg(target_arch = "x86_64")]
+mod serial;
+#[cfg(target_arch = "x86_64")]
 mod shani;
 mod stream;
 #[cfg(target_arch = "x86_64")]

@@ -2,7 +2,8 @@
 
 use arrayvec::ArrayVec;
 
-use super::{BLOCK, Digest, INITIAL, Kernel, MAX_LANES, State, portable};
+use super::choice::compress_alone;
+use super::{BLOCK, Digest, INITIAL, Kernel, MAX_LANES, State};
 
 /// A SHA-256 computation in progress.
 #[derive(Clone)]
@@ -29,14 +30,14 @@ impl Stream {
     pub fn update(&mut self, input: &[u8]) {
         let blocks = self.take(input);
         if !blocks.is_empty() {
-            portable::compress(&mut self.state, blocks);
+            compress_alone(&mut self.state, blocks);
         }
     }
 
     pub fn digest(&self) -> Digest {
         let mut state = self.state;
         let (padding, len) = self.padding();
-        portable::compress(&mut state, &padding[..len]);
+        compress_alone(&mut state, &padding[..len]);
         to_digest(&state)
     }
 
@@ -51,7 +52,7 @@ impl Stream {
             if held + head.len() < BLOCK {
                 return &[];
             }
-            portable::compress(&mut self.state, &self.tail);
+            compress_alone(&mut self.state, &self.tail);
             input = rest;
         }
         let (blocks, tail) = input.split_at(input.len() - input.len() % BLOCK);

@@ -28,6 +28,16 @@ pub(super) trait Vectors<const LANES: usize>: Copy {
     fn prefetch(self, address: *const u8);
 }
 
+/// The word of the message schedule that comes 16 after `w[t]`, from a ring of the last 16.
+#[inline(always)]
+#[allow(clippy::many_single_char_names)] // The names are the standard's.
+pub(super) fn next_word<const LANES: usize, S: Vectors<LANES>>(s: S, w: &[S::V; 16], t: usize) -> S::V {
+    let (x, y) = (w[(t + 1) % 16], w[(t + 14) % 16]);
+    let sigma0 = s.xor3(s.rotate(x, 7), s.rotate(x, 18), s.shift(x, 3));
+    let sigma1 = s.xor3(s.rotate(y, 17), s.rotate(y, 19), s.shift(y, 10));
+    s.add(s.add(w[t], sigma0), s.add(w[(t + 9) % 16], sigma1))
+}
+
 /// How far ahead of each lane to fetch. Hardware prefetchers don't keep up with this many streams.
 const AHEAD: usize = 6 * BLOCK;
 
@@ -60,10 +70,7 @@ pub(super) fn compress<const LANES: usize, S: Vectors<LANES>>(s: S, states: &mut
                 let new_a = s.add_first(s.add_first(s.subtract(new_e, d), majority), sum0);
                 (h, g, f, e, d, c, b, a) = (g, f, e, new_e, c, b, a, new_a);
                 if $extend {
-                    let (x, y) = (w[(t + 1) % 16], w[(t + 14) % 16]);
-                    let sigma0 = s.xor3(s.rotate(x, 7), s.rotate(x, 18), s.shift(x, 3));
-                    let sigma1 = s.xor3(s.rotate(y, 17), s.rotate(y, 19), s.shift(y, 10));
-                    w[t] = s.add(s.add(w[t], sigma0), s.add(w[(t + 9) % 16], sigma1));
+                    w[t] = next_word(s, &w, t);
                 }
             )*};
         }
