@@ -37,15 +37,12 @@ impl Gear {
         states.copy_from_slice(&all_states[..busy]);
     }
 
-    /// The best of a few short runs, in all about 20 µs.
+    /// The time of one run of a few microseconds.
     fn time(&self) -> f64 {
-        let (mut states, inputs) = ([INITIAL; MAX_LANES], [&[0; 2048][..]; MAX_LANES]);
-        let run = |_| {
-            let start = Instant::now();
-            self.compress(black_box(&mut states[..self.lanes]), &inputs[..self.lanes]);
-            start.elapsed().as_secs_f64()
-        };
-        (0..7).map(run).fold(f64::INFINITY, f64::min)
+        let (mut states, inputs) = ([INITIAL; MAX_LANES], [&[0; 4096][..]; MAX_LANES]);
+        let start = Instant::now();
+        self.compress(black_box(&mut states[..self.lanes]), &inputs[..self.lanes]);
+        start.elapsed().as_secs_f64()
     }
 }
 
@@ -53,10 +50,17 @@ impl Gear {
 /// interleaving gains ranges from nothing to twofold among CPUs, so it is measured.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(super) fn measured<const COUNT: usize>(mut gears: [Gear; COUNT]) -> Vec<Gear> {
-    let (alone, mut least) = (gears[0].time(), 1.0);
-    for gear in &mut gears[1..] {
+    // The gears take turns, so that a busy neighbour or a change of clock meets them all.
+    let mut best = [f64::INFINITY; COUNT];
+    for _ in 0..15 {
+        for (best, gear) in best.iter_mut().zip(&gears) {
+            *best = best.min(gear.time());
+        }
+    }
+    let mut least = 1.0;
+    for (gear, time) in gears.iter_mut().zip(best).skip(1) {
         // The bounds only matter where the clock is too coarse, or the measurement was disturbed.
-        gear.cost = (gear.time() / alone).max(least).min(2.0 * gear.lanes as f64);
+        gear.cost = (time / best[0]).max(least).min(2.0 * gear.lanes as f64);
         least = gear.cost;
     }
     gears.to_vec()

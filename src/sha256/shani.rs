@@ -2,8 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
-#[allow(clippy::wildcard_imports)]
-use std::arch::x86_64::*;
+use std::arch::x86_64::__cpuid;
 
 use super::kernel::measured;
 use super::{BLOCK, Gear, K, State};
@@ -17,86 +16,145 @@ pub(super) fn identity() -> ([u8; 12], u32) {
     (std::array::from_fn(|at| words[at / 4][at % 4]), version.eax)
 }
 
-pub(super) fn gears() -> Option<Vec<Gear>> {
-    let supported = is_x86_feature_detected!("sha") && is_x86_feature_detected!("sse4.1");
-    supported.then(|| measured([gear::<1>(), gear::<2>(), gear::<4>()]))
+/// `costs` are those of one, two and four lanes, where they are known.
+pub(super) fn gears(costs: Option<[f64; 3]>) -> Option<Vec<Gear>> {
+    let supported = is_x86_feature_detected!("sha") && is_x86_feature_detected!("ssse3");
+    supported.then(|| match costs {
+        Some(costs) => {
+            [ONE, TWO, FOUR].iter().zip(costs).map(|(gear, cost)| Gear { cost, ..*gear }).collect()
+        }
+        None => measured([ONE, TWO, FOUR]),
+    })
 }
 
-fn gear<const LANES: usize>() -> Gear {
-    Gear {
-        lanes: LANES,
-        cost: 1.0,
-        // SAFETY: `gears` makes gears only where the CPU has these features.
-        run: |states, inputs| unsafe { compress::<LANES>(states, inputs) },
-    }
+/// The memory of one lane. The assembly knows its size and offsets.
+#[repr(C, align(128))]
+struct Lane {
+    /// Recent words of the schedule: each quad, of four words, at its number modulo 4.
+    earlier: [[u32; 4]; 4],
+    /// The state before the current block, in the instructions' order.
+    state: State,
 }
 
-#[target_feature(enable = "sha,sse4.1")]
-fn load(bytes: &[u8; 16]) -> __m128i {
-    // SAFETY: the reference covers 16 bytes, and the load needs no alignment.
-    unsafe { bytes.as_ptr().cast::<__m128i>().read_unaligned() }
+#[repr(align(16))]
+struct Shuffle([u8; 16]);
+
+static BYTE_SWAP: Shuffle = Shuffle([3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12]);
+
+/// The instructions of one step, for one quad of one lane. `$words` holds the words of that quad.
+#[rustfmt::skip]
+macro_rules! step {
+    (start, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "movdqa ", $abef, ", [rdi + 128 * ", $lane, " + 64]\n",
+        "movdqa ", $cdgh, ", [rdi + 128 * ", $lane, " + 80]\n",
+    ) };
+    (read, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "movdqu ", $words, ", [", $input, " + rax + 16 * ", $quad, "]\n",
+        "pshufb ", $words, ", [rdx]\n",
+    ) };
+    (add_constants, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "movdqa xmm0, ", $words, "\n",
+        "paddd xmm0, [rcx + 16 * ", $quad, "]\n",
+    ) };
+    (keep, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "movdqa [rdi + 128 * ", $lane, " + 16 * (", $quad, " & 3)], ", $words, "\n",
+    ) };
+    (next_words, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "movdqa xmm14, [rdi + 128 * ", $lane, " + 16 * ((", $quad, " - 3) & 3)]\n",
+        "sha256msg1 xmm14, [rdi + 128 * ", $lane, " + 16 * ((", $quad, " - 2) & 3)]\n",
+        "movdqa xmm13, ", $words, "\n",
+        "palignr ", $words, ", [rdi + 128 * ", $lane, " + 16 * ((", $quad, " - 1) & 3)], 4\n",
+        "paddd ", $words, ", xmm14\n",
+        "sha256msg2 ", $words, ", xmm13\n",
+    ) };
+    (rounds, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "sha256rnds2 ", $cdgh, ", ", $abef, "\n",
+        "punpckhqdq xmm0, xmm0\n",
+        "sha256rnds2 ", $abef, ", ", $cdgh, "\n",
+    ) };
+    (end, $quad:tt, ($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)) => { concat!(
+        "paddd ", $abef, ", [rdi + 128 * ", $lane, " + 64]\n",
+        "paddd ", $cdgh, ", [rdi + 128 * ", $lane, " + 80]\n",
+        "movdqa [rdi + 128 * ", $lane, " + 64], ", $abef, "\n",
+        "movdqa [rdi + 128 * ", $lane, " + 80], ", $cdgh, "\n",
+    ) };
 }
 
-/// Four rounds of one lane. They are one block of assembly because the compiler would otherwise
-/// scatter a lane's two `sha256rnds2` among those of other lanes, which costs a third of the speed.
-#[target_feature(enable = "sha,sse4.1")]
-#[inline]
-fn four_rounds([abef, cdgh]: &mut [__m128i; 2], words: __m128i, quad: usize) {
-    let constants = &K.0[4 * quad..4 * quad + 4];
-    // SAFETY: the CPU has the SHA extensions. The only memory read is `constants`, which is 16
-    // bytes long and 16-byte aligned.
-    unsafe {
-        asm!(
-            "paddd xmm0, [{constants}]",
-            "sha256rnds2 {cdgh}, {abef}",
-            "pshufd xmm0, xmm0, 0x0e",
-            "sha256rnds2 {abef}, {cdgh}",
-            constants = in(reg) constants.as_ptr(),
-            abef = inout(xmm_reg) *abef,
-            cdgh = inout(xmm_reg) *cdgh,
-            inout("xmm0") words => _,
-            options(nostack, readonly, preserves_flags),
-        );
-    }
+/// For each quad, for each lane, each step.
+macro_rules! steps {
+    ([$($quad:tt)*], $lanes:tt, $steps:tt) => { concat!($(steps!(@quad $quad, $lanes, $steps)),*) };
+    (@quad $quad:tt, [$($lane:tt)*], $steps:tt) => { concat!($(steps!(@lane $quad, $lane, $steps)),*) };
+    (@lane $quad:tt, $lane:tt, [$($step:tt)*]) => { concat!($(step!($step, $quad, $lane)),*) };
 }
 
-#[target_feature(enable = "sha,sse4.1")]
-fn compress<const LANES: usize>(states: &mut [State], inputs: &[&[u8]]) {
-    let byte_swap = _mm_set_epi8(12, 13, 14, 15, 8, 9, 10, 11, 4, 5, 6, 7, 0, 1, 2, 3);
-    let count = inputs[0].len() / BLOCK;
-    let blocks: [&[[u8; BLOCK]]; LANES] = std::array::from_fn(|lane| &inputs[lane].as_chunks().0[..count]);
-    let mut working = [[_mm_setzero_si128(); 2]; LANES];
-    for (pair, state) in working.iter_mut().zip(&*states) {
-        let s = state.map(u32::cast_signed);
-        *pair = [_mm_set_epi32(s[0], s[1], s[4], s[5]), _mm_set_epi32(s[2], s[3], s[6], s[7])];
-    }
-    for index in 0..count {
-        let before = working;
-        let mut schedule = [[_mm_setzero_si128(); 4]; LANES];
-        macro_rules! quads {
-            ($($quad:literal)*) => {$(
-                for lane in 0..LANES {
-                    let w = &mut schedule[lane];
-                    let [now, next, third, last] = [0, 1, 2, 3].map(|ahead| ($quad + ahead) % 4);
-                    w[now] = if $quad < 4 {
-                        _mm_shuffle_epi8(load(&blocks[lane][index].as_chunks().0[now]), byte_swap)
-                    } else {
-                        let early = _mm_sha256msg1_epu32(w[now], w[next]);
-                        let late = _mm_alignr_epi8::<4>(w[last], w[third]);
-                        _mm_sha256msg2_epu32(_mm_add_epi32(early, late), w[last])
-                    };
-                    four_rounds(&mut working[lane], w[now], $quad);
+/// A gear for the lanes given as `(number, state, state, words, input)`, the last four being
+/// registers.
+///
+/// Four lanes leave room in the registers for only their states and newest words. The loop is all
+/// assembly because the compiler spills the wrong ones, which costs a seventh of the speed.
+macro_rules! gear {
+    ($(($lane:tt, $abef:tt, $cdgh:tt, $words:tt, $input:tt)),*) => {
+        gear!([$(($lane, $abef, $cdgh, $words, $input))*], $($lane $input)*)
+    };
+    ($lanes:tt, $($lane:tt $input:tt)*) => {
+        Gear {
+            lanes: [$($lane),*].len(),
+            cost: 1.0,
+            run: |states, inputs| {
+                let len = inputs[0].len() / BLOCK * BLOCK;
+                if len == 0 {
+                    return;
                 }
-            )*};
+                let mut lanes = [$(Lane::new(&states[$lane])),*];
+                // SAFETY: `gears` hands out a gear only where the CPU has these instructions. The
+                // loop reads `len` bytes of each input, which the slicing checks. It also reads `K`
+                // and `BYTE_SWAP`, and writes only `lanes`; all three are aligned for it.
+                unsafe {
+                    asm!(
+                        steps!([0], $lanes, [start]),
+                        ".p2align 6",
+                        "2:",
+                        steps!([0 1 2], $lanes, [read add_constants keep rounds]),
+                        steps!([3], $lanes, [read add_constants keep next_words rounds]),
+                        steps!([4 5 6 7 8 9 10 11 12 13], $lanes, [add_constants keep next_words rounds]),
+                        steps!([14], $lanes, [add_constants next_words rounds]),
+                        steps!([15], $lanes, [add_constants rounds end]),
+                        "add rax, 64",
+                        "cmp rax, rsi",
+                        "jb 2b",
+                        inout("rax") 0usize => _,
+                        in("rsi") len,
+                        in("rdi") lanes.as_mut_ptr(),
+                        in("rcx") K.0.as_ptr(),
+                        in("rdx") BYTE_SWAP.0.as_ptr(),
+                        $(in($input) inputs[$lane][..len].as_ptr(),)*
+                        // Unlike that of Windows, this convention gives up every vector register.
+                        clobber_abi("sysv64"),
+                        options(nostack),
+                    );
+                }
+                $(states[$lane] = lanes[$lane].state();)*
+            },
         }
-        quads!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-        for (pair, before) in working.iter_mut().zip(before) {
-            *pair = [_mm_add_epi32(pair[0], before[0]), _mm_add_epi32(pair[1], before[1])];
-        }
+    };
+}
+
+const ONE: Gear = gear!((0, "xmm1", "xmm2", "xmm3", "r8"));
+const TWO: Gear = gear!((0, "xmm1", "xmm2", "xmm3", "r8"), (1, "xmm4", "xmm5", "xmm6", "r9"));
+const FOUR: Gear = gear!(
+    (0, "xmm1", "xmm2", "xmm3", "r8"),
+    (1, "xmm4", "xmm5", "xmm6", "r9"),
+    (2, "xmm7", "xmm8", "xmm9", "r10"),
+    (3, "xmm10", "xmm11", "xmm12", "r11")
+);
+
+impl Lane {
+    fn new(s: &State) -> Self {
+        Self { earlier: [[0; 4]; 4], state: [s[5], s[4], s[1], s[0], s[7], s[6], s[3], s[2]] }
     }
-    for (state, pair) in states.iter_mut().zip(working) {
-        // SAFETY: both types are 32 bytes of plain integers.
-        let s: State = unsafe { std::mem::transmute(pair) };
-        *state = [s[3], s[2], s[7], s[6], s[1], s[0], s[5], s[4]];
+
+    fn state(&self) -> State {
+        let s = self.state;
+        [s[3], s[2], s[7], s[6], s[1], s[0], s[5], s[4]]
     }
 }
