@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import random
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
+import torchrun
 from support import ROOT, cli, python, save_sharded, sparse_file, weights
 
 from rxhash import FormatError, Manifest, digest, distributed
@@ -51,27 +51,23 @@ def test_on_every_rank(outcomes, name):
     assert set(results) == {"passed"}, "\n".join(results)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def test_torchrun(stored, tmp_path):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    done = python(*launch, "-m", "rxhash", "hash", "--distributed", stored, "-o", tmp_path / "m.json")
+    done = python(
+        torchrun.__file__, "-m", "rxhash", "hash", "--distributed", stored, "-o", tmp_path / "m.json"
+    )
     assert done.stdout == f"{digest(stored)}  {stored}\n", done.stderr
     assert Manifest.load(tmp_path / "m.json").tensors == digest(stored).tensors
 
 
 def test_a_rank_that_is_killed_gives_an_error(tmp_path):
     path = sparse_file(tmp_path / "m.safetensors", 1 << 32)
-    env = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    store = torchrun.loopback_store()
+    env = os.environ | {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
     command = [sys.executable, "-m", "rxhash", "hash", "--distributed", path]
     first, second = (
         subprocess.Popen(
