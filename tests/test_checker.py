@@ -38,6 +38,24 @@ def test_the_result(caplog):
     assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_thousands_of_tensors(transposed):
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(3, 2) for _ in range(600)), torch.nn.BatchNorm1d(2)
+    ).bfloat16()
+    model[5].weight = model[4].weight
+    if transposed:
+        model[7].weight.data = model[7].weight.data.T
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    checker = StrictWeightChecker(model)
+    result = checker.snapshot()
+    assert result["per_gpu_checksum"] == torch_reference("strict", tensors)
+    described = [(name, each["shape"], each["dtype"]) for name, each in result["tensor_metadata"].items()]
+    assert described == [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in tensors.items()]
+    model[599].bias.data[1] += 1
+    assert checker.compare()["changed"] == ["599.bias"]
+
+
 def test_a_runner_is_read_anew_and_compare_keeps_the_snapshot():
     runner = types.SimpleNamespace(model=None)
     checker = StrictWeightChecker(runner)

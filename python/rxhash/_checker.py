@@ -6,18 +6,35 @@ import logging
 import time
 from typing import Any
 
-from ._digest import hash_tensors
+from . import _native
+from ._digest import hash_in_place, hash_tensors
 from ._dtypes import LIBRARY_NAME
 from ._errors import FormatError, StateError, warn
 from ._sources import is_module
-from ._sources.base import require_readable
-from ._sources.memory import checker_group
+from ._sources.base import MANY_TENSORS, require_readable
+from ._sources.memory import checker_entries, checker_group
 from ._text import shown
 from ._work import Work
 
 logger = logging.getLogger("rxhash")
 
 _ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
+
+
+def _hash(model: Any) -> tuple[_native.Table, set[str]]:
+    """The digests in the model's order, and the names of its NumPy arrays."""
+    entries = checker_entries(model)
+    if len(entries) >= MANY_TENSORS and is_module(model):
+        from ._sources.torch_bulk import split_off_simple
+
+        named = dict(entries)
+        if len(named) == len(entries) and (parts := split_off_simple(named)) and not parts[1]:
+            return hash_in_place("strict", parts[0], Work()), set()
+    tensors = checker_group(entries).tensors
+    if not tensors:
+        raise FormatError("weights_checker: the model has no tensors, and a check of nothing never passes.")
+    require_readable(tensors)
+    return hash_tensors("strict", tensors, Work()), {tensor.name for tensor in tensors if tensor.from_numpy}
 
 
 class StrictWeightChecker:
@@ -98,27 +115,21 @@ class StrictWeightChecker:
         model = self._model()
         logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
         started = time.perf_counter()
-        tensors = checker_group(model).tensors
-        if not tensors:
-            raise FormatError(
-                "weights_checker: the model has no tensors, and a check of nothing never passes."
-            )
-        require_readable(tensors)
-        table = hash_tensors("strict", tensors, Work())
+        table, from_numpy = _hash(model)
         checksums, metadata = {}, {}
-        for tensor, (name, dtype, shape, _, digest) in zip(tensors, table.rows(), strict=True):
+        for name, dtype, shape, _, digest in table.rows():
             checksums[name] = digest
             metadata[name] = {
                 "name": name,
                 "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else list(shape),
-                "dtype": ("" if tensor.from_numpy else "torch.") + LIBRARY_NAME.get(dtype, dtype.lower()),
+                "dtype": ("" if name in from_numpy else "torch.") + LIBRARY_NAME.get(dtype, dtype.lower()),
                 "sha256": digest,
             }
         aggregate, elapsed = table.aggregate(), time.perf_counter() - started
-        logger.warning("weights_checker: digested %d tensors in %.2f s.", len(tensors), elapsed)
+        logger.warning("weights_checker: digested %d tensors in %.2f s.", len(table), elapsed)
         return {
             "action": action,
-            "tensor_count": len(tensors),
+            "tensor_count": len(table),
             "checksums": checksums,
             "tensor_metadata": metadata,
             "per_gpu_checksum": aggregate,

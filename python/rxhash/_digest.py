@@ -12,7 +12,7 @@ from ._errors import FormatError
 from ._manifest import SCHEMES, Manifest
 from ._options import Globs, Options, Plan
 from ._sources import open_source
-from ._sources.base import Group, Reading, Source, Tensor
+from ._sources.base import Group, InPlace, Reading, Source, Tensor
 from ._text import quoted, shown
 from ._work import Progress, Work
 
@@ -71,6 +71,10 @@ def new_hasher(scheme: str, tensors: Sequence[Tensor]) -> _native.Hasher:
 
     strict = scheme == "strict"
     rows = ((t.name, t.dtype, t.shape, t.nbytes, dtype_text(t) if strict else None) for t in tensors)
+    return _hasher(scheme, rows)
+
+
+def _hasher(scheme: str, rows: Iterable[tuple[str, str, tuple[int, ...], int, str | None]]) -> _native.Hasher:
     try:
         return _native.Hasher(scheme, rows)
     except UnicodeEncodeError as error:
@@ -92,6 +96,13 @@ def hash_tensors(
 ) -> _native.Table:
     work.expect(sum(tensor.nbytes for tensor in tensors))
     return _hash(scheme, tensors, work, group or Group([]))
+
+
+def hash_in_place(scheme: str, tensors: InPlace, work: Work) -> _native.Table:
+    hasher = _hasher(scheme, tensors.rows)
+    work.expect(tensors.nbytes)
+    work.advance(hasher.update(enumerate(tensors.spans), work.run))
+    return hasher.finish(work.run)
 
 
 class Digested(NamedTuple):
@@ -213,10 +224,9 @@ class Job:
             source.check_unchanged()
             return _manifest.build(self.scheme, table)
         if parts := source.in_place():
-            plain, rest = parts[0], self.options.plan(parts[1])
-            hasher = _native.Hasher(self.scheme, plain.rows)
-            self.work.expect(plain.nbytes)
-            self.work.advance(hasher.update(enumerate(plain.spans), self.work.run))
-            tables = [hasher.finish(self.work.run), *([self.hash(rest.tensors)] if rest.tensors else [])]
+            rest = self.options.plan(parts[1])
+            tables = [hash_in_place(self.scheme, parts[0], self.work)]
+            if rest.tensors:
+                tables.append(self.hash(rest.tensors))
             return self.manifest(tables, rest, self.hash(rest.buffers))
         return None

@@ -66,12 +66,14 @@ def is_module(value: object) -> bool:
 
 
 def _open_object(source: Any, reading: Reading) -> Source | Manifest:
-    from .memory import Pairs, as_tensor, checker_group, flatten
+    from .memory import Pairs, as_tensor, checker_entries, checker_group, flatten
 
     if is_module(source):
         from .torch_modules import ModuleSource
 
-        return Source("the module", checker_group(source)) if reading.as_checker else ModuleSource(source)
+        if reading.as_checker:
+            return Source("the module", checker_group(checker_entries(source)))
+        return ModuleSource(source)
     if _manifest.is_manifest(source):
         return _manifest.from_json(source, "The mapping")
     if isinstance(source, Mapping) or is_instance(source, "torch.optim", "Optimizer"):

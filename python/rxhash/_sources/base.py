@@ -190,6 +190,10 @@ class Group:
             stage(hasher, staged, serial, work)
 
 
+#: From this many tensors on, their number costs more time than their bytes may.
+MANY_TENSORS = 1000
+
+
 class InPlace(NamedTuple):
     """Tensors in memory, in the form that the core takes. It can be used once."""
 

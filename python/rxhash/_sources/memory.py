@@ -110,14 +110,19 @@ def flatten(root: Any, label: str) -> Group:
     return flattener.group
 
 
-def checker_group(model: Any) -> Group:
+def checker_entries(model: Any) -> list[tuple[str, Any]]:
     """A model as weight checkers list it: parameters and then buffers, each object once."""
-    flattener, seen = _Flattener("The model"), {}
+    entries: dict[int, tuple[str, Any]] = {}
     for method in ("named_parameters", "named_buffers"):
         for name, value in getattr(model, method, tuple)():
-            if id(value) not in seen:
-                seen[id(value)] = value
-                flattener.add(name, value, 1)
+            entries.setdefault(id(value), (name, value))
+    return list(entries.values())
+
+
+def checker_group(entries: Iterable[tuple[str, Any]]) -> Group:
+    flattener = _Flattener("The model")
+    for name, value in entries:
+        flattener.add(name, value, 1)
     flattener.group.finds_ties = False
     return flattener.group
 

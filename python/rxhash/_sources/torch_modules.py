@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._errors import FormatError
-from .base import Group, InPlace, Refused, Source, is_instance
+from .base import MANY_TENSORS, Group, InPlace, Refused, Source, is_instance
 from .memory import flatten
 from .torch_bulk import split_off_simple
 from .torch_tensors import FSDP1, is_dtensor
@@ -122,9 +122,6 @@ def has_dtensors(source: Any) -> bool:
 
 
 class ModuleSource(Source):
-    #: From this many tensors on, their number costs more time than their bytes may.
-    MANY = 1000
-
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__("the module")
         self.entries, self.unsaved = checkpoint_entries(module)
@@ -138,5 +135,5 @@ class ModuleSource(Source):
         yield self._group(self.entries)
 
     def in_place(self) -> tuple[InPlace, Group] | None:
-        parts = split_off_simple(self.entries) if len(self.entries) >= self.MANY else None
+        parts = split_off_simple(self.entries) if len(self.entries) >= MANY_TENSORS else None
         return parts and (parts[0], self._group(parts[1]))
