@@ -98,7 +98,7 @@ pub fn window_digests(
     let total = corpus.size() / width;
     assert!(length <= total && starts.iter().all(|start| *start <= total - length));
     let mut digests = vec![[0; 32]; starts.len()];
-    let groups: Queue<_> = starts.chunks(MAX_LANES).zip(digests.chunks_mut(MAX_LANES)).collect();
+    let groups: Queue<_> = starts.chunks(kernel.group()).zip(digests.chunks_mut(kernel.group())).collect();
     engine.run(groups.count(), (starts.len() as u64).saturating_mul(8 * length + 64), |step| {
         let mut readers: [Reader; MAX_LANES] = Default::default();
         let mut scratch = vec![[[0; 8]; STEP]; MAX_LANES];

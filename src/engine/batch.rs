@@ -7,21 +7,25 @@ use arrayvec::ArrayVec;
 
 use super::{LEAF, Reader, Span};
 use crate::Result;
-use crate::sha256::{self, Kernel, MAX_LANES, Stream};
+use crate::sha256::{self, Kernel, Stream};
 
 pub(super) const MAX_PIECES: usize = 1024;
 const MAX_BYTES: u64 = 2 << 20;
 
 /// Decides where a batch ends.
-#[derive(Default)]
 pub(super) struct Extent<'a> {
     pub pieces: usize,
     pub bytes: u64,
-    full_leaves: u64,
+    /// How many more full leaves fit.
+    vacant: u64,
     last: Option<Span<'a>>,
 }
 
 impl<'a> Extent<'a> {
+    pub fn new(kernel: &Kernel) -> Self {
+        Self { pieces: 0, bytes: 0, vacant: kernel.group() as u64, last: None }
+    }
+
     /// How many leaves of `span` could join. None can if they would need a second read.
     pub fn room(&self, span: &Span<'a>) -> u64 {
         let follows = match (&self.last, span) {
@@ -31,13 +35,13 @@ impl<'a> Extent<'a> {
         if !follows || self.bytes >= MAX_BYTES {
             return 0;
         }
-        (MAX_LANES as u64 - self.full_leaves).min((MAX_PIECES - self.pieces) as u64)
+        self.vacant.min((MAX_PIECES - self.pieces) as u64)
     }
 
     pub fn add(&mut self, span: Span<'a>) {
         self.pieces += span.size().div_ceil(LEAF) as usize;
         self.bytes += span.size();
-        self.full_leaves += span.size() / LEAF;
+        self.vacant -= span.size() / LEAF;
         self.last = Some(span);
     }
 }

@@ -4,7 +4,7 @@ use super::batch::{self, Extent, MAX_PIECES};
 use super::file::check_files;
 use super::{Engine, LEAF, Queue, Reader, Span};
 use crate::Result;
-use crate::sha256::{self, Digest, Stream};
+use crate::sha256::{self, Digest, Kernel, Stream};
 
 /// The leaves that start `skip` bytes into the first span, as many as there are digests to write.
 struct Batch<'a, 'b> {
@@ -13,7 +13,7 @@ struct Batch<'a, 'b> {
     digests: &'b mut [Digest],
 }
 
-fn plan<'a, 'b>(spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
+fn plan<'a, 'b>(kernel: &Kernel, spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
     let mut batches = Vec::new();
     let mut close = |(first, skip): (usize, u64), extent: Extent| {
         let digests = digests.split_off_mut(..extent.pieces).expect("there is a digest for every leaf");
@@ -21,13 +21,13 @@ fn plan<'a, 'b>(spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Bat
             batches.push(Batch { spans: &spans[first..], skip, digests });
         }
     };
-    let (mut start, mut extent) = ((0, 0), Extent::default());
+    let (mut start, mut extent) = ((0, 0), Extent::new(kernel));
     for (index, span) in spans.iter().enumerate() {
         let mut rest = *span;
         while rest.size() > 0 {
             match extent.room(&rest) {
                 0 => {
-                    close(start, std::mem::take(&mut extent));
+                    close(start, std::mem::replace(&mut extent, Extent::new(kernel)));
                     start = (index, span.size() - rest.size());
                 }
                 room => extent.add(rest.take(room * LEAF)),
@@ -55,8 +55,8 @@ impl Engine<'_> {
         let count: u64 = spans.iter().map(|span| span.size().div_ceil(LEAF)).sum();
         let bytes: u64 = spans.iter().map(Span::size).sum();
         let mut digests = vec![[0; 32]; count as usize];
-        let batches: Queue<_> = plan(spans, &mut digests).into_iter().collect();
         let kernel = self.kernel;
+        let batches: Queue<_> = plan(kernel, spans, &mut digests).into_iter().collect();
         self.run(batches.count(), bytes + 64 * count, |step| {
             let mut reader = Reader::default();
             let most = MAX_PIECES.min(count as usize);

@@ -79,9 +79,12 @@ fn run_long<'a>(
 
 type Short<'a, 's> = (&'s mut Stream, Span<'a>);
 
-fn batches<'a, 's, 'b>(mut short: &'b mut [Short<'a, 's>]) -> impl Iterator<Item = &'b mut [Short<'a, 's>]> {
+fn batches<'a, 's, 'b>(
+    kernel: &Kernel,
+    mut short: &'b mut [Short<'a, 's>],
+) -> impl Iterator<Item = &'b mut [Short<'a, 's>]> {
     std::iter::from_fn(move || {
-        let mut extent = Extent::default();
+        let mut extent = Extent::new(kernel);
         for (_, span) in short.iter() {
             if extent.room(span) == 0 {
                 break;
@@ -114,7 +117,7 @@ impl Engine<'_> {
         long.sort_by_key(|each| Reverse(each.rest.size()));
         set_widths(kernel, self.threads, &mut long);
         let long: Queue<_> = long.into_iter().collect();
-        let short: Queue<_> = batches(&mut short).collect();
+        let short: Queue<_> = batches(kernel, &mut short).collect();
         self.run(long.count() + short.count(), bytes, |step| {
             run_long(kernel, &long, step)?;
             let (mut reader, mut pieces) = (Reader::default(), Vec::new());

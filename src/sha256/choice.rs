@@ -38,7 +38,7 @@ fn accelerated() -> Vec<Kernel> {
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
     // Known costs are better than measured ones, which a busy sibling thread can skew. These are
     // Zen 3's.
-    let narrow = shani::gears((amd && family == 0x19).then_some([1.0, 1.03, 1.7]));
+    let narrow = shani::gears((amd && family == 0x19).then_some([1.0, 1.02, 1.3]));
     // A step of sixteen lanes takes as long as about 5 blocks of one SHA-NI stream on Zen 5, 7 on
     // Intel, and 2.7 of a scalar stream. Zen 4 runs AVX-512 at half width, so SHA-NI wins there.
     let cost = match (&narrow, amd) {

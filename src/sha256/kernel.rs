@@ -112,6 +112,11 @@ impl Kernel {
         self.useful[self.useful.len() - 1].lanes
     }
 
+    /// The most streams of one length, up to [`MAX_LANES`], that keep it full to their end.
+    pub fn group(&self) -> usize {
+        MAX_LANES / self.lanes() * self.lanes()
+    }
+
     /// Advances up to [`MAX_LANES`] states by inputs of one length, in whole blocks.
     pub fn compress(&self, mut states: &mut [State], mut inputs: &[&[u8]]) {
         while !states.is_empty() {
