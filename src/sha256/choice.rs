@@ -121,7 +121,8 @@ pub fn chosen() -> Result<&'static Kernel> {
     }
 }
 
-/// Advances a stream that has no others beside it.
+/// Advances a stream that has no others beside it. `sha2` is as fast as any gear for that, and needs
+/// no kernel to be chosen, except on x86 without the SHA extensions.
 pub(super) fn compress_alone(state: &mut State, blocks: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if !is_x86_feature_detected!("sha") {

@@ -33,7 +33,7 @@ pub const BLOCK: usize = 64;
 pub const INITIAL: State =
     [0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19];
 
-/// Aligned, so that a kernel can use four constants as one memory operand.
+/// Aligned, so that no load of four constants crosses a cache line.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[repr(align(64))]
 struct Constants([u32; 64]);
