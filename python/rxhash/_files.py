@@ -3,9 +3,12 @@
 import codecs
 import contextlib
 import errno
+import io
 import json
 import os
 import re
+import stat
+import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TypeAlias, TypeGuard
 
@@ -15,6 +18,7 @@ from ._text import label_of, quoted, shown
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_TEXT = 256 << 20
+_WRITER_WAIT_SECONDS = 2
 _HEX = re.compile("[0-9a-f]{64}")
 
 
@@ -30,6 +34,49 @@ def is_url(path: object) -> bool:
     return isinstance(path, str) and bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path))
 
 
+class _StartedPipe(io.RawIOBase):
+    """A pipe whose first byte was taken to see if it has a writer, with that byte put back."""
+
+    def __init__(self, pipe: io.FileIO, start: bytes) -> None:
+        self._pipe, self._start = pipe, start
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._pipe.fileno()
+
+    def readinto(self, buffer: Any) -> int | None:
+        view = memoryview(buffer).cast("B")
+        if not self._start or not view.nbytes:
+            return self._pipe.readinto(view)
+        view[:1], self._start = self._start, b""
+        return 1
+
+    def close(self) -> None:
+        self._pipe.close()
+        super().close()
+
+
+def open_input(path: StrPath) -> BinaryIO:
+    """Open a local file, device or pipe. A plain `open` would wait for ever on a pipe with no writer."""
+    if os.name != "posix" or not stat.S_ISFIFO(os.stat(path).st_mode):
+        return open(path, "rb")
+    with contextlib.ExitStack() as cleanup:
+        pipe = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+        cleanup.callback(pipe.close)
+        deadline = time.monotonic() + _WRITER_WAIT_SECONDS
+        while (start := pipe.read(1)) == b"":  # With a writer that has sent nothing yet, it is None.
+            if time.monotonic() > deadline:
+                raise FormatError(
+                    f"{label_of(path)}: this pipe is empty and has no writer. Start the writer first."
+                )
+            time.sleep(0.02)
+        os.set_blocking(pipe.fileno(), True)
+        cleanup.pop_all()
+    return io.BufferedReader(_StartedPipe(pipe, start or b""))
+
+
 def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
     if is_url(path):
         from ._sources.streams import open_stream
@@ -37,7 +84,7 @@ def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
         with contextlib.closing(open_stream(path)) as opened:
             return opened.reader.read_small_file(limit)
     label = label_of(path)
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         check_size(os.fstat(file.fileno()).st_size, label, limit)
         return read_all(file, label, limit)
 
