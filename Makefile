@@ -72,7 +72,7 @@ test-cross:
 		actionlint rust=1.94 $(OTHER_TARGETS:%=rust-std-%=1.94)
 	$(CROSS)/bin/actionlint
 	PYO3_NO_PYTHON=1 $(CROSS)/bin/cargo clippy --locked --features python $(OTHER_TARGETS:%=--target %) -- -D warnings
-	$(CROSS)/bin/cargo test --locked --target aarch64-unknown-linux-gnu --lib --test core
+	$(CROSS)/bin/cargo test --locked --target aarch64-unknown-linux-gnu --lib --test core --test nist
 
 test-packages: setup-demo
 	bash tests/packages.sh

@@ -1,38 +1,14 @@
 use std::io::Write;
 
 use proptest::prelude::*;
-use rxhash::scheme::{from_hex, hex};
-use rxhash::sha256::{self, BLOCK, Digest, Gear, INITIAL, Stream};
+use rxhash::sha256::{self, Stream};
 
+use crate::lanes::check_every_lane;
 use crate::{pattern, seeded, sha256};
 
 /// Writes past the test harness's capture.
 fn tell(text: &str) {
     std::io::stderr().write_all(format!("{text}\n").as_bytes()).unwrap();
-}
-
-/// Hashes a message in one lane of a gear, with other bytes in the other lanes.
-fn in_lane(gear: &Gear, lane: usize, message: &[u8]) -> Digest {
-    let mut padded = [message, &[0x80]].concat();
-    padded.resize((message.len() + 9).next_multiple_of(BLOCK) - 8, 0);
-    padded.extend((8 * message.len() as u64).to_be_bytes());
-    let others = pattern(padded.len() + gear.lanes, 0);
-    let mut inputs: Vec<_> = others.windows(padded.len()).take(gear.lanes).collect();
-    inputs[lane] = &padded;
-    let mut states = vec![INITIAL; gear.lanes];
-    gear.compress(&mut states, &inputs);
-    states[lane].map(u32::to_be_bytes).as_flattened().try_into().unwrap()
-}
-
-fn check_every_lane(message: &[u8], digest: &str) {
-    for kernel in sha256::available() {
-        for gear in kernel.gears() {
-            for lane in 0..gear.lanes {
-                let found = hex(&in_lane(gear, lane, message));
-                assert_eq!(found, digest, "{}, lane {lane} of {}", kernel.name(), gear.lanes);
-            }
-        }
-    }
 }
 
 #[test]
@@ -47,52 +23,6 @@ fn the_standards_examples() {
         &vec![b'a'; 1_000_000],
         "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0",
     );
-}
-
-/// The values of one key in one of NIST's CAVP files, if those are beside the checkout.
-fn cavp(file: &str, key: &str) -> Option<Vec<String>> {
-    let path = format!("{}/../shared/data/nist/{file}.rsp", env!("CARGO_MANIFEST_DIR"));
-    let text =
-        std::fs::read_to_string(path).inspect_err(|_| tell(&format!("skipped: no {file}.rsp"))).ok()?;
-    Some(
-        text.lines()
-            .filter_map(|line| line.strip_prefix(key)?.strip_prefix(" = "))
-            .map(String::from)
-            .collect(),
-    )
-}
-
-#[test]
-fn cavp_messages() {
-    for file in ["SHA256ShortMsg", "SHA256LongMsg"] {
-        let Some(lengths) = cavp(file, "Len") else { return };
-        assert!(lengths.len() >= 64);
-        for ((bits, text), digest) in
-            lengths.iter().zip(cavp(file, "Msg").unwrap()).zip(cavp(file, "MD").unwrap())
-        {
-            let byte = |at: usize| u8::from_str_radix(&text[2 * at..2 * at + 2], 16).unwrap();
-            let message: Vec<_> = (0..bits.parse::<usize>().unwrap() / 8).map(byte).collect();
-            check_every_lane(&message, &digest);
-        }
-    }
-}
-
-#[test]
-fn cavp_monte_carlo() {
-    let Some(seed) = cavp("SHA256Monte", "Seed") else { return };
-    let checkpoints = cavp("SHA256Monte", "MD").unwrap();
-    assert_eq!(checkpoints.len(), 100);
-    for gear in sha256::available().flat_map(sha256::Kernel::gears) {
-        let mut last = from_hex(&seed[0]).unwrap();
-        for expected in &checkpoints {
-            let mut three = [last; 3];
-            for round in 0..1000 {
-                last = in_lane(gear, round % gear.lanes, three.as_flattened());
-                three = [three[1], three[2], last];
-            }
-            assert_eq!(&hex(&last), expected);
-        }
-    }
 }
 
 proptest! {

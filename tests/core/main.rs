@@ -1,12 +1,10 @@
-//! The Rust core against `sha2` and NIST's vectors, through every kernel that this CPU can run.
+//! The Rust core against `sha2`, through every kernel that this CPU can run.
 
 mod engine;
 mod kernels;
+mod lanes;
 
-/// Bytes that cycle mod 251, so that exchanged blocks show.
-fn pattern(len: usize, start: usize) -> Vec<u8> {
-    (start..start + len).map(|at| (at % 251) as u8).collect()
-}
+use lanes::pattern;
 
 fn sha256(bytes: &[u8]) -> [u8; 32] {
     <sha2::Sha256 as sha2::Digest>::digest(bytes).into()
