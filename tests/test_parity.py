@@ -2,8 +2,10 @@
 
 import json
 import math
+from fractions import Fraction
 
 import numpy as np
+import pandas
 import pytest
 import safetensors.torch
 import tinker
@@ -88,6 +90,8 @@ def test_nan_and_infinity():
         ([], [], "empty"),
         ([[1, 2], [3]], [[1], [2, 3]], "in row 0"),
         (np.ones((2, 3)), np.ones((3, 2)), "2 rows"),
+        (np.ones((2, 3, 4)), np.ones((3, 2, 4)), r"\[2, 3, 4\].*\[3, 2, 4\]"),
+        ([[[1], [2]], [[3]]], [[[1]], [[2], [3]]], "shapes differ"),
         (["1"], [1], "Give numbers"),
         (np.ones(1, complex), [1], "real numbers"),
     ],
@@ -130,3 +134,127 @@ def test_the_command(tmp_path, monkeypatch):
     done = cli("parity", "a.json", "b.npy", "--json")
     assert (done.returncode, json.loads(done.stdout)["max_abs"]) == (1, 0.25)
     assert cli("parity", "a.json", "b.npy", "--atol", 0.25).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("reference", "actual"),
+    [
+        (np.array([2**53]), np.array([2**53 + 1])),
+        (torch.tensor([-(2**63)]), torch.tensor([1 - 2**63])),
+        (np.array([2**64 - 2], np.uint64), np.array([2**64 - 1], np.uint64)),
+        ([[0.5], [1, 10**40]], [[0.5], [1, 10**40 + 1]]),
+        ([2.0**53], [np.int64(2**53 + 1)]),
+        (pandas.DataFrame({"id": [2**53], "p": [0.5]}), pandas.DataFrame({"id": [2**53 + 1], "p": [0.5]})),
+    ],
+    ids=range(6),
+)
+def test_integers_that_float64_would_merge(reference, actual):
+    errors = parity_errors(reference, actual)
+    assert (errors["bitwise_equal"], errors["max_abs"]) == (False, 1)
+    with pytest.raises(MismatchError, match=r"\d{16} against -?\d{16}"):
+        assert_parity(reference, actual)
+    assert_parity(reference, actual, atol=1)
+    assert parity_errors(actual, actual)["bitwise_equal"]
+
+
+def test_fractions_that_float64_would_merge():
+    for near in (np.nextafter(np.longdouble(1), 2), 1 + Fraction(1, 10**400)):
+        assert_parity([near], [near])
+        with pytest.raises(MismatchError):
+            assert_parity([1.0], [near])
+
+
+def test_equal_values_in_another_form_pass_and_are_not_bitwise_equal():
+    values = torch.arange(24.0).view(2, 3, 4)
+    for other in (values.flatten(), values.view(6, 4), values.bfloat16(), values.long()):
+        assert_parity(values, other)
+        assert not parity_errors(values, other)["bitwise_equal"]
+    assert parity_errors(values, values[None].numpy())["bitwise_equal"]
+
+
+def test_the_worst_position_has_an_index_for_each_axis():
+    reference, actual = np.zeros((2, 2, 3, 4))
+    actual[1, 2, 3] = 1
+    for each in (reference, reference.tolist(), reference.ravel(), reference.reshape(6, 4)):
+        assert parity_errors(each, actual)["worst_position"] == [1, 2, 3]
+    assert parity_errors(reference[1], actual[1])["worst_position"] == [2, 3]
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(reference, actual, *flags):
+        (tmp_path / "a.json").write_text(json.dumps(reference))
+        (tmp_path / "b.json").write_text(json.dumps(actual))
+        return cli("parity", tmp_path / "a.json", tmp_path / "b.json", *flags)
+
+    return run
+
+
+def tensor_data(*values, **more):
+    return {"data": values, "dtype": "float32", "shape": [len(values)], "sparse_col_indices": None} | more
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"logprobs": [1], "logits": [n]},
+        lambda n: {"data": [1], "loss": n},
+        lambda n: {"run": {"logprobs": [1], "deep": {"logits": [n]}}},
+        lambda n: [{"logprobs": [1], "logits": [n]}, {"logprobs": [2, 3], "logits": [4]}],
+        lambda n: {"loss_fn_outputs": [{"logprobs": tensor_data(1), "loss": tensor_data(n)}]},
+        lambda n: {"loss_fn_outputs": [{"logprobs": tensor_data(1)}], "logits": [n]},
+        lambda n: {"logprobs": tensor_data(1, shape=[1, 10], sparse_col_indices=[n])},
+    ],
+    ids=range(7),
+)
+def test_every_key_is_compared(compare, make):
+    assert compare(make(1), make(1)).stdout.startswith("IDENTICAL")
+    done = compare(make(1), make(9))
+    assert (done.returncode, done.stdout.startswith("DIFFERENT: In '")) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("reference", "actual"),
+    [
+        ({"logprobs": [1], "logits": [1]}, {"logprobs": [1]}),
+        ([{"logprobs": [1]}, {"logprobs": [1], "logits": [1]}],) * 2,
+        ({"logprobs": [1], "a": 2}, {"logprobs": [], "a": [1, 2]}),
+        ({"logprobs": [1], "tokens": ["a"]}, {"logprobs": [1], "tokens": ["b"]}),
+    ],
+    ids=range(4),
+)
+def test_keys_that_cannot_be_compared_demand_a_choice(compare, reference, actual):
+    done = compare(reference, actual)
+    assert (done.returncode, "--key" in done.stderr) == (2, True)
+
+
+def test_what_is_passed_over_is_named(compare):
+    def saved(n):
+        datum = {"logprobs": tensor_data(0.5, -2), "loss": tensor_data(3)}
+        return {"loss_fn_output_type": "ArrayRecord", "loss_fn_outputs": [datum], "metrics": {"clock": n}}
+
+    assert compare(saved(1), saved(2)).stdout == (
+        "IDENTICAL: 3 values, bit for bit.\nNot compared: 'loss_fn_output_type', 'metrics.clock'.\n"
+    )
+    result = json.loads(compare(saved(1), [0.5, -2], "--key", "logprobs", "--json").stdout)
+    assert (result["passed"], result["unchecked"]) == (True, 3)
+    assert "loss_fn_outputs.loss" in result["unchecked_names"]
+    assert compare(saved(1), saved(2), "--key", "metrics").returncode == 1
+
+
+def test_the_command_says_bit_for_bit_only_of_one_form(compare):
+    assert compare([[1, 2], [3]], [1, 2, 3]).stdout == (
+        "WITHIN TOLERANCE: 3 values, and the largest error is 0.\n"
+        "The shapes differ: 2 ragged rows against [3]. The values were compared in order.\n"
+    )
+    assert "F32 against I64" in compare(tensor_data(1), tensor_data(1, dtype="int64")).stdout
+    assert compare(*(tensor_data(*range(6), shape=shape) for shape in ([2, 3], [3, 2]))).returncode == 2
+
+
+def test_a_list_beside_a_tensor(tmp_path):
+    for name, logit in (("a.pt", 1), ("b.pt", 9)):
+        torch.save({"logprobs": torch.ones(2), "logits": [logit]}, tmp_path / name)
+    done = cli("parity", tmp_path / "a.pt", tmp_path / "b.pt")
+    assert (done.returncode, "'logits'" in done.stderr, "--key" in done.stderr) == (2, True, True)
+    done = cli("parity", tmp_path / "a.pt", tmp_path / "b.pt", "--key", "logprobs")
+    assert (done.returncode, done.stdout.splitlines()[1]) == (0, "Not compared: 'logits'.")

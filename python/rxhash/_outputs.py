@@ -1,53 +1,170 @@
-"""Reads the outputs that `rxhash parity` compares."""
+"""Reads the outputs that `rxhash parity` compares, and accounts for every key of their files."""
 
 from __future__ import annotations
 
+import math
 import os
-from typing import Any
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from . import _native
+from ._batches import MAX_DEPTH, read_batch
+from ._dtypes import FROM_LIBRARY
 from ._errors import FormatError
-from ._files import is_url, read_json
-from ._sources import file_tensors, open_file
+from ._files import is_count, is_url, read_json
+from ._sources import open_file
+from ._sources.file_values import file_values
 from ._sources.formats import kind_of
 from ._text import label_of, listed, quoted
 
-
-def _from_json(value: Any, depth: int = 0) -> Any:
-    """Unwrap the objects in which Tinker's outputs are saved."""
-    if depth < 4 and isinstance(value, dict):
-        key = next((key for key in ("loss_fn_outputs", "logprobs", "data") if key in value), None)
-        return value if key is None else _from_json(value[key], depth + 1)
-    if depth < 4 and isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_from_json(each, depth + 1) for each in value]
-    return value
+#: An object with one of these keys is a saved output, which also says things about its run.
+_OUTPUT_KEYS = {"loss_fn_outputs", "logprobs", "data"}
+_TENSOR_DATA_KEYS = {"data", "dtype", "shape"}
 
 
-def read_outputs(path: str, key: str | None) -> Any:
-    """The numbers in a file, or a dict of them by name if it holds several sets."""
+class _Entry(NamedTuple):
+    """What a file holds under one dotted name."""
+
+    value: Any
+    #: It describes the run, as metrics do, and is compared only if `--key` asks for it.
+    is_remark: bool = False
+    #: Why it can't be compared.
+    fault: str | None = None
+
+
+class Outputs(NamedTuple):
+    """Each name's values in the two files, and the names that are left out."""
+
+    pairs: dict[str, tuple[Any, Any]]
+    unchecked: list[str]
+
+
+def _is_tensor_data(value: dict[str, Any]) -> bool:
+    """Whether this is Tinker's dense `TensorData`, in which the keys for a sparse one are null."""
+    others = (value[key] for key in value.keys() - _TENSOR_DATA_KEYS)
+    data, shape = value.get("data"), value.get("shape")
+    return (
+        isinstance(data, list)
+        and set(map(type, data)) <= {int, float, type(None)}
+        and all(each is None for each in others)
+        and isinstance(value.get("dtype"), str | None)
+        and (shape is None or (_is_shape(shape) and math.prod(shape) == len(data)))
+    )
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list) and len(value) <= MAX_DEPTH and all(map(is_count, value))
+
+
+def _is_remark(holder: dict[str, Any], key: str) -> bool:
+    if key in _OUTPUT_KEYS or _OUTPUT_KEYS.isdisjoint(holder):
+        return False
+    is_our_record = str(holder.get("format")).startswith("rxhash-")
+    value = holder[key]
+    return is_our_record or key == "metrics" or value in ([], {}) or isinstance(value, str | bool | None)
+
+
+def _of_object(value: dict[str, Any], label: str, depth: int) -> dict[str, _Entry]:
+    if _is_tensor_data(value):
+        data, shape = value["data"], value.get("shape")
+        batch = read_batch(np.array(data, object).reshape(shape) if data and shape else data, label)
+        dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := value.get("dtype")) else []
+        return {"": _Entry(batch._replace(dtypes=dtypes))}
+    entries: dict[str, _Entry] = {}
+    for key, inner in value.items():
+        is_remark = _is_remark(value, key)
+        for rest, entry in _of_json(inner, label, depth + 1).items():
+            name = f"{key}.{rest}" if rest else key
+            if name in entries:
+                raise FormatError(f"{label}: two values have the name {quoted(name)}. Rename one.")
+            entries[name] = entry._replace(is_remark=True) if is_remark else entry
+    return entries
+
+
+def _of_rows(rows: list[dict[str, _Entry]]) -> dict[str, _Entry]:
+    """A list of objects, such as one for each datum, as a batch for each key."""
+    columns: dict[str, list[_Entry]] = {}
+    for row in rows:
+        for name, entry in row.items():
+            columns.setdefault(name, []).append(entry)
+    return {
+        name: _Entry(
+            [entry.value for entry in column],
+            all(entry.is_remark for entry in column),
+            "is in only some items of its list"
+            if len(column) < len(rows)
+            else next((entry.fault for entry in column if entry.fault), None),
+        )
+        for name, column in columns.items()
+    }
+
+
+def _of_json(value: Any, label: str, depth: int = 0) -> dict[str, _Entry]:
+    if depth < MAX_DEPTH and isinstance(value, dict) and value:
+        return _of_object(value, label, depth)
+    if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
+        return _of_rows([_of_json(each, label, depth + 1) for each in value])
+    return {"": _Entry(value)}
+
+
+def _of_file(path: str) -> dict[str, _Entry]:
     is_json = True  # Also for a pipe, and for the error about a path that is no file.
     if os.path.isfile(path) or (is_url(path) and not label_of(path).endswith(".json")):
         file, label = open_file(path)
         start = file.read(0, min(file.size, _native.PROBE))
         is_json = kind_of(label, start) == "json" or (b"[" in start[:8] and bytes(3) not in start[:8])
-    found = read_json(path) if is_json else {tensor.name: tensor for tensor in file_tensors(path)}
-    if key is not None and isinstance(found, dict) and list(found) != [""]:
-        if key not in found:
+    if is_json:
+        return _of_json(read_json(path), label_of(path))
+    tensors, others = file_values(path)
+    plain = _Entry(None, fault="is not a tensor, and only tensors are read from this kind of file")
+    # A list has a name for each of its items, such as "logits.0", and one name for them all is enough.
+    lists = (re.sub(r"(\.\d+)+$", "", name) for name in others)
+    entries = {
+        whole if whole not in tensors else name: plain for name, whole in zip(others, lists, strict=True)
+    }
+    return entries | {name: _Entry(tensor) for name, tensor in tensors.items()}
+
+
+def _picked(entries: dict[str, _Entry], key: str, label: str) -> list[str]:
+    """The names that `key` stands for: itself, or those under it, or the one that ends with it."""
+    if key in entries:
+        return [key]
+    if names := [name for name in entries if name.startswith(f"{key}.")]:
+        return names
+    names = [name for name in entries if name.endswith(f".{key}")]
+    if len(names) > 1:
+        raise FormatError(f"{label}: {quoted(key)} may mean {listed(names)}. Give --key the whole name.")
+    if not names:
+        raise FormatError(f"{label}: it has no {quoted(key)}, only {listed(entries)}. Check --key.")
+    return names
+
+
+def _read(path: str, key: str | None) -> tuple[dict[str, Any], list[str]]:
+    """The values to compare by name, and the names of the rest."""
+    entries, label = _of_file(path), label_of(path)
+    names = list(entries) if key is None or list(entries) == [""] else _picked(entries, key, label)
+    names = [name for name in names if not entries[name].is_remark] or names
+    for name in names:
+        if fault := entries[name].fault:
             raise FormatError(
-                f"{label_of(path)}: it has no {quoted(key)}, only {listed(found)}. Check --key."
+                f"{label}: {quoted(name)} {fault}. Pick what to compare with --key, or save it anew."
             )
-        found = found[key]
-    found = _from_json(found) if is_json else found
-    return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
+    values = {name: entries[name].value for name in names}
+    return values, [name for name in entries if name not in values]
 
 
-def read_pair(paths: tuple[str, str], key: str | None) -> list[Any]:
-    sides = [read_outputs(path, key) for path in paths]
-    names = [sorted(side) if isinstance(side, dict) else None for side in sides]
-    if names[0] != names[1]:
-        path, own = next((path, own) for path, own in zip(paths, names, strict=True) if own is not None)
+def read_pair(paths: tuple[str, str], key: str | None) -> Outputs:
+    (ours, our_rest), (theirs, their_rest) = (_read(path, key) for path in paths)
+    unchecked = sorted({*our_rest, *their_rest})
+    if len(ours) == len(theirs) == 1:
+        ((name, value),), ((other_name, other),) = ours.items(), theirs.items()
+        return Outputs({name or other_name: (value, other)}, unchecked)
+    if ours.keys() != theirs.keys() or not ours:
+        path, own = (paths[0], ours) if len(ours) != 1 else (paths[1], theirs)
         raise FormatError(
-            f"{label_of(path)}: it holds {listed(own) or 'nothing'}, unlike the other file. Pick one "
-            "with --key."
+            f"{label_of(path)}: it holds {listed(sorted(own)) or 'nothing'}"
+            f"{', unlike the other file' if ours or theirs else ''}. Pick one with --key."
         )
-    return sides if names[0] is None else [[side[name] for name in names[0]] for side in sides]
+    return Outputs({name: (ours[name], theirs[name]) for name in sorted(ours)}, unchecked)

@@ -1,14 +1,15 @@
-"""How far two sets of outputs are apart. Everything is computed in float64."""
+"""How far two sets of outputs are apart. The statistics are computed in float64."""
 
 from __future__ import annotations
 
 import math
 import sys
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from ._batches import Batch, read_aligned
+from ._batches import Batch, read_aligned, stored_alike
 from ._errors import FormatError, MismatchError
 from ._plain import json_digest
 from ._values import Array
@@ -29,8 +30,33 @@ def _scaled(values: Array) -> tuple[float, Array]:
     return scale, values / (scale or 1.0)
 
 
-def _statistics(ours: Array, theirs: Array) -> dict[str, Any]:
-    error = np.minimum(np.abs(theirs - ours), sys.float_info.max)
+def _value(batch: Batch, index: int) -> int | Fraction | float:
+    return batch.exact.get(index, float(batch.values[index]))
+
+
+def _distances(reference: Batch, actual: Batch) -> Array:
+    """`|actual - reference|`, which is 0 only where the two are truly equal."""
+    ours, theirs = reference.values, actual.values
+    with np.errstate(all="ignore"):
+        error: Array = np.abs(theirs - ours)
+    error[ours == theirs] = 0  # Two equal infinities have no difference.
+    for index in reference.exact.keys() | actual.exact.keys():
+        if math.isfinite(error[index]):
+            distance = abs(Fraction(_value(actual, index)) - Fraction(_value(reference, index)))
+            error[index] = distance and max(min(distance, sys.float_info.max), math.ulp(0))
+    return error
+
+
+def _shown(batches: list[Batch], index: int) -> list[str]:
+    """Both values at an index, with every digit if float64 would round either."""
+    values = [_value(batch, index) for batch in batches]
+    if any(index in batch.exact for batch in batches) and all(map(math.isfinite, values)):
+        return [str(Fraction(value)) for value in values]
+    return list(map(str, values))
+
+
+def _statistics(ours: Array, theirs: Array, error: Array) -> dict[str, Any]:
+    error = np.minimum(error, sys.float_info.max)
     (largest, errors), (scale, left), (_, right) = _scaled(error), _scaled(ours), _scaled(theirs)
     error_norm, left_norm, right_norm = (math.sqrt(each @ each) for each in (errors, left, right))
     base = np.where(ours != 0, np.abs(ours), np.where(theirs != 0, np.abs(theirs), 1))
@@ -57,16 +83,18 @@ def _errors(reference: Batch, actual: Batch) -> dict[str, Any]:
     agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     with np.errstate(all="ignore"):
         if finite.any():
-            statistics = _statistics(ours[finite], theirs[finite])
+            statistics = _statistics(ours[finite], theirs[finite], _distances(reference, actual)[finite])
             statistics["worst_index"] = int(np.flatnonzero(finite)[statistics["worst_index"]])
         else:
-            statistics = dict.fromkeys(_statistics(np.ones(1), np.ones(1)))
-    worst, rows = statistics["worst_index"], max(reference, actual, key=lambda batch: len(batch.rows))
+            statistics = dict.fromkeys(_statistics(np.ones(1), np.ones(1), np.zeros(1)))
+    worst = statistics["worst_index"]
+    finer = max(reference, actual, key=lambda batch: (len(batch.rows), len(batch.shape or ())))
+    same_bits = ours.tobytes() == theirs.tobytes() and reference.exact == actual.exact
     return {
         "count": len(ours),
-        "bitwise_equal": ours.tobytes() == theirs.tobytes(),
+        "bitwise_equal": same_bits and stored_alike(reference, actual),
         **statistics,
-        "worst_position": None if worst is None else rows.position(worst),
+        "worst_position": None if worst is None else finer.position(worst),
         "nonfinite": np.flatnonzero(~finite & ~agree).tolist(),
     }
 
@@ -89,16 +117,15 @@ def assert_parity(reference: Any, actual: Any, *, atol: float = 0.0, rtol: float
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise FormatError(f"The tolerances are atol={atol} and rtol={rtol}. Give finite numbers, 0 or more.")
     batches = read_aligned(reference=reference, actual=actual)
-    ours, theirs = (batch.values for batch in batches)
+    ours, error = batches[0].values, _distances(*batches)
     with np.errstate(all="ignore"):
-        error = np.abs(theirs - ours)
-        failed = ~((ours == theirs) | (np.isfinite(error) & (error <= atol + rtol * np.abs(ours))))
+        failed = ~((error == 0) | (np.isfinite(error) & (error <= atol + rtol * np.abs(ours))))
     if not failed.any():
         return
     worst, errors = int(np.where(failed, error, -1).argmax()), _errors(*batches)
     lines = [
         f"{int(failed.sum()):,} of {len(ours):,} values differ by more than atol={atol:g}, rtol={rtol:g}. "
-        f"The worst is at index {worst}: {ours[worst]} against {theirs[worst]}."
+        f"The worst is at index {worst}: {' against '.join(_shown(batches, worst))}."
     ]
     if errors["quantiles"]:
         figures = {"max": errors["max_abs"], "mean": errors["mean_abs"], **errors["quantiles"]}
