@@ -6,6 +6,7 @@ import os
 import pickle
 
 import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -18,6 +19,7 @@ from support import EXPECTED, FROZEN, ROOT, SMOL, VECTORS, cli, extra_memory
 
 from rxhash import FormatError, MismatchError, token_digest, tokens
 from rxhash._tokens import output
+from rxhash._tokens.starts import read_starts
 
 CORPUS, LEGACY = VECTORS / "tokens.npy", VECTORS / "windows-legacy.json"
 IDS, OLD = np.load(CORPUS), json.loads(LEGACY.read_text())
@@ -254,6 +256,76 @@ def test_starts_from_files(tmp_path):
     )
     assert "training and held overlap by 92 tokens" in done.stdout
     assert cli("tokens", "verify", CORPUS, "--manifest", "m.json").stdout.startswith("IDENTICAL")
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        *((f"0\n{error}\n128", 2) for error in ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#WERT!")),
+        ('0\n64,"#N/A",128', 2),
+        ("#N/A 64\n128", 1),
+        ("512\n1,024", 2),
+        ("512\n1 024", 2),
+        ("512\n5\u00a0872", 2),
+        ("512,0\n640,0", 1),
+        (",0\n0,512", 1),
+    ],
+)
+def test_a_starts_file_from_a_spreadsheet(tmp_path, text, line):
+    (tmp_path / "s.txt").write_text(text, "utf-8")
+    with pytest.raises(FormatError, match=rf"s\.txt, line {line}:"):
+        read_starts("s.txt")
+
+
+@pytest.mark.parametrize("index", [[0, 1, 2], [1, 2, 3], [2, 0, 1], [3, 17, 40]], ids=str)
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_the_index_column_of_pandas(index, header, separator):
+    for name in (None, "start"):
+        pandas.Series([64, 2000, 4096], index, name=name).to_csv("s.csv", header=header, sep=separator)
+        with pytest.raises(FormatError, match=r"s\.csv, line [12]:"):
+            read_starts("s.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 64 1024 2048",
+        "0,64,1024,2048\n",
+        "0, 64\n1024, 2048",
+        "0\n64; 1024; 2048",
+        ",0\n,64\n,1024\n,2048",
+        "#starts\n#####\n#NOTE! keep these\n# N/A\n0 #first\n64\n#512\n1024\n2048",
+    ],
+)
+def test_comments_and_plain_lists_of_starts(tmp_path, text):
+    (tmp_path / "s.txt").write_text(text)
+    assert read_starts("s.txt") == [0, 64, 1024, 2048]
+
+
+def test_ids_are_not_guessed_beside_a_list():
+    torch.save({"mask": torch.ones(3, dtype=torch.int64), "input_ids": [5, 6, 7]}, "list.pt")
+    with pytest.raises(FormatError, match=r"input_ids.*--key"):
+        token_digest("list.pt")
+    torch.save({"ids": torch.tensor([5, 6, 7]), "seqlen": 3}, "note.pt")
+    with pytest.warns(UserWarning, match="seqlen"):
+        assert token_digest("note.pt") == sha256([5, 6, 7])
+
+
+def test_no_part_of_an_older_manifest_is_dropped_in_silence(tmp_path):
+    def without(*keys):
+        return {key: value for key, value in OLD.items() if key not in keys}
+
+    with pytest.raises(FormatError, match="training"):
+        tokens.verify(IDS, without("training_tokens_sha256_int64le", "training_window_count"))
+    with pytest.warns(UserWarning, match="no starts for 'heldout'"):
+        tokens.verify(IDS, without("heldout_starts"))
+    (tmp_path / "m.json").write_text(json.dumps(without("dataset")))
+    assert (
+        "Not compared: the tokens outside" in cli("tokens", "verify", CORPUS, "--manifest", "m.json").stdout
+    )
+    with pytest.raises(FormatError, match="check of nothing"):
+        tokens.verify(IDS, tokens.WindowManifest(8, {}, None, None, {}))
 
 
 ROWS = [row for row in (ROOT / "LICENSE").read_text().split("\n\n") if row.strip()] + ["Zoë\u2028naïve 😀"]

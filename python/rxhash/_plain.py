@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _native
 from ._errors import FormatError
-from ._files import StrPath, is_url
+from ._files import StrPath, is_url, open_input
 from ._work import Work
 
 
@@ -26,7 +26,7 @@ def sha256_file(path: StrPath) -> str:
     file = sized_file(os.fsdecode(path))
     if file is not None:
         return Work().sha256_each([(file, 0, file.size)], file.size)[0]
-    with open(path, "rb") as stream:
+    with open_input(path) as stream:
         return sha256_stream(stream)
 
 

@@ -7,11 +7,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 from . import _native
 from ._errors import FormatError, RxhashError
 from ._files import decode, encoding_of
 from ._plain import sha256_file, sha256_stream, sized_file
+from ._text import cell_error
 from ._work import Work
 
 #: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.
@@ -30,13 +32,18 @@ def format_line(digest: str, name: str) -> bytes:
     return b"%s%s  %s" % (b"\\" if count else b"", digest.encode(), escaped)
 
 
+def _is_comment(line: bytes) -> bool:
+    # After a lone carriage return, an editor shows a new line, which may name a file.
+    return line.startswith(b"#") and b"\r" not in line.rstrip() and not cell_error(os.fsdecode(line))
+
+
 def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
     """The digest and the file name of each line. One bad line refuses the list: it may hide a file."""
     data = os.fsencode(decode(data, label)) if encoding_of(data) == "utf-16" else data
     entries = []
     for number, raw in enumerate(data.split(b"\n") if b"\n" in data else data.split(b"\r"), 1):
         line = raw.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r").lstrip(b" \t")
-        if not line or line.startswith(b"#"):
+        if not line or _is_comment(line):
             continue
         match = _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line)
         if not match:
@@ -55,9 +62,15 @@ def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
     return entries
 
 
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise FormatError("Standard input is closed. Name a file, or pipe one in.")
+    return sys.stdin.buffer
+
+
 def _alone(name: str) -> str | OSError | RxhashError:
     try:
-        return sha256_stream(sys.stdin.buffer) if name == "-" else sha256_file(name)
+        return sha256_stream(standard_input()) if name == "-" else sha256_file(name)
     except (OSError, RxhashError) as error:
         return error
 

@@ -8,6 +8,17 @@ from typing import Any
 _URL = re.compile(
     r"(?<![a-z0-9+])([a-z][a-z0-9+]{1,20}://)(?:[^/\s'\"]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?", re.I
 )
+#: A cell that a spreadsheet could not compute, in any language. It starts as a comment does.
+_CELL_ERROR = re.compile(
+    r"#(?:(?i:N/[ADB])|NV|\u041d/\u0414|GETTING_DATA|[¡¿]?[^\W\da-z]+(?:/0)?[!?])"
+    r"(?=\s*(?:$|[,;\"\t#\d])|  )"
+)
+
+
+def cell_error(comment: str) -> str | None:
+    """The `#N/A`, `#REF!` or the like with which a seeming comment starts."""
+    found = _CELL_ERROR.match(comment)
+    return found[0] if found else None
 
 
 def printable(text: str) -> str:

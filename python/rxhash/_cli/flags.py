@@ -8,15 +8,30 @@ from typing import Any, TypeVar
 
 import click
 
-from .._files import parse_json, read_json
+from .._errors import FormatError
+from .._files import check_replaceable, names_of, parse_json, read_json
 from .._manifest import SCHEMES
+from .._precious import has_weights_suffix
+from .._text import label_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+#: Under this key, click's context lists the files that flags have read.
+_FILES_READ = "rxhash.files_read"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 threads_flag = click.option(
     "--threads", type=click.IntRange(min=1), metavar="N", help="Default: RXHASH_THREADS, or all cores."
 )
+
+
+def check_output(path: str, *inputs: str | None) -> None:
+    """Refuse, before any long work, a name for a manifest that would cost the user a file."""
+    check_replaceable(path, [*filter(None, inputs), *click.get_current_context().meta.get(_FILES_READ, ())])
+    if any(map(has_weights_suffix, names_of(path))):
+        raise FormatError(
+            f"{label_of(path)}: a manifest under this name would be taken for weights. End it with .json."
+        )
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[str] | None:
@@ -60,6 +75,7 @@ def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
     rules: dict[str, Any] = {}
     for value in values:
         name, _, config = value.partition("=")
+        ctx.meta.setdefault(_FILES_READ, []).extend(filter(None, (value, config)))
         if name in ("fused_projections", "stacked_experts") and config:
             from .. import layouts
 

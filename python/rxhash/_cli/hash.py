@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
 
 import click
 
 from .._digest import digest
-from .._errors import FormatError, RxhashError
+from .._errors import RxhashError
+from .._files import check_folder
 from .._manifest import Manifest, to_json
-from .._sources.choice import is_weights_name
 from .._text import label_of, printable
-from .flags import digest_flags
+from .flags import check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
-
-
-def _protect_weights(output: str, source: str) -> None:
-    if not os.path.isfile(output):
-        return
-    if is_weights_name(os.path.basename(output)) or (
-        os.path.exists(source) and os.path.samefile(output, source)
-    ):
-        raise FormatError(f"{printable(output)}: the manifest would replace weights. Give -o another name.")
 
 
 def _print(manifest: Manifest, source: str, tensors: bool) -> None:
@@ -56,7 +46,9 @@ def command(
     if output is not None:
         if len(sources) > 1:
             raise click.UsageError("A manifest describes one source. Give -o with a single SOURCE.")
-        _protect_weights(output, sources[0])
+        check_output(output, sources[0])
+        if not distributed:  # Only rank 0 writes, and the other ranks' machines may lack the folder.
+            check_folder(output)
     with contextlib.ExitStack() as stack:
         run, speaks, status = digest, True, 0
         if distributed:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import click
 
+from .._errors import FormatError
 from .._files import is_url, read_all, read_bytes
-from .._sums import format_line, parse_list, sha256_files
+from .._sums import format_line, parse_list, sha256_files, standard_input
 from .._text import counted, label_of, printable, redacted
 from .._work import Work
 from .flags import json_flag, threads_flag
@@ -25,7 +26,14 @@ def _public(name: str) -> str:
     return redacted(name) if is_url(name) else name
 
 
+def _check_read_once(names: Sequence[str]) -> None:
+    # The second reading would find nothing left, and give the digest of an empty file.
+    if names.count("-") > 1:
+        raise FormatError("Standard input is named twice, and can be read only once. Save it to a file.")
+
+
 def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int:
+    _check_read_once(names)
     status = 0
     for name, digest in zip(map(_public, names), _hash(names, threads), strict=True):
         if isinstance(digest, Exception):
@@ -44,7 +52,8 @@ def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> in
     entries = []
     for path in lists:
         label = "standard input" if path == "-" else label_of(path)
-        entries += parse_list(read_all(sys.stdin.buffer, label) if path == "-" else read_bytes(path), label)
+        entries += parse_list(read_all(standard_input(), label) if path == "-" else read_bytes(path), label)
+    _check_read_once([*lists, *(name for _, name in entries)])
     unread = failed = 0
     for (expected, name), digest in zip(entries, _hash([name for _, name in entries], threads), strict=True):
         result: dict[str, object] = {"file": _public(name), "expected": expected, "ok": digest == expected}

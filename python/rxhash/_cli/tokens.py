@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ import click
 
 from .. import tokens
 from .._errors import FormatError, MismatchError
-from .._plain import sha256_file
+from .._files import check_folder
 from .._text import counted, label_of, printable, quoted
+from .._tokens.manifest import to_text
 from .._tokens.output import check_destination, write_windows
 from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
 from .._work import Work
-from .flags import Command, json_flag
+from .flags import Command, check_output, json_flag
 from .output import MISMATCH, print_json, progress_bar
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
@@ -85,12 +87,15 @@ def digest(source: str, as_json: bool, **reading: Any) -> None:
         print(f"{sha256}  {label_of(source)}")
 
 
+def _split_and_path(file: str, default: str = "") -> tuple[str, str]:
+    split, equals, path = file.partition("=")
+    return (split, path) if equals and not os.path.exists(file) else (default, file)
+
+
 def _splits(files: tuple[str, ...], default: str) -> dict[str, Any]:
     splits: dict[str, Any] = {}
     for file in files:
-        split, _, path = (
-            file.partition("=") if "=" in file and not os.path.exists(file) else (default, "", file)
-        )
+        split, path = _split_and_path(file, default)
         starts = read_starts(path)
         for name, each in (starts if isinstance(starts, dict) else {split: starts}).items():
             if splits.setdefault(name, each) is not each:
@@ -120,16 +125,14 @@ def pin(
     """Write a manifest of the corpus and of its windows."""
     if bool(starts) == bool(count):
         raise click.UsageError("Give either --starts or --count.")
-    if os.path.exists(out) and os.path.samefile(source, out):
-        raise FormatError(
-            f"{printable(out)}: the manifest would replace the corpus. Give --out another name."
-        )
+    check_output(out, source, reading["tokenizer"], *(_split_and_path(file)[1] for file in starts))
+    check_folder(out)
+    listed = _splits(starts, split)
     ids = open_corpus(source, **reading)
-    manifest = tokens.pin(
-        ids, {split: evenly(count, length, ids.count)} if count else _splits(starts, split), length
-    )
+    manifest = tokens.pin(ids, {split: evenly(count, length, ids.count)} if count else listed, length)
     manifest.save(out)
-    overlap, file_digest = manifest.overlap, sha256_file(out)
+    # The file is not read back, since it may be a pipe or a terminal.
+    overlap, file_digest = manifest.overlap, hashlib.sha256(to_text(manifest).encode()).hexdigest()
     if as_json:
         splits = {
             name: {"windows": len(each.starts), "sha256": each.sha256}
@@ -161,7 +164,11 @@ def verify(
     if as_json:
         return print_json({"passed": True, "corpus_checked": bool(pinned.corpus_sha256), "windows": counts})
     windows = ", ".join(f"{counted(count, 'window')} of {printable(name)}" for name, count in counts.items())
-    return print(f"IDENTICAL: {'the corpus, ' if pinned.corpus_sha256 else ''}{windows}.")
+    if pinned.corpus_sha256:
+        return print(f"IDENTICAL: the corpus, {windows}.")
+    return print(
+        f"IDENTICAL: {windows}.\nNot compared: the tokens outside them. The manifest has no digest of the corpus."
+    )
 
 
 @command.command()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._errors import MismatchError, warn
+from .._errors import FormatError, MismatchError, warn
 from .._text import quoted
 from .._work import Work
 from .ids import Ids
@@ -56,6 +56,8 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
 
 def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Work) -> None:
     splits = {name: pick_split(manifest, name) for name in names}
+    if not any(split.starts for split in splits.values()) and not manifest.corpus_sha256:
+        raise FormatError("The manifest pins no tokens, and a check of nothing never passes. Pin them again.")
     inputs, corpus = _input_faults(ids, manifest), _corpus_fault(ids, manifest, work)
     windows = [
         fault
@@ -69,5 +71,10 @@ def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Work) 
             *(windows or ["The pinned windows themselves are intact."]),
         ]
         raise MismatchError("\n".join(lines))
+    matching = (
+        "The tokens still match"
+        if manifest.corpus_sha256
+        else "The windows match, but the rest is not pinned"
+    )
     for fault in inputs:
-        warn(f"{fault} The tokens still match.")
+        warn(f"{fault} {matching}.")

@@ -13,11 +13,12 @@ import numpy as np
 
 from .. import _native
 from .._dtypes import BITS, INTEGERS, dtype_named
-from .._errors import FormatError, WrongTypeError
+from .._errors import FormatError, WrongTypeError, warn
 from .._files import is_url
-from .._sources import file_tensors, open_file
+from .._sources import open_file
 from .._sources.arrays import from_array
 from .._sources.base import PIECE, FileTensor, RandomAccess, Tensor, require_readable
+from .._sources.file_values import file_values
 from .._sources.formats import kind_of
 from .._sources.memory import as_tensor
 from .._sources.seekable import open_seekable
@@ -166,12 +167,18 @@ def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
             f"{label}: the file does not say what it holds. For raw ids give dtype= (--dtype uint16, for "
             "example), and for text give tokenizer= (--tokenizer)."
         )
-    tensors = {tensor.name: tensor for tensor in file_tensors(path)}
-    if key is None and len(tensors) == 1:
+    tensors, others = file_values(path)
+    # The ids may be a list beside the one tensor. A list's items have names such as "input_ids.0".
+    has_list = any(name.rpartition(".")[2].isdigit() for name in others)
+    if key is None and len(tensors) == 1 and not has_list:
         key = next(iter(tensors))
+        if others:
+            warn(f"{label}: the ids are taken from {quoted(key)}, and not from {listed(others)}.")
     if key not in tensors:
+        beside = f", and beside that {listed(others)}, which can't be read as ids" if others else ""
         raise FormatError(
-            f"{label}: it holds {listed(tensors) or 'no tensor'}. Name the one with the ids by key= (--key)."
+            f"{label}: it holds {listed(tensors) or 'no tensor'}{beside}. Name the one with the ids by "
+            "key= (--key)."
         )
     if dtype is not None and tensors[key].dtype != _integer_dtype(dtype):
         raise FormatError(

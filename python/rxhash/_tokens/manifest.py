@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import FormatError, MismatchError
-from .._files import StrPath, check_version, hex_digest, is_count, parse_json, read_bytes, write_json
+from .._errors import FormatError, MismatchError, warn
+from .._files import StrPath, check_version, hex_digest, is_count, parse_json, read_bytes, write_text
 from .._text import label_of, listed, quoted, shown
 from .starts import MAX_SPLITS, checked_length, checked_starts, overlap
 
 FORMAT = "rxhash-windows"
 VERSION = 1
+_OLDER_DIGEST = "_tokens_sha256_int64le"
+_OLDER_MARKS = (_OLDER_DIGEST, "_window_count", "_windows", "_tokens_file_sha256")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,19 +46,7 @@ class WindowManifest:
 
     def save(self, path: StrPath) -> None:
         """Write the manifest atomically."""
-        content = {
-            "format": FORMAT,
-            "version": VERSION,
-            "length": self.length,
-            "corpus": {"tokens": self.corpus_tokens, "sha256": self.corpus_sha256},
-            "provenance": self.provenance,
-            "overlap": self.overlap,
-            "splits": {
-                name: {key: value for key, value in vars(split).items() if value}
-                for name, split in self.splits.items()
-            },
-        }
-        write_json(path, content)
+        write_text(path, to_text(self))
 
     @staticmethod
     def load(path: StrPath, *, sha256: str | None = None) -> WindowManifest:
@@ -67,6 +58,22 @@ class WindowManifest:
         ):
             raise MismatchError(f"The manifest differs: {label} has the SHA-256 {actual}, not {expected}.")
         return from_json(parse_json(data, label), label)
+
+
+def to_text(manifest: WindowManifest) -> str:
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "length": manifest.length,
+        "corpus": {"tokens": manifest.corpus_tokens, "sha256": manifest.corpus_sha256},
+        "provenance": manifest.provenance,
+        "overlap": manifest.overlap,
+        "splits": {
+            name: {key: value for key, value in vars(split).items() if value}
+            for name, split in manifest.splits.items()
+        },
+    }
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def pick_split(manifest: WindowManifest, name: str) -> Split:
@@ -106,18 +113,19 @@ def _older_split(data: Mapping[str, Any], name: str) -> dict[str, Any]:
             raise FormatError(f"A window of {quoted(name)} does not have seqlen tokens. Restore the file.")
         windows = [each.get("token_sha256_int64le") for each in entries]
     digests = {
-        "sha256": data.get(f"{name}_tokens_sha256_int64le"),
+        "sha256": data.get(name + _OLDER_DIGEST),
         "file_sha256": data.get(f"{name}_tokens_file_sha256"),
     }
     return {"starts": starts, "windows": windows, **digests}
 
 
-def _from_older(data: Mapping[str, Any]) -> dict[str, Any]:
+def _from_older(data: Mapping[str, Any], label: str) -> dict[str, Any]:
     names = [key.removesuffix("_starts") for key in data if key.endswith("_starts")]
     # A key such as "excluded_starts", with no digest of any kind, is some other note.
-    names = [
-        name for name in names if f"{name}_tokens_sha256_int64le" in data or f"{name}_window_count" in data
-    ]
+    names = [name for name in names if any(name + mark in data for mark in _OLDER_MARKS)]
+    digested = [key.removesuffix(_OLDER_DIGEST) for key in data if key.endswith(_OLDER_DIGEST)]
+    if unplaced := [name for name in digested if name not in names]:
+        warn(f"{label}: it has a digest but no starts for {listed(unplaced)}, which is not checked.")
     dataset = data["dataset"] if isinstance(data.get("dataset"), Mapping) else {}
     return {
         "length": data["seqlen"],
@@ -149,7 +157,7 @@ def from_json(data: Any, label: str) -> WindowManifest:
     if data.get("format") == FORMAT:
         check_version(dict(data), VERSION, label)
     try:
-        data = data if data.get("format") == FORMAT else _from_older(data)
+        data = data if data.get("format") == FORMAT else _from_older(data, label)
         length, corpus = checked_length(data.get("length")), _object(data.get("corpus"), "corpus")
         total, entries = corpus.get("tokens"), _object(data.get("splits"), "splits")
         if total is not None and not is_count(total):

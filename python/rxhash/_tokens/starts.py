@@ -6,17 +6,19 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._errors import FormatError, WrongTypeError
 from .._files import decode, parse_json, read_bytes
-from .._text import label_of, quoted, shown
+from .._text import cell_error, label_of, quoted, shown
 from .._values import Array
 from .ids import open_ids
 
 MAX_SPLITS = 256
+#: A line such as "1,024" or "1 024", which may be one number.
+_GROUPED = re.compile(r'\s*"?([1-9]\d{0,2}((,\d{3})+|( \d{3})* 0\d\d( \d{3})*))"?[\s,;]*(#.*)?')
 
 
 def checked_length(length: Any) -> int:
@@ -66,29 +68,77 @@ def evenly(count: int, length: int, total: int) -> list[int]:
     return [number * (total - length) // max(count - 1, 1) for number in range(count)]
 
 
+class _Line(NamedTuple):
+    number: int
+    text: str
+    starts: list[int]
+
+
+def _parse_line(line: str, where: str) -> list[int]:
+    content, mark, comment = line.partition("#")
+    if error := cell_error(mark + comment):
+        raise FormatError(
+            f"{where}: {quoted(error)} is a spreadsheet's error, where a start is due. Mend or remove it."
+        )
+    # A space that does not break a line groups the digits of one number, so it separates nothing.
+    words = [word.strip() for word in re.findall(r'[^ \t,;"]+', content) if word.strip()]
+    for word in words:
+        if not re.fullmatch(r"[+-]?[0-9]{1,19}", word):
+            raise FormatError(f"{where}: the start {quoted(word)} is not an integer. Mend or remove it.")
+    return list(map(int, words))
+
+
+def _has_index(rows: list[list[int]]) -> bool:
+    """Whether the rows are numbered in their first column, in any order."""
+    numbers = sorted(row[0] for row in rows)
+    return len(rows) > 1 and numbers == list(range(numbers[0], numbers[0] + len(rows)))
+
+
+def _first_line_of_table(lines: list[_Line]) -> _Line | None:
+    """Where the lines prove to be a table, whose columns can't all be starts, and not a wrapped list."""
+    wide = [line for line in lines if len(line.starts) > 1]
+    # pandas leaves the cell above its index empty, and calls a column with no name 0.
+    if wide and re.match(r'("")?[,;\t]', lines[0].text) and len(wide[0].starts) == len(lines[0].starts) + 1:
+        return lines[0]
+    rows, flat = [line.starts for line in wide], [start for line in wide for start in line.starts]
+    # The index of a filtered frame has gaps. It still breaks the rising order of a wrapped list.
+    are_pairs = len(rows) > 1 and len(flat) == 2 * len(rows) and flat != sorted(set(flat))
+    return wide[0] if _has_index(rows) or are_pairs else None
+
+
+def _from_text(text: str, label: str) -> list[int]:
+    lines = [
+        _Line(number, line, starts)
+        for number, line in enumerate(text.splitlines(), 1)
+        if (starts := _parse_line(line, f"{label}, line {number}"))
+    ]
+    table = _first_line_of_table(lines)
+    if table and not _GROUPED.fullmatch(table.text):
+        raise FormatError(
+            f"{label}, line {table.number}: {quoted(table.text)} looks like a row of a table, such as one "
+            "with pandas' index column. Write one start on each line, with no commas or spaces in it: in "
+            "pandas, pass index=False and header=False."
+        )
+    for line in lines:
+        if ambiguous := _GROUPED.fullmatch(line.text):
+            raise FormatError(
+                f"{label}, line {line.number}: {quoted(ambiguous[1])} may be one start or several. Use "
+                "spaces between starts, and no commas or spaces in them."
+            )
+    return [start for line in lines for start in line.starts]
+
+
 def read_starts(path: str) -> Any:
     """A `.npy` file, JSON (a list, or an object of splits), or integers between white space or commas."""
+    label = label_of(path)
     if path.lower().endswith(".npy"):
         ids = open_ids(path)
-        return ids.windows([0], ids.count)[0].tolist()
-    label = label_of(path)
+        table = ids.windows([0], ids.count).reshape(ids.tensor.shape)
+        if table.ndim == 2 and table.shape[1] > 1 and _has_index(table.tolist()):
+            raise FormatError(f"{label}: its first column numbers the rows. Save only the starts.")
+        return table.ravel().tolist()
     text = decode(read_bytes(path), label)
-    if text.lstrip().startswith(("[", "{")):
-        return parse_json(text, label)
-    starts = []
-    for number, line in enumerate(text.splitlines(), 1):
-        line = line.partition("#")[0]
-        if ambiguous := re.fullmatch(r'\s*"?([1-9]\d{0,2}(,\d{3})+)"?\s*', line):
-            raise FormatError(
-                f"{label}, line {number}: {quoted(ambiguous[1])} may be one start or several. Use "
-                "spaces between starts, and no commas in them."
-            )
-        for word in re.findall(r'[^\s,;"]+', line):
-            if not re.fullmatch(r"[+-]?[0-9]{1,19}", word):
-                raise FormatError(
-                    f"{label}, line {number}: the start {quoted(word)} is not an integer. Mend or remove it."
-                )
-            starts.append(int(word))
+    starts = parse_json(text, label) if text.lstrip().startswith(("[", "{")) else _from_text(text, label)
     if not starts:
         raise FormatError(f"{label}: it lists no starts. Write one integer on each line.")
     return starts

@@ -12,7 +12,7 @@ import numpy as np
 from tinker_cookbook.rl.data_processing import compute_advantages
 
 from .._errors import FormatError, MismatchError
-from .._files import StrPath, check_creatable, write_json
+from .._files import StrPath, check_creatable, check_replaceable, write_json
 from .._values import Array
 from ..parity import assert_parity, parity_errors
 from . import _rollouts
@@ -71,6 +71,7 @@ def preflight(
     folder = None if out is None else os.fspath(out)
     if folder is not None:
         os.makedirs(folder, exist_ok=True)
+        check_replaceable(os.path.join(folder, REPORT_FILE))
     if replay is not None:
         rollouts = _rollouts.load(os.fspath(replay))
     elif service is None or base_model is None or renderer is None:
