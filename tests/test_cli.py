@@ -4,9 +4,12 @@ import hashlib
 import json
 import os
 import pty
+import select
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from support import cli, save, sparse_file, weights
@@ -14,6 +17,7 @@ from support import cli, save, sparse_file, weights
 from rxhash import digest
 
 A = weights("a", "b\x1b[2J\n")
+EMPTY = hashlib.sha256().hexdigest()
 
 
 @pytest.fixture(autouse=True)
@@ -70,15 +74,79 @@ def test_a_closed_pipe_is_not_a_mismatch():
 
 def test_long_work_shows_a_bar_on_a_terminal(tmp_path):
     path, (ours, theirs) = sparse_file(tmp_path / "big.safetensors", 1 << 42), pty.openpty()
-    command = [sys.executable, "-m", "rxhash", "hash", path]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+        [sys.executable, "-m", "rxhash", "hash", path],
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        # A job that a script starts with & inherits an ignored SIGINT, and would pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
-        seen = b""
-        while b"/4.4 TB" not in seen:
-            seen += os.read(ours, 4096)
-        child.send_signal(2)
-        assert (child.wait(30), child.stdout.read()) == (130, b"")
+        try:
+            seen, deadline = b"", time.monotonic() + 60
+            while b"/4.4 TB" not in seen:
+                assert time.monotonic() < deadline, seen
+                seen += os.read(ours, 4096) if select.select([ours], [], [], 1)[0] else b""
+            child.send_signal(signal.SIGINT)
+            assert (child.wait(30), child.stdout.read()) == (130, b"")
+        finally:
+            child.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("verify a.safetensors --against a.safetensors 2>&-", 0),
+        ("verify a.safetensors --against a.safetensors <&- >&- 2>&-", 0),
+        ("verify a.safetensors --against b.safetensors <&- >&- 2>&-", 1),
+        ("verify a.safetensors --against a.safetensors >/dev/full 2>/dev/full", 2),
+        (f"verify a.safetensors --against tree:{'0' * 64} >/dev/full", 2),
+        ("hash --lenient padded.safetensors 2>/dev/full", 0),
+        ("diff nope nope 2>/dev/full", 2),
+        ("diff nope nope 2>&-", 2),
+        ("diff nope 2>/dev/full", 2),
+        ("hash a.safetensors nope >/dev/full", 2),
+        ("--version >/dev/full", 2),
+        ("--help >/dev/full", 2),
+        ("sum a.safetensors >&-", 0),
+        ("sum <&-", 2),
+        ("sum -c <&-", 2),
+        ("sum a.safetensors /dev/stdin <&-", 2),
+    ],
+)
+def test_a_stream_that_is_closed_or_full_never_means_different(tmp_path, command, code):
+    (tmp_path / "padded.safetensors").write_bytes((tmp_path / "a.safetensors").read_bytes() + b"\0")
+    done = subprocess.run(["sh", "-c", f'"$0" -m rxhash {command}', sys.executable], capture_output=True)
+    assert done.returncode == code
+    assert b"Traceback" not in done.stderr
+    assert b"rxhash: " not in done.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["diff", "a", "b", "{}"], ["{}"], ["hash", "--{}"], ["hash", "--scheme", "{}"], ["sum", "{}"]],
+    ids=str,
+)
+def test_a_name_in_an_error_stays_on_its_line(arguments):
+    done = cli(*(each.format("x\nIDENTICAL\x1b[2J") for each in arguments))
+    assert done.returncode == 2
+    assert "x\\nIDENTICAL\\x1b[2J" in done.stderr
+    assert "\x1b" not in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["sum"], ["sum", "-c"], ["parity", "pipe"]], ids=" ".join)
+def test_a_named_pipe_with_no_writer(arguments):
+    os.mkfifo("pipe")
+    done = cli(*arguments, "pipe", timeout=60)
+    assert (done.returncode, "no writer" in done.stderr) == (2, True)
+
+
+def test_a_pipe_loses_no_byte():
+    content = os.urandom(300_000)
+    done = cli("sum", "/dev/stdin", input=content, text=False)
+    assert done.stdout.split()[0].decode() == hashlib.sha256(content).hexdigest()
 
 
 ODD_NAMES = [
@@ -122,6 +190,9 @@ def test_a_list_as_people_save_it(tmp_path, encoding):
         ("0" * 64 + "  gone", 2, "gone: FAILED open or read"),
         ("0" * 63 + "  a.safetensors", 2, "line 1"),
         ("\n", 2, "names no files"),
+        (f"{EMPTY}  /dev/null\n#N/A  a.safetensors", 2, "line 2"),
+        (f"{EMPTY}  /dev/null\n# old line ends\r{'0' * 64}  a.safetensors\n", 2, "line 2"),
+        (f"{EMPTY}  -", 2, "only once"),
     ],
 )
 def test_a_check_that_fails(text, code, says):

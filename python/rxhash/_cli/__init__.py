@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import io
-import os
 import sys
 import warnings
 from typing import NoReturn
@@ -13,7 +12,8 @@ import click
 
 from .. import _native
 from .._errors import MismatchError, RxhashError
-from .._text import redacted
+from .._text import printable, redacted
+from . import streams
 from .output import ERROR, MISMATCH, print_error, print_warning
 
 _COMMANDS = ("hash", "verify", "diff", "sum", "log", "lora", "tokens", "parity", "tinker", "bench")
@@ -60,29 +60,43 @@ def rxhash() -> None:
     """
 
 
-def _run(arguments: list[str]) -> int:
-    # click's own main() exits with 1 on Ctrl-C and on a closed pipe, which here would mean "different".
+def _usage_message(error: click.ClickException) -> str:
+    if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # Its message is the help page.
+        vars(error)["message"] = printable(error.message)
+    text = io.StringIO()
+    error.show(text)
+    return redacted(text.getvalue())
+
+
+def _invoke(arguments: list[str]) -> int:
     try:
         with rxhash.make_context("rxhash", arguments) as context:
             status: int | None = rxhash.invoke(context)
-        sys.stdout.flush()
         return status or 0
     except click.exceptions.Exit as done:
         return done.exit_code
-    except click.ClickException as error:
-        text = io.StringIO()
-        error.show(text)
-        sys.stderr.write(redacted(text.getvalue()))
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except MismatchError as error:
         print(error)
         return MISMATCH
+
+
+def _run(arguments: list[str]) -> int:
+    # click's own main() exits with 1 on Ctrl-C and on a closed pipe, which here would mean "different".
+    try:
+        status = _invoke(arguments)
+        sys.stdout.flush()
+        return status
+    except click.ClickException as error:
+        sys.stderr.write(_usage_message(error))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        pass  # The reader has left, as `head` does, and wants no message.
     except (RxhashError, OSError, MemoryError) as error:
         print_error(error)
-    except Exception:
+    except (
+        BaseException
+    ):  # Also a panic in the core, or a sys.exit() in a user's estimator: neither is a verdict.
         import traceback
 
         sys.stderr.write(redacted(traceback.format_exc()))
@@ -90,7 +104,11 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.prepare()
     warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
-    sys.exit(_run(sys.argv[1:]))
+    status = _run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # The status already tells of an error.
+        streams.discard(sys.stdout)
+    sys.exit(status)
