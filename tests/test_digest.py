@@ -181,19 +181,47 @@ def test_include_and_exclude():
             digest(arrays, **options)
 
 
+def marks(size, *boundaries):
+    """A byte of its own on each side of each boundary, so that a wrong offset shows among the zeros."""
+    places = sorted({at + step for at in (0, *boundaries, size) for step in (-1, 0, 1)})
+    return {at: number for number, at in enumerate(places, 1) if 0 <= at < size}
+
+
+def piece_with(marked, start, stop):
+    piece = bytearray(stop - start)
+    for at, byte in marked.items():
+        if start <= at < stop:
+            piece[at - start] = byte
+    return piece
+
+
 def test_a_stream_longer_than_32_bits(tmp_path):
     size = 2**32 + 77
-    path, expected = sparse_file(tmp_path / "long.safetensors", size), hashlib.sha256(bytes(77))
-    for _ in range(size >> 24):
-        expected.update(bytes(1 << 24))
+    path, expected = sparse_file(tmp_path / "long.safetensors", size), hashlib.sha256()
+    header = path.stat().st_size - size
+    # Here a count of bits, a signed offset, an offset in the file and one in the tensor pass 32 bits.
+    marked = marks(size, 2**29, 2**31, 2**32 - header, 2**32, 2**32 + 64)
+    with path.open("r+b") as file:
+        for at, byte in marked.items():
+            file.seek(header + at)
+            file.write(bytes([byte]))
+    for start in range(0, size, 1 << 20):
+        expected.update(piece_with(marked, start, min(start + (1 << 20), size)))
     assert digest(path, scheme="flat").tensors["w"].digest == expected.hexdigest()
 
 
-def test_a_tree_whose_leaves_are_folded_in_several_waves(tmp_path):
-    size = 2**34 + 65536 + 5
-    leaves = hashlib.sha256(bytes(65536)).digest() * (size >> 16) + hashlib.sha256(bytes(5)).digest()
-    zeros = np.zeros(size, np.uint8)  # Never written, so it takes no memory.
-    assert digest(zeros).tensors[""].digest == hashlib.sha256(leaves + size.to_bytes(8, "little")).hexdigest()
+def test_a_tree_whose_leaves_are_folded_in_several_waves():
+    leaf, wave = 65536, 2**34
+    size = wave + leaf + 5
+    marked = marks(size, leaf, 2**31, 2**32, 2**33, wave - leaf, wave, wave + leaf)
+    data = np.zeros(size, np.uint8)  # Only the pages that are written take memory.
+    data[list(marked)] = list(marked.values())
+    leaves = [hashlib.sha256(bytes(leaf)).digest()] * (size // leaf + 1)
+    for number in {at // leaf for at in marked}:
+        piece = piece_with(marked, number * leaf, min((number + 1) * leaf, size))
+        leaves[number] = hashlib.sha256(piece).digest()
+    expected = hashlib.sha256(b"".join(leaves) + size.to_bytes(8, "little"))
+    assert digest(data).tensors[""].digest == expected.hexdigest()
 
 
 @pytest.mark.hub

@@ -51,7 +51,9 @@ def test_a_child_forked_while_the_parent_is_hashing():
 def test_ctrl_c_stops_a_job_that_would_take_hours(tmp_path, scheme):
     path = sparse_file(tmp_path / "m.safetensors", 1 << 42)
     code = f"""
-import rxhash, threading
+import rxhash, signal, threading
+# A job that a script starts with & inherits an ignored SIGINT, and Python then leaves it ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.3, print, ["another thread runs meanwhile"], {{"flush": True}}).start()
 rxhash.digest({str(path)!r}, scheme={scheme!r})
 """
