@@ -5,13 +5,16 @@ import io
 import json
 import pickle
 import tempfile
+import warnings
 
 import numpy as np
 import pytest
 from safetensors.numpy import save as to_bytes
 from support import EXPECTED, VECTORS, Pipe, cli, python, raw_file, save, tar_of
 
-from rxhash import FormatError, digest, lora
+from rxhash import FormatError, _cli, _native, digest, lora
+from rxhash._dtypes import LIBRARY_NAME
+from rxhash._float_bits import summarize
 
 FILES = {path.name: path.read_bytes() for path in sorted((VECTORS / "adapter").iterdir())}
 
@@ -154,3 +157,153 @@ def test_neither_torch_nor_tinker_is_needed():
     loaded = python("-c", code).stdout.split()
     assert "rxhash.parity" in loaded
     assert not {"torch", "tinker"} & set(loaded)
+
+
+def with_value(arrays, name, value):
+    arrays[name].flat[-1] = value
+    return arrays
+
+
+TRAINED, OTHER = factors(fill=1), factors("k", fill=1)
+A, B = TRAINED
+DISJOINT = {A: np.eye(4, 6, dtype="f4") * [[1], [0], [0], [0]], B: np.tile([0.0, 1, 1, 1], (6, 1))}
+ONE_EXPERT_EACH = {
+    A: np.ones((2, 4, 6)) * [[[1]], [[0]]],
+    B: np.ones((2, 6, 4)) * [[[0]], [[1]]],
+}
+USELESS = {
+    "NaN in 'q.lora_B": (with_value(factors(fill=1), B, np.nan) | OTHER, {}),
+    "infinity in 'q.lora_A": (with_value(factors(fill=1), A, -np.inf) | OTHER, {}),
+    "NaN in 'head.weight'": (TRAINED | {"head.weight": np.array([1, np.nan])}, {}),
+    "lora_alpha is 0": (TRAINED, {"lora_alpha": 0}),
+    "lora_alpha is nan": (TRAINED, {"lora_alpha": float("nan")}),
+    "alpha_pattern is 0": (factors("base_model.model.m.q", fill=1), {"alpha_pattern": {r"^m\.q": 0.0}}),
+    "alpha tensor is 0": (TRAINED | {"q.alpha": np.array(-0.0, "f2")}, {}),
+    "lora_E tensor is 0": (TRAINED | {"q.lora_E": np.zeros((4, 1))}, {}),
+    "B is all zero or -0.0": (factors(fill=-0.0), {}),
+    "A is all zero or -0.0": (TRAINED | {A: np.full((4, 6), -0.0)}, {}),
+    "no A factor: 'q.lora_B": ({B: TRAINED[B]} | OTHER, {}),
+    "no B factor: 'q.lora_A": ({A: TRAINED[A]} | OTHER, {}),
+    "no A factor: 'q.lora_B.two": (
+        {"q.lora_A.one.weight": TRAINED[A], "q.lora_B.two.weight": TRAINED[B]},
+        {},
+    ),
+    "A is an empty placeholder": (factors(a=(0,), fill=1) | factors("k"), {}),
+    "don't fit each other: 'q": (factors(b=(6, 2), fill=1) | OTHER, {}),
+    "don't fit each other: 'e": (factors("e", (3, 4, 6), (2, 6, 4), fill=1), {}),
+    "their product is zero": (DISJOINT, {}),
+    "B is zero wherever A is not": (ONE_EXPERT_EACH, {}),
+}
+
+
+def gate(capsys, source, *flags):
+    return _cli._run(["lora", str(source), *flags]), capsys.readouterr().out
+
+
+@pytest.mark.parametrize("says", USELESS)
+def test_an_adapter_that_cannot_change_the_output_is_not_trained(tmp_path, capsys, says):
+    arrays, config = USELESS[says]
+    save(tmp_path / "adapter_model.safetensors", arrays)
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    status, text = gate(capsys, tmp_path, "--expect", "trained")
+    assert status == 1
+    assert says in text.splitlines()[-1]
+    assert json.loads(gate(capsys, tmp_path, "--json")[1])["trained"] is False
+
+
+def test_a_fresh_adapter_has_finite_numbers(tmp_path, capsys):
+    save(tmp_path / "a.safetensors", with_value(factors(), A, np.nan))
+    status, text = gate(capsys, tmp_path, "--expect", "fresh")
+    assert (status, "not fresh: there is NaN" in text) == (1, True)
+
+
+def test_trained_pairs_are_counted(tmp_path, capsys):
+    save(tmp_path / "a.safetensors", TRAINED | factors("k") | factors("v") | factors("o"))
+    status, text = gate(capsys, tmp_path, "--expect", "trained")
+    assert (status, "1 of 4 pairs" in text, "lora_alpha" in text) == (0, True, True)
+    found = facts(TRAINED | OTHER, lora_alpha=0, alpha_pattern={"k": 2})
+    assert (found["trained"], found["n_trained_pairs"], list(found["untrained_pairs"])) == (True, 1, [B])
+
+
+@pytest.mark.parametrize("pattern", ["(", "(q+)+x"])
+def test_an_alpha_pattern_that_cannot_be_matched(pattern):
+    with pytest.raises(FormatError, match="alpha_pattern"):
+        facts(TRAINED, alpha_pattern={pattern: 0})
+
+
+@pytest.mark.parametrize("shapes", [((4, 300_001), (300_001, 4)), ((3, 4, 70_001), (3, 70_001, 4))])
+def test_one_number_counts_in_any_window_of_a_pipe(shapes):
+    rng = np.random.default_rng(0)
+    for _ in range(12):
+        a, b = (np.full(shape, -0.0, "f4") for shape in shapes)
+        a.flat[rng.integers(a.size)] = 1e-45
+        b.flat[rng.integers(b.size, size=3)] = -1
+        expected = bool((a.any(axis=-1) & b.any(axis=-2)).any())
+        assert lora.inspect(Pipe(to_bytes({A: a, B: b}))).to_dict()["trained"] == expected
+        b.flat[rng.integers(b.size)] = np.nan
+        assert "NaN" in lora.inspect(Pipe(to_bytes({A: a, B: b}))).to_dict()["problems"][0]
+
+
+@pytest.mark.parametrize("dtype", _native.FLOATS)
+def test_bits_are_read_as_torch_reads_them(dtype):
+    import torch
+
+    kind = getattr(torch, LIBRARY_NAME[dtype])
+    # Every sign and exponent, with the lowest bit clear and set.
+    tops = np.arange(256 if kind.itemsize == 1 else 4096, dtype=f"u{kind.itemsize}")
+    bits = tops if kind.itemsize == 1 else np.r_[(high := tops << 8 * kind.itemsize - 12), high + 1]
+    for at, value in enumerate(torch.frombuffer(bytearray(bits), dtype=kind).double().tolist()):
+        flaw = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else None
+        assert summarize(dtype, bits[at : at + 1].data) == (value != 0, flaw)
+
+
+def test_the_verdict_agrees_with_what_peft_computes(tmp_path):
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    layers = {
+        "linear": lambda: (torch.nn.Linear(6, 6), torch.ones(1, 6)),
+        "conv1d": lambda: (torch.nn.Conv1d(6, 6, 3), torch.ones(1, 6, 5)),
+        "grouped": lambda: (torch.nn.Conv2d(6, 6, 3, groups=2), torch.ones(1, 6, 5, 5)),
+    }
+    for make in layers.values():
+        for alphas in ({}, {"lora_alpha": 0}, {"alpha_pattern": {"^0": 0}}, {"alpha_pattern": {"x0": 0}}):
+            layer, given = make()
+            before = layer(given)
+            config = LoraConfig(r=4, target_modules=["0"], init_lora_weights=False, **alphas)
+            with warnings.catch_warnings(action="ignore"):
+                model = get_peft_model(torch.nn.Sequential(layer), config)
+                model.save_pretrained(tmp_path)
+            found = lora.inspect(tmp_path).to_dict()
+            assert found["trained"] == (not torch.equal(model(given), before))
+            assert found["ranks_in_adapter"] == [4]
+
+
+def test_the_config_beside_the_weights_counts_and_the_rest_is_named(tmp_path, capsys):
+    files = {
+        "adapter_config.json": b'{"lora_alpha": 0}',
+        "adapter_model.safetensors": to_bytes(TRAINED),
+        "adapter_model.bin": b"other weights",
+        "old/adapter_config.json": b'{"lora_alpha": 8}',
+    }
+    found = lora.inspect(Pipe(tar_of({f"top/{name}": data for name, data in files.items()}))).to_dict()
+    assert (found["trained"], found["unchecked"]) == (False, ["old/adapter_config.json", "adapter_model.bin"])
+    (tmp_path / "old").mkdir()
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    assert "unchecked       'adapter_model.bin', 'old/'" in gate(capsys, tmp_path)[1]
+
+
+def test_one_adapter_does_not_vouch_for_another(tmp_path):
+    two = {"a/adapter_model.safetensors": to_bytes(factors()), "b/adapter_model.safetensors": to_bytes(OTHER)}
+    with pytest.raises(FormatError, match="2 adapters, in 'a', 'b'"):
+        lora.inspect(io.BytesIO(tar_of(two)))
+    save(tmp_path / "adapter_model.safetensors", factors())
+    save(tmp_path / "old.safetensors", OTHER)
+    assert not lora.inspect(tmp_path).to_dict()["trained"]
+    named = {
+        name.replace(".weight", f".{fill}.weight"): array
+        for fill in (0, 1)
+        for name, array in factors(fill=fill).items()
+    }
+    assert [facts(named)[key] for key in ("trained", "n_trained_pairs", "n_pairs")] == [False, 1, 2]

@@ -144,6 +144,21 @@ def test_weights_and_outputs_are_judged_apart(server, service, renderer):
         api.verify_restore(service, record | {"logprobs": [[0.0]]})
 
 
+def test_a_restore_with_another_config(server, service, renderer, monkeypatch):
+    record, files = api.create_init(service, "base", renderer=renderer), server.files
+
+    def weights_report(**config):
+        changed = {"adapter_config.json": json.dumps({"r": 32} | config).encode()}
+        monkeypatch.setattr(server, "files", lambda *arguments: files(*arguments) | changed)
+        return api.verify_restore(service, record)["weights"]
+
+    report = weights_report(lora_alpha=0)
+    assert (report["passed"], report["note"]) == (False, "different: lora_alpha was 8, and is 0")
+    with pytest.warns(UserWarning, match="adapter_config"):
+        report = weights_report(lora_dropout=0.1)
+    assert (report["passed"], report["unchecked"]) == (True, ["adapter_config.json"])
+
+
 def test_a_server_that_cannot_export(server, service, renderer):
     server.export = None
     with pytest.warns(UserWarning, match="can't export"):

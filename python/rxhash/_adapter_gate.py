@@ -5,13 +5,8 @@ from typing import Any
 
 def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> list[str]:
     found = []
-    if expect == "fresh" and not facts["fresh"]:
-        found.append(
-            "the adapter is not fresh: "
-            f"{'a B factor is not zero' if facts['trained'] else 'an A factor is zero'}"
-        )
-    if expect == "trained" and not facts["trained"]:
-        found.append("the adapter is not trained: in every pair of factors, one is all zero")
+    if expect and not facts[expect]:
+        found.append(f"the adapter is not {expect}: {'; '.join(facts[f'why_not_{expect}'])}")
     if rank is not None and facts["ranks_in_adapter"] != [rank]:
         found.append(f"the adapter has rank {facts['ranks_in_adapter']}, not {rank}")
     if facts["ranks_match_config"] is False:

@@ -7,14 +7,15 @@ import json
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from . import _native
+from ._adapter_numbers import Numbers, noting_stage
 from ._digest import hash_tensors
 from ._errors import FormatError, WrongTypeError
-from ._files import is_url, parse_json
+from ._files import check_size, is_url, parse_json
 from ._sources import tar
 from ._sources.base import PIECE, RandomAccess, Tensor, is_http
 from ._sources.formats import kind_of
@@ -34,7 +35,12 @@ class Contents(NamedTuple):
     files: dict[str, dict[str, Any]]
     tensors: list[_native.Row]
     adapter_sha256: str
-    config: Any
+    #: Each adapter_config.json, by its path.
+    configs: dict[str, Any]
+    #: What each tensor holds, by its name.
+    numbers: dict[str, Numbers]
+    #: The subfolders, links and special files that were not read.
+    skipped: list[str]
 
 
 class _NameOrder:
@@ -70,7 +76,9 @@ class _Pass:
         self.label, self.work, self.cleanup = label, work, cleanup
         self.files: dict[str, dict[str, Any]] = {}
         self.rows: list[_native.Row] = []
-        self.config: Any = None
+        self.configs: dict[str, Any] = {}
+        self.config_bytes = 0
+        self.numbers: dict[str, Numbers] = {}
         self.adapter, self.last = _native.Sha256(), ""
         #: Files whose part of the adapter's stream waits for the end of the pass.
         self.deferred: dict[str, _NameOrder] = {}
@@ -87,7 +95,9 @@ class _Pass:
             self._add_weights(name, reader, again, state, defer)
         elif name.rpartition("/")[2] == CONFIG:
             state.update(text := reader.read_small_file(MAX_CONFIG))
-            self.config = parse_json(text, reader.label)
+            self.config_bytes += len(text)
+            check_size(self.config_bytes, reader.label, MAX_CONFIG)
+            self.configs[name] = parse_json(text, reader.label)
         else:
             reader.drain(state.update)
         self.files[name] = {"sha256": state.hexdigest(), "bytes": reader.position}
@@ -113,6 +123,14 @@ class _Pass:
             file.stages = [
                 lambda data: partial(self.adapter.update_beside, list(order.take(len(data))), state, data)
             ]
+        numbers = {tensor.name: Numbers(tensor, name) for tensor in file.tensors}
+        if repeated := numbers.keys() & self.numbers.keys():
+            raise FormatError(
+                f"{self.label}: two tensors are named {quoted(twice := min(repeated))}, in "
+                f"{quoted(self.numbers[twice].file)} and {quoted(name)}. Give one adapter at a time."
+            )
+        self.numbers |= numbers
+        file.stages.append(noting_stage(file, numbers))
         self.rows += hash_tensors("tree", file.tensors, self.work, file).rows()
         if name in self.deferred:
             spool.seek(0)
@@ -125,12 +143,25 @@ class _Pass:
         for piece in pieces:
             self.adapter.update(piece)
 
-    def finish(self) -> Contents:
+    def finish(self, skipped: Sequence[str] = ()) -> Contents:
         for name in sorted(self.deferred):
             self._extend(self.deferred[name].take())
-        return Contents(
-            self.label, dict(sorted(self.files.items())), self.rows, self.adapter.hexdigest(), self.config
-        )
+        files, digest = dict(sorted(self.files.items())), self.adapter.hexdigest()
+        return Contents(self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped))
+
+
+def _without_top_folder(contents: Contents) -> Contents:
+    """Name an archive's files as they would be named in the folder that holds them all."""
+    top = "".join(
+        f"{part}/" for part in os.path.commonprefix([name.split("/")[:-1] for name in contents.files])
+    )
+    for numbers in contents.numbers.values():
+        numbers.file = numbers.file.removeprefix(top)
+    return contents._replace(
+        files={name.removeprefix(top): entry for name, entry in contents.files.items()},
+        configs={name.removeprefix(top): config for name, config in contents.configs.items()},
+        skipped=[name.removeprefix(top) for name in contents.skipped],
+    )
 
 
 def _is_weights(name: str) -> bool:
@@ -149,13 +180,13 @@ def _opened(source: Any) -> Iterator[Opened]:
         opened.check_unchanged()
 
 
-def _read_files(label: str, files: Mapping[str, Any], work: Work) -> Contents:
+def _read_files(label: str, files: Mapping[str, Any], work: Work, skipped: Sequence[str] = ()) -> Contents:
     with contextlib.ExitStack() as cleanup:
         state = _Pass(label, work, cleanup)
         for name in sorted(files):
             with _opened(files[name]) as opened:
                 state.add(name, opened.reader, _local(opened), weights=_is_weights(name))
-        return state.finish()
+        return state.finish(skipped)
 
 
 def _read_one(source: Any, work: Work, spool_all: bool = False) -> Contents:
@@ -167,6 +198,7 @@ def _read_one(source: Any, work: Work, spool_all: bool = False) -> Contents:
             state.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
             return state.finish()
         reopens = callable(source) or is_http(source) or opened.file is not None
+        links = []
         try:
             for name, body in tar.members(reader):
                 if body or _is_weights(name):
@@ -179,6 +211,8 @@ def _read_one(source: Any, work: Work, spool_all: bool = False) -> Contents:
                         weights=_is_weights(name),
                         defer=defer,
                     )
+                else:
+                    links.append(name)
         except _OutOfOrder:
             if not reopens:
                 raise FormatError(
@@ -187,11 +221,7 @@ def _read_one(source: Any, work: Work, spool_all: bool = False) -> Contents:
             if isinstance(opened.file, FileObject):
                 opened.file.rewind()
         else:
-            contents = state.finish()
-            top = os.path.commonprefix([name.split("/")[:-1] for name in contents.files])
-            return contents._replace(
-                files={name.split("/", len(top))[-1]: entry for name, entry in contents.files.items()}
-            )
+            return _without_top_folder(state.finish(links))
     return _read_one(source, work, spool_all=True)
 
 
@@ -210,16 +240,15 @@ def read_adapter(source: Any, work: Work) -> Contents:
         store, path, is_folder = open_store(source)
         if not is_folder:
             return _read_one(partial(store_stream, store, path), work)
-        objects = {name: partial(store_stream, store, path + name) for name in store.listing(path)[0]}
-        return _read_files(store.label(path), objects, work)
+        names, folders = store.listing(path)
+        objects = {name: partial(store_stream, store, path + name) for name in names}
+        return _read_files(store.label(path), objects, work, [f"{name}/" for name in folders])
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        with os.scandir(os.fsdecode(source)) as entries:
-            files = {
-                e.name: e.path
-                for e in entries
-                if (e.is_file() or (e.is_symlink() and not e.is_dir())) and not e.name.startswith("._")
-            }
-        return _read_files(printable(os.fspath(source)), files, work)
+        with os.scandir(os.fsdecode(source)) as listing:
+            entries = [e for e in listing if not e.name.startswith("._")]
+        files = {e.name: e.path for e in entries if e.is_file() or (e.is_symlink() and not e.is_dir())}
+        skipped = [e.name + "/" * e.is_dir() for e in entries if e.name not in files]
+        return _read_files(printable(os.fspath(source)), files, work, skipped)
     if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):
         raise WrongTypeError(
             f"A {type(source).__name__} is no adapter. Pass a folder, file, archive or mapping of URLs."

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import re
+from collections import Counter
 from typing import Any
 
 from . import _manifest
+from ._adapter_config import Config
+from ._adapter_numbers import FACTOR
+from ._adapter_pairs import Pair, is_zero_bytes, pair_up
 from ._adapter_pass import Contents, read_adapter
 from ._errors import FormatError, warn
-from ._manifest import Manifest, TensorDigest
-from ._text import listed, quoted
-from ._values import tree_of_zeros
+from ._manifest import Manifest
+from ._text import counted, listed, quoted
 from ._work import Progress, Work
 
 __all__ = ["AdapterReport", "inspect"]
 
-# PEFT may put the adapter's name after the factor's, and gives embedding factors no ".weight".
-_FACTOR = re.compile(r"(?:^|\.)lora_(embedding_)?([AB])(?:\.(?!bias$)[^.]+)?(?:\.weight)?$")
+#: Files that may hold tensors too. Their bytes are hashed, but their tensors are not looked at.
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".npy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,99 +47,94 @@ def inspect(source: Any, *, threads: int | None = None, progress: Progress | Non
     if not contents.tensors:
         weights = any(name.endswith(".safetensors") for name in contents.files)
         cause = "its weights file has no tensors" if weights else "it has no .safetensors file"
-        raise FormatError(f"{contents.label}: {cause}, so there is no adapter to check. Export it again.")
-    try:
-        manifest = _manifest.build("tree", contents.tensors)
-    except FormatError as error:
-        raise FormatError(f"{contents.label}: {error}") from None
+        folders = [name for name in contents.skipped if name.endswith("/") and not name.startswith(".")]
+        remedy = f"Export it again, or give a subfolder: {listed(folders)}" if folders else "Export it again"
+        raise FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
+    manifest = _manifest.build("tree", contents.tensors)
     tensors = {
-        name: {
-            "shape": list(row.shape),
-            "dtype": row.dtype,
-            "all_zero": row.digest == tree_of_zeros(row.nbytes),
-        }
+        name: {"shape": list(row.shape), "dtype": row.dtype, "all_zero": is_zero_bytes(row)}
         for name, row in manifest.tensors.items()
     }
     facts = {"files": contents.files, "tensors": tensors, "adapter_sha256": contents.adapter_sha256}
-    facts |= _factor_facts(contents, manifest, tensors) | {"digest": str(manifest)}
+    facts |= _factor_facts(contents, manifest) | {"digest": str(manifest)}
     return AdapterReport(contents.adapter_sha256, manifest, facts)
 
 
-def _rank(tensor: TensorDigest, side: str, label: str) -> int:
-    if len(tensor.shape) < 2:
-        raise FormatError(
-            f"{label}: the factor {quoted(tensor.name)} is not a matrix. Export the adapter again."
-        )
-    # Experts stack along a leading axis. A convolution's kernel takes the trailing ones.
-    rows, columns = tensor.shape[:2] if len(tensor.shape) > 3 else tensor.shape[-2:]
-    return rows if side == "A" else columns
+def _problems(contents: Contents, pairs: list[Pair], config: Config) -> list[str]:
+    """What makes the adapter neither fresh nor trained, however its other pairs are."""
+    faults: dict[str, list[str]] = {}
+    for name, numbers in sorted(contents.numbers.items()):
+        if numbers.flaw:
+            faults.setdefault(f"there is {numbers.flaw} in", []).append(name)
+    for pair in pairs:
+        if defect := pair.defect():
+            faults.setdefault(f"a pair is broken, as {defect}:", []).append(pair.name)
+    return [f"{fault} {listed(names, 2)}" for fault, names in faults.items()] + config.problems()
 
 
-def _configured_ranks(contents: Contents) -> tuple[list[int], tuple[str, ...]]:
-    """The ranks that the config allows, its default first, and the modules whose experts are stacked."""
-    config = contents.config
-    if config is None:
-        return [], ()
-    pattern = (config.get("rank_pattern") or {}) if isinstance(config, dict) else None
-    if not isinstance(pattern, dict) or not all(
-        type(r) is int and r > 0 for r in (config.get("r", 1), *pattern.values())
-    ):
-        raise FormatError(
-            f"{contents.label}: adapter_config.json gives no valid rank. Export the adapter again."
-        )
-    targets = config.get("target_parameters")
-    stacked = tuple(str(target).rpartition(".")[0] for target in targets) if isinstance(targets, list) else ()
-    return [config["r"], *pattern.values()] if "r" in config else [], tuple(
-        name or "experts" for name in stacked
-    )
+def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
+    """A source may hold several adapters, and one that is trained must not vouch for another."""
+    adapters: dict[object, list[str]] = {}
+    for pair in pairs:
+        adapters.setdefault(pair.owner, []).append(pair.name)
+    reasons = []
+    for names in adapters.values():
+        if all(name in untrained for name in names):
+            which = f" in the adapter that has {quoted(names[0])}" if len(adapters) > 1 else ""
+            causes = Counter(untrained[name] for name in names)
+            reasons += [f"{cause} in {counted(count, 'pair')}{which}" for cause, count in causes.items()]
+    return reasons
 
 
-def _factor_facts(contents: Contents, manifest: Manifest, tensors: dict[str, Any]) -> dict[str, Any]:
-    allowed, stacked = _configured_ranks(contents)
-    zero: dict[str, list[bool]] = {"A": [], "B": []}
-    pairs: dict[tuple[str, bool], dict[str, bool]] = {}
-    ranks, placeholders = set(), 0
-    for name, tensor in manifest.tensors.items():
-        if not (match := _FACTOR.search(name)):
-            continue
-        if not tensor.nbytes:
-            placeholders += 1
-            continue
-        module, side = name[: match.start()], match[2]
-        rank = _rank(tensor, side, contents.label)
-        if module.replace(".base_layer", "").endswith(stacked):
-            # For target_parameters, PEFT joins the factors of all experts along the rank.
-            rank = next((each for each in allowed if rank % each == 0), rank)
-        ranks.add(rank)
-        zero[side].append(tensors[name]["all_zero"])
-        pairs.setdefault((module, bool(match[1])), {})[side] = tensors[name]["all_zero"]
+def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, Any]:
+    config, pairs = Config(contents), pair_up(contents, manifest.tensors)
+    zero = {
+        side: [is_zero_bytes(pair.factors[side]) for pair in pairs if side in pair.factors] for side in "AB"
+    }
     if not zero["A"] or not zero["B"]:
         raise FormatError(
             f"{contents.label}: it lacks lora_A or lora_B factors, so it is no LoRA adapter. Its tensors are "
-            f"{listed(tensors, 2)}. Use `rxhash hash` for other weights."
+            f"{listed(manifest.tensors, 2)}. Use `rxhash hash` for other weights."
         )
-    agrees = ranks <= set(allowed) if allowed else None
+    ranks = {rank for pair in pairs for rank in pair.ranks(config)}
+    agrees = ranks <= set(config.ranks) if config.ranks else None
     if agrees is False:
         warn(
             f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says "
-            f"{allowed[0]}."
+            f"{config.ranks[0]}."
         )
-
-    def is_fresh(is_embedding: bool, zeros: dict[str, bool]) -> bool:
-        # PEFT starts an embedding's A at zero, where a linear layer's B is.
-        return (zeros.get("B", True) and not zeros.get("A")) or (
-            is_embedding and zeros == {"A": True, "B": False}
-        )
-
+    problems = _problems(contents, pairs, config)
+    untrained = {pair.name: reason for pair in pairs if (reason := pair.why_untrained(config))}
+    not_fresh = problems or sorted({reason for pair in pairs if (reason := pair.why_not_fresh())})
+    not_trained = problems or _why_not_trained(pairs, untrained)
+    scales = {name for pair in pairs for name in pair.scales}
     return {
         "ranks_in_adapter": sorted(ranks),
         "n_lora_A": len(zero["A"]),
         "n_lora_B": len(zero["B"]),
-        "n_placeholders": placeholders,
+        "n_placeholders": sum(
+            not row.nbytes for name, row in manifest.tensors.items() if FACTOR.search(name)
+        ),
         "all_B_zero": all(zero["B"]),
         "all_A_nonzero": not any(zero["A"]),
-        "fresh": all(is_fresh(is_embedding, zeros) for (_, is_embedding), zeros in pairs.items()),
-        "trained": any("B" in zeros and not any(zeros.values()) for zeros in pairs.values()),
-        "config_rank": allowed[0] if allowed else None,
+        "fresh": not not_fresh,
+        "trained": not not_trained,
+        "config_rank": config.ranks[0] if config.ranks else None,
         "ranks_match_config": agrees,
+        "config_file": config.file,
+        "config_scale": config.scale(),
+        "n_pairs": len(pairs),
+        "n_trained_pairs": len(pairs) - len(untrained),
+        "untrained_pairs": untrained,
+        "problems": problems,
+        "why_not_fresh": not_fresh,
+        "why_not_trained": not_trained,
+        "other_tensors": [
+            name for name in manifest.tensors if not FACTOR.search(name) and name not in scales
+        ],
+        "unchecked": [
+            *(name for name in contents.configs if name != config.file),
+            *(name for name in contents.files if name.lower().endswith(_OTHER_WEIGHTS)),
+            *contents.skipped,
+        ],
     }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from .._adapter_gate import failures
-from .._text import counted, printable
+from .._text import counted, listed, printable
 from ..lora import AdapterReport, inspect
 from .flags import Command, json_flag, threads_flag
 from .output import MISMATCH, print_json, progress_bar
@@ -21,6 +23,27 @@ def gate_flags(command: Command) -> Command:
     return expect(rank(json_flag(command)))
 
 
+def _print_pairs(facts: dict[str, Any]) -> None:
+    print(f"trained         {facts['n_trained_pairs']:,} of {counted(facts['n_pairs'], 'pair')}")
+    untrained: dict[str, list[str]] = {}
+    for name, reason in facts["untrained_pairs"].items():
+        untrained.setdefault(reason, []).append(name)
+    if not facts["fresh"]:
+        for reason, names in untrained.items():
+            print(f"not trained     {listed(names, 2)}: {reason}")
+    for problem in facts["problems"]:
+        print(f"problem         {problem}")
+
+
+def _print_unchecked(facts: dict[str, Any]) -> None:
+    if facts["other_tensors"]:
+        print(f"other tensors   {listed(facts['other_tensors'], 2)}: checked only for NaN and infinity")
+    if facts["config_file"] is None:
+        print("unchecked       lora_alpha, as no adapter_config.json was read with the weights")
+    if facts["unchecked"]:
+        print(f"unchecked       {listed(facts['unchecked'], 8)}")
+
+
 def print_report(report: AdapterReport, expect: str | None, rank: int | None, as_json: bool) -> int:
     facts = report.to_dict()
     failed = failures(facts, expect, rank)
@@ -34,8 +57,10 @@ def print_report(report: AdapterReport, expect: str | None, rank: int | None, as
     print(f"state           {state}")
     print(f"rank            {', '.join(map(str, facts['ranks_in_adapter']))}")
     print(f"factors         {facts['n_lora_A']:,} A, {facts['n_lora_B']:,} B{placeholders}")
+    _print_pairs(facts)
     for name, file in facts["files"].items():
         print(f"file            {file['sha256']}  {printable(name)} ({counted(file['bytes'], 'byte')})")
+    _print_unchecked(facts)
     for failure in failed:
         print(f"FAILED: {failure}.")
     return MISMATCH if failed else 0

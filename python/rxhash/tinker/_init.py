@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from .._adapter_gate import failures
 from .._errors import FormatError, MismatchError, warn
-from .._files import StrPath, check_creatable, write_json
+from .._files import StrPath, check_creatable, read_json, write_json
+from .._text import listed, shown
 from ..parity import assert_parity, parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
 from ._conversations import renderer_name
@@ -91,25 +93,41 @@ def _weights_info(client: Any, uri: str) -> Any:
     return wait(rest_client(client).get_weights_info_by_tinker_path(uri), "describe the checkpoint")
 
 
-def _weights_report(client: Any, expected: Expectation) -> dict[str, Any]:
+def _differing_files(recorded: Mapping[str, Any], actual: dict[str, Any]) -> list[str]:
+    """The files beside the weights that the two exports don't have alike."""
+    before, now = recorded.get("files"), actual["files"]
+    before = before if isinstance(before, Mapping) else {}
+    names = {str(name) for name in (*before, *now) if before.get(name) != now.get(name)}
+    return sorted(name for name in names if not name.endswith(".safetensors"))
+
+
+def _weights_report(client: Any, expected: Expectation, recorded: Mapping[str, Any]) -> dict[str, Any]:
     report: dict[str, Any] = {"identical": None, "expected": expected.adapter_sha256, "actual": None}
     if expected.adapter_sha256 is None:
         warn(f"The record has no adapter digest, so the weights go unchecked. {_PROBE_IS_WEAK}")
         return report | {"passed": True, "note": "not checked: the record has no adapter digest"}
     try:
-        actual = adapter_hash(client).adapter_sha256
+        actual = adapter_hash(client).to_dict()
     except NoExportError:
         return report | {
             "passed": False,
             "note": "not checked: the record has a digest, but the server can't export",
         }
-    same = actual == expected.adapter_sha256
-    return report | {
-        "identical": same,
-        "actual": actual,
-        "passed": same,
-        "note": "identical" if same else "different",
-    }
+    same = actual["adapter_sha256"] == expected.adapter_sha256
+    report |= {"identical": same, "actual": actual["adapter_sha256"], "passed": same}
+    if not same:
+        return report | {"note": "different"}
+    # A fresh adapter's outputs are the same whatever its alpha is, so the probe can't show this.
+    before, now = recorded.get("config_scale"), actual["config_scale"]
+    if isinstance(before, Mapping) and now:
+        for key in now:
+            if before.get(key) != now[key]:
+                change = f"{key} was {shown(before.get(key))}, and is {shown(now[key])}"
+                return report | {"identical": False, "passed": False, "note": f"different: {change}"}
+    if unchecked := _differing_files(recorded, actual):
+        warn(f"The exports also differ in {listed(unchecked)}, which the verdict does not cover in full.")
+        return report | {"note": f"identical, with {listed(unchecked)} unchecked", "unchecked": unchecked}
+    return report | {"note": "identical"}
 
 
 def _outputs_report(
@@ -145,6 +163,7 @@ def verify_restore(
         atol, rtol: How far outputs that are not bit-identical may be apart.
     """
     expected = read_record(record)
+    adapter = (record if isinstance(record, Mapping) else read_json(record)).get("adapter") or {}
     if expected.batch is None and (batch is None or batch.legacy_sha256 != expected.legacy_sha256):
         cause = (
             "it holds only the digest of its batch"
@@ -158,7 +177,7 @@ def verify_restore(
     assert batch is not None
     client = restored_client(service, expected.checkpoint_uri)
     outputs = _outputs_report(probe(client, batch), expected, atol, rtol)
-    weights = _weights_report(client, expected)
+    weights = _weights_report(client, expected, adapter)
     passed = weights["passed"] and outputs["passed"]
     return {
         "passed": passed,
