@@ -6,16 +6,20 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from . import _watch_log
 from ._diff import bare_digest
 from ._digest import Job
-from ._errors import FormatError, MismatchError, StateError, WrongTypeError, warn
+from ._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
 from ._files import StrPath
+from ._float_bits import NAN
 from ._manifest import Manifest
 from ._options import glob as compile_glob
-from ._text import counted, listed, quoted, shown
+from ._text import counted, first_line, listed, quoted, shown
+
+if TYPE_CHECKING:
+    from ._watch_survey import Survey
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
 HISTORY = 16_384
@@ -61,9 +65,24 @@ def _inside_another_step(optimizer: Any) -> bool:
     return steps > 1
 
 
-def _contents(manifest: Manifest) -> dict[str, tuple[Any, ...]]:
-    contents = {name: tensor[1:] for name, tensor in manifest.tensors.items()}
-    return contents | {alias: contents[name] for alias, name in manifest.aliases.items()}
+def _weights(manifest: Manifest) -> dict[str, object]:
+    """What the manifest says of each tensor inside its digest, under each of the tensor's names."""
+    weights: dict[str, object] = {name: tensor[1:] for name, tensor in manifest.tensors.items()}
+    return weights | {alias: weights[name] for alias, name in manifest.aliases.items()}
+
+
+def _contents(manifest: Manifest) -> dict[str, object]:
+    """Everything that the manifest has a digest of."""
+    values = {name: digest for name, digest in manifest.extras.items() if digest}
+    return values | {name: buffer[1:] for name, buffer in manifest.buffers.items()} | _weights(manifest)
+
+
+def _unread(manifest: Manifest) -> set[str]:
+    return {name for name, digest in manifest.extras.items() if digest is None}
+
+
+def _empty(manifest: Manifest) -> set[str]:
+    return {row.name for row in (*manifest.tensors.values(), *manifest.buffers.values()) if not row.nbytes}
 
 
 class Watch:
@@ -91,7 +110,16 @@ class Watch:
         self._history, self._forgotten = bytearray(), 0
         self._pending: Future[None] | None = None
         self._first = self._latest = self._capture.now()
+        if not any(tensor.nbytes for tensor in self._first.tensors.values()):
+            raise FormatError(
+                "Every tensor of the model is empty, and a check of nothing never passes. Load or gather "
+                "its weights first."
+            )
         self._initial = _contents(self._first)
+        self._at_start = self._capture.survey(_weights(self._first))
+        #: The tensors that had moved by the last record, or why they could not be looked at. It is
+        #: kept for when the model is out of reach: after `close`, or on one rank of many.
+        self._last_survey: Survey | str = self._at_start
         #: For each tensor that has ever differed from step 0, the first step at which it did.
         self._changed_at: dict[str, int] = {}
         self._record(0, self._first)
@@ -109,15 +137,18 @@ class Watch:
         step = self._step
         if step % self._every:
             return
-        if self._worker is None:
+        if self._capture.is_collective:
+            # A collective on another thread would interleave with the training loop's own.
+            manifest = self._capture.now()
+            self._last_survey = self._capture.survey(self._differences(manifest))
+            self._record(step, manifest)
+        elif self._worker is None:
             self._record(step, self._capture.now())
         else:
             finish = self._capture.begin(step)
             self._pending = self._worker.submit(lambda: self._record(step, finish()))
 
     def _record(self, step: int, manifest: Manifest) -> None:
-        if self._log:
-            _watch_log.append(self._log, step, manifest)
         self._latest, self._recorded_step = manifest, step
         for name in self._differences(manifest):
             self._changed_at.setdefault(name, step)
@@ -125,6 +156,8 @@ class Watch:
         if len(self._history) > 40 * HISTORY:
             del self._history[:40]
             self._forgotten += 1
+        if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
+            _watch_log.append(self._log, step, manifest)
 
     def _differences(self, manifest: Manifest) -> set[str]:
         return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
@@ -142,8 +175,8 @@ class Watch:
             pending, self._pending = self._pending, None
             pending.result()
 
-    def _look(self, pattern: str) -> tuple[set[str], set[str]]:
-        """The names that match, and those of them that now differ from step 0."""
+    def _look(self, pattern: str) -> tuple[Manifest, set[str], set[str]]:
+        """The manifest to judge by, the names that match and have digests, and the matches that have none."""
         self.wait()
         if self._capture is not None and not self._capture.is_collective:
             current = self._capture.now()
@@ -151,28 +184,78 @@ class Watch:
             current = self._latest
         else:
             raise StateError("Only step 0 was recorded, so there is nothing to compare. Lower every=.")
-        differing, matches = self._differences(current), compile_glob(pattern)
-        names = {name for name in (*self._initial, *differing, *self._changed_at) if matches(name)}
-        if not names:
+        matches = compile_glob(pattern)
+        names = set(filter(matches, (*self._initial, *_contents(current), *self._changed_at)))
+        unread = set(filter(matches, _unread(self._first) | _unread(current))) - names
+        if names - (_empty(self._first) & _empty(current) - self._changed_at.keys()):
+            return current, names, unread
+        if unread:
             raise FormatError(
-                f"The pattern {quoted(pattern)} matches nothing. The names are like "
-                f"{listed(self._initial, 2)}."
+                f"The pattern {quoted(pattern)} matches only what was not read: {listed(sorted(unread))}. "
+                "To watch a tensor, register it as a parameter or a buffer."
             )
-        return names, names & differing
+        if names:
+            raise FormatError(
+                f"The pattern {quoted(pattern)} matches only empty tensors, such as {quoted(min(names))}, "
+                "and a check of nothing never passes. Widen it."
+            )
+        raise FormatError(
+            f"The pattern {quoted(pattern)} matches nothing. The names are like "
+            f"{listed(_weights(self._first), 2)}."
+        )
+
+    def _survey(self, moved: set[str]) -> Survey:
+        if self._capture is not None and not self._capture.is_collective:
+            return self._capture.survey(moved)
+        if not isinstance(self._last_survey, str):
+            return self._last_survey
+        warn(
+            f"NaN and infinity go unchecked, as close() could not read the model ({self._last_survey}). "
+            "Call assert_moved before the model is freed."
+        )
+        return self._at_start
 
     def assert_moved(self, glob: str = "*") -> None:
-        """Raise `MismatchError` unless at least one matching tensor differs from step 0."""
-        names, moved = self._look(glob)
-        if not moved:
+        """Raise `MismatchError` unless a matching tensor differs from step 0, and none moved to NaN or infinity.
+
+        Buffers move without training, so they count only if the pattern matches nothing else.
+        """
+        current, matched, _ = self._look(glob)
+        names = matched & (_weights(self._first).keys() | _weights(current).keys())
+        if not names:
+            raise FormatError(
+                f"The pattern {quoted(glob)} matches no weights, but only {listed(sorted(matched))}, which can "
+                "change without training. Give a pattern for parameters."
+            )
+        moved = names & self._differences(current)
+        found = self._survey(moved)
+        # An infinity that was there at step 0, as in a bias that masks some outputs, is no divergence.
+        flaws = {each for each in found.flaws if each[1] == NAN or each not in self._at_start.flaws}
+        if flaws := {(name, flaw) for name, flaw in flaws if name in moved}:
+            broken, kinds = sorted({name for name, _ in flaws}), sorted({flaw for _, flaw in flaws})
+            raise MismatchError(
+                f"{len(broken):,} of the {counted(len(names), 'tensor')} matching {quoted(glob)} moved to "
+                f"{' or '.join(kinds)}: {listed(broken, 8)}. Check the loss and the learning rate.",
+                names=broken,
+            )
+        names = names - found.buffers - self._at_start.buffers or names
+        if not moved & names:
+            only_buffers = f" Only buffers moved: {listed(sorted(moved), 2)}." if moved else ""
             raise MismatchError(
                 f"None of the {counted(len(names), 'tensor')} matching {quoted(glob)} has moved after "
-                f"{counted(self._step, 'step')}. Check that they get gradients and are in the optimizer.",
+                f"{counted(self._step, 'step')}.{only_buffers} Check that they get gradients and are in the "
+                "optimizer.",
                 names=sorted(names),
             )
 
     def assert_frozen(self, glob: str) -> None:
-        """Raise `MismatchError` if any matching tensor differs from step 0, or did at a recorded step."""
-        names, moved = self._look(glob)
+        """Raise `MismatchError` if any match differs from step 0, or did at a recorded step."""
+        current, names, unread = self._look(glob)
+        moved = names & self._differences(current)
+        if unread:
+            warn(
+                f"assert_frozen({quoted(glob)}) can't vouch for {listed(sorted(unread), 8)}, which watch does not read."
+            )
         steps = {
             name: self._changed_at.get(name, self._step) for name in moved | (names & self._changed_at.keys())
         }
@@ -212,6 +295,13 @@ class Watch:
             )
         return None
 
+    def _survey_before_closing(self) -> None:
+        if self._capture is not None and not self._capture.is_collective:
+            try:
+                self._last_survey = self._capture.survey(self._differences(self._latest))
+            except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
+                self._last_survey = first_line(error)
+
     def close(self) -> None:
         """Finish the pending record, and stop watching."""
         for hook in self._hooks:
@@ -219,6 +309,7 @@ class Watch:
         try:
             self.wait()
         finally:
+            self._survey_before_closing()
             self._capture = None
             if self._worker is not None:
                 self._worker.shutdown()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,20 +10,17 @@ import torch
 from ._digest import Job
 from ._errors import StateError
 from ._manifest import Manifest
+from ._options import Plan
 from ._sources.base import Source, Tensor
 from ._sources.torch_devices import on_callers_streams
 from ._sources.torch_modules import has_dtensors
 from ._sources.torch_tensors import TorchTensor
 from ._text import listed
+from ._watch_survey import Survey, storages, survey
 
 
 def _steady_storages(model: torch.nn.Module) -> set[int]:
     """The storages that a forward and backward pass leave alone."""
-
-    def storages(tensors: Any) -> set[int]:
-        plain = (each for each in tensors if type(each) in (torch.Tensor, torch.nn.Parameter))
-        return {each.untyped_storage()._cdata for each in plain if each.layout is torch.strided}
-
     # An embedding with max_norm rescales its weight as it is used.
     rescaled = [
         each.weight for each in model.modules() if getattr(each, "max_norm", None) and hasattr(each, "weight")
@@ -49,10 +46,33 @@ class Capture:
             return digest(self._model, **self._options)
         return Job(**self._options).digest(self._model)
 
+    def survey(self, names: Collection[str]) -> Survey:
+        """Look at those tensors as they are now. For a sharded model, every rank must call it."""
+        if self.is_collective:
+            return self._survey_on_all_ranks(names)
+        job = Job(**self._options)
+        source, whole = job.open(self._model), Plan([], {}, [], {})
+        if isinstance(source, Source) and source.rereadable and names:
+            for group in source.groups():
+                whole.extend(job.options.plan(group))
+        return survey(self._model, {tensor.name: [tensor] for tensor in whole.tensors}, whole.aliases, names)
+
+    def _survey_on_all_ranks(self, names: Collection[str]) -> Survey:
+        from .distributed._call import Call
+        from .distributed._team import Team
+
+        options = dict(self._options)
+        team, shards = Team(options.pop("group", None)), options.pop("shards", None)
+        call = Call(team, self._model, shards, options)
+        parts = {name: [tensor for _, tensor in tiles] for name, tiles in call.local.items()}
+        found = team.gather(lambda: survey(self._model, parts, call.plan.aliases, names))
+        return Survey(
+            {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
+        )
+
     def begin(self, step: int) -> Callable[[], Manifest]:
         """Hash what the next pass may change. The result hashes the rest, on any thread."""
-        # A collective on another thread would interleave with the training loop's own.
-        if self.is_collective or not isinstance(self._model, torch.nn.Module):
+        if not isinstance(self._model, torch.nn.Module):
             manifest = self.now()
             return lambda: manifest
         job, steady = Job(**self._options), _steady_storages(self._model)
