@@ -137,3 +137,73 @@ def test_a_result_serves_as_a_manifest(tmp_path):
 def test_the_frozen_result_opens():
     expected = torch_reference("strict", {"weight": torch.ones(2, 3), "bias": torch.ones(2)})
     assert Manifest.load(FROZEN / "checker-result.json").digest == expected
+
+
+def test_only_empty_tensors_are_an_error():
+    net = torch.nn.ParameterList([torch.ones(0)])
+    with pytest.raises(FormatError, match="only empty tensors"):
+        StrictWeightChecker(net).snapshot()
+
+
+@pytest.mark.parametrize(
+    "filters", [{"include": iter(["*.lora_*"])}, {"exclude": ["*.base_layer.*", "*.1.*"]}]
+)
+def test_a_lora_run_that_never_resends_its_base(filters):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(small_net(), LoraConfig(r=2, target_modules=["0", "2"]))
+    before = digest(model)
+    adapter = {name: tensor.clone() for name, tensor in model.state_dict().items() if ".lora_" in name}
+    checker = StrictWeightChecker(model, scramble=True, **filters)
+    assert checker.snapshot()["per_gpu_checksum"] == torch_reference("strict", adapter)
+    checker.reset_tensors()
+    assert checker.compare()["changed"] == sorted(adapter)
+    model.load_state_dict(adapter, strict=False)
+    assert checker.compare()["matched"]
+    assert digest(model) == before
+
+
+def test_filters_that_would_check_nothing():
+    net = small_net()
+    for filters, says in (
+        ({"include": ["0.*", "lora*"]}, "matches nothing"),
+        ({"exclude": "lora*"}, "matches nothing"),
+        ({"exclude": "*"}, "no tensors"),
+        ({"include": "*.running_mean"}, "no parameter to scramble"),
+    ):
+        with pytest.raises(FormatError, match=says):
+            StrictWeightChecker(net, scramble=True, **filters).reset_tensors()
+    assert digest(net) == digest(small_net())
+
+
+def test_a_tied_tensor_is_picked_by_any_of_its_names():
+    checker = StrictWeightChecker(small_llama(tie_word_embeddings=True), scramble=True, include="lm_head.*")
+    checker.reset_tensors()
+    assert checker.compare()["changed"] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize(
+    "tie", [lambda weight: weight, lambda weight: torch.nn.Parameter(weight.data[2:5].T)]
+)
+def test_an_excluded_tensor_is_not_scrambled_through_a_tie(tie):
+    net = small_net()
+    net[2].shared = tie(net[0].weight)
+    before = net[2].shared.clone()
+    checker = StrictWeightChecker(net, scramble=True, exclude="2.shared")
+    with pytest.warns(UserWarning, match=r"does not scramble '0\.weight',"):
+        checker.reset_tensors()
+    assert torch.equal(net[2].shared, before)
+    assert "0.bias" in checker.compare()["changed"]
+
+
+def test_what_is_not_digested_is_named():
+    net = small_net()
+    net[0].absorbed = net[0].weight.T.contiguous()
+    entries = {"w": np.ones(2), "scale": 0.5}
+    for model, name in (
+        (net, "0.absorbed"),
+        (types.SimpleNamespace(named_parameters=entries.items), "scale"),
+    ):
+        with pytest.warns(UserWarning, match=name):
+            assert StrictWeightChecker(model).checksum()["unchecked"] == [name]
+    assert "unchecked" not in StrictWeightChecker(net, exclude="*.absorbed").checksum()

@@ -7,13 +7,15 @@ import time
 from typing import Any
 
 from . import _native
+from ._checker_filter import Selection
 from ._digest import hash_in_place, hash_tensors
 from ._dtypes import LIBRARY_NAME
 from ._errors import FormatError, StateError, warn
+from ._options import Globs, Options, strings
 from ._sources import is_module
 from ._sources.base import MANY_TENSORS, require_readable
-from ._sources.memory import checker_entries, checker_group
-from ._text import shown
+from ._sources.memory import checker_group
+from ._text import listed, shown
 from ._work import Work
 
 logger = logging.getLogger("rxhash")
@@ -21,20 +23,27 @@ logger = logging.getLogger("rxhash")
 _ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
 
 
-def _hash(model: Any) -> tuple[_native.Table, set[str]]:
-    """The digests in the model's order, and the names of its NumPy arrays."""
-    entries = checker_entries(model)
-    if len(entries) >= MANY_TENSORS and is_module(model):
+def _hash(entries: list[tuple[str, Any]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
+    """The digests in the model's order, the names of its NumPy arrays, and those of values that are no tensors."""
+    if len(entries) >= MANY_TENSORS and of_module:
         from ._sources.torch_bulk import split_off_simple
 
         named = dict(entries)
         if len(named) == len(entries) and (parts := split_off_simple(named)) and not parts[1]:
-            return hash_in_place("strict", parts[0], Work()), set()
-    tensors = checker_group(entries).tensors
-    if not tensors:
-        raise FormatError("weights_checker: the model has no tensors, and a check of nothing never passes.")
+            # The spans are bare addresses. `parts` holds their storages until the hashing is done.
+            return hash_in_place("strict", parts[0], Work()), set(), []
+    group = checker_group(entries)
+    tensors = group.tensors
     require_readable(tensors)
-    return hash_tensors("strict", tensors, Work()), {tensor.name for tensor in tensors if tensor.from_numpy}
+    if not any(tensor.nbytes for tensor in tensors):
+        cause = "only empty tensors" if tensors else "no tensors"
+        raise FormatError(
+            f"weights_checker: the model has {cause} to check, and a check of nothing never passes. "
+            "Load or gather its weights, or widen include or exclude."
+        )
+    from_numpy = {tensor.name for tensor in tensors if tensor.from_numpy}
+    beside = [*(buffer.name for buffer in group.buffers), *group.extras]
+    return hash_tensors("strict", tensors, Work()), from_numpy, beside
 
 
 class StrictWeightChecker:
@@ -44,9 +53,16 @@ class StrictWeightChecker:
         model_or_runner: A module, or an object whose `.model` is read anew at each action.
         scramble: Make `reset_tensors` fill the parameters with noise, so that `compare` fails
             unless a weight sync has restored them.
+        include, exclude: Globs that pick the tensors to digest and to scramble, by their whole name.
     """
 
-    def __init__(self, model_or_runner: Any, *, scramble: bool = False) -> None:
+    def __init__(
+        self, model_or_runner: Any, *, scramble: bool = False, include: Globs = None, exclude: Globs = None
+    ) -> None:
+        # They are applied at each action, so an iterator must be read now. A bad one fails now too.
+        self._include = None if include is None else strings(include, "include")
+        self._exclude = strings(exclude, "exclude")
+        Options(include=self._include)
         self._holder = model_or_runner
         self._scramble = scramble
         self._snapshot: dict[str, str] | None = None
@@ -96,13 +112,15 @@ class StrictWeightChecker:
             return self.snapshot() | {"action": "reset_tensors"}
         if self._snapshot is None:
             self.snapshot()
-        from ._scramble import scramble
+        from ._scramble import choose_targets, scramble
 
-        scramble(self._model())
+        selection = Selection(self._model(), self._include, self._exclude)
+        scramble(targets := choose_targets(selection.parameters(), selection.excluded))
         result = self._digest("reset_tensors")
         # A second scramble can bring a tiny parameter, such as one bool, back to its snapshot.
         restored = {name for name, _ in result["checksums"].items() & (self._snapshot or {}).items()}
-        return self._digest("reset_tensors") if scramble(self._model(), restored) else result
+        scramble(again := [target for target in targets if target.name in restored])
+        return self._digest("reset_tensors") if again else result
 
     def _model(self) -> Any:
         # A module's own `.model`, as in transformers, is only a part of it.
@@ -115,7 +133,14 @@ class StrictWeightChecker:
         model = self._model()
         logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
         started = time.perf_counter()
-        table, from_numpy = _hash(model)
+        selection = Selection(model, self._include, self._exclude)
+        attributes = selection.unread()
+        selection.check_matched()
+        table, from_numpy, beside = _hash(selection.entries, is_module(model))
+        if unchecked := sorted({*attributes, *beside}):
+            warn(
+                f"weights_checker: the checksums leave out {listed(unchecked, 8)}, which no compare can vouch for."
+            )
         checksums, metadata = {}, {}
         for name, dtype, shape, _, digest in table.rows():
             checksums[name] = digest
@@ -134,4 +159,4 @@ class StrictWeightChecker:
             "tensor_metadata": metadata,
             "per_gpu_checksum": aggregate,
             "elapsed_s": elapsed,
-        }
+        } | ({"unchecked": unchecked} if unchecked else {})

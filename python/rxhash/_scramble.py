@@ -1,14 +1,17 @@
 """Fills a model's parameters with noise. Nothing else in rxhash writes to a model."""
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ._errors import FormatError
+from ._errors import FormatError, warn
 from ._sources.base import PIECE, boxes
-from ._sources.memory import flatten
+from ._sources.memory import checker_group
 from ._sources.torch_tensors import INTEGERS, TorchTensor
-from ._text import quoted
+from ._text import listed, quoted
 
 
 def _noise(dtype: torch.dtype, count: int, generator: torch.Generator) -> torch.Tensor:
@@ -38,20 +41,59 @@ def _fill(tensor: torch.Tensor, generator: torch.Generator) -> None:
             target[box].copy_(noise[: target[box].numel()].view(target[box].shape))
 
 
-def scramble(model: Any, only: set[str] | None = None) -> int:
-    """Return how many parameters it changed."""
-    generator = torch.Generator()  # Its own, so that the caller's random state stays as it is.
-    generator.seed()
+def _extent(tensor: TorchTensor) -> tuple[int, int]:
+    """The addresses of its first byte, and of the byte after its last."""
+    view = tensor.tensor
+    last = sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    return view.data_ptr(), view.data_ptr() + (last + 1) * view.itemsize
+
+
+def _overlapping(tensors: list[TorchTensor], others: Sequence[tuple[str, Any]]) -> set[str]:
+    """The names of the tensors whose memory reaches into that of one of the others."""
+    held = checker_group(others).tensors
+    extents = sorted(_extent(each) for each in held if isinstance(each, TorchTensor) and each.nbytes)
+    starts, reach = (
+        [start for start, _ in extents],
+        [0, *itertools.accumulate((end for _, end in extents), max)],
+    )
+
+    def overlaps(start: int, end: int) -> bool:
+        return reach[bisect.bisect_left(starts, end)] > start
+
+    return {tensor.name for tensor in tensors if extents and overlaps(*_extent(tensor))}
+
+
+def choose_targets(
+    parameters: Sequence[tuple[str, Any]], excluded: Sequence[tuple[str, Any]]
+) -> list[TorchTensor]:
+    """The parameters that can be overwritten with no harm to an excluded tensor."""
     targets = []
-    for tensor in flatten(dict(model.named_parameters()), "The model").tensors:
+    for tensor in checker_group(parameters).tensors:
         if not isinstance(tensor, TorchTensor):
             raise FormatError(
                 f"Parameter {quoted(tensor.name)} is no plain torch tensor, so it can't be scrambled."
             )
-        if tensor.nbytes and (only is None or tensor.name in only):
+        if tensor.nbytes:
             tensor.check_storage()
-            targets.append(tensor.tensor.detach())
+            targets.append(tensor)
+    tied = _overlapping(targets, excluded)
+    if len(tied) == len(targets):
+        raise FormatError(
+            "weights_checker: there is no parameter to scramble, so a compare would pass without a weight "
+            "sync. Pick a parameter that is not tied to an excluded tensor."
+        )
+    if tied:
+        warn(
+            f"reset_tensors does not scramble {listed(sorted(tied))}, as that would also change an excluded "
+            "tensor. A compare proves nothing about a weight sync there."
+        )
+    return [tensor for tensor in targets if tensor.name not in tied]
+
+
+def scramble(targets: Sequence[TorchTensor]) -> None:
+    generator = torch.Generator()  # Its own, so that the caller's random state stays as it is.
+    generator.seed()
+    tensors = [target.tensor.detach() for target in targets]
     with torch.inference_mode():  # The one mode in which every kind of tensor can be written.
-        for target in targets:
-            _fill(target, generator)
-    return len(targets)
+        for tensor in tensors:
+            _fill(tensor, generator)
