@@ -1,23 +1,33 @@
 """A small HTTP server on loopback, whose files can misbehave."""
 
 import contextlib
+import gzip
 import hashlib
 import json
 import re
 import sys
 import threading
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.server.connected.add(self)
+        try:
+            super().handle()
+        finally:
+            self.server.connected.remove(self)
 
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.route, _, self.query = self.path.partition("?")
         self.server.app.handle(self)
 
-    do_POST = do_DELETE = do_HEAD = do_GET
+    do_POST = do_DELETE = do_HEAD = do_CONNECT = do_GET
 
     def reply(self, content, status=200, headers=None, cut=None):
         headers = headers or {}
@@ -45,10 +55,13 @@ class Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serving(app):
-    """Serve `app.handle`, and set `app.url`."""
+def serving(app, tls=None):
+    """Serve `app.handle`. Set `app.url`, and `app.connected` to the connections that are open."""
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.app, app.url = app, f"http://127.0.0.1:{server.server_port}"
+        server.app, app.url = app, f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        server.connected = app.connected = set()
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield app
@@ -87,3 +100,67 @@ class Files:
         cut = self.cuts.pop(0) if self.cuts else None
         self.after_reply()
         return request.reply(content, status, headers, cut)
+
+
+@dataclass
+class Fault:
+    """How one reply differs from a proper one."""
+
+    #: What marks the body's end: "length", "chunked" or "close".
+    framing: str = "length"
+    #: The connection breaks after this fraction of the body.
+    cut: float | None = None
+    #: An error status, sent in place of the file.
+    status: int | None = None
+    headers: dict = field(default_factory=dict)
+    #: The file is replaced by other bytes, from this reply on.
+    replaces: bool = False
+    gzips: bool = False
+    ignores_range: bool = False
+    #: It serves at most this many bytes of a range, and says so.
+    most: int | None = None
+    hides_total: bool = False
+    #: It serves a range that starts this much earlier, and says so.
+    early: int = 0
+    #: Its body starts this much earlier than it says, or later if this is negative.
+    surplus: int = 0
+
+
+class Unreliable:
+    """Serves one file at every path. Each reply has the next of `faults`, and then has the fault `always`."""
+
+    def __init__(self, content, faults=(), always=None, etag="strong"):
+        self.content, self.faults, self.always, self.etag = content, iter(faults), always or Fault(), etag
+        self.requests, self.version = [], 0
+
+    def handle(self, request):
+        self.requests.append(request.headers)
+        fault = next(self.faults, self.always)
+        if fault.status:
+            return request.reply(b"not now", fault.status, fault.headers)
+        self.version += fault.replaces
+        body = self.content[:-9] + bytes(9) if self.version else self.content
+        status, headers = 200, {"Accept-Ranges": "bytes"}
+        headers |= {"strong": {"ETag": f'"{self.version}"'}, "weak": {"ETag": 'W/"0"'}, None: {}}[self.etag]
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")
+        if asked and not fault.ignores_range:
+            start, stop = max(int(asked[1]) - fault.early, 0), min(int(asked[2] or len(body)) + 1, len(body))
+            if start >= stop:
+                return request.reply(b"", 416)
+            stop = min(stop, start + (fault.most or stop))
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{'*' if fault.hides_total else len(body)}"
+            status, body = 206, body[max(start - fault.surplus, 0) : stop]
+        if fault.gzips:
+            body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
+        if fault.framing == "length":
+            headers["Content-Length"] = len(body)
+        elif fault.framing == "chunked":
+            chunks = [body[at : at + 5000] for at in range(0, len(body), 5000)]
+            body = b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in [*chunks, b""])
+            headers["Transfer-Encoding"] = "chunked"
+        request.send_response(status)
+        for name, value in (headers | fault.headers).items():
+            request.send_header(name, value)
+        request.end_headers()
+        request.close_connection = fault.cut is not None or fault.framing == "close"
+        return request.wfile.write(body if fault.cut is None else body[: int(fault.cut * len(body))])

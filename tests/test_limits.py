@@ -80,14 +80,37 @@ def test_endless_streams(tmp_path):
     for start, filler, says in (
         (content, b"\0", "64 MiB"),
         (tar_of({"m.safetensors": content}), b"\0", "end marker"),
+        (tar_of({"m.safetensors": content}, "w:gz"), b"\0", "end marker"),
         (b"{", b" ", "over the limit"),
     ):
-        with pytest.raises(FormatError, match=says):
-            digest(Endless(start, filler))
+        for lenient in (False, True):
+            with pytest.raises(FormatError, match=says):
+                digest(Endless(start, filler), lenient=lenient)
+
+
+def test_lenient_takes_any_trailing_data_where_the_length_is_known(tmp_path):
+    path = save(tmp_path / "m.safetensors", weights())
+    os.truncate(path, 65 << 20)
+    with path.open("rb") as file, pytest.warns(UserWarning, match="trailing"):
+        assert digest(file, lenient=True) == digest(weights())
+
+
+def test_extended_headers_are_not_members(tmp_path):
+    note = tarfile.TarInfo("folder")
+    note.type, note.mtime = tarfile.DIRTYPE, 0.5  # As for any real file, `tarfile` adds a PAX header.
+    model = tar_of({"m.safetensors": save(tmp_path / "m.safetensors", weights()).read_bytes()})
+    assert digest(Pipe(note.tobuf() * 50_000 + model)) == digest(weights())
+    with pytest.raises(FormatError, match="impossible size"):
+        digest(Pipe(note.tobuf()[:1024] * 2000 + model))
+
+
+def test_the_most_members(tmp_path):
+    model = tar_of({"m.safetensors": save(tmp_path / "m.safetensors", weights()).read_bytes()})
     folder = tarfile.TarInfo("folder")
     folder.type = tarfile.DIRTYPE
+    assert digest(Pipe(folder.tobuf() * 99_999 + model)) == digest(weights())
     with pytest.raises(FormatError, match="100,000 members"):
-        digest(Pipe(folder.tobuf() * 100_001))
+        digest(Pipe(folder.tobuf() * 100_000 + model))
 
 
 def test_deep_nesting(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.numpy import save as to_bytes
 from servers import serving
-from support import EXPECTED, SCHEMES, VECTORS, cli, kinds, save, save_sharded, weights
+from support import EXPECTED, SCHEMES, VECTORS, cli, kinds, python, save, save_sharded, weights
 
 import rxhash
 from rxhash import FormatError, RxhashError, diff, digest
@@ -165,24 +165,93 @@ def test_other_formats_through_fsspec():
 
 
 class FakeHub:
-    """Sends clients on to a store for each file, as the hub does."""
+    """Sends clients on to a store for each file, as the hub does.
 
-    def __init__(self, store, content):
-        self.store, self.content = store, content
+    `refusals` maps "/api/" and "/org/" to the statuses and headers of their next replies.
+    """
+
+    def __init__(self, store, content, knows_accept=True):
+        self.store, self.content, self.knows_accept = store, content, knows_accept
+        self.refusals, self.resolved = {}, 0
 
     def handle(self, request):
+        if refusals := self.refusals.get(request.route[:5]):
+            return request.reply(b"", *refusals.pop(0))
         if request.route.startswith("/api/"):
             return request.reply(
                 {"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": "model.safetensors"}]}
             )
+        self.resolved += 1
         headers = {
             "X-Repo-Commit": "a" * 40,
             "X-Linked-Etag": hashlib.sha256(self.content).hexdigest(),
             "X-Linked-Size": len(self.content),
         }
-        return request.reply(
-            b"", 302, headers | {"Location": f"{self.store.url}/blob".replace("127.0.0.1", "localhost")}
-        )
+        wants_description = "xet-fileinfo" in (request.headers["Accept"] or "") or not self.knows_accept
+        if request.command == "HEAD" and wants_description:
+            return request.reply({}, 200, headers | {"X-Xet-Hash": "b" * 64})
+        address = f"{self.store.url}/blob?signature={self.store.signature}"
+        return request.reply(b"", 302, headers | {"Location": address})
+
+
+def hash_from(hub):
+    """Run `rxhash hash` on the stand-in, with small ranges and with Xet left on."""
+    code = f"""
+import os, rxhash._cli, rxhash._sources.remote as remote
+os.environ.pop("HF_HUB_DISABLE_XET", None)
+remote.RANGE = {len(hub.content) // 100}
+rxhash._cli.main()
+"""
+    return python("-c", code, "hash", "hf://org/model", env={"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_SECRET"})
+
+
+@pytest.mark.parametrize("knows_accept", [True, False])
+def test_the_ranges_of_a_xet_file_go_straight_to_the_storage(store, knows_accept):
+    def expire():
+        store.signature = "second" if len(store.requests) > 50 else "first"
+
+    store.signature, store.after_reply = "first", expire
+    store.put("blob", content := to_bytes(A))
+    with serving(FakeHub(store, content, knows_accept)) as hub:
+        done = hash_from(hub)
+    assert done.stdout.startswith(str(digest(A))), done.stderr
+    assert (len(store.requests) > 90, store.signature) == (True, "second")
+    # Without an address in the metadata, each range that is under way at the expiry asks for one.
+    assert hub.resolved == 2 if knows_accept else hub.resolved <= 2 + remote.REQUESTS
+    assert not any("SECRET" in str(headers) for headers in store.requests)
+
+
+def test_a_busy_hub_is_waited_for(store):
+    store.put("blob", content := to_bytes(A))
+    with serving(FakeHub(store, content)) as hub:
+        hub.refusals = {"/api/": [(503,)], "/org/": [(503,), (429, {"Retry-After": "1"})]}
+        assert hash_from(hub).stdout.startswith(str(digest(A)))
+        assert not any(hub.refusals.values())
+        for refusals, says in (
+            ([(429, {"RateLimit": '"resolvers";r=0;t=900'})], "more than 300 s"),
+            ([(503,)] * 4, "answered 503"),
+            ([(401,)], "401"),
+        ):
+            hub.refusals = {"/org/": refusals}
+            done = hash_from(hub)
+            assert (done.returncode, says in done.stderr, refusals) == (2, True, [])
+
+
+def test_a_closed_store_leaves_no_connection(store):
+    store.put("blob", content := to_bytes(A))
+    code = """
+import os
+from rxhash._sources.stores import open_store
+store = open_store("hf://org/model")[0]
+files = [store.file("model.safetensors")[0] for _ in range(3)]
+counts = [len(os.listdir("/dev/fd"))]
+for step in (lambda: [file.read(0, 9) for file in files], store.close):
+    step()
+    counts.append(len(os.listdir("/dev/fd")))
+print(*(count - counts[0] for count in counts))
+"""
+    with serving(FakeHub(store, content)) as hub:
+        assert python("-c", code, env={"HF_ENDPOINT": hub.url}).stdout == "0 1 0\n"
 
 
 def test_a_whole_file_is_checked_against_the_hubs_digest(store):

@@ -1,5 +1,6 @@
 """File objects, pipes, archives and URLs."""
 
+import gzip
 import io
 import json
 import tarfile
@@ -126,6 +127,14 @@ def test_a_cut_or_damaged_archive_never_has_a_digest():
     for content in (*faults, packed[:-4], packed[:-8] + bytes(8), packed[:40]):
         with pytest.raises(FormatError, match="truncated or damaged"):
             digest(Pipe(content))
+
+
+def test_an_archive_of_several_gzip_members_with_padding():
+    plain = tar_of({"model.safetensors": to_bytes(LARGE)})
+    packed = gzip.compress(plain[:999], 1) + bytes(70_000) + gzip.compress(plain[999:], 1) + bytes(9)
+    assert digest(Pipe(packed)) == digest(LARGE)
+    with pytest.raises(FormatError, match="truncated or damaged"):
+        digest(Pipe(packed + b"more"))
 
 
 def test_a_broken_download_resumes(store):

@@ -6,10 +6,16 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from .._errors import FormatError, WrongTypeError
+from .._errors import FormatError, TransferError, WrongTypeError
 from .._files import check_size
 
 STEP = 1 << 20
+#: How much may follow the end of a file or archive in a stream. An endless stream must end too.
+MAX_TRAILING = 64 << 20
+
+
+class UnprovedEndError(TransferError):
+    """A stream has ended, and can't tell whether it was cut. It raises this at each further read."""
 
 
 class Reader:
@@ -23,6 +29,8 @@ class Reader:
         #: The length, where it is known beforehand.
         self.size = size
         self.position = 0
+        #: Set by a caller who reads a format that shows its own end, and so would notice a cut.
+        self.notices_cuts = False
         self._stream, self._ahead = stream, start
         inherited = getattr(type(stream), "readinto", None) is io.RawIOBase.readinto
         self._direct: Callable[[memoryview], int | None] | None = (
@@ -42,12 +50,20 @@ class Reader:
             )
         return count
 
-    def readinto(self, out: memoryview) -> int:
-        """Fill `out`, unless the stream ends first."""
+    def _fill(self, out: memoryview, needs_proof: bool) -> int:
         filled = min(len(out), len(self._ahead))
         out[:filled], self._ahead = self._ahead[:filled], self._ahead[filled:]
-        while filled < len(out) and (count := self._some(out[filled:])):
-            filled += count
+        try:
+            while filled < len(out) and (count := self._some(out[filled:])):
+                filled += count
+        except UnprovedEndError:
+            if needs_proof:
+                raise
+        return filled
+
+    def readinto(self, out: memoryview) -> int:
+        """Fill `out`, unless the stream ends first."""
+        filled = self._fill(out, needs_proof=not self.notices_cuts)
         self.position += filled
         return filled
 
@@ -62,8 +78,10 @@ class Reader:
         return b"".join(pieces)
 
     def peek(self, most: int) -> bytes:
-        data = self.read(most)
-        self._ahead, self.position = data + self._ahead, self.position - len(data)
+        """The next few bytes, which stay to be read."""
+        out = memoryview(bytearray(most))
+        data = bytes(out[: self._fill(out, needs_proof=False)])
+        self._ahead = data + self._ahead
         return data
 
     def read_small_file(self, limit: int) -> bytes:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import abc
 import contextlib
 import errno
+import hashlib
 import re
 import urllib.parse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from .._errors import FormatError, MissingExtraError, RxhashError, TransferError, require
 from .._files import check_size
 from .._text import first_line, printable, redacted
 from .base import RandomAccess
 from .choice import Folder, ListedFolder
+from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback
+from .http import Url
+
+T = TypeVar("T")
 
 _HUB = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -35,15 +40,45 @@ def _asking(label: str) -> Iterator[None]:
         ) from None
 
 
+def _ask_hub(label: str, question: Callable[[], T]) -> T:
+    """Ask until the hub answers. Its client does not repeat a request for metadata."""
+    attempts = Attempts(label)
+    while True:
+        with _asking(label):
+            try:
+                return question()
+            except Exception as error:
+                # The client is built on requests, httpx or httpx2, depending on its version.
+                is_from_network = type(error).__module__.startswith(("httpx", "requests"))
+                if (response := getattr(error, "response", None)) is None and is_from_network:
+                    setback = Setback(first_line(error))
+                elif response is not None and response.status_code in BUSY:
+                    setback = Setback(f"the hub answered {response.status_code}", response.headers)
+                else:
+                    raise
+        attempts.wait(setback)
+
+
 class Store(Folder):
     @abc.abstractmethod
     def file(self, path: str) -> tuple[RandomAccess, str | None]:
         """The file, and its SHA-256 if the store gives one."""
 
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Close the connections that the store opened for its files. A later read connects again."""
+
     def read(self, path: str) -> bytes:
-        file, _ = self.file(path)
+        file, sha256 = self.file(path)
         check_size(file.size, self.label(path))
-        return file.read(0, file.size)
+        data = file.read(0, file.size)
+        file.check_unchanged()
+        if sha256 and hashlib.sha256(data).hexdigest() != sha256:
+            raise TransferError(
+                f"{self.label(path)}: what arrived does not have the SHA-256 that the hub gives. "
+                "Try again, and check any proxy or mirror on the way."
+            )
+        return data
 
 
 class _Object:
@@ -106,14 +141,19 @@ class _Fsspec(Store):
     def file(self, path: str) -> tuple[RandomAccess, None]:
         return _Object(self._system, f"{self._root}/{path}", self.label(path)), None
 
+    def close(self) -> None:
+        """fsspec shares a file system and its connections with the rest of the process, so they stay."""
+
 
 class _Hub(ListedFolder, Store):
     """One commit of a repository, so that all files belong together however long the reading takes."""
 
     def __init__(self, label: str, kind: str | None, repository: str, revision: str | None) -> None:
         self._hub, self._label = require("huggingface_hub", "remote", "Reading hf:// sources"), label
-        with _asking(label):
-            info = self._hub.HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=60)
+        self._connections, api = Connections(), self._hub.HfApi()
+        info = _ask_hub(
+            label, lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT)
+        )
         super().__init__(each.rfilename for each in info.siblings or ())
         self._place = {"repo_id": repository, "repo_type": kind, "revision": info.sha}
 
@@ -121,13 +161,15 @@ class _Hub(ListedFolder, Store):
         return f"{self._label}/{printable(path)}" if path else self._label
 
     def file(self, path: str) -> tuple[RandomAccess, str | None]:
-        from .http import Url
-
         address = self._hub.hf_hub_url(filename=path, **self._place)
 
         def describe() -> Any:
-            with _asking(self.label(path)):
-                return self._hub.get_hf_file_metadata(address, timeout=60)
+            # With no Accept of ours, the client asks for a Xet file's description, which has no address
+            # in the storage. Each range would then be one more of the redirects that the hub rations.
+            return _ask_hub(
+                self.label(path),
+                lambda: self._hub.get_hf_file_metadata(address, timeout=TIMEOUT, headers={"Accept": "*/*"}),
+            )
 
         found = describe()
         # The token is for the hub itself, and not for the storage that it sends us to.
@@ -141,9 +183,18 @@ class _Hub(ListedFolder, Store):
             raise TransferError(f"{self.label(path)}: the hub does not give its size. Try again.")
         sign = None if at_hub else lambda: str(describe().location)
         file = Url(
-            found.location, self.label(path), sign=sign, headers=headers, size=found.size, immutable=True
+            found.location,
+            self.label(path),
+            sign=sign,
+            headers=headers,
+            size=found.size,
+            immutable=True,
+            connections=self._connections,
         )
         return file, found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+
+    def close(self) -> None:
+        self._connections.close()
 
 
 def open_store(url: str) -> tuple[Store, str, bool]:

@@ -15,14 +15,12 @@ from .._errors import FormatError
 from .._work import Work
 from .base import Group, RandomAccess, Tensor
 from .formats import report_warnings
-from .reader import Reader
+from .reader import MAX_TRAILING, Reader
 from .staging import Copier
 
 #: Small enough to stay in the cache between being read and being hashed.
 WINDOW = 1 << 20
 RING = 6
-#: Trailing data is counted for the error message, but an endless stream must end too.
-MAX_TRAILING = 64 << 20
 
 
 class Window:
@@ -77,6 +75,7 @@ class StreamedFile(Group):
         tap: Callable[[bytes | memoryview], object] | None = None,
     ) -> None:
         self.reader, self.lenient, self.tap = reader, lenient, tap
+        reader.notices_cuts = True  # The header gives the file's length.
         self.header, self.window = read_header(reader, lenient, tap or len), Window(file)
         self.stored = [StreamedTensor(*entry, self.window) for entry in self.header.entries()]
         super().__init__(list(self.stored))
@@ -140,15 +139,16 @@ class StreamedFile(Group):
 
     def _check_end(self) -> None:
         end = self.header.data_start + self.header.data_len
+        is_finite = self.reader.size is not None or self.window.file is not None
 
         def trailing(piece: bytes) -> None:
             if self.tap:
                 self.tap(piece)
-            if self.reader.position - end > MAX_TRAILING and not self.lenient:
+            if self.reader.position - end > MAX_TRAILING and not (self.lenient and is_finite):
+                remedy = "pass" if is_finite else "save the stream to a file, and pass"
                 raise FormatError(
                     f"{self.reader.label}: more than {MAX_TRAILING >> 20} MiB of data follow the last "
-                    "tensor. "
-                    "The tensors are intact: pass lenient=True (--lenient) to digest them."
+                    f"tensor. The tensors are intact: {remedy} lenient=True (--lenient) to digest them."
                 )
 
         self.reader.drain(trailing)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import re
 import tarfile
 import zlib
@@ -10,9 +9,10 @@ from collections.abc import Iterator
 
 from .._errors import FormatError
 from .._text import first_line, quoted
-from .reader import Reader
+from .reader import MAX_TRAILING, Reader
 
 BLOCK = 512
+GZIP_MAGIC = b"\x1f\x8b"
 MAX_MEMBERS = 100_000
 MAX_EXTENDED_HEADER = 1 << 20
 
@@ -21,15 +21,35 @@ def _damaged(label: str, cause: str) -> FormatError:
     return FormatError(f"{label}: the archive is truncated or damaged ({cause}). Download or pack it again.")
 
 
-class _Gunzip:
-    def __init__(self, reader: Reader) -> None:
-        self._file, self._label = gzip.GzipFile(fileobj=reader, mode="rb"), reader.label  # type: ignore[call-overload]
+class Gunzip:
+    """Unpacks a gzip stream. `gzip.GzipFile` would read padding or empty members for ever."""
+
+    def __init__(self, packed: Reader) -> None:
+        packed.notices_cuts = True  # A member ends with its CRC and its length.
+        self._packed, self._state, self._input = packed, zlib.decompressobj(31), b""
 
     def read(self, most: int) -> bytes:
-        try:
-            return bytes(self._file.read(most))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise _damaged(self._label, first_line(error)) from None
+        label, limit = self._packed.label, self._packed.position + MAX_TRAILING
+        while self._packed.position <= limit:
+            given = self._input or self._packed.read(1 << 16)
+            if self._state.eof:
+                if not given:
+                    return b""
+                # Zeros may pad the stream, and another member may follow.
+                self._input = given.lstrip(b"\0")
+                if self._input:
+                    self._state = zlib.decompressobj(31)
+                continue
+            try:
+                data = self._state.decompress(given, most)
+            except zlib.error as error:
+                raise _damaged(label, first_line(error)) from None
+            self._input = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+            if data:
+                return data
+            if not given and not self._state.eof:
+                raise _damaged(label, "its compressed data ends early")
+        raise _damaged(label, "data follows its end marker")
 
 
 class _Member:
@@ -60,50 +80,67 @@ def _check_end(archive: Reader) -> None:
         if piece.strip(b"\0") or archive.position > limit:
             raise _damaged(archive.label, "data follows its end marker")
 
-    limit = archive.position + (64 << 20)
+    limit = archive.position + MAX_TRAILING
     archive.drain(only_zeros)  # Which also makes gzip check its CRC.
+
+
+def _body(archive: Reader, name: str, size: int) -> Reader:
+    if size < 0:
+        raise _damaged(archive.label, "a header gives an impossible size")
+    return Reader(_Member(archive, name, size), f"{archive.label}, member {quoted(name)}", size)
+
+
+def _next_member(archive: Reader) -> tuple[tarfile.TarInfo, dict[bytes, bytes]] | None:
+    """A member's header, and the fields of the extended headers before it. None at the end marker."""
+    extended: dict[bytes, bytes] = {}
+    # The extended headers of one member share the limit, with room for a block or two around each.
+    limit = archive.position + MAX_EXTENDED_HEADER + 8 * BLOCK
+    while (block := archive.read(BLOCK)) != bytes(BLOCK):
+        try:
+            info = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+            if info.type not in (b"x", b"g", b"L", b"K"):
+                info.size = int(extended.get(b"size", info.size))
+                return info, extended
+        except (tarfile.HeaderError, ValueError) as error:
+            cause = first_line(error) if len(block) == BLOCK else "it has no end marker"
+            raise _damaged(archive.label, cause) from None
+        if info.size > min(MAX_EXTENDED_HEADER, limit - archive.position):
+            raise _damaged(archive.label, "a header gives an impossible size")
+        data = _body(archive, info.name, info.size).read(info.size)
+        archive.read(-info.size % BLOCK)
+        if info.type == b"x":
+            extended |= _pax_fields(data, archive.label)
+        elif info.type == b"L":
+            extended[b"path"] = data.rstrip(b"\0")
+    return None
 
 
 def members(archive: Reader) -> Iterator[tuple[str, Reader | None]]:
     """Each file's path and bytes. A link or a sparse file comes with no bytes."""
-    label, seen = archive.label, set()
-    if archive.peek(2) == b"\x1f\x8b":
-        archive = Reader(_Gunzip(archive), label)
-    extended: dict[bytes, bytes] = {}
-    for _ in range(MAX_MEMBERS):
-        block = archive.read(BLOCK)
-        if block == bytes(BLOCK):
-            return _check_end(archive)
-        try:
-            info = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-            size = int(extended.get(b"size", info.size))
-        except (tarfile.HeaderError, ValueError) as error:
-            raise _damaged(
-                label, first_line(error) if len(block) == BLOCK else "it has no end marker"
-            ) from None
-        is_header = info.type in (b"x", b"g", b"L", b"K")
-        if size < 0 or (is_header and size > MAX_EXTENDED_HEADER):
-            raise _damaged(label, "a header gives an impossible size")
-        name = extended[b"path"].decode(errors="replace") if b"path" in extended else info.name
+    label, seen, count = archive.label, set(), 0
+    archive.notices_cuts = True  # An archive has an end marker.
+    if archive.peek(2) == GZIP_MAGIC:
+        archive = Reader(Gunzip(archive), label)
+    while member := _next_member(archive):
+        if (count := count + 1) > MAX_MEMBERS:
+            raise FormatError(
+                f"{label}: it has more than {MAX_MEMBERS:,} members. Unpack it, and give the folder."
+            )
+        info, extended = member
+        stated = extended.get(b"GNU.sparse.name", extended.get(b"path"))
+        name = info.name if stated is None else stated.decode(errors="replace")
         name = "/".join(part for part in name.split("/") if part not in ("", "."))
-        body = Reader(_Member(archive, name, size), f"{label}, member {quoted(name)}", size)
-        if info.type == b"x":
-            extended |= _pax_fields(body.read(size), label)
-        elif info.type == b"L":
-            extended[b"path"] = body.read(size).rstrip(b"\0")
-        elif not is_header:
-            is_sparse = info.issparse() or any(key.startswith(b"GNU.sparse") for key in extended)
-            name = extended.get(b"GNU.sparse.name", name.encode()).decode(errors="replace")
-            extended = {}
-            # macOS stores a file's attributes as another file, named "._" and then its name.
-            if not info.isdir() and not name.rpartition("/")[2].startswith("._"):
-                if name in seen:
-                    raise FormatError(f"{label}: it holds {quoted(name)} twice. Pack it again.")
-                seen.add(name)
-                yield name, body if info.isreg() and not is_sparse else None
+        body = _body(archive, name, info.size)
+        is_sparse = info.issparse() or any(key.startswith(b"GNU.sparse") for key in extended)
+        # macOS stores a file's attributes as another file, named "._" and then its name.
+        if not info.isdir() and not name.rpartition("/")[2].startswith("._"):
+            if name in seen:
+                raise FormatError(f"{label}: it holds {quoted(name)} twice. Pack it again.")
+            seen.add(name)
+            yield name, body if info.isreg() and not is_sparse else None
         body.drain()
-        archive.read(-size % BLOCK)
-    raise FormatError(f"{label}: it has more than {MAX_MEMBERS:,} members. Unpack it, and give the folder.")
+        archive.read(-info.size % BLOCK)
+    _check_end(archive)
 
 
 def require_bytes(label: str, name: str, body: Reader | None) -> Reader:

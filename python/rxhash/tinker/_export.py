@@ -6,13 +6,15 @@ import functools
 import io
 import re
 import urllib.parse
+from collections.abc import Callable
 from typing import Any
 
 import httpx
 from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
-from .._errors import FormatError
+from .._errors import FormatError, TransferError
 from .._sources.base import is_http
+from .._sources.connections import BUSY, Attempts, Setback
 from .._sources.http import Url
 from .._sources.streams import Opened
 from .._text import quoted
@@ -36,11 +38,16 @@ def _parse(path: str) -> tuple[str, str, str]:
     return match[1], match[2] or "sampler_weights", match[3]
 
 
-def _download(label: str, sign: Any, address: str) -> Opened:
+def _download(label: str, sign: Callable[[], object], address: str) -> Opened:
+    def checked(found: object) -> str:
+        if not is_http(found):
+            raise ServerError(
+                f"{label}: the server gave a download address that is not HTTP. Check the server."
+            )
+        return str(found)
+
     # A client of its own, so that the API's key and proxy headers can't reach the storage host.
-    if not is_http(address):
-        raise ServerError(f"{label}: the server gave a download address that is not HTTP. Check the server.")
-    return Url(address, label, sign=sign).opened()
+    return Url(checked(address), label, sign=lambda: checked(sign())).opened()
 
 
 def _inspect_export(client: Any, path: str) -> AdapterReport:
@@ -72,7 +79,15 @@ def _archive(client: Any, path: str) -> str | bytes:
             async with httpx.AsyncClient(auth=api.custom_auth, headers=headers, timeout=300) as plain:
                 return await plain.get(address)
 
-    response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
+    attempts = Attempts(quoted(path))
+    while True:
+        response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
+        if response.status_code not in BUSY:
+            break
+        try:
+            attempts.wait(Setback("Tinker is busy", response.headers))
+        except TransferError:
+            break  # The error below tells the caller the status.
     if response.has_redirect_location:
         return str(response.url.join(response.headers["location"]))
     if response.status_code != 200:

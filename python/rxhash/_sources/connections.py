@@ -1,0 +1,212 @@
+"""Sends requests through urllib3, and waits between attempts.
+
+A URL may be signed, so it is kept out of messages and logs. Errors are raised after the `except` block
+has ended, because `raise ... from None` would still leave urllib3's error in `__context__`.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import contextvars
+import logging
+import math
+import re
+import ssl
+import threading
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Mapping
+
+import urllib3
+from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError
+
+from .. import _native
+from .._errors import TransferError
+
+TIMEOUT = 60
+#: Attempts in a row that may bring no new byte.
+ATTEMPTS = 4
+BACKOFF = 0.25
+#: The longest wait, in seconds, that a server may ask for. The hub counts requests over five minutes.
+MAX_WAIT = 300
+MAX_REDIRECTS = 10
+#: The statuses of a server that may answer if it is asked again.
+BUSY = (408, 429, 500, 502, 503, 504)
+#: Idle connections that are kept for one host. This is more than the ranges that are fetched at once.
+_POOL = 32
+_URL_PUNCTUATION = "%/:=&?~#+!$,;'@()*[]"
+
+_is_our_request = contextvars.ContextVar("is_our_request", default=False)
+# urllib3 logs whole URLs. These filters drop its records about our requests, and about no others.
+for _module in ("connection", "connectionpool", "poolmanager"):
+    logging.getLogger(f"urllib3.{_module}").addFilter(lambda _: not _is_our_request.get())
+
+
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    token = _is_our_request.set(True)
+    try:
+        yield
+    finally:
+        _is_our_request.reset(token)
+
+
+class Setback(Exception):
+    """A failure that may pass. `headers` are those of the reply, if there was one."""
+
+    def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(cause)
+        self.headers = headers or {}
+
+
+class Attempts:
+    """The tries at one step. urllib3's `Retry` counts them and times the pauses.
+
+    It is not handed to urllib3's request, so that a body that breaks off shares one count with a
+    refused connection, and so that the body of an error reply, which may be endless, is never read.
+    """
+
+    def __init__(self, label: str) -> None:
+        self._label, self._retry = label, urllib3.Retry(total=ATTEMPTS - 1, backoff_factor=BACKOFF)
+
+    def _asked_wait(self, headers: Mapping[str, str]) -> float:
+        # The hub says when its count of requests starts again in a header of its own.
+        if spent := re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("RateLimit", "")):
+            return int(spent[1])
+        with contextlib.suppress(InvalidHeader, ValueError, OverflowError):
+            return self._retry.parse_retry_after(headers.get("Retry-After", "0"))
+        return 0
+
+    def wait(self, setback: Setback) -> None:
+        """Return when it is time to try again, or raise if it is time to give up."""
+        if (seconds := self._asked_wait(setback.headers)) > MAX_WAIT:
+            raise TransferError(
+                f"{self._label}: {setback}, and asks for a wait of more than {MAX_WAIT} s. Try again later."
+            )
+        with contextlib.suppress(MaxRetryError):
+            self._retry = self._retry.increment()
+            return self._retry.sleep(urllib3.HTTPResponse(headers={"Retry-After": str(math.ceil(seconds))}))
+        raise TransferError(f"{self._label}: {setback}. Check the address and the network, then try again.")
+
+
+def cause_of(error: BaseException) -> str:
+    """The system's words for what lies under an error of urllib3, whose own words may quote the URL."""
+    while not (isinstance(error, OSError) and error.strerror):
+        inner = [each for each in (error.__cause__, *error.args) if isinstance(each, BaseException)]
+        if not inner:
+            return type(error).__name__
+        error = inner[0]
+    return error.strerror
+
+
+def discard(response: urllib3.BaseHTTPResponse) -> None:
+    """Be done with a reply. Its connection is used again only if the body was read to its end."""
+    if response.length_remaining == 0:
+        response.drain_conn()
+    response.close()
+    response.release_conn()
+
+
+def _origin(address: str) -> tuple[str, str | None, int]:
+    parts = urllib.parse.urlsplit(address)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _split_login(address: str, header: str) -> tuple[str, dict[str, str]]:
+    """The address without its `user:password@`, and the header that carries them."""
+    parts = urllib.parse.urlsplit(address)
+    plain = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    if parts.username is None:
+        return plain, {}
+    login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+    return plain, {header: f"Basic {base64.b64encode(login).decode()}"}
+
+
+def _new_manager(proxy: str | None, is_secure: bool) -> urllib3.PoolManager:
+    # Python's default context trusts the system's certificates, or those of SSL_CERT_FILE.
+    tls = ssl.create_default_context() if is_secure else None
+    if proxy is None:
+        return urllib3.PoolManager(maxsize=_POOL, ssl_context=tls)
+    plain, login = _split_login(proxy if "://" in proxy else f"http://{proxy}", "Proxy-Authorization")
+    return urllib3.ProxyManager(plain, proxy_headers=login, maxsize=_POOL, ssl_context=tls)
+
+
+class Connections:
+    """A pool of connections, which threads may share. A request after `close` opens a new one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._managers: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
+
+    def _manager(self, address: str, label: str) -> urllib3.PoolManager:
+        parts = urllib.parse.urlsplit(address)
+        proxy = urllib.request.getproxies().get(parts.scheme)
+        if proxy and urllib.request.proxy_bypass(parts.netloc):
+            proxy = None
+        with self._lock, contextlib.suppress(ValueError):
+            if (key := (proxy, parts.scheme == "https")) not in self._managers:
+                self._managers[key] = _new_manager(*key)
+            return self._managers[key]
+        raise TransferError(
+            f"{label}: the proxy in {parts.scheme}_proxy is not an HTTP(S) address. Correct or unset it."
+        )
+
+    def _follow(
+        self, address: str, label: str, headers: Mapping[str, str], home: str, secrets: Mapping[str, str]
+    ) -> tuple[urllib3.BaseHTTPResponse, str]:
+        # Each hop is sent by itself, because the proxy and the secret headers depend on its host.
+        common = {"User-Agent": f"rxhash/{_native.VERSION}", "Accept-Encoding": "identity", **headers}
+        secrets = {**secrets, **_split_login(home, "Authorization")[1]}
+        for _ in range(MAX_REDIRECTS + 1):
+            plain, login = _split_login(address, "Authorization")
+            response = self._manager(plain, label).request(
+                "GET",
+                plain,
+                headers={**common, **(secrets if _origin(address) == _origin(home) else login)},
+                timeout=TIMEOUT,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+            if not (location := response.get_redirect_location()):
+                return response, address
+            discard(response)
+            # Headers are decoded as Latin-1, so this gives back the bytes that the server sent.
+            address = urllib.parse.urljoin(address, urllib.parse.quote(location, _URL_PUNCTUATION, "latin-1"))
+            if urllib.parse.urlsplit(address).scheme not in ("http", "https"):
+                raise TransferError(
+                    f"{label}: it redirects to an address that is not HTTP. Check the address."
+                )
+        raise TransferError(f"{label}: it redirects more than {MAX_REDIRECTS} times. Check the address.")
+
+    def get(
+        self, address: str, label: str, headers: Mapping[str, str], home: str, secrets: Mapping[str, str]
+    ) -> tuple[urllib3.BaseHTTPResponse, str]:
+        """The reply, with its body unread, and the address that gave it after any redirects.
+
+        `secrets` are headers that are sent only to the scheme, host and port of the address `home`.
+        """
+        failure: Exception
+        try:
+            with _unlogged():
+                return self._follow(address, label, headers, home, secrets)
+        except TransferError:
+            raise
+        except (ValueError, HTTPError) as error:
+            if isinstance(error, ValueError):
+                failure = TransferError(f"{label}: this is not a valid URL. Check the address.")
+            else:
+                failure = Setback(f"the request failed ({cause_of(error)})")
+        raise failure
+
+    def close(self) -> None:
+        """Close the idle connections now, and each busy one when its reply is done with."""
+        with self._lock:
+            managers, self._managers = self._managers, {}
+        for manager in managers.values():
+            # `clear` would leave the sockets open until the pools are garbage. The pools can't be iterated.
+            for key in manager.pools.keys():  # noqa: SIM118
+                if pool := manager.pools.get(key):
+                    pool.close()
