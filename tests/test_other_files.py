@@ -1,8 +1,10 @@
 """torch and NumPy files."""
 
+import hashlib
 import json
 import os
 import random
+import tempfile
 import zipfile
 
 import numpy as np
@@ -13,6 +15,9 @@ from support import SCHEMES, cli, extra_memory, python, reference_digest
 from torch_support import small_net
 
 from rxhash import FormatError, digest
+from rxhash._sources import file_tensors, spool, stored_arrays
+from rxhash._tokens.ids import open_ids
+from rxhash._work import Work
 
 
 @pytest.fixture
@@ -138,3 +143,67 @@ def test_a_second_array_in_an_npy_file_is_not_overlooked(tmp_path):
         np.save(file, np.ones(2))
         np.save(file, np.zeros(2))
     assert "second array" in cli("hash", tmp_path / "m.npy").stderr
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_range_of_a_stored_array(tmp_path, monkeypatch, store, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(stored_arrays, "PIECE", rng.choice([300, 5000, 1 << 22]))
+    monkeypatch.setattr(stored_arrays, "_GAP", rng.choice([0, 40, 8192]))
+    monkeypatch.setattr(spool, "IN_MEMORY", rng.choice([1, 1 << 24]))
+    arrays = {}
+    for name in "abc":
+        shape = [rng.choice([1, 2, 7, 13]) for _ in range(rng.randint(1, 4))]
+        values = np.random.default_rng(seed).integers(0, 250, shape)
+        arrays[name] = values.astype(rng.choice(["u1", ">i2", "<f4", ">c8"]), order=rng.choice("CFF"))
+    rng.choice([np.savez, np.savez_compressed])(path := tmp_path / "m.npz", **arrays)
+    tensors = file_tensors(rng.choice([str(path), store.put("m.npz", path.read_bytes())]))
+    for tensor in rng.choices(tensors, k=60):
+        array = arrays[tensor.name]
+        start, stop = sorted(array.itemsize * rng.randint(0, array.size) for _ in range(2))
+        assert tensor.read(start, stop) == array.astype(array.dtype.newbyteorder("<")).tobytes()[start:stop]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_shuffled_windows_unpack_an_npz_only_a_few_times(tmp_path, monkeypatch, order):
+    ids = np.random.default_rng(0).integers(0, 50_000, (2000, 64), np.int32)
+    np.savez_compressed(path := tmp_path / "ids.npz", ids=np.asarray(ids, order=order))
+    rows, unpacked, read = random.Random(0).sample(range(2000), 500), [], zipfile.ZipExtFile.read
+
+    def counting(self, size=-1):
+        unpacked.append(len(data := read(self, size)))
+        return data
+
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", counting)
+    found = open_ids(path).window_digests(Work(), [64 * row for row in rows], 64)
+    assert found == [hashlib.sha256(ids[row].astype("<i8")).hexdigest() for row in rows]
+    assert ids.nbytes < sum(unpacked) < 6 * ids.nbytes
+
+
+def test_only_reading_out_of_order_needs_a_temporary_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "IN_MEMORY", 1)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    np.savez_compressed(path := tmp_path / "ids.npz", ids=np.arange(9000))
+    assert digest(path) == digest({"ids": np.arange(9000)})
+    with pytest.raises(FormatError, match=r"ids\.npz.*TMPDIR"):
+        open_ids(path).window_digests(Work(), range(8000, 0, -100), 8)
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_members_hold_no_descriptors(tmp_path, write):
+    arrays = {f"w{n}": np.asfortranarray(np.arange(n, n + 12.0).reshape(3, 4)) for n in range(300)}
+    write(tmp_path / "m.npz", **arrays)
+    code = "import resource as r, rxhash._cli; r.setrlimit(r.RLIMIT_NOFILE, (256, 256)); rxhash._cli.main()"
+    assert reference_digest("tree", arrays) in python("-c", code, "hash", tmp_path / "m.npz").stdout
+
+
+def test_a_fortran_array_is_neither_loaded_whole_nor_mapped(tmp_path):
+    path = tmp_path / "m.npy"
+    np.lib.format.open_memmap(path, "w+", np.float64, (20_000_000, 2), fortran_order=True)
+    assert extra_memory("import numpy; from rxhash import digest", f"digest({str(path)!r})") < 160
+    (tensor,) = file_tensors(str(path))
+    with open("/proc/self/maps") as maps:
+        assert str(path) not in maps.read()
+    os.truncate(path, 1000)
+    with pytest.raises(FormatError, match="changed"):
+        tensor.read(0, 16)
