@@ -12,7 +12,7 @@ from ._errors import FormatError
 from ._manifest import SCHEMES, Manifest
 from ._options import Globs, Options, Plan
 from ._sources import open_source
-from ._sources.base import Group, InPlace, Reading, Source, Tensor
+from ._sources.base import ZERO_3, Group, InPlace, Reading, Source, Tensor
 from ._text import quoted, shown
 from ._work import Progress, Work
 
@@ -111,6 +111,10 @@ class Digested(NamedTuple):
     tensors: Callable[[], Iterable[Tensor]] = tuple
 
 
+def _label(source: Source | Manifest) -> str:
+    return source.label if isinstance(source, Source) else "the manifest"
+
+
 class Job:
     """The parsed arguments of `digest`."""
 
@@ -144,26 +148,42 @@ class Job:
         self.require_tensors(manifest, opened)
         return manifest
 
-    def open(self, source: Any) -> Source | Manifest:
-        return open_source(source, Reading(self.variant, self.lenient, as_checker=self.scheme == "strict"))
+    def open(self, source: Any, is_expected: bool = False) -> Source | Manifest:
+        return open_source(source, Reading(self.variant, self.lenient, self.scheme == "strict", is_expected))
 
     def require_tensors(self, manifest: Manifest, source: Source | Manifest) -> None:
-        if not _manifest.tensor_count(manifest):
-            label = source.label if isinstance(source, Source) else "the manifest"
-            remedy = (
-                "Widen include or exclude." if self.options.filters else "Check that it is the right one."
-            )
+        if _manifest.tensor_count(manifest):
+            return
+        remedy = "Widen include or exclude." if self.options.filters else "Check that it is the right one."
+        if _manifest.stateless_optimizers(manifest):
+            remedy = "It has no optimizer state, as before the first step or when a restore is missed."
+        raise FormatError(
+            f"There are no tensors in {_label(source)}, and a check of nothing never passes. {remedy}"
+        )
+
+    def require_values(self, manifest: Manifest, source: Source | Manifest) -> None:
+        """A verdict needs more than a digest does: at least one tensor that has an element."""
+        self.require_tensors(manifest, source)
+        if not _manifest.has_values(manifest):
             raise FormatError(
-                f"There are no tensors in {label}, and a check of nothing never passes. {remedy}"
+                f"Every tensor in {_label(source)} is empty, and a check of nothing never passes. {ZERO_3}"
             )
 
     def hash(self, tensors: Sequence[Tensor], group: Group | None = None) -> _native.Table:
         return hash_tensors(self.scheme, tensors, self.work, group)
 
-    def manifest(self, tables: list[_native.Table], plan: Plan, buffers: _native.Table) -> Manifest:
+    def manifest(
+        self, tables: list[_native.Table], plan: Plan, buffers: _native.Table, source: Source | None = None
+    ) -> Manifest:
         table = tables[0] if len(tables) == 1 else _native.Table.join(self.scheme, tables)
         return _manifest.build(
-            self.scheme, table, plan.aliases, buffers.rows(), plan.extras, self.options.record()
+            self.scheme,
+            table,
+            plan.aliases,
+            buffers.rows(),
+            plan.extras,
+            self.options.record(),
+            source and source.side_files,
         )
 
     def run(self, source: Source | Manifest) -> Digested:
@@ -191,7 +211,7 @@ class Job:
             tables = [
                 _native.Table(self.scheme, [row for tensor, row in rows if tensor.root not in source.dropped])
             ]
-        manifest = self.manifest(tables, whole, self.hash(whole.buffers))
+        manifest = self.manifest(tables, whole, self.hash(whole.buffers), source)
         source.check_unchanged()
         return Digested(manifest, lambda: whole.tensors + whole.buffers if source.rereadable else [])
 
@@ -222,8 +242,8 @@ class Job:
             table = _native.digest_files(self.scheme, files, self.work.run)
             self.work.advance(nbytes)
             source.check_unchanged()
-            return _manifest.build(self.scheme, table)
-        if parts := source.in_place():
+            return _manifest.build(self.scheme, table, files=source.side_files)
+        if not self.work.progress and (parts := source.in_place()):
             rest = self.options.plan(parts[1])
             tables = [hash_in_place(self.scheme, parts[0], self.work)]
             if rest.tensors:

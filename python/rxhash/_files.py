@@ -78,11 +78,13 @@ def open_input(path: StrPath) -> BinaryIO:
     return io.BufferedReader(_StartedPipe(pipe, start or b""))
 
 
-def read_bytes(path: StrPath, limit: int = MAX_TEXT) -> bytes:
+def read_bytes(path: StrPath, limit: int = MAX_TEXT, *, is_json: bool = False) -> bytes:
+    """`is_json` says that the caller's parser notices a download that was cut short."""
     if is_url(path):
         from ._sources.streams import open_stream
 
         with contextlib.closing(open_stream(path)) as opened:
+            opened.reader.notices_cuts = is_json
             return opened.reader.read_small_file(limit)
     label = label_of(path)
     with open_input(path) as file:
@@ -138,7 +140,7 @@ def parse_json(text: bytes | str, label: str) -> Any:
 
 
 def read_json(path: StrPath) -> Any:
-    return parse_json(read_bytes(path), label_of(path))
+    return parse_json(read_bytes(path, is_json=True), label_of(path))
 
 
 def is_count(value: object) -> TypeGuard[int]:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from . import _native
-from ._dtypes import BITS, FROM_LIBRARY, size_of
+from . import _checker_reply, _native
+from ._dtypes import BITS, size_of
 from ._errors import FormatError
+from ._extras import UNREAD, Extra, SideFile, extra_of
 from ._files import StrPath, check_version, hex_digest, is_count, read_json, write_text
 from ._text import counted, label_of, quoted, shown
 
@@ -49,6 +50,10 @@ class Manifest:
     extras: dict[str, str | None]
     options: dict[str, Any]
     _table: _native.Table
+    #: How a report shows each of the extras, where their values were at hand.
+    _texts: dict[str, str | None]
+    #: The other files of the folder that the tensors came from.
+    _files: dict[str, SideFile]
 
     def __init__(self) -> None:
         raise TypeError("A Manifest comes from rxhash.digest() or Manifest.load().")
@@ -94,13 +99,49 @@ def tensor_count(manifest: Manifest) -> int:
     return len(manifest._table)
 
 
+def has_values(manifest: Manifest) -> bool:
+    """Whether any of its tensors has an element."""
+    return len(manifest._table.empty_tensors()) < len(manifest._table)
+
+
+def extras_of(manifest: Manifest) -> dict[str, Extra]:
+    return {name: Extra(digest, manifest._texts.get(name)) for name, digest in manifest.extras.items()}
+
+
+def stateless_optimizers(manifest: Manifest) -> list[str]:
+    """The prefix of each optimizer in it that has neither taken a step nor been restored."""
+    empty = extra_of({}).digest
+    found = [name for name, digest in manifest.extras.items() if digest == empty and name.endswith("state")]
+    prefixes = (name.removesuffix("state") for name in found)
+    return [prefix for prefix in prefixes if f"{prefix}param_groups.0.params.0" in manifest.extras]
+
+
+def by_rank(manifest: Manifest) -> list[Manifest]:
+    """One manifest for each rank of a weight checker's reply. Any other manifest is its own only rank."""
+    if manifest.scheme != "strict":
+        return [manifest]
+    ranks: dict[int, list[TensorDigest]] = {}
+    for name, row in manifest.tensors.items():
+        match = _checker_reply.RANK_PREFIX.match(name)
+        ranks.setdefault(int(match[1]) if match else 0, []).append(
+            row._replace(name=name[match.end() :]) if match else row
+        )
+    if len(ranks) < 2 or max(ranks) >= len(ranks):
+        return [manifest]
+    return [
+        build("strict", ranks[rank], extras=extras_of(manifest), options=manifest.options)
+        for rank in range(len(ranks))
+    ]
+
+
 def build(
     scheme: str,
     tensors: _native.Table | Iterable[_native.Row],
     aliases: Mapping[str, str] | None = None,
     buffers: Iterable[_native.Row] = (),
-    extras: Mapping[str, str | None] | None = None,
+    extras: Mapping[str, Extra] | None = None,
     options: Mapping[str, Any] | None = None,
+    files: Mapping[str, SideFile] | None = None,
 ) -> Manifest:
     manifest = Manifest.__new__(Manifest)
     manifest.scheme = scheme
@@ -108,7 +149,9 @@ def build(
     manifest.digest = manifest._table.aggregate()
     manifest.aliases = dict(aliases or {})
     manifest.buffers = by_name(buffers)
-    manifest.extras = dict(sorted((extras or {}).items()))
+    manifest.extras = {name: extra.digest for name, extra in sorted((extras or {}).items())}
+    manifest._texts = {name: extra.text for name, extra in (extras or {}).items()}
+    manifest._files = dict(sorted((files or {}).items()))
     manifest.options = dict(options or {})
     return manifest
 
@@ -122,12 +165,19 @@ def entries_to_json(tensors: Iterable[TensorDigest]) -> dict[str, Any]:
     return entries
 
 
+def _file_to_json(file: SideFile) -> dict[str, Any]:
+    if file.keys is not None:
+        return {"keys": {key: extra.digest for key, extra in sorted(file.keys.items())}}
+    return {"note": file.note} if file.note else {}
+
+
 def to_json(manifest: Manifest) -> dict[str, Any]:
     optional = {
         "aliases": manifest.aliases,
         "buffers": entries_to_json(manifest.buffers.values()),
         "extras": manifest.extras,
         "options": manifest.options,
+        "files": {name: _file_to_json(file) for name, file in manifest._files.items()},
     }
     return {
         "format": FORMAT,
@@ -143,7 +193,7 @@ def is_manifest(data: object) -> bool:
     if not isinstance(data, Mapping):
         return False
     kind = data.get("format")
-    return (isinstance(kind, str) and kind == FORMAT) or isinstance(data.get("per_gpu_checksum"), str)
+    return (isinstance(kind, str) and kind == FORMAT) or _checker_reply.is_reply(data)
 
 
 def _damaged(label: str, cause: str) -> FormatError:
@@ -173,19 +223,33 @@ def entries_from_json(data: Mapping[str, Any], key: str, label: str) -> list[_na
     return rows
 
 
-def _from_checker(result: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """A weight checker's result, in the layout of a manifest."""
-    metadata, tensors = _section(result, "tensor_metadata", label), {}
-    for name, digest in _section(result, "checksums", label).items():
-        entry = metadata.get(name)
-        if not isinstance(entry, Mapping) or str(entry.get("sha256", digest)).lower() != str(digest).lower():
-            raise _damaged(label, f"checksums and tensor_metadata disagree about {quoted(name)}")
-        text, shape = str(entry.get("dtype")).removeprefix("torch."), entry.get("shape")
-        dtype = FROM_LIBRARY.get(text, text.upper())
-        if dtype == "F4" and isinstance(shape, list) and shape and is_count(shape[-1]):
-            shape = [*shape[:-1], 2 * shape[-1]]
-        tensors[name] = {"dtype": dtype, "shape": shape, "digest": digest}
-    return {"version": VERSION, "scheme": "strict", "digest": result["per_gpu_checksum"], "tensors": tensors}
+def _extras_from_json(data: Mapping[str, Any], key: str, label: str) -> dict[str, Extra]:
+    return {
+        name: UNREAD
+        if digest is None
+        else Extra(hex_digest(digest, f"{label}: the digest of {quoted(name)}"))
+        for name, digest in _section(data, key, label).items()
+    }
+
+
+def _files_from_json(data: Mapping[str, Any], label: str) -> dict[str, SideFile]:
+    section, files = _section(data, "files", label), {}
+    for name in section:
+        entry = _section(section, name, label)
+        keys = _extras_from_json(entry, "keys", label) if "keys" in entry else None
+        files[name] = SideFile(keys, str(entry.get("note", "")))
+    return files
+
+
+def _from_checker(reply: Mapping[str, Any], label: str) -> Manifest:
+    def read(result: Mapping[str, Any]) -> Manifest:
+        return _from_our_layout(_checker_reply.as_manifest(result, label), label)
+
+    ranks = list(map(read, _checker_reply.rank_results(reply, label)))
+    if "rank_results" in reply and read(reply) != ranks[0]:
+        raise _damaged(label, "its own checksums are not those of its first rank")
+    unread = dict.fromkeys(_checker_reply.unread(reply, label), UNREAD)
+    return build("strict", _checker_reply.joined([each._table.rows() for each in ranks]), extras=unread)
 
 
 def from_json(data: Any, label: str) -> Manifest:
@@ -194,9 +258,11 @@ def from_json(data: Any, label: str) -> Manifest:
             f"{label}: this is neither an rxhash manifest nor a weight checker's result. "
             "Write one with `rxhash hash SOURCE -o FILE`."
         )
-    if data.get("format") != FORMAT:
-        data = _from_checker(data, label)
-    check_version(data, VERSION, label)
+    return _from_our_layout(data, label) if data.get("format") == FORMAT else _from_checker(data, label)
+
+
+def _from_our_layout(data: Mapping[str, Any], label: str) -> Manifest:
+    check_version(dict(data), VERSION, label)
     scheme = data.get("scheme")
     if scheme not in SCHEMES:
         raise _damaged(label, f"its scheme is {shown(scheme)}")
@@ -208,13 +274,10 @@ def from_json(data: Any, label: str) -> Manifest:
     for alias, name in aliases.items():
         if alias in names or not isinstance(name, str) or name not in names:
             raise _damaged(label, f"the alias {quoted(alias)} is not another name for one of its tensors")
-    extras = {
-        name: None if digest is None else hex_digest(digest, f"{label}: the digest of {quoted(name)}")
-        for name, digest in _section(data, "extras", label).items()
-    }
+    extras, files = _extras_from_json(data, "extras", label), _files_from_json(data, label)
     buffers = entries_from_json(data, "buffers", label)
     try:
-        manifest = build(scheme, rows, aliases, buffers, extras, _section(data, "options", label))
+        manifest = build(scheme, rows, aliases, buffers, extras, _section(data, "options", label), files)
     except UnicodeEncodeError:
         raise _damaged(label, "a name is not valid Unicode") from None
     if manifest.digest != hex_digest(data.get("digest"), f"{label}: the digest"):

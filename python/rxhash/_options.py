@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from . import _manifest, _native
 from ._errors import FormatError, WrongTypeError
+from ._extras import UNREAD, Extra
 from ._manifest import Manifest, TensorDigest
 from ._sources.base import Group, Refused, Tensor, require_readable
 from ._text import quoted, shown
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
     tensors: list[Tensor]
     aliases: dict[str, str]
     buffers: list[Tensor]
-    extras: dict[str, str | None]
+    extras: dict[str, Extra]
 
     def extend(self, other: Plan) -> None:
         self.tensors.extend(other.tensors)
@@ -181,13 +182,22 @@ class Options:
             dtype = dtype[hits[0]] if hits else tensor.dtype
         return tensor.cast(dtype) if tensor.dtype in _native.FLOATS and dtype != tensor.dtype else tensor
 
+    def _kept(self, aliases: dict[str, str], tensors: list[Tensor]) -> dict[str, str]:
+        names = {tensor.name for tensor in tensors} if aliases else set()
+        renamed = ((self.renamed(alias), self.renamed(name)) for alias, name in aliases.items())
+        return {
+            alias: name
+            for alias, name in renamed
+            if name in names and alias not in names and self.keeps(alias)
+        }
+
     def plan(self, group: Group) -> Plan:
         tensors, buffers, extras = group.tensors, list(group.buffers), group.extras
         if self.rename:
             new = self._new_names([*(tensor.name for tensor in (*tensors, *buffers)), *extras])
             for tensor in (*tensors, *buffers):
                 tensor.name = new[tensor.name]
-            extras = {new[name]: digest for name, digest in extras.items()}
+            extras = {new[name]: extra for name, extra in extras.items()}
         if self.split:
             made = [(tensor.name, part) for tensor in tensors for part in self._parts(tensor)]
             _check_distinct(((old, part.name) for old, part in made), "split")
@@ -195,12 +205,14 @@ class Options:
         if self.filters:
             tensors = [tensor for tensor in tensors if self.keeps(tensor.name)]
             buffers = [tensor for tensor in buffers if self.keeps(tensor.name)]
-            extras = {name: digest for name, digest in extras.items() if self.keeps(name)}
+            extras = {name: extra for name, extra in extras.items() if self.keeps(name)}
         require_readable(tensors)
         # A buffer is outside the digest, so one that can't be read only goes unchecked.
-        extras = extras | {buffer.name: None for buffer in buffers if isinstance(buffer, Refused)}
+        extras = extras | {buffer.name: UNREAD for buffer in buffers if isinstance(buffer, Refused)}
         buffers = [buffer for buffer in buffers if not isinstance(buffer, Refused)]
-        tensors, aliases = _untie(tensors) if group.finds_ties else (tensors, {})
+        tensors, aliases = (
+            _untie(tensors) if group.aliases is None else (tensors, self._kept(group.aliases, tensors))
+        )
         if self.cast:
             others: dict[str, list[str]] = {}
             for alias, name in aliases.items():
@@ -236,7 +248,13 @@ class Options:
             elif alias in new and manifest.scheme != "strict":
                 rows[name] = manifest.tensors[name]._replace(name=new[alias])
         buffers = [row._replace(name=new[old]) for old, row in manifest.buffers.items() if old in new]
-        extras = {new[old]: digest for old, digest in manifest.extras.items() if old in new}
+        extras = {new[old]: extra for old, extra in _manifest.extras_of(manifest).items() if old in new}
         return _manifest.build(
-            manifest.scheme, rows.values(), aliases, buffers, extras, manifest.options | self.record()
+            manifest.scheme,
+            rows.values(),
+            aliases,
+            buffers,
+            extras,
+            manifest.options | self.record(),
+            manifest._files,
         )

@@ -76,6 +76,10 @@ impl Header {
         std::mem::take(&mut self.0.warnings)
     }
 
+    fn metadata(&self) -> std::collections::HashMap<String, String> {
+        self.0.metadata.clone()
+    }
+
     fn names(&self) -> Vec<&str> {
         self.0.entries.iter().map(|entry| entry.tensor.name.as_str()).collect()
     }

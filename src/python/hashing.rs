@@ -56,6 +56,12 @@ impl Table {
         self.0.tensors.len()
     }
 
+    /// The name and shape of each tensor that has no bytes.
+    fn empty_tensors(&self) -> Vec<(&str, Vec<u64>)> {
+        let empty = self.0.tensors.iter().filter(|tensor| tensor.nbytes == 0);
+        empty.map(|tensor| (tensor.name.as_str(), tensor.shape.to_vec())).collect()
+    }
+
     fn aggregate(&self, py: Python) -> PyResult<String> {
         Ok(hex(&py.detach(|| self.0.aggregate())?))
     }

@@ -15,7 +15,7 @@ use crate::{Result, dtype};
 #[derive(Default)]
 pub(super) struct Parsed {
     pub entries: Vec<Entry>,
-    pub holds_slices: bool,
+    pub metadata: HashMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +45,7 @@ impl<'de> Visitor<'de> for Entries<'_> {
                     return Err(A::Error::custom("it is given twice"));
                 }
                 let metadata: Option<HashMap<String, String>> = map.next_value()?;
-                parsed.holds_slices = metadata.is_some_and(|keys| keys.contains_key("DCP_SHARDING_INFO"));
+                parsed.metadata = metadata.unwrap_or_default();
                 *self.0 = None;
                 continue;
             }

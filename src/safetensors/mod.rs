@@ -27,6 +27,7 @@ pub struct Entry {
 pub struct Header {
     /// In the order of their data, which they tile.
     pub entries: Vec<Entry>,
+    pub metadata: std::collections::HashMap<String, String>,
     pub data_start: u64,
     pub data_len: u64,
     pub warnings: Vec<String>,
@@ -74,9 +75,10 @@ impl Header {
     pub fn parse(text: &[u8], len: u64, lenient: bool) -> Result<Self> {
         check_json_complete(text.len() as u64, len)?;
         let end = text.iter().rposition(|byte| !b"\0 \t\r\n".contains(byte)).map_or(0, |at| at + 1);
-        let json::Parsed { mut entries, holds_slices } = json::parse(&text[..end])?;
+        let json::Parsed { mut entries, metadata } = json::parse(&text[..end])?;
         entries.sort_by_key(|entry| (entry.offset, entry.tensor.nbytes));
-        let mut header = Self { entries, data_start: 8 + len, data_len: 0, warnings: Vec::new(), lenient };
+        let mut header =
+            Self { entries, metadata, data_start: 8 + len, data_len: 0, warnings: Vec::new(), lenient };
         header.validate()?;
         if text[end..].contains(&0) {
             header.tolerate(
@@ -84,7 +86,7 @@ impl Header {
                 LENIENT,
             )?;
         }
-        if holds_slices {
+        if header.metadata.contains_key("DCP_SHARDING_INFO") {
             header.tolerate(
                 "torch.distributed.checkpoint wrote this file (its metadata has DCP_SHARDING_INFO), so it may hold slices of tensors",
                 "Consolidate the checkpoint first, or pass lenient=True (--lenient) to digest what it holds.",

@@ -11,9 +11,10 @@ from .._digest import Job
 from .._errors import FormatError, MismatchError
 from .._files import hex_digest
 from .._options import Globs
-from .compare import compare
-from .result import Diff, parse_allow, passes, with_allowed
-from .sides import digest_both
+from .beside import outside_the_digest
+from .compare import compare, in_report_order, over_ranks
+from .opening import side_pairs
+from .result import Diff, Unchecked, parse_allow, passes, with_allowed
 
 _BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
 
@@ -42,7 +43,7 @@ def diff(expected: Any, actual: Any, *, values: bool = False, **options: Any) ->
     """
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
-    return compare(*digest_both(expected, actual, Job(**options)), values)
+    return over_ranks([compare(*pair, values) for pair in side_pairs(expected, actual, Job(**options))])
 
 
 def verify(source: Any, *, against: Any, allow: Globs = (), **options: Any) -> Diff:
@@ -69,12 +70,26 @@ def _verify_bare(source: Any, scheme: str, digest: str, options: dict[str, Any])
         )
     options["scheme"] = scheme
     options.pop("values", None)
-    actual = Job(**options).digest(source)
+    job = Job(**options)
+    opened = job.open(source)
+    actual = job.run(opened).manifest
+    job.options.check_matched()
+    if _manifest.stateless_optimizers(actual) and not _manifest.tensor_count(actual):
+        raise MismatchError("DIFFERENT: No optimizer state: it has neither taken a step nor been restored.")
+    job.require_values(actual, opened)
     if actual.digest != digest:
         raise MismatchError(
             f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"
             "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
         )
-    unchecked = len(actual.buffers) + len(actual.extras)
+    unchecked = in_report_order(each for each in outside_the_digest(actual) if isinstance(each, Unchecked))
     recorded = {"expected": {}, "actual": actual.options}
-    return Diff([], str(actual), str(actual), _manifest.tensor_count(actual), unchecked, recorded)
+    return Diff(
+        [],
+        str(actual),
+        str(actual),
+        _manifest.tensor_count(actual),
+        len(unchecked),
+        recorded,
+        _unchecked_entries=unchecked,
+    )

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 
-from .._manifest import tensor_count
+from .._manifest import stateless_optimizers, tensor_count
 from .._sources.base import Source
+from .._text import quoted
+from .beside import compare_beside
+from .measure import value_statistics
 from .pairing import Pair, Pairing
-from .result import KINDS, Diff, Finding
-from .sides import Held, Side, are_equal
-
-
-def _values(ours: Held, theirs: Held) -> dict[str, Any] | None:
-    from .._values import has_numbers
-    from .contents import statistics
-
-    if ours.data is None or theirs.data is None or ours.row.shape != theirs.row.shape or not ours.row.nbytes:
-        return None
-    return (
-        statistics(ours.data, theirs.data)
-        if has_numbers(ours.row.dtype) and has_numbers(theirs.row.dtype)
-        else None
-    )
+from .result import KINDS, Diff, Finding, Unchecked
+from .sides import Side, are_equal
 
 
 def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: bool) -> Iterator[Finding]:
@@ -56,74 +46,76 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
             pair.name,
             other,
             detail,
-            _values(expected.held(pair.name), actual.held(pair.other)) if wanted else None,
+            value_statistics(expected.held(pair.name), actual.held(pair.other)) if wanted else None,
         )
 
 
-def _side_findings(
-    expected: Side, actual: Side, pairing: Pairing | None, values: bool
-) -> tuple[list[Finding], int]:
-    """The findings on buffers and extras, and how many of those could not be checked."""
-    ours, theirs, findings = expected.manifest, actual.manifest, []
-    unchecked = len(ours.buffers) + len(theirs.buffers)
-    for name, row in ours.buffers.items():
-        others = (name, *(rule.apply(name) for rule in (pairing.rules if pairing else ())))
-        if (other := next((each for each in others if each in theirs.buffers), None)) is None:
-            continue
-        unchecked -= 2
-        if row[1:] == theirs.buffers[other][1:]:
-            continue
-        first, second = (
-            Held(row, expected.data.get(name)),
-            Held(theirs.buffers[other], actual.data.get(other)),
+def _remarks(expected: Side, actual: Side) -> Iterator[str]:
+    ours, theirs = (set(stateless_optimizers(side.manifest)) for side in (expected, actual))
+    for prefix in sorted(ours ^ theirs):
+        where = f" under {quoted(prefix.removesuffix('.'))}" if prefix else ""
+        yield (
+            f"No optimizer state on the {'expected' if prefix in ours else 'actual'} side{where}: that "
+            "optimizer has neither taken a step nor been restored."
         )
-        # Loaders that cast a model often leave its buffers as they are, so either form is right.
-        uncast = first.data and first.data.before_cast()
-        if (
-            uncast
-            and (uncast.dtype, uncast.shape) == second.row[1:3]
-            and expected.digest_as(uncast, name) == second.row.digest
-        ):
-            continue
-        from .causes import describe_change
 
-        statistics = _values(first, second) if values else None
-        findings.append(
-            Finding(
-                "buffer", name, None if other == name else other, describe_change(first, second), statistics
-            )
-        )
-    for name in sorted(ours.extras.keys() | theirs.extras.keys()):
-        digests = [side.extras.get(name, "") for side in (ours, theirs)]
-        if None in digests or not (any(ours.extras.values()) and any(theirs.extras.values())):
-            unchecked += 1
-        elif digests[0] != digests[1]:
-            absent = "" if all(digests) else f"only the {'expected' if digests[0] else 'actual'} side has it"
-            findings.append(Finding("extra", name, detail=absent))
-    return findings, max(unchecked, 0)
+
+def in_report_order(entries: Iterable[Unchecked]) -> tuple[Unchecked, ...]:
+    distinct = {entry.name: entry for entry in entries}.values()
+    # The model's own config comes before a trainer's state, and a file before those in subfolders.
+    return tuple(
+        sorted(distinct, key=lambda each: (each.weight, each.file != "config.json", "/" in each.name))
+    )
+
+
+def _by_kind(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (KINDS.index(finding.kind), finding.name))
 
 
 def compare(expected: Side, actual: Side, values: bool) -> Diff:
     ours, theirs = expected.manifest, actual.manifest
-    findings, pairing, compared = [], None, tensor_count(ours)
+    findings, pairing, compared, compared_values = [], None, tensor_count(ours), True
     if ours != theirs or ours.aliases != theirs.aliases:
         pairing = Pairing(expected, actual)
         findings, compared = list(_tensor_findings(expected, actual, pairing, values)), len(pairing.pairs)
-    beside, unchecked = _side_findings(expected, actual, pairing, values)
-    findings = sorted(findings + beside, key=lambda finding: (KINDS.index(finding.kind), finding.name))
+        compared_values = any(
+            expected.row(pair.name).nbytes and actual.row(pair.other).nbytes for pair in pairing.pairs
+        )
+    beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
+    findings = _by_kind(findings + [each for each in beside if isinstance(each, Finding)])
+    unchecked = in_report_order(each for each in beside if isinstance(each, Unchecked))
     if findings:
         for side in (expected, actual):
             if isinstance(side.source, Source):
                 side.source.check_unchanged()
-    options = {"expected": ours.options, "actual": theirs.options}
-    has_bytes = not findings or bool(expected.data and actual.data)
     return Diff(
         findings,
         str(ours),
         str(theirs),
         compared,
-        unchecked,
-        options,
-        tuple(ours.tensors) if findings else (),
-        has_bytes,
+        len(unchecked),
+        {"expected": ours.options, "actual": theirs.options},
+        _names=tuple(ours.tensors) if findings else (),
+        _has_bytes=not findings or bool(expected.data and actual.data),
+        _unchecked_entries=unchecked,
+        _compared_values=compared_values,
+        _measured=values,
+        _remarks=tuple(_remarks(expected, actual)) if findings else (),
+    )
+
+
+def over_ranks(results: Sequence[Diff]) -> Diff:
+    """One result from those of all ranks, in which each finding names its rank."""
+    if len(results) == 1:
+        return results[0]
+    findings = (
+        dataclasses.replace(finding, detail=f"on rank {rank}; {finding.detail}".removesuffix("; "))
+        for rank, result in enumerate(results)
+        for finding in result.findings
+    )
+    return dataclasses.replace(
+        next((each for each in results if each.findings), results[0]),
+        findings=_by_kind(findings),
+        _compared=sum(each._compared for each in results),
+        _compared_values=all(each._compared_values for each in results),
     )

@@ -11,16 +11,17 @@ from .._text import counted, printable, quoted, shortened
 from .layer_map import layer_map
 from .patterns import fold, template
 from .result import Diff, Finding, passes
+from .unchecked import unchecked_lines
 
 MAX_LINES = 12
-#: Kinds whose cause is known, and is often meant.
-_EXPLAINED = ("renamed", "widened", "rounded", "reshaped", "buffer", "extra")
+#: Kinds whose cause is proved on every element, so that allowing them hides no difference in values.
+_EXPLAINED = ("renamed", "widened", "rounded", "reshaped")
 
 
 def verdict(diff: Diff) -> str:
     facts = f"{counted(diff._compared, 'tensor')} compared"
     if diff._unchecked:
-        facts += f"; buffers and other values unchecked: {diff._unchecked:,}"
+        facts += f"; files and other values unchecked: {diff._unchecked:,}"
     if diff.identical:
         digest = (
             diff._actual
@@ -70,7 +71,7 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
         by_detail.setdefault(detail, {}).setdefault(key, []).append(f)
     groups: list[tuple[list[Finding], str, bool]] = []
     for detail, patterns in by_detail.items():
-        if detail and kind in _EXPLAINED and len(patterns) > 2:  # The cause says it all.
+        if detail and kind in (*_EXPLAINED, "buffer") and len(patterns) > 2:  # The cause says it all.
             groups.append(([f for group in patterns.values() for f in group], detail, False))
         else:
             groups += [(group, detail, True) for group in patterns.values()]
@@ -92,16 +93,20 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
 
 def _advice(diff: Diff) -> list[str]:
     failing = [f for f in diff.findings if f not in diff._allowed]
-    if not diff._compared:
+    if diff._remarks:
+        return list(diff._remarks)
+    if not diff._compared or not diff._compared_values:
         return [
-            "No tensor was compared, so nothing can pass. If the names differ by design, use "
+            f"No {'value' if diff._compared else 'tensor'} was compared, so nothing can pass. If the names differ by design, use "
             "--rename (rename=)."
         ]
     lines, rules, unexplained = [], [], False
+    # A tensor that is missing and one that is unexpected may be one tensor with other values.
+    is_one_sided = len({f.kind for f in diff.findings} & {"missing", "unexpected"}) == 1
     for kind in dict.fromkeys(f.kind for f in failing):
         globs = (
             {"*".join(template(f.name)[0]) for f in failing if f.kind == kind}
-            if kind in ("missing", "unexpected")
+            if kind in ("missing", "unexpected") and is_one_sided
             else set()
         )
         if kind in _EXPLAINED:
@@ -118,7 +123,7 @@ def _advice(diff: Diff) -> list[str]:
                 "A side has only digests, which show little of a cause. Compare the weights "
                 "themselves to learn more."
             )
-        elif not any(f.values for f in diff.findings):
+        elif not diff._measured and any(f.kind == "changed" and "] to [" not in f.detail for f in failing):
             lines.append("To see how far the values moved: --values (values=True)")
     if any(f.kind == "unexpected" and ("qkv_proj" in f.name or "gate_up_proj" in f.name) for f in failing):
         lines.append(
@@ -139,4 +144,5 @@ def render(diff: Diff, with_map: bool = False) -> str:
     for kind, findings in by_kind.items():
         most = MAX_LINES // len(by_kind) // (2 if findings[0].values else 1)
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
+    lines += unchecked_lines(diff._unchecked_entries)
     return "\n".join([*lines, *(layer_map(diff) if with_map else ()), *_advice(diff)])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from .._errors import FormatError
 from .._options import Globs, glob, strings
@@ -42,6 +43,27 @@ class Finding:
     values: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
 
 
+class Weight(enum.IntEnum):
+    """How much something that was not checked may matter. The report lists them in this order."""
+
+    DIFFERS = enum.auto()
+    SUSPECT = enum.auto()
+    STATE = enum.auto()
+    VALUE = enum.auto()
+    OTHER = enum.auto()
+    MINOR = enum.auto()
+
+
+class Unchecked(NamedTuple):
+    """A file, key or value that the verdict does not cover."""
+
+    name: str
+    weight: Weight = Weight.VALUE
+    detail: str = ""
+    #: For a key of a JSON file, that file.
+    file: str = ""
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diff:
     """The findings of a comparison. `str()` gives the report."""
@@ -56,6 +78,19 @@ class Diff:
     _names: tuple[str, ...] = ()
     _has_bytes: bool = True
     _allowed: frozenset[Finding] = frozenset()
+    #: A result that an earlier release pickled has only their count, in `_unchecked`.
+    _unchecked_entries: tuple[Unchecked, ...] = ()
+    #: Whether any tensor that was compared has an element.
+    _compared_values: bool = True
+    #: Whether `values=True` was given.
+    _measured: bool = False
+    #: What the report adds about the cause.
+    _remarks: tuple[str, ...] = ()
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The files, keys and values that the verdict does not cover, with those that matter most first."""
+        return [entry.name for entry in self._unchecked_entries]
 
     @property
     def identical(self) -> bool:
@@ -70,6 +105,7 @@ class Diff:
             "actual": self._actual,
             "compared": self._compared,
             "unchecked": self._unchecked,
+            "unchecked_names": self.unchecked,
             "options": self._options,
             "findings": [
                 {
@@ -119,4 +155,4 @@ def with_allowed(diff: Diff, rules: AllowRules) -> Diff:
 
 
 def passes(diff: Diff) -> bool:
-    return diff._compared > 0 and diff._allowed.issuperset(diff.findings)
+    return diff._compared > 0 and diff._compared_values and diff._allowed.issuperset(diff.findings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -65,19 +66,32 @@ def is_module(value: object) -> bool:
     return is_instance(value, "torch.nn", "Module")
 
 
+def _holds_tensors_too(result: Mapping[str, Any]) -> bool:
+    """A checkpoint may keep a manifest's keys beside its weights, and is then no manifest."""
+    from .walk import flatten
+
+    listings = ("tensors", "checksums", "tensor_metadata", "rank_results")
+    return bool(
+        flatten({key: each for key, each in result.items() if key not in listings}, "The mapping").tensors
+    )
+
+
 def _open_object(source: Any, reading: Reading) -> Source | Manifest:
-    from .memory import Pairs, as_tensor, checker_entries, checker_group, flatten
+    from .memory import Pairs
+    from .walk import as_tensor, flatten, is_container
 
     if is_module(source):
-        from .torch_modules import ModuleSource
+        from .torch_modules import ModuleSource, as_checker_lists_it
 
-        if reading.as_checker:
-            return Source("the module", checker_group(checker_entries(source)))
-        return ModuleSource(source)
-    if _manifest.is_manifest(source):
+        return (
+            Source("the module", as_checker_lists_it(source)) if reading.as_checker else ModuleSource(source)
+        )
+    if _manifest.is_manifest(source) and not _holds_tensors_too(source):
         return _manifest.from_json(source, "The mapping")
-    if isinstance(source, Mapping) or is_instance(source, "torch.optim", "Optimizer"):
-        return Source("the mapping", flatten(source, "The mapping"))
+    is_sequence = isinstance(source, list | tuple | deque) and not hasattr(source, "_fields")
+    if not is_sequence and is_container(source):
+        kind = "mapping" if isinstance(source, Mapping) else type(source).__name__
+        return Source(f"the {kind}", flatten(source, f"The {kind}"))
     if as_tensor("", source):
         return Source("the tensor", flatten(source, "The tensor"))
     if hasattr(source, "read") or hasattr(source, "readinto"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._dtypes import BITS, FROM_LIBRARY
 from .._text import quoted
-from .base import BytesTensor, RandomAccess, Refused, Tensor, boxes
+from .base import BytesTensor, Refused, Tensor, boxes
 
 
 def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
@@ -20,20 +20,14 @@ def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
 class StridedArray(Tensor):
     """An array that is not row-major or not little-endian."""
 
-    __slots__ = ("array", "file")
+    __slots__ = ("array",)
     from_numpy = True
 
-    def __init__(
-        self, name: str, dtype: str, array: np.ndarray[Any, Any], file: RandomAccess | None = None
-    ) -> None:
+    def __init__(self, name: str, dtype: str, array: np.ndarray[Any, Any]) -> None:
         super().__init__(name, dtype, array.shape, array.nbytes)
         self.array = array
-        #: The file that the array is a mapping of.
-        self.file = file
 
     def read(self, start: int, stop: int) -> memoryview:
-        if self.file:
-            self.file.check_unchanged()
         array, filled = self.array, 0
         dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
         out = np.empty((stop - start) // array.itemsize, dtype)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import _native
 from .._errors import FormatError
+from .._extras import Extra, SideFile
 from .._text import quoted
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 #: How much of a tensor is held in memory at a time when its values are looked at.
 PIECE = 4 << 20
+ZERO_3 = (
+    "DeepSpeed's ZeRO-3 leaves such placeholders where it has sharded the parameters. "
+    "Run the zero_to_fp32.py that lies in its checkpoint, and give the result."
+)
 
 
 class Tensor(abc.ABC):
@@ -26,6 +31,8 @@ class Tensor(abc.ABC):
 
     #: Whether `strict` spells its dtype as NumPy does, and not as torch does.
     from_numpy = False
+    #: Whether its span is a bare address, whose memory the caller's code could free.
+    is_borrowed = False
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], nbytes: int) -> None:
         self.name = name
@@ -161,32 +168,36 @@ class Group:
         self,
         tensors: list[Tensor],
         buffers: Sequence[Tensor] = (),
-        extras: dict[str, str | None] | None = None,
+        extras: dict[str, Extra] | None = None,
     ) -> None:
         self.tensors = tensors
-        self.buffers = buffers
+        self.buffers = list(buffers)
         self.extras = extras or {}
-        self.finds_ties = True
+        #: Further names of its tensors. None if they are to be found by the tensors' addresses.
+        self.aliases: dict[str, str] | None = None
 
     def feed(self, hasher: _native.Hasher, tensors: Sequence[Tensor], serial: bool, work: Work) -> None:
         """Give the hasher all bytes of `tensors`, which are this group's or derive from them.
 
         `serial` says that each tensor is one stream, so that only several at once fill the lanes.
         """
-        staged = []
+        staged, borrowed = [], []
 
         def in_place() -> Iterator[tuple[int, _native.Span]]:
             for slot, tensor in enumerate(tensors):
                 span = tensor.span(0, tensor.nbytes)
-                if span is not None:
+                if span is not None and work.progress and tensor.root.is_borrowed:
+                    borrowed.append((slot, tensor))
+                elif span is not None:
                     yield slot, span
                 elif tensor.nbytes:
                     staged.append((slot, tensor))
 
         work.advance(hasher.update(in_place(), work.run))
-        if staged:
-            from .staging import stage
+        if staged or borrowed:
+            from .staging import hash_between_reports, stage
 
+            hash_between_reports(hasher, borrowed, serial, work)
             stage(hasher, staged, serial, work)
 
 
@@ -200,6 +211,8 @@ class InPlace(NamedTuple):
     rows: Iterable[tuple[str, str, tuple[int, ...], int, None]]
     spans: Iterable[_native.Span]
     nbytes: int
+    #: Held so that the memory stays ours if someone assigns to a parameter's `.data`.
+    storages: Sequence[object]
 
 
 class Source:
@@ -217,9 +230,15 @@ class Source:
         self._groups = groups
         #: Tensors that turned out not to belong, by the time that the last group had been read.
         self.dropped: set[Tensor] = set()
+        #: The other files of its folder, which are known by then too.
+        self.side_files: dict[str, SideFile] = {}
 
     def groups(self) -> Iterator[Group]:
         return iter(self._groups)
+
+    def metadata(self) -> dict[str, Extra] | None:
+        """The keys of its safetensors headers, if it has such headers."""
+        return None
 
     def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
         """Local safetensors files whose tensors, as they are named there, are exactly this source."""
@@ -240,6 +259,8 @@ class Reading(NamedTuple):
     lenient: bool = False
     #: List a module's tensors as a weight checker does, and not as its checkpoint would.
     as_checker: bool = False
+    #: What is expected may be a manifest under any name. What is checked may not pose as weights.
+    is_expected: bool = False
 
 
 def is_http(source: object) -> bool:

@@ -6,8 +6,10 @@ import abc
 from collections.abc import Iterator
 
 from .. import _native
+from .._extras import Extra
 from .base import Group, Source
-from .choice import Choice, Folder, superseded
+from .choice import Folder, Selection, superseded
+from .side_files import RunAll, beside_checkpoint, header_keys
 
 
 class Shard(abc.ABC):
@@ -15,6 +17,7 @@ class Shard(abc.ABC):
 
     #: Set for a local safetensors file, which the core can digest by itself.
     native: tuple[_native.File, _native.Header] | None = None
+    header: _native.Header | None = None
 
     @abc.abstractmethod
     def group(self) -> Group:
@@ -30,15 +33,26 @@ class Shard(abc.ABC):
 
 
 class Checkpoint(Source):
-    def __init__(self, label: str, folder: Folder, choices: list[Choice], shards: dict[str, Shard]) -> None:
+    def __init__(
+        self,
+        label: str,
+        folder: Folder,
+        selection: Selection,
+        shards: dict[str, Shard],
+        run_all: RunAll = map,
+    ) -> None:
         super().__init__(label)
         self._shards = shards
-        self._prefixes = {file: choice.prefix for choice in choices for file in choice.files}
+        self._prefixes = {file: choice.prefix for choice in selection.choices for file in choice.files}
         self._overruled: set[tuple[str, str]] = set()
-        for choice in choices:
+        for choice in selection.choices:
             if choice.index_file or len(choice.files) > 1:
                 names = {file: shards[file].names() for file in choice.files}
                 self._overruled |= superseded(folder, choice, names)
+        self.side_files = beside_checkpoint(folder, selection, self._overruled, run_all)
+
+    def metadata(self) -> dict[str, Extra] | None:
+        return header_keys([shard.header for shard in self._shards.values() if shard.header])
 
     def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
         files = [shard.native for shard in self._shards.values() if shard.native]
@@ -53,7 +67,7 @@ class Checkpoint(Source):
             if prefix:
                 for tensor in group.tensors:
                     tensor.name = prefix + tensor.name
-                group.extras = {prefix + name: digest for name, digest in group.extras.items()}
+                group.extras = {prefix + name: extra for name, extra in group.extras.items()}
             yield group
 
     def groups(self) -> Iterator[Group]:

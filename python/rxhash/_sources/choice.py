@@ -23,7 +23,22 @@ _NAME = re.compile(
 )
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _VARIANTS = ("fp32", "fp16", "bf16", "fp8", "ema", "non_ema")
-_NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|openvino_\w+)([_-]\d+)?")
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|openvino_\w+)([_-]\d+)?"
+)
+#: What libraries call the file of a whole model.
+_MAIN_STEM = re.compile(
+    r"((diffusion_pytorch|pytorch|open_clip(_pytorch)?|tf|flax|rust)_)?model|consolidated(\.\d+)?|weights",
+    re.I,
+)
+_UNREADABLE = re.compile(
+    r"(?P<stem>[^.].*)\.(gguf|ggml|onnx|h5|hdf5|keras|msgpack|ot|tflite|nemo|pb|pdparams|pte|engine|plan"
+    r"|mlmodel|llamafile|tensors|sft|distcp|pth\.tar|data-\d+-of-\d+)",
+    re.I | re.S,
+)
+METADATA = ".metadata"
+MAX_CONFIG = 16 << 20
+MAY_BE_SHORT = "a set of shards that is counted from 0 may be short by this last one, and no index tells"
 _NO_WEIGHTS_EXPECTED = re.compile("Tokenizer|Scheduler|Processor|Extractor|Guid|Watermark")
 
 
@@ -41,6 +56,11 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def read(self, path: str) -> bytes:
         """A small file."""
+
+    def read_if_small(self, path: str, limit: int) -> bytes | None:
+        """The file, unless it is longer than `limit`."""
+        data = self.read(path)
+        return data if len(data) <= limit else None
 
     def json(self, path: str) -> Any:
         return parse_json(self.read(path), self.label(path))
@@ -74,6 +94,20 @@ class Choice(NamedTuple):
     homes: dict[str, str] | None = None
     #: Goes in front of each tensor's name.
     prefix: str = ""
+    #: The shard that would be the last, in a set whose numbers don't tell whether there is one.
+    doubtful: str | None = None
+
+
+class Selection(NamedTuple):
+    """What was chosen from a folder."""
+
+    choices: list[Choice]
+    #: The folder that was chosen from, or None if the user named a file.
+    base: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        return [file for choice in self.choices for file in choice.files]
 
 
 class _Name(NamedTuple):
@@ -106,8 +140,39 @@ def is_weights_name(file: str) -> bool:
     return _parse(file, None) is not None
 
 
-def is_distributed_checkpoint(files: list[str]) -> bool:
-    return any(file.endswith(".distcp") for file in files) and not any(map(is_weights_name, files))
+def has_weights_suffix(file: str) -> bool:
+    return bool(_NAME.fullmatch(file) or _UNREADABLE.fullmatch(file)) and not file.lower().endswith(".json")
+
+
+def is_distributed_checkpoint(folder: Folder, base: str) -> bool:
+    files = folder.listing(base)[0]
+    if not any(file.endswith(".distcp") for file in files) and not {METADATA, "common.pt"} <= set(files):
+        return False
+    # Megatron keeps its arguments in common.pt.
+    names = [
+        name for name in _weights(files, None) if name.file != "common.pt" and not name.file.endswith(".npy")
+    ]
+    if names and not any(map(_is_main, names)):
+        raise _compete(folder.label(base), [METADATA, *(name.file for name in names)])
+    return not names
+
+
+def _inside(folder: Folder, base: str, file: str, label: str, listings: dict[str, set[str]]) -> str:
+    """The path of a file that an index or a config names. `listings` saves listing a folder twice."""
+    parts = [part for part in file.split("/") if part != "."]
+    if not parts or ".." in parts or "" in parts or re.search(r"[\\\0]|^\w:", file):
+        raise FormatError(
+            f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards lie beside it."
+        )
+    path = base + "/".join(parts)
+    parent = path.removesuffix(parts[-1])
+    if parent not in listings:
+        listings[parent] = set(folder.listing(parent)[0])
+    if parts[-1] not in listings[parent]:
+        raise FormatError(
+            f"{label}: it names the shard {quoted(file)}, which is missing. Download that shard."
+        )
+    return path
 
 
 def from_index(folder: Folder, path: str, data: Any) -> Choice:
@@ -115,22 +180,8 @@ def from_index(folder: Folder, path: str, data: Any) -> Choice:
     weight_map = data.get("weight_map") if isinstance(data, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise FormatError(f"{label}: its weight_map is not a map of tensors to files. Download it again.")
-    paths, listings = {}, {}
-    for file in sorted(set(weight_map.values())):
-        parts = [part for part in file.split("/") if part != "."]
-        if not parts or ".." in parts or "" in parts or re.search(r"[\\\0]|^\w:", file):
-            raise FormatError(
-                f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards "
-                "lie beside it."
-            )
-        paths[file] = base + "/".join(parts)
-        parent = paths[file].removesuffix(parts[-1])
-        if parent not in listings:
-            listings[parent] = set(folder.listing(parent)[0])
-        if parts[-1] not in listings[parent]:
-            raise FormatError(
-                f"{label}: it names the shard {quoted(file)}, which is missing. Download that shard."
-            )
+    listings: dict[str, set[str]] = {}
+    paths = {file: _inside(folder, base, file, label, listings) for file in sorted(set(weight_map.values()))}
     return Choice(sorted(set(paths.values())), path, {name: paths[file] for name, file in weight_map.items()})
 
 
@@ -159,10 +210,78 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
             f"{label}: shard {absent} of {count} is missing from the set of {quoted(shards[0].file)}. "
             "Download it."
         )
-    return Choice([base + shard.file for shard in sorted(shards, key=lambda shard: shard.number)])
+    choice = Choice([base + shard.file for shard in sorted(shards, key=lambda shard: shard.number)])
+    if first or count in numbers:
+        return choice
+    last = re.sub(r"-\d+(-of-\d+)(?!.*-of-)", lambda match: f"-{match[1][4:]}{match[1]}", shards[0].file)
+    warn(f"{label}: it has no {quoted(last)}. {MAY_BE_SHORT.capitalize()}.")
+    return choice._replace(doubtful=base + last)
+
+
+def _compete(label: str, rivals: Iterable[str]) -> FormatError:
+    return FormatError(
+        f"{label}: it holds more than one checkpoint: {listed(rivals, 8)}. These files compete, so "
+        "give the path of the file or index that you mean, or remove the others."
+    )
+
+
+def _is_main(name: _Name) -> bool:
+    return bool(_MAIN_STEM.fullmatch(name.stem)) and not name.file.lower().endswith(".npy")
+
+
+def _refuse_stand_in(folder: Folder, base: str, winner: _Name, names: list[_Name]) -> None:
+    """A file that is not named as a model's must not win over one that may be the model."""
+    if _is_main(winner):
+        return
+    files, folders = folder.listing(base)
+    is_array = winner.file.lower().endswith(".npy")
+    # A file of the same stem is the same model in another format, and a lone array is no model.
+    rivals = [
+        name.file for name in names if name.stem != winner.stem and not name.file.lower().endswith(".npy")
+    ]
+    rivals += [
+        match[0]
+        for match in map(_UNREADABLE.fullmatch, sorted(files))
+        if match and (is_array or not f"{match['stem']}.".startswith((f"{winner.stem}.", f"{winner.stem}-")))
+    ]
+    # A trainer leaves its earlier checkpoints in subfolders, beside the final adapter.
+    for inner in sorted(folders)[:64] if winner.stem != "adapter_model" else ():
+        held = [] if inner.startswith(".") else folder.listing(f"{base}{inner}/")[0]
+        if any(map(_is_main, _weights(held, None))) or any(
+            file.endswith((".distcp", "_states.pt")) for file in held
+        ):
+            rivals.append(f"{inner}/")
+    if rivals:
+        raise _compete(folder.label(base), [winner.file, *rivals])
+
+
+def _named_by_config(folder: Folder, base: str) -> Choice | None:
+    """transformers loads the file that `transformers_weights` names, whatever else the folder holds."""
+    try:
+        text = folder.read_if_small(base + "config.json", MAX_CONFIG) or b""
+    except (FormatError, OSError):
+        return None  # The report names it as unchecked.
+    if b"transformers_weights" not in text.replace(b"\0", b""):  # The NULs are those of UTF-16.
+        return None
+    label = folder.label(base + "config.json")
+    config = parse_json(text, label)
+    name = config.get("transformers_weights") if isinstance(config, dict) else None
+    if name is None:
+        return None
+    path = _inside(folder, base, str(name), label, {})
+    return from_index(folder, path, folder.json(path)) if path.endswith(".json") else Choice([path])
 
 
 def _pick(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> Choice:
+    choice = _pick_by_rank(folder, base, names, wanted)
+    files = {file.removeprefix(base) for file in (*choice.files, choice.index_file or "")}
+    winner = max((name for name in names if name.file in files), key=lambda name: name.is_index)
+    others = [name for name in names if name.file not in files and wanted in (None, name.variant)]
+    _refuse_stand_in(folder, base, winner, others)
+    return choice
+
+
+def _pick_by_rank(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> Choice:
     label = folder.label(base)
     names = _of_variant(names, wanted, label)
     best = min(name.rank for name in names)
@@ -190,10 +309,7 @@ def _pick(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> 
             sets.setdefault((name.stem, name.count_), []).append(name)
     rivals += singles + [shards[0].file for shards in sets.values()]
     if len(rivals) > 1:
-        raise FormatError(
-            f"{label}: it holds more than one checkpoint: {listed(rivals, 8)}. "
-            "Give the path of the file or index that you mean, or remove the others."
-        )
+        raise _compete(label, rivals)
     if stale:
         warn(f"{label}: the index does not name {listed(stale)}, so they are ignored.")
     if indexed:
@@ -217,7 +333,9 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
     for part in sorted(parts if listed_parts else folders):
         files = folder.listing(f"{base}{part}/")[0] if part in folders else None
         names = _weights(files or [], reading.variant)
-        if names:
+        if "config.json" in (files or ()) and (named := _named_by_config(folder, f"{base}{part}/")):
+            choices.append(named._replace(prefix=f"{part}/"))
+        elif names:
             # As in diffusers, a component that lacks the variant falls back to its default files.
             wanted = reading.variant if any(name.variant == reading.variant for name in names) else None
             has_variant |= wanted is not None
@@ -248,10 +366,12 @@ def _snapshot(folder: Folder, base: str) -> str:
     return f"{base}snapshots/{revisions[0]}/"
 
 
-def choose(folder: Folder, reading: Reading, base: str = "") -> list[Choice]:
+def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
     files, folders = folder.listing(base)
     if "model_index.json" in files:
-        return _pipeline(folder, base, folders, reading)
+        return Selection(_pipeline(folder, base, folders, reading), base)
+    if "config.json" in files and (named := _named_by_config(folder, base)):
+        return Selection([named], base)
     names = _weights(files, reading.variant)
     if names:
         # sentence-transformers keeps its dense layers in subfolders, and loads them too.
@@ -261,9 +381,14 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> list[Choice]:
                 f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest "
                 "them too."
             )
-        return [_pick(folder, base, names, reading.variant)]
+        return Selection([_pick(folder, base, names, reading.variant)], base)
     if "snapshots" in folders and not base:
         return choose(folder, reading, _snapshot(folder, base))
+    if unreadable := sorted(filter(_UNREADABLE.fullmatch, files)):
+        raise FormatError(
+            f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
+            "Convert them to safetensors, or compare whole files with `rxhash sum`."
+        )
     inside = f", such as one of {listed(sorted(folders))}" if folders else ""
     raise FormatError(
         f"{folder.label(base)}: it holds no weights file (.safetensors, .bin, .pt, .pth, .ckpt, .npz "

@@ -12,18 +12,19 @@ from typing import Any
 
 from .._dtypes import BITS, FROM_LIBRARY, size_of
 from .._errors import FormatError, RxhashError
+from .._extras import UNREAD, Extra
 from .._files import check_size, is_count
 from .._text import first_line, quoted, shown
 from .base import Group, RandomAccess, Refused, Source, Tensor
-from .choice import Folder
+from .choice import METADATA, Folder
 from .memory import flatten
 from .mosaic import Mosaic, Tile, tiles_exactly
 from .seekable import data_offset, open_zip
+from .side_files import side_files
 from .staging import Copier, Fetcher
 from .streamed import StreamedTensor, Window
 from .views import Permuted
 
-METADATA = ".metadata"
 MAX_PICKLED_VALUE = 16 << 20
 
 _CHECKPOINT = "torch.distributed.checkpoint"
@@ -46,6 +47,9 @@ _ALLOWED = {
         "Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata TensorProperties "
         "MetadataIndex StorageMeta _MEM_FORMAT_ENCODING"
     ),
+    # Megatron also stores the plan by which it saved.
+    f"{_CHECKPOINT}.planner": "SavePlan WriteItem WriteItemType TensorWriteData BytesIOWriteData",
+    "megatron.core.dist_checkpointing.strategies.torch": "MCoreMetadata MCoreSavePlan",
     f"{_CHECKPOINT}.filesystem": "_StorageInfo",
     "torch.serialization": "_get_layout",
     "torch.storage": "UntypedStorage",
@@ -213,6 +217,7 @@ class DistributedCheckpoint(Source):
         check_size(metadata.size, label)
         with _diagnosed(label):
             self._groups = (self._read(_unpickle(metadata.read(0, metadata.size)).state),)
+        self.side_files = side_files(folder, base, {base + name for name in self._files})
 
     def _file(self, name: str) -> RandomAccess:
         if name not in self._listing:
@@ -248,12 +253,12 @@ class DistributedCheckpoint(Source):
         return group
 
     @staticmethod
-    def _extras(name: str, section: _Section) -> dict[str, str | None]:
+    def _extras(name: str, section: _Section) -> dict[str, Extra]:
         with contextlib.suppress(Exception):  # A value that can't be read safely has no digest.
             inner = flatten({name: section.records()[0]}, section.label)
             if not inner.tensors:
                 return inner.extras
-        return {name: None}
+        return {name: UNREAD}
 
     def _tensor(self, name: str, entry: Any, sections: dict[Any, Any]) -> Tensor:
         properties = entry["properties"].state

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+
 from .. import _native
 from .._errors import FormatError, require, warn
 from .._files import encoding_of
-from .base import Group, RandomAccess
+from .base import Group, RandomAccess, Reading
 from .checkpoint import Shard
+from .choice import has_weights_suffix
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
@@ -43,6 +46,18 @@ def check_is_weights(name: str, start: bytes, label: str) -> None:
                 f"{label}: its content is not what its name says, nor any other format that rxhash "
                 "reads. Download or save it again."
             ) from None
+
+
+def check_not_posing(name: str, label: str, reading: Reading) -> None:
+    """A manifest that stands where weights are expected would pass with no weight being read."""
+    if reading.is_expected or name.lower().endswith(".json"):
+        return
+    if has_weights_suffix(os.path.basename(name)) or name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        raise FormatError(
+            f"{label}: it is named as weights, but it is a manifest and holds none. Give the weights, or "
+            "rename it to .json if you mean the manifest."
+        )
+    warn(f"{label}: this is a manifest, so no weights were read from it.")
 
 
 def report_warnings(header: _native.Header, label: str) -> None:

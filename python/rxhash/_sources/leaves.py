@@ -19,7 +19,7 @@ def leaf_digests(pieces: Sequence[Piece], work: Work) -> dict[int, bytearray]:
         work.advance(sum(piece.stop - piece.start for piece in batch))
 
     def consume(batch: Sequence[Piece], spans: Sequence[_native.Span]) -> None:
-        collect(batch, _native.leaves(spans, work.run))
+        collect(batch, _native.leaves(spans, (work.threads, None)))
 
     left = [piece for piece in pieces if piece.start < piece.stop]
     if work.on_device:

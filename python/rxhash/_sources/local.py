@@ -12,8 +12,8 @@ from .._manifest import Manifest
 from .._text import printable
 from .base import FileTensor, Group, Reading, Source
 from .checkpoint import Checkpoint, Shard
-from .choice import Choice, Folder, choose, from_index, is_distributed_checkpoint
-from .formats import LoadedFile, check_is_weights, kind_of, report_warnings
+from .choice import METADATA, Choice, Folder, Selection, choose, from_index, is_distributed_checkpoint
+from .formats import LoadedFile, check_is_weights, check_not_posing, kind_of, report_warnings
 
 
 class LocalFolder(Folder):
@@ -39,8 +39,14 @@ class LocalFolder(Folder):
         _native.File(self.path(path))  # Refuses a pipe, on which a read could wait for ever.
         return read_bytes(self.path(path))
 
+    def read_if_small(self, path: str, limit: int) -> bytes | None:
+        file = _native.File(self.path(path))
+        return file.read(0, file.size) if file.size <= limit else None
+
 
 class SafetensorsFile(Shard):
+    header: _native.Header
+
     def __init__(self, file: _native.File, label: str, lenient: bool) -> None:
         self.file, self.header = self.native = file, _native.Header.read(file, lenient)
         report_warnings(self.header, label)
@@ -65,9 +71,10 @@ def open_shard(path: str, reading: Reading) -> Shard:
     return SafetensorsFile(file, label, reading.lenient)
 
 
-def json_source(folder: Folder, name: str) -> Manifest | Choice:
+def json_source(folder: Folder, name: str, reading: Reading) -> Manifest | Choice:
     data: Any = folder.json(name)
     if _manifest.is_manifest(data):
+        check_not_posing(name, folder.label(name), reading)
         return _manifest.from_json(data, folder.label(name))
     if isinstance(data, dict) and "weight_map" in data:
         return from_index(folder, name, data)
@@ -77,25 +84,31 @@ def json_source(folder: Folder, name: str) -> Manifest | Choice:
     )
 
 
+def _distributed(path: str) -> Source:
+    from .dcp import DistributedCheckpoint
+
+    return DistributedCheckpoint(LocalFolder(path), "", lambda name: _native.File(os.path.join(path, name)))
+
+
 def open_path(path: str, reading: Reading) -> Source | Manifest:
     if os.path.isdir(path):
         folder = LocalFolder(path)
-        if is_distributed_checkpoint(folder.listing("")[0]):
-            from .dcp import DistributedCheckpoint
-
-            return DistributedCheckpoint(folder, "", lambda name: _native.File(os.path.join(path, name)))
-        choices = choose(folder, reading)
+        if is_distributed_checkpoint(folder, ""):
+            return _distributed(path)
+        selection = choose(folder, reading)
     else:
         file = _native.File(path)
         folder, name = LocalFolder(os.path.dirname(path)), os.path.basename(path)
+        if name == METADATA:
+            return _distributed(folder.root or ".")
         kind = kind_of(name, file.read(0, min(file.size, _native.PROBE)))
         if kind == "tar":
             from .streams import open_stream, stream_source
 
             return stream_source(open_stream(path), reading)
-        found = json_source(folder, name) if kind == "json" else Choice([name])
+        found = json_source(folder, name, reading) if kind == "json" else Choice([name])
         if isinstance(found, Manifest):
             return found
-        choices = [found]
-    shards = {name: open_shard(folder.path(name), reading) for choice in choices for name in choice.files}
-    return Checkpoint(printable(path), folder, choices, shards)
+        selection = Selection([found])
+    shards = {name: open_shard(folder.path(name), reading) for name in selection.files}
+    return Checkpoint(printable(path), folder, selection, shards)

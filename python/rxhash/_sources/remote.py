@@ -14,7 +14,7 @@ from .._threads import ahead
 from .._work import Work
 from .base import Group, RandomAccess, Reading, Source, Tensor, is_http
 from .checkpoint import Checkpoint, Shard
-from .choice import Choice, choose, is_distributed_checkpoint
+from .choice import Choice, Selection, choose, is_distributed_checkpoint
 from .formats import LoadedFile, check_is_weights, kind_of
 from .local import json_source
 from .reader import Reader
@@ -157,23 +157,29 @@ def remote_shard(url: str, lenient: bool = False) -> Shard:
 
 def open_remote(url: str, reading: Reading) -> Source | Manifest:
     store, path, is_folder = open_store(url)
-    if is_folder and is_distributed_checkpoint(store.listing(path)[0]):
+    if is_folder and is_distributed_checkpoint(store, path):
         from .dcp import DistributedCheckpoint
 
         return DistributedCheckpoint(store, path, lambda name: store.file(name)[0])
     if is_folder:
-        choices = choose(store, reading, path)
+        selection = choose(store, reading, path)
     elif path.lower().endswith((".tar", ".tar.gz", ".tgz")):
         return stream_source(store_stream(store, path), reading)
     else:
-        found = json_source(store, path) if path.lower().endswith(".json") else Choice([path])
+        found = json_source(store, path, reading) if path.lower().endswith(".json") else Choice([path])
         if isinstance(found, Manifest):
             return found
-        choices = [found]
+        selection = Selection([found])
 
     def open_shard(name: str) -> Shard:
         return _shard(name, store.label(name), *store.file(name), reading.lenient)
 
-    names = [name for choice in choices for name in choice.files]
+    names = selection.files
     shards = ahead((functools.partial(open_shard, name) for name in names), REQUESTS)
-    return _RemoteCheckpoint(store.label(path), store, choices, dict(zip(names, shards, strict=True)))
+    return _RemoteCheckpoint(
+        store.label(path),
+        store,
+        selection,
+        dict(zip(names, shards, strict=True)),
+        lambda read, paths: ahead((functools.partial(read, each) for each in paths), REQUESTS),
+    )

@@ -131,6 +131,20 @@ def _add_leaves(hasher: _native.Hasher, work: Work, batch: Sequence[Piece], leav
     work.advance(sum(piece.stop - piece.start for piece in batch))
 
 
+def hash_between_reports(
+    hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial: bool, work: Work
+) -> None:
+    """Call the progress function only while no thread reads, since it could free a tensor's memory."""
+    pieces = [Piece(slot, tensor, 0, tensor.nbytes) for slot, tensor in tensors]
+    for batch in batches(pieces, 2 * BATCH * work.threads, _width(serial, work)):
+        spans = [(slot, tensor.span(start, stop)) for slot, tensor, start, stop in batch]
+        work.advance(hasher.update(spans, (work.threads, None)))
+
+
+def _width(serial: bool, work: Work) -> int:
+    return min(work.threads * _native.kernel()[1], 256) if serial else 1
+
+
 def stage(hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial: bool, work: Work) -> None:
     pieces = [Piece(slot, tensor, 0, tensor.nbytes) for slot, tensor in tensors]
     if work.on_device and "torch" in sys.modules:
@@ -143,4 +157,4 @@ def stage(hasher: _native.Hasher, tensors: Sequence[tuple[int, Tensor]], serial:
     def consume(batch: Sequence[Piece], spans: Sequence[_native.Span]) -> None:
         work.advance(hasher.update(zip((piece.slot for piece in batch), spans, strict=True), work.run))
 
-    pull(pieces, min(work.threads * _native.kernel()[1], 256) if serial else 1, consume)
+    pull(pieces, _width(serial, work), consume)

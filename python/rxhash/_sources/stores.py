@@ -71,6 +71,13 @@ class Store(Folder):
     def read(self, path: str) -> bytes:
         file, sha256 = self.file(path)
         check_size(file.size, self.label(path))
+        return self._read_whole(path, file, sha256)
+
+    def read_if_small(self, path: str, limit: int) -> bytes | None:
+        file, sha256 = self.file(path)
+        return self._read_whole(path, file, sha256) if file.size <= limit else None
+
+    def _read_whole(self, path: str, file: RandomAccess, sha256: str | None) -> bytes:
         data = file.read(0, file.size)
         file.check_unchanged()
         if sha256 and hashlib.sha256(data).hexdigest() != sha256:

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
-import stat
 import sys
-import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 from .. import _manifest, _native
 from .._errors import FormatError
-from .._files import MAX_TEXT, check_size, is_url, parse_json
+from .._files import MAX_TEXT, check_size, is_url, open_input, parse_json
 from .._manifest import Manifest
 from .._text import label_of, quoted
 from . import tar
 from .base import Group, RandomAccess, Reading, Source, is_http
 from .choice import ListedFolder, choose, is_weights_name, superseded
-from .formats import LoadedFile, check_is_weights, kind_of
+from .formats import LoadedFile, check_is_weights, check_not_posing, kind_of
 from .reader import Reader
 from .seekable import FileObject
+from .side_files import beside_checkpoint, size_limit
 from .streamed import StreamedFile
 
 
@@ -42,21 +40,6 @@ class Opened:
             self.file.check_unchanged()
 
 
-def _open_pipe(path: str) -> tuple[BinaryIO, bytes]:
-    """The pipe and its first bytes. A plain `open` would wait for ever if nobody writes to it."""
-    pipe = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
-    deadline = time.monotonic() + 2
-    while (start := pipe.read(1)) == b"":  # With a writer that has sent nothing yet, it is None.
-        if time.monotonic() > deadline:
-            pipe.close()
-            raise FormatError(
-                f"{label_of(path)}: this pipe is empty and has no writer. Start the writer first."
-            )
-        time.sleep(0.02)
-    os.set_blocking(pipe.fileno(), True)
-    return pipe, start or b""
-
-
 def open_stream(source: Any) -> Opened:
     """Open a URL, `-`, the path of a file or pipe, or a file object."""
     if is_http(source):
@@ -74,9 +57,8 @@ def open_stream(source: Any) -> Opened:
     if isinstance(source, str | os.PathLike):
         path = os.fsdecode(source)
         file = _native.File(path) if os.path.isfile(path) else None
-        is_pipe = stat.S_ISFIFO(os.stat(path).st_mode) and os.name == "posix"
-        stream, start = _open_pipe(path) if is_pipe else (open(path, "rb"), b"")  # noqa: SIM115 - `Opened` closes it.
-        return Opened(path, Reader(stream, label_of(path), file.size if file else None, start), file, stream)
+        stream = open_input(path)
+        return Opened(path, Reader(stream, label_of(path), file.size if file else None), file, stream)
     name = name if isinstance(name := getattr(source, "name", ""), str) else ""
     label = label_of(name) or "the stream"
     return Opened(name, Reader(source, label), FileObject.of(source, label))
@@ -110,6 +92,14 @@ class _ArchiveFolder(ListedFolder):
         return self._contents[path]
 
 
+def _is_worth_keeping(path: str, size: int, held: int) -> bool:
+    """Whether a member is a JSON file that decides the checkpoint, or a small one whose keys are compared."""
+    name = path.rpartition("/")[2]
+    if name.endswith(".json") and (is_weights_name(name) or name in ("model_index.json", "config.json")):
+        return True
+    return 0 < size <= size_limit(path) and held < MAX_TEXT // 4
+
+
 class _Archive(Source):
     """Which files count is known only at the end, so all are digested and the others dropped."""
 
@@ -129,21 +119,19 @@ class _Archive(Source):
                         tar.require_bytes(self.label, path, body), self._reading.lenient
                     )
                     yield shards[path]
-                elif (
-                    body
-                    and path.endswith(".json")
-                    and (is_weights_name(path.rpartition("/")[2]) or "model_index" in path)
-                ):
+                elif body and _is_worth_keeping(path, body.size or 0, held):
                     check_size(held := held + (body.size or 0), body.label)
                     indexes[path] = body.read_small_file(MAX_TEXT)
         folder = _ArchiveFolder(self.label, paths, indexes)
-        choices = choose(folder, self._reading, folder.only_subfolder())
+        selection = choose(folder, self._reading, folder.only_subfolder())
+        choices = selection.choices
         if len(choices) != 1 or choices[0].prefix or not shards.keys() >= set(choices[0].files):
             raise FormatError(
                 f"{self.label}: only plain safetensors checkpoints are read in an archive. Unpack it."
             )
         names = {file: shards[file].header.names() for file in choices[0].files}
         overruled = superseded(folder, choices[0], names)
+        self.side_files = beside_checkpoint(folder, selection, overruled)
         for file, shard in shards.items():
             for name, tensor in zip(shard.header.names(), shard.stored, strict=True):
                 if file not in names or (file, name) in overruled:
@@ -160,10 +148,13 @@ def stream_source(opened: Opened, reading: Reading) -> Source | Manifest:
         start = reader.peek(_native.PROBE)
         kind = kind_of(opened.name, start)
         if kind == "json":
+            reader.notices_cuts = True  # A JSON object that is cut short does not parse.
             data = parse_json(reader.read_small_file(MAX_TEXT), reader.label)
             if isinstance(data, dict) and "weight_map" in data:
                 raise FormatError(f"{reader.label}: an index is no use without its folder. Give the folder.")
-            return _manifest.from_json(data, reader.label)
+            manifest = _manifest.from_json(data, reader.label)
+            check_not_posing(opened.name, reader.label, reading)
+            return manifest
         if kind in ("torch", "npy", "npz"):
             if opened.file is None:
                 raise FormatError(

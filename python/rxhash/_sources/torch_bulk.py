@@ -32,7 +32,7 @@ def _keep(passed: Iterable[object], *columns: list[Any]) -> None:
 
 
 def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
-    """Keep the tensors that can be read in place. Return their names, dtypes, lengths and addresses."""
+    """Keep the tensors that can be read in place. Return their names, dtypes, lengths, addresses and storages."""
     kind = torch.Tensor
     both = names, tensors
     _keep(map(PLAIN.__contains__, map(type, tensors)), *both)
@@ -48,8 +48,9 @@ def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
     if any(offsets := list(map(kind.storage_offset, tensors))):
         ends = list(map(add, sizes, map(mul, offsets, map(kind.element_size, tensors))))
     addresses = list(map(kind.data_ptr, tensors))  # Null for an empty tensor.
-    columns = names, dtypes, tensors, sizes, addresses
-    _keep(map(le, ends, map(torch.UntypedStorage.nbytes, map(kind.untyped_storage, tensors))), *columns)
+    storages = list(map(kind.untyped_storage, tensors))
+    columns = names, dtypes, tensors, sizes, addresses, storages
+    _keep(map(le, ends, map(torch.UntypedStorage.nbytes, storages)), *columns)
     _keep(addresses, *columns)
     return columns
 
@@ -59,7 +60,7 @@ def split_off_simple(entries: dict[str, Any]) -> tuple[InPlace, dict[str, Any]] 
     keys, values = list(entries), list(entries.values())
     if any(kind not in PLAIN and issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
         return None  # A subclass may be tied to any of the others.
-    names, dtypes, tensors, sizes, addresses = columns = [list[Any]() for _ in range(5)]
+    names, dtypes, tensors, sizes, addresses, storages = columns = [list[Any]() for _ in range(6)]
     for at in range(0, len(keys), _CHUNK):
         for column, part in zip(
             columns, _simple(keys[at : at + _CHUNK], values[at : at + _CHUNK]), strict=True
@@ -73,4 +74,4 @@ def split_off_simple(entries: dict[str, Any]) -> tuple[InPlace, dict[str, Any]] 
         taken = set(names)
         others = {name: value for name, value in entries.items() if name not in taken}
     rows = zip(names, dtypes, map(attrgetter("shape"), tensors), sizes, repeat(None))
-    return InPlace(rows, zip(addresses, sizes, strict=True), sum(sizes)), others
+    return InPlace(rows, zip(addresses, sizes, strict=True), sum(sizes), storages), others

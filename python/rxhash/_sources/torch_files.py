@@ -13,7 +13,7 @@ import torch
 from .. import _native
 from .._errors import FormatError, MissingExtraError
 from .._text import first_line, quoted
-from .base import Group, RandomAccess, Refused
+from .base import ZERO_3, Group, RandomAccess, Refused
 from .memory import flatten
 from .seekable import data_offset, open_seekable, open_zip
 from .torch_tensors import TorchTensor
@@ -37,6 +37,16 @@ def _records(file: _native.File, label: str) -> dict[int, int] | None:
         if path.startswith("data/") and member.file_size:
             records[data_offset(file, member, label)] = member.file_size
     return records
+
+
+def _refuse_zero_3(group: Group, label: str) -> None:
+    """Files of two models would otherwise share a digest, since they hold none of the parameters."""
+    placeholders = sum(tensor.shape == (0,) for tensor in group.tensors)
+    is_deepspeed = label.endswith("model_states.pt") or "ds_version" in group.extras
+    if (is_deepspeed and placeholders) or 1 < placeholders == len(group.tensors):
+        raise FormatError(
+            f"{label}: {placeholders:,} of its tensors have the shape [0] and no values. {ZERO_3}"
+        )
 
 
 def _load(source: Any, label: str, mmap: bool) -> Group:
@@ -63,6 +73,7 @@ def _load(source: Any, label: str, mmap: bool) -> Group:
             f"{label}: torch can't load it safely ({cause}). Download it again, or save a state dict."
         ) from None
     group = flatten(content, label)
+    _refuse_zero_3(group, label)
     for tensor in group.tensors:
         if isinstance(tensor, Refused):
             tensor.label = label

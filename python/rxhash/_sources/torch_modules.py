@@ -6,17 +6,31 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import FormatError
+from .._extras import UNREAD
 from .base import MANY_TENSORS, Group, InPlace, Refused, Source, is_instance
-from .memory import flatten
+from .memory import checker_entries, checker_group
 from .torch_bulk import split_off_simple
 from .torch_tensors import FSDP1, is_dtensor
+from .walk import arrays_in, flatten
 
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+#: What every module has in its `__dict__`.
+_STANDARD_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
+class Contents(NamedTuple):
+    #: What the module's checkpoint would hold.
+    saved: dict[str, Any]
+    #: Its non-persistent buffers.
+    unsaved: dict[str, Any]
+    #: The names of all else that holds tensors, such as a plain attribute.
+    unread: list[str]
 
 
 def _wrapped_child(module: torch.nn.Module) -> tuple[str, bool] | None:
@@ -47,6 +61,9 @@ class _Survey:
         #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
         self.entries: dict[str, Any] = {}
         self.is_custom = False
+        #: Plain attributes that may hold tensors.
+        self.attributes: dict[str, object] = {}
+        self.modules: list[torch.nn.Module] = []
         self._kinds: dict[type, tuple[str, bool] | None] = {}
         self._visit(root, "", "")
 
@@ -62,6 +79,10 @@ class _Survey:
             or "_save_to_state_dict" in own
         ):
             self.is_custom = True
+        self.modules.append(module)
+        for name in own.keys() - _STANDARD_ATTRIBUTES:
+            if type(own[name]) not in _SCALARS:
+                self.attributes[plain + name] = own[name]
         for name, value in own["_parameters"].items():
             if value is not None:
                 entries[plain + name] = value
@@ -79,6 +100,18 @@ class _Survey:
             elif child is not None:
                 self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
 
+    def unread(self, saved: Mapping[str, Any]) -> list[str]:
+        """The names that hold tensors which are neither among `saved` nor buffers."""
+        candidates = self.attributes | (self.entries if saved is not self.entries else {})
+        if not candidates:
+            return []
+        seen = set(map(id, (*saved.values(), *self.unsaved.values(), *self.modules)))
+        return [
+            name
+            for name, value in candidates.items()
+            if name not in saved and next(arrays_in(value, seen), None) is not None
+        ]
+
 
 @functools.lru_cache(64)
 def _can_keep_vars(method: Any) -> bool:
@@ -86,18 +119,42 @@ def _can_keep_vars(method: Any) -> bool:
     return any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def checkpoint_entries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What the module's checkpoint would hold, and the buffers that it would leave out."""
-    survey = _Survey(module)
-    prefixes, buffers = survey.prefixes, survey.unsaved
-    if not survey.is_custom:
-        return survey.entries, buffers
+def contents_of(module: torch.nn.Module) -> Contents:
+    survey = _survey(module)
+    saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
+    return Contents(saved, survey.unsaved, survey.unread(saved))
+
+
+def unread_by_checker(module: torch.nn.Module) -> list[str]:
+    """What holds tensors, and is neither a parameter nor a buffer."""
+    survey = _survey(module)
+    return survey.unread(survey.entries)
+
+
+def as_checker_lists_it(module: torch.nn.Module) -> Group:
+    """Its parameters and buffers, each object once, with an account of what that listing leaves out."""
+    entries = checker_entries(module)
+    group, first = checker_group(entries), {id(value): name for name, value in entries}
+    group.extras |= dict.fromkeys(unread_by_checker(module), UNREAD)
+    every = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    group.aliases = {name: first[id(value)] for name, value in every if first.get(id(value), name) != name}
+    return group
+
+
+def _survey(module: torch.nn.Module) -> _Survey:
+    try:
+        return _Survey(module)
+    except RecursionError:
+        raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
+
+
+def _state_dict(module: torch.nn.Module, prefixes: Mapping[str, str]) -> dict[str, Any]:
     # The parameters themselves, as detached ones lose the marks that ZeRO-3 and FSDP1 put on them.
     state = (
         module.state_dict(keep_vars=True) if _can_keep_vars(type(module).state_dict) else module.state_dict()
     )
     if not prefixes:
-        return state, buffers
+        return state
 
     def plain(name: str) -> str:
         end = len(name)
@@ -111,7 +168,7 @@ def checkpoint_entries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[st
         raise FormatError(
             "Two tensors have one name once the wrappers are left out. Digest the state_dict()."
         )
-    return entries, buffers
+    return entries
 
 
 def has_dtensors(source: Any) -> bool:
@@ -124,11 +181,12 @@ def has_dtensors(source: Any) -> bool:
 class ModuleSource(Source):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__("the module")
-        self.entries, self.unsaved = checkpoint_entries(module)
+        self.entries, self.unsaved, self.unread = contents_of(module)
 
     def _group(self, entries: dict[str, Any]) -> Group:
         group = flatten(entries, "The module")
-        group.buffers = flatten(self.unsaved, "The module").tensors
+        group.buffers += flatten(self.unsaved, "The module").tensors
+        group.extras |= dict.fromkeys(self.unread, UNREAD)
         return group
 
     def groups(self) -> Iterator[Group]:

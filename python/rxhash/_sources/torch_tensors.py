@@ -10,15 +10,15 @@ import torch
 from .. import _native
 from .._dtypes import FROM_LIBRARY, RAW_TORCH
 from .._text import first_line
-from .base import Refused, Tensor, boxes, is_instance
+from .base import FileTensor, Refused, Tensor, boxes, is_instance
 from .staging import Copier
+from .strided import gather
 
 DTYPE_NAMES: dict[torch.dtype, str] = {
     getattr(torch, library): name
     for library, name in (FROM_LIBRARY | {name.lower(): name for name in RAW_TORCH}).items()
     if hasattr(torch, library)
 }
-_TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 #: torch can copy these, bit for bit, where it can't copy every dtype of their width.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -31,14 +31,15 @@ class TorchTensor(Tensor):
     """Reads through the address. `.numpy()` would make the storage unresizable for good."""
 
     __slots__ = ("mapped", "storage", "tensor")
+    is_borrowed = True
 
     def __init__(self, name: str, tensor: torch.Tensor, dtype: str) -> None:
         # Set directly, since a model may have tens of thousands of these.
         self.name, self.dtype, self.shape, self.nbytes = name, dtype, tuple(tensor.shape), tensor.nbytes
         if dtype == "F4":
             self.shape = (*self.shape[:-1], 2 * self.shape[-1])
-        self.tensor = tensor
-        #: Held so that the memory stays ours if someone assigns to `tensor.data`.
+        #: Detached, so that its memory and shape stay ours if someone assigns to `tensor.data`.
+        self.tensor = tensor.detach()
         self.storage = tensor.untyped_storage()
         #: The file that the storage is a mapping of, and the storage's offset in it.
         self.mapped: tuple[_native.File, int] | None = None
@@ -70,19 +71,27 @@ class TorchTensor(Tensor):
             return self.mapped[0], self.mapped[1] + start, count
         return self.storage.data_ptr() + start, count
 
+    def _from_file(self, start: int, stop: int) -> torch.Tensor:
+        """A range of its elements, read from the file. Touching a mapped file that shrinks gives SIGBUS."""
+        assert self.mapped is not None
+        tensor, (file, offset) = self.tensor, self.mapped
+        storage = FileTensor(self.name, "U8", (self.storage.nbytes(),), self.storage.nbytes(), offset, file)
+        data = gather(
+            storage, self.check_storage(), tensor.shape, tensor.stride(), tensor.itemsize, start, stop
+        )
+        values = torch.frombuffer(data, dtype=torch.uint8).view(tensor.dtype)
+        values = values.conj() if tensor.is_conj() else values
+        return torch._neg_view(values) if tensor.is_neg() else values
+
     def copy_to(self, out: torch.Tensor, start: int, stop: int) -> None:
         """Write a range of its bytes to the byte tensor `out`, with no temporary tensor."""
         self.check_storage()
+        source = self.tensor
         if self.mapped:
-            self.mapped[0].check_unchanged()
-        source = self.tensor.detach()
-        if self.dtype != DTYPE_NAMES[source.dtype]:
-            out = out.view(_TORCH_DTYPES[self.dtype])
-        elif source.is_conj() or source.is_neg():
-            out = out.view(source.dtype)
-        else:
+            source, start, stop = self._from_file(start, stop), 0, stop - start
+        if not (source.is_conj() or source.is_neg()):
             source = source.view(INTEGERS.get(source.itemsize, source.dtype))
-            out = out.view(source.dtype)
+        out = out.view(source.dtype)
         filled = 0
         for box in boxes(source.shape, start // out.itemsize, stop // out.itemsize):
             part = source[box]
@@ -106,18 +115,12 @@ class TorchTensor(Tensor):
         if self.dtype == "F4" or not self.nbytes:
             return super().part(name, axis, start, size)
         self.check_storage()
-        whole = self.tensor.detach()
+        whole = self.tensor
         part = TorchTensor(
             name, whole.select(axis, start) if size is None else whole.narrow(axis, start, size), self.dtype
         )
-        if self.mapped and whole.is_contiguous() and not part.tensor.is_contiguous():
-            return super().part(name, axis, start, size)  # Read from the file, and not through the mapping.
         part.mapped = self.mapped
         return part
-
-    def cast(self, dtype: str) -> Tensor:
-        is_torchs = dtype in _native.FLOATS and dtype in _TORCH_DTYPES and not self.mapped
-        return _TorchCast(self, dtype) if is_torchs else super().cast(dtype)
 
     def address(self) -> int | None:
         return self.tensor.data_ptr() if self.nbytes else None
@@ -126,25 +129,6 @@ class TorchTensor(Tensor):
         tensor = self.tensor
         steps = tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
         return self.storage._cdata, tensor.dtype, self.shape, steps, tensor.is_conj(), tensor.is_neg()
-
-
-class _TorchCast(TorchTensor):
-    """torch itself casts each piece as it is copied, on the tensor's device."""
-
-    __slots__ = ("base",)
-
-    def __init__(self, base: TorchTensor, dtype: str) -> None:
-        super().__init__(base.name, base.tensor, dtype)
-        self.base, self.nbytes = base, base.tensor.numel() * _TORCH_DTYPES[dtype].itemsize
-
-    def is_as_stored(self) -> bool:
-        return False
-
-    def cast(self, dtype: str) -> Tensor:
-        return Tensor.cast(self, dtype)
-
-    def before_cast(self) -> Tensor:
-        return self.base
 
 
 def is_dtensor(value: object) -> bool:
@@ -191,23 +175,14 @@ def from_torch(name: str, tensor: torch.Tensor) -> Tensor:
     if dtype is None or (dtype == "F4" and not tensor.ndim):
         return Refused(name, f"is a {tensor.ndim}-D {tensor.dtype}, which has no digest. View it as uint8.")
     try:
-        return TorchTensor(name, tensor if is_plain else tensor.as_subclass(torch.Tensor).detach(), dtype)
+        return TorchTensor(name, tensor if is_plain else tensor.as_subclass(torch.Tensor), dtype)
     except RuntimeError as error:  # Inside vmap, for one.
         return Refused(name, f"has no storage to read ({first_line(error)}). Pass an ordinary tensor.")
 
 
-def unwrapped(value: Any) -> Any:
-    """What a wrapper subclass, a module or an optimizer holds, as a mapping. Anything else as it is."""
-    if type(value) in PLAIN:
-        return value
-    if isinstance(value, torch.optim.Optimizer):
-        return value.state_dict()
-    if isinstance(value, torch.nn.Module):
-        from .torch_modules import checkpoint_entries
-
-        return checkpoint_entries(value)[0]
-    is_wrapper = isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
-    if is_wrapper and not is_dtensor(value) and not value.is_nested:
-        names, context = value.__tensor_flatten__()
-        return {name: getattr(value, name) for name in names} | ({"__context__": context} if context else {})
-    return value
+def inner_tensors(tensor: torch.Tensor) -> dict[str, Any] | None:
+    """What a wrapper subclass, such as one of torchao's, is made of."""
+    if not hasattr(tensor, "__tensor_flatten__") or is_dtensor(tensor) or tensor.is_nested:
+        return None
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names} | ({"__context__": context} if context else {})

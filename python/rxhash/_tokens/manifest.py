@@ -51,7 +51,7 @@ class WindowManifest:
     @staticmethod
     def load(path: StrPath, *, sha256: str | None = None) -> WindowManifest:
         """Read a manifest of either format. `sha256`, if given, is checked against the file first."""
-        data, label = read_bytes(path), label_of(path)
+        data, label = read_bytes(path, is_json=True), label_of(path)
         actual = hashlib.sha256(data).hexdigest()
         if sha256 is not None and actual != (
             expected := hex_digest(sha256, "The manifest's expected digest")

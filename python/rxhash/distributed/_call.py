@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .. import _manifest, _native
 from .._digest import Job
 from .._errors import FormatError, WrongTypeError, warn
+from .._extras import UNREAD, Extra
 from .._manifest import Manifest
 from .._options import Plan, glob
 from .._plain import json_digest
@@ -38,7 +39,7 @@ class Results(NamedTuple):
     #: For each part that has replicas, by its tensor's name and its place: this rank's digest of it.
     checks: dict[tuple[str, Any], Any]
     buffers: list[_native.Row]
-    extras: dict[str, str | None]
+    extras: dict[str, Extra]
 
 
 def _described(whole: Whole) -> Tensor:
@@ -238,7 +239,7 @@ class Call:
         for result in results:
             odd.update(row[0] for row in result.buffers if buffers.setdefault(row[0], row) != row)
             odd.update(
-                name for name, digest in result.extras.items() if extras.setdefault(name, digest) != digest
+                name for name, extra in result.extras.items() if extras.setdefault(name, extra) != extra
             )
         if odd:
             warn(
@@ -251,8 +252,9 @@ class Call:
             rows.values(),
             aliases,
             kept,
-            extras | dict.fromkeys(odd),
+            extras | dict.fromkeys(odd, UNREAD),
             self.job.options.record(),
+            self.source.side_files,
         )
         self.job.require_tensors(manifest, self.source)
         return manifest

@@ -1,0 +1,150 @@
+"""Compares what lies outside the digests: buffers, plain values, and the other files of a folder.
+
+Each is found equal, becomes a finding, or is listed as unchecked. None is passed over.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from .._extras import Extra, SideFile, extra_of
+from .._manifest import Manifest, extras_of
+from .._sources.base import Source
+from .measure import describe_buffer
+from .result import Finding, Unchecked, Weight
+from .rules import Rule
+from .sides import Held, Side
+
+Outcome: TypeAlias = Finding | Unchecked
+
+_SECRET = re.compile(
+    r"secret|passw|credential|(api|access|private)_?key|(^|\.|auth_|access_|hf_|hub_|api_)token$", re.I
+)
+_ADAPTER_SCALE = re.compile(
+    r"(adapter_config\.json/|__metadata__/lora_adapter_metadata\.(\w+\.)?)"
+    r"((lora_alpha|alpha|r|use_rslora|use_dora|fan_in_fan_out|scaling|lora_parameters\.(scale|alpha|rank))$"
+    r"|(alpha|rank)_pattern)"
+)
+#: An older PEFT leaves out the settings that it doesn't have, which then have these values.
+_UNSET = {extra_of(value).digest for value in (None, False, dict[str, object]())}
+_STATE_FILE = re.compile(
+    r"optim|sched|rng|random|scaler|\.(safetensors|bin|pth?|ckpt|gguf|onnx|np[yz]|h5)$", re.I
+)
+_MINOR = re.compile(
+    r"(^|/)(\.|readme|licen[sc]e|notice|events\.out)|\.(md|png|jpe?g|gif|svg|pdf|log)$"
+    r"|/(\w+_version|_name_or_path|_commit_hash)$",
+    re.I,
+)
+
+
+def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
+    texts = [
+        each and (None if _SECRET.search(name.rpartition("/")[2]) else each.text) for each in (ours, theirs)
+    ]
+    if ours is None or theirs is None:
+        value = texts[0] or texts[1]
+        return f"only the {'expected' if ours else 'actual'} side has it" + (f", as {value}" if value else "")
+    if all(texts):
+        return f"{texts[0]} against {texts[1]}"
+    return f"it should be {texts[0]}" if texts[0] else f"it is now {texts[1]}" if texts[1] else ""
+
+
+def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
+    theirs = dict(actual.manifest.buffers)
+    for name, row in expected.manifest.buffers.items():
+        others = (name, *(rule.apply(name) for rule in rules))
+        if (other := next((each for each in others if each in theirs), None)) is None:
+            yield Unchecked(name)
+            continue
+        first, second = Held(row, expected.data.get(name)), Held(theirs.pop(other), actual.data.get(other))
+        if row[1:] == second.row[1:]:
+            continue
+        # Loaders that cast a model often leave its buffers as they are, so either form is right.
+        uncast = first.data and first.data.before_cast()
+        if not (
+            uncast
+            and (uncast.dtype, uncast.shape) == second.row[1:3]
+            and expected.digest_as(uncast, name) == second.row.digest
+        ):
+            yield Finding(
+                "buffer", name, None if other == name else other, *describe_buffer(first, second, values)
+            )
+    yield from map(Unchecked, theirs)
+
+
+def _extras(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
+    # A side with no values at all, such as a safetensors file, can't be expected to have any of them.
+    both_record = all(any(each.digest for each in side.values()) for side in (ours, theirs))
+    unread = {name for side in (ours, theirs) for name, each in side.items() if each.digest is None}
+    for name in sorted(ours.keys() | theirs.keys()):
+        first, second = ours.get(name), theirs.get(name)
+        if first and second and first.digest == second.digest is not None:
+            continue
+        # What one side could not read may hold what the other side lists under it.
+        parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+        if name in unread or not both_record or not ((first and second) or unread.isdisjoint(parents)):
+            yield Unchecked(name)
+        else:
+            yield Finding("extra", name, detail=_both_values(name, first, second))
+
+
+def _keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
+    for key in sorted(ours.keys() | theirs.keys()):
+        first, second, name = ours.get(key), theirs.get(key), f"{file}/{key}" if key else file
+        if first and second and first.digest == second.digest:
+            continue
+        detail = _both_values(name, first, second)
+        if not _ADAPTER_SCALE.match(name):
+            yield Unchecked(name, Weight.MINOR if _MINOR.search(name) else Weight.DIFFERS, detail, file)
+        elif not all(each is None or each.digest in _UNSET for each in (first, second)):
+            yield Finding("extra", name, detail=detail)
+
+
+def _files(ours: Mapping[str, SideFile], theirs: Mapping[str, SideFile]) -> Iterator[Outcome]:
+    for name in sorted(ours.keys() | theirs.keys()):
+        first, second = ours.get(name, SideFile()), theirs.get(name, SideFile())
+        if first.keys is not None and second.keys is not None:
+            yield from _keys(name, first.keys, second.keys)
+        elif note := first.note or second.note:
+            yield Unchecked(name, Weight.SUSPECT, note)
+        else:
+            is_state = _STATE_FILE.search(name) and not name.startswith(".")
+            yield Unchecked(
+                name, Weight.STATE if is_state else Weight.MINOR if _MINOR.search(name) else Weight.OTHER
+            )
+
+
+def _metadata(*sides: Side) -> Iterator[Outcome]:
+    """A safetensors header's own keys. No manifest records them, so both files must be at hand."""
+    ours, theirs = (side.source.metadata() if isinstance(side.source, Source) else None for side in sides)
+    if ours is not None and theirs is not None:
+        yield from _keys("__metadata__", ours, theirs)
+    elif any(key.startswith("lora_adapter_metadata") for key in ours or theirs or ()):
+        yield Unchecked("__metadata__/lora_adapter_metadata")
+
+
+def _placeholders(*manifests: Manifest) -> Iterator[Unchecked]:
+    """DeepSpeed's ZeRO-3 leaves a tensor of shape [0] in the place of each parameter that it shards."""
+    names = {name for each in manifests for name, shape in each._table.empty_tensors() if shape == [0]}
+    for name in sorted(names):
+        if name.endswith(("weight", "bias")):
+            yield Unchecked(name, Weight.SUSPECT, "the shape is [0], as that of a ZeRO-3 placeholder is")
+
+
+def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
+    ours, theirs = expected.manifest, actual.manifest
+    yield from _buffers(expected, actual, rules, values)
+    yield from _extras(extras_of(ours), extras_of(theirs))
+    yield from _files(ours._files, theirs._files)
+    yield from _metadata(expected, actual)
+    yield from _placeholders(ours, theirs)
+
+
+def outside_the_digest(manifest: Manifest) -> Iterator[Outcome]:
+    """Everything that a bare digest says nothing about."""
+    yield from map(Unchecked, (*manifest.aliases, *manifest.buffers, *manifest.extras))
+    yield from _files(manifest._files, {})
+    yield from _placeholders(manifest)

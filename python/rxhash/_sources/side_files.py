@@ -1,0 +1,128 @@
+"""Accounts for the files of a folder that are no part of its checkpoint.
+
+Small JSON files are read key by key, since one key, such as `rope_theta`, can change a model. All
+other files are only listed, so that a report can name them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from .. import _manifest, _native
+from .._errors import RxhashError
+from .._extras import Extra, SideFile, extra_of_text
+from .._files import parse_json
+from .choice import MAX_CONFIG, MAY_BE_SHORT, Folder, Selection, is_weights_name
+
+#: Past these counts, a subfolder is named as a whole, and a JSON file is named and not read.
+MAX_FOLDERS, MAX_FILES, MAX_READ = 64, 2000, 64
+MAX_JSON = 256 << 10
+#: An object with more keys, such as a vocabulary, is one value.
+MAX_KEYS = 200
+#: PEFT writes these from a set, so their order is random.
+_UNORDERED = ("target_modules", "exclude_modules", "target_parameters")
+
+#: Maps a function over paths, as `map` does. A remote store runs several at once.
+RunAll: TypeAlias = Callable[[Callable[[str], SideFile | None], list[str]], Iterable[SideFile | None]]
+
+
+def size_limit(path: str) -> int:
+    """How large a file may be for its keys to be compared. It is 0 for a file that has none."""
+    name = path.rpartition("/")[2]
+    if not name.endswith(".json") or name.startswith(".") or is_weights_name(name):
+        return 0
+    return MAX_CONFIG if name in ("config.json", "adapter_config.json") else MAX_JSON
+
+
+def json_keys(value: Any, name: str = "") -> Iterator[tuple[str, Extra]]:
+    """The values inside nested JSON objects, by their dotted paths."""
+    if isinstance(value, dict) and len(value) <= MAX_KEYS and not all(map(str.isdigit, value)):
+        for key, each in value.items():
+            yield from json_keys(each, f"{name}.{key}" if name else key)
+        return
+    if name.endswith(_UNORDERED) and isinstance(value, list):
+        value = sorted(value, key=str)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # Writers disagree on whether it is 8 or 8.0.
+    yield name, extra_of_text(json.dumps(value, sort_keys=True, separators=(",", ":")))
+
+
+def _read(folder: Folder, path: str) -> SideFile | None:
+    """None for a manifest, which describes the folder and is no part of the model."""
+    with contextlib.suppress(RxhashError, OSError, RecursionError):
+        if (text := folder.read_if_small(path, size_limit(path))) is not None:
+            data = parse_json(text, path)
+            if isinstance(data, dict) and data.get("format") == _manifest.FORMAT:
+                return None
+            keys = list(json_keys(data))
+            if len(dict(keys)) == len(keys):  # Otherwise "a.b" is spelled both flat and nested.
+                return SideFile(dict(keys))
+    return SideFile()
+
+
+def _paths(folder: Folder, base: str) -> list[str]:
+    """Every file under `base`, nearest first. A path that ends in a slash stands for a whole subfolder."""
+    paths, waiting = list[str](), deque([base])
+    for _ in range(MAX_FOLDERS):
+        if not waiting:
+            break
+        parent = waiting.popleft()
+        try:
+            files, folders = folder.listing(parent)
+        except (RxhashError, OSError):
+            paths.append(parent)
+            continue
+        if parent != base and len(paths) + len(files) + len(folders) > MAX_FILES:
+            paths.append(parent)
+            continue
+        paths += (parent + name for name in sorted(files))
+        for name in sorted(folders):
+            (paths if name.startswith(".") else waiting).append(f"{parent}{name}/")
+    return paths + list(waiting)
+
+
+def side_files(
+    folder: Folder, base: str, used: Collection[str], run_all: RunAll = map
+) -> dict[str, SideFile]:
+    """The files under `base` apart from those in `used`."""
+    paths = [path for path in _paths(folder, base) if path not in used]
+    wanted = [path for path in paths if size_limit(path)]
+    wanted = sorted(wanted, key=lambda path: (path.count("/"), "config" not in path))[:MAX_READ]
+    read = dict(zip(wanted, run_all(lambda path: _read(folder, path), wanted), strict=True))
+    found = {path.removeprefix(base): read.get(path, SideFile()) for path in paths}
+    return {name: file for name, file in found.items() if file is not None}
+
+
+def beside_checkpoint(
+    folder: Folder, selection: Selection, overruled: Iterable[tuple[str, str]], run_all: RunAll = map
+) -> dict[str, SideFile]:
+    """All that a folder holds, or may lack, apart from the tensors that were chosen."""
+    base, found = selection.base or "", {}
+    if selection.base is not None:
+        indexes = (choice.index_file or "" for choice in selection.choices)
+        found = side_files(folder, base, {*selection.files, *indexes}, run_all)
+    for choice in selection.choices:
+        if choice.doubtful:
+            found[choice.doubtful.removeprefix(base)] = SideFile(note=MAY_BE_SHORT)
+    for file, name in overruled:
+        found[f"{file.removeprefix(base)}/{name}"] = SideFile(note="the index takes it from another shard")
+    return found
+
+
+def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra] | None:
+    """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
+    texts: dict[str, set[str]] = {}
+    headers = list(headers)
+    for header in headers:
+        for key, text in header.metadata().items():
+            texts.setdefault(key, set()).add(text)
+    values: dict[str, Any] = {key: min(own) if len(own) == 1 else sorted(own) for key, own in texts.items()}
+    values.pop("format", None)
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+        # diffusers keeps an adapter's config here.
+        values["lora_adapter_metadata"] = json.loads(values["lora_adapter_metadata"])
+    return dict(each for key in values for each in json_keys(values[key], key)) if headers else None
