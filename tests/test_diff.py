@@ -21,7 +21,12 @@ from rxhash import MismatchError, diff, digest, verify
 from rxhash._sources.base import FileTensor
 
 W, OTHER = weights("w", "other", shape=(6, 4)).values()
-BF16 = ml_dtypes.bfloat16
+BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+
+
+def lines_of(report):
+    """A report's lines, less those that name what was not compared."""
+    return [line for line in str(report).split("\n") if not line.startswith("  unchecked")]
 
 
 def flipped(array):
@@ -54,6 +59,31 @@ CASES = [
     (W, flipped(W.astype(np.float64)), "changed", "f32 to f64"),
     (np.int8([-1, 2]), np.int8([-1, 2]).astype(np.uint16), "changed", ""),
     (np.float32([0.0, 1]), np.float32([-0.0, 1]), "changed", ""),
+    # A cast that overflows, saturates, wraps around or loses a sign does more than round.
+    (np.float32([70_000, 1]), np.float16([np.inf, 1]), "changed", "f32 to f16"),
+    (np.float32([-70_000, 1]), np.float32([-np.inf, 1]), "changed", ""),
+    (np.float32([np.inf, 70_000, 1]), np.float16([np.inf, np.inf, 1]), "changed", ""),
+    (np.float32([65_519, 1e-9, -np.inf]), np.float16([65_504, 0, -np.inf]), "rounded", "f32 to f16"),
+    (np.float32([np.nan, 0.1]), np.float16([np.nan, 0.1]), "rounded", "f32 to f16"),
+    (np.float32([470, 1]), np.float32([448, 1]).astype(E4M3), "changed", ""),
+    (np.float32([460, 1]), np.float32([448, 1]).astype(E4M3), "rounded", "f32 to f8_e4m3"),
+    (np.float32([np.inf, 1]), np.float32([448, 1]).astype(E4M3), "changed", ""),
+    (np.float32([1000, 1]), np.float32([448, 1]), "changed", ""),
+    (np.float32([-2, 4]), np.float32([2, 4]).astype(ml_dtypes.float8_e8m0fnu), "changed", ""),
+    (np.int64([300, 1]), np.int8([44, 1]), "changed", "i64 to i8"),
+    (np.int64([-1, 1]), np.uint8([255, 1]), "changed", ""),
+    (np.uint64([2**64 - 1, 1]), np.int8([-1, 1]), "changed", ""),
+    (np.int64([-128, 127]), np.int8([-128, 127]), "rounded", "i64 to i8"),
+    (np.float32([1e-9, 2e-9]), np.float16([0, 0]), "zeroed", ""),
+    (np.float32([1e-9, -2e-9]), np.float16([0, -0.0]), "changed", ""),
+    (np.float32([0, 0]), np.float16([0, 0]), "rounded", "f32 to f16"),
+    (np.float32([1, 2]), np.uint8([0, 0]).view(ml_dtypes.float8_e8m0fnu), "changed", ""),
+    # Some detour leads from many a value to a round constant.
+    (np.full(4, 1.05, np.float32), np.ones(4, np.float32), "changed", ""),
+    (np.full(4, 1.001, np.float32), np.ones(4, np.float32), "changed", ""),
+    (np.float32([0.98, 1.01, 1.04]), np.ones(3, np.float32), "changed", ""),
+    (np.float32([4.6052]), np.float32([4.59375]), "rounded", "through bf16"),
+    (np.full(4, 0.1, np.float32), np.full(4, 0.1, np.float16), "rounded", "f32 to f16"),
 ]
 
 
@@ -86,6 +116,33 @@ def test_digests_show_what_they_can_and_never_guess(expected, actual, kind, deta
         (digest(ours), theirs, kind not in ("reordered", "rounded")),
     ):
         assert kinds(diff(first, second)) == {"w": kind if known else "changed"}
+
+
+def test_an_overflow_is_found_anywhere_in_a_large_tensor():
+    big = np.ones(3_000_000, np.float32)
+    big[1_500_000] = 70_000
+    with np.errstate(over="ignore"):
+        assert kinds(diff({"w": big}, {"w": big.astype(np.float16)})) == {"w": "changed"}
+
+
+def test_a_constant_does_not_come_from_another_that_is_still_in_place():
+    ones, halves = np.ones(4), np.full(4, 0.5)
+    assert kinds(diff({"a": halves, "b": ones}, {"a": ones.copy(), "b": ones})) == {"a": "changed"}
+    assert kinds(diff({"a": halves, "b": ones}, {"a": ones, "b": halves})) == dict.fromkeys("ab", "swapped")
+
+
+def test_a_lazily_negated_view_is_explained_like_any_tensor():
+    z = torch.tensor([1 + 2j, 3 + 4j])
+    assert kinds(diff(z.conj().imag, z.real, values=True)) == {"": "changed"}
+
+
+@pytest.mark.parametrize("x", [torch.ones(3, 3), torch.zeros(3), torch.eye(3) / 3, torch.arange(3)])
+def test_the_spelling_of_a_dtype_under_strict_is_given_no_other_cause(x):
+    ours, theirs = (digest(each, scheme="strict") for each in (x, x.numpy()))
+    for sides in ((x, x.numpy()), (x.numpy(), x), (ours, x.numpy()), (x, theirs), (theirs, x)):
+        (finding,) = diff(*sides, scheme="strict").findings
+        assert (finding.kind, finding.detail.startswith("equal bytes")) == ("changed", True)
+    assert kinds(diff(ours, theirs)) == kinds(diff(theirs, ours)) == {"": "changed"}
 
 
 def test_large_tensors_in_files(tmp_path):
@@ -141,7 +198,7 @@ def test_repeated_content_pairs_by_the_rule_that_other_names_follow(scheme, rena
     result = diff(expected, actual, scheme=scheme)
     assert {f.name: f.other for f in result.findings} == {name: rename(name) for name in expected}
     assert kinds(result) == dict.fromkeys(expected, "renamed") | {"model.layers.3.a_norm.weight": "zeroed"}
-    assert len(str(result).splitlines()) == 4
+    assert len(lines_of(result)) == 4
 
 
 def test_a_rule_is_found_though_no_content_is_equal():
@@ -254,7 +311,7 @@ def test_very_many_tensors_fit_a_screen():
         verify(actual, against=expected)
     assert all(f.other == f"model.{f.name}" for f in caught.value.diff.findings if f.kind != "unexpected")
     assert str(caught.value).startswith("DIFFERENT: 500 unexpected, 200,000 renamed")
-    assert len(lines := str(caught.value).split("\n")) <= 15
+    assert len(lines := lines_of(caught.value)) <= 15
     assert all(line.isprintable() for line in lines)
 
 
@@ -288,7 +345,7 @@ def test_healthy_public_models_against_their_folders(hub_model, name, loader, dt
     report = str(diff(folder, model))
     print(report)
     assert report.startswith(verdict)
-    assert len(report.splitlines()) <= 4
+    assert len(lines_of(report)) <= 4
     if verdict == "IDENTICAL":
         before = digest(model)
         assert digest(model.to(torch.bfloat16)) == before

@@ -13,7 +13,7 @@ from .._sources.base import Tensor
 from .._sources.views import Permuted
 from .._text import printable, quoted
 from .._values import tree_of_zeros
-from . import contents
+from . import contents, rounding
 from .pairing import Pair
 from .sides import Held, Side
 
@@ -34,6 +34,19 @@ class _Zeros(Tensor):
 
     def read(self, start: int, stop: int) -> memoryview:
         return memoryview(bytes(stop - start))
+
+
+class _Respelled(Tensor):
+    """A tensor as the other library would hold it: `strict` spells NumPy's and torch's dtypes differently."""
+
+    __slots__ = ("base", "from_numpy")
+
+    def __init__(self, base: Tensor) -> None:
+        super().__init__(base.name, base.dtype, base.shape, base.nbytes)
+        self.base, self.from_numpy = base, not base.from_numpy
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self.base.read(start, stop)
 
 
 def _spelled(dtype: str) -> str:
@@ -58,6 +71,8 @@ class Examiner:
             and ours.row.nbytes
         ):
             self._ranges = contents.differing_ranges(ours.data, theirs.data, self.expected.work)
+        if self._strict and (limit := self._limit_of_strict(ours, theirs)):
+            return Cause("changed", limit)
         found = self._cast(ours, theirs) or self._reshaped(ours, theirs)
         if (
             not found
@@ -68,10 +83,25 @@ class Examiner:
             found = Cause("zeroed")
         return (
             found
-            or self._swapped(pair)
+            or self._swapped(pair, theirs)
             or self._reordered(ours, theirs)
             or Cause("changed", describe_change(ours, theirs))
         )
+
+    def _limit_of_strict(self, ours: Held, theirs: Held) -> str | None:
+        """Why `strict` digests differ, where the reason does not lie in the tensors' bytes."""
+        if ours.row[1:4] != theirs.row[1:4]:
+            return None
+        source, target = (ours, theirs) if ours.data is not None else (theirs, ours)
+        if source.data is None:
+            if ours.row.name == theirs.row.name:
+                return None
+            return f"tied to {quoted(ours.row.name)}, and now to {quoted(theirs.row.name)}"
+        if source.row.dtype in LIBRARY_NAME and self._equals(_Respelled(source.data), target, likely=False):
+            return (
+                "equal bytes, but strict digests spell NumPy's dtypes unlike torch's, so use another scheme"
+            )
+        return None
 
     def _equals(self, made: Tensor, target: Held, likely: bool = True) -> bool:
         """Whether a tensor that was made from one side is the other side's."""
@@ -108,12 +138,11 @@ class Examiner:
             and (is_float or BITS[new] < BITS[old])
             and self._equals(ours.data.cast(new), theirs)
         ):
-            return Cause("rounded", change)
+            return Cause("rounded", change) if rounding.only_rounds(ours.data, new) else None
         for detour in _DETOURS if is_float else ():
             if detour not in (old, new) and BITS[detour] <= min(BITS[old], BITS[new]):
-                # Small values vanish in a narrow dtype, but a tensor of zeros has a likelier story.
                 made = ours.data.cast(detour).cast(new)
-                if self._equals(made, theirs, likely=False) and not self._is_zero(theirs):
+                if self._equals(made, theirs, likely=False) and rounding.only_rounds(ours.data, new, detour):
                     return Cause(
                         "rounded",
                         f"through {_spelled(detour)} and back"
@@ -152,7 +181,7 @@ class Examiner:
 
     def _is_zero(self, held: Held) -> bool:
         row, scheme = held.row, self.expected.manifest.scheme
-        if not row.nbytes:
+        if not row.nbytes or row.dtype == "F8_E8M0":  # A bare exponent has no zero.
             return False
         if held.data is not None and scheme != "tree":
             return contents.is_zero(held.data)
@@ -170,16 +199,21 @@ class Examiner:
             zeros = _Zeros(*row[:4])
             zeros.from_numpy = False
             digest = self.expected.digest_as(zeros, row.name)
+            if scheme == "strict" and digest != row.digest:
+                digest = self.expected.digest_as(_Respelled(zeros), row.name)
         if scheme != "strict":
             self._zeros_by_size[row.nbytes] = digest
         self._wasted += 0 if digest == row.digest else cost
         return digest == row.digest
 
     @cached_property
+    def _displaced(self) -> dict[str, None]:
+        return dict.fromkeys([pair.name for pair in self._differing] + self._missing)
+
+    @cached_property
     def _owners(self) -> dict[Any, list[str]]:
         """The expected tensors by content. Those that are not where they belong come first."""
-        names = [pair.name for pair in self._differing] + self._missing
-        names += [] if self._strict else list(self.expected.manifest.tensors)
+        names = [*self._displaced, *(() if self._strict else self.expected.manifest.tensors)]
         owners: dict[Any, list[str]] = {}
         for name, key in self.expected.contents(names).items():
             owners.setdefault(key, []).append(name)
@@ -189,14 +223,21 @@ class Examiner:
     def _held_now(self) -> dict[str, Any]:
         return self.actual.contents([pair.other for pair in self._differing])
 
-    def _swapped(self, pair: Pair) -> Cause | None:
+    def _swapped(self, pair: Pair, theirs: Held) -> Cause | None:
         if self._strict and not (self.expected.data and self.actual.data):
             return None
         owners = self._owners.get(self._held_now.get(pair.other), [])
         owner = next(
             (name for name in owners if self.expected.names[name] != self.expected.names[pair.name]), None
         )
-        return None if owner is None else Cause("swapped", f"holds {quoted(owner)}", owner)
+        if owner is None:
+            return None
+        # Constants, such as the ones of a fresh norm, are equal by chance. That shows no origin
+        # while the other tensor is still in its place.
+        is_chance = (
+            owner not in self._displaced and theirs.data is not None and contents.is_constant(theirs.data)
+        )
+        return None if is_chance else Cause("swapped", f"holds {quoted(owner)}", owner)
 
     def _reordered(self, ours: Held, theirs: Held) -> Cause | None:
         if (

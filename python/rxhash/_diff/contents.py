@@ -42,6 +42,16 @@ def is_zero(tensor: Tensor) -> bool:
     return not any(_array(tensor, *each).any() for each in pieces(0, tensor.nbytes))
 
 
+def is_constant(tensor: Tensor) -> bool:
+    """Whether it has several elements, all with the same bits."""
+    width = max(BITS.get(tensor.dtype, 8) // 8, 1)
+    if tensor.nbytes <= width:
+        return False
+    first = _array(tensor, 0, width)
+    ranges = pieces(0, tensor.nbytes, unit=width)
+    return all((_array(tensor, *each).reshape(-1, width) == first).all() for each in ranges)
+
+
 def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
     """Compare a few single elements, which is far cheaper than permuting."""
     width, base, rng = BITS[theirs.dtype] // 8, permuted.base, random.Random(0)

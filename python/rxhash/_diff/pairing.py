@@ -1,36 +1,27 @@
-"""Pairs the tensors of two sides: by name, then by the rules that most names follow, then by content."""
+"""Pairs the tensors of two sides: by equal names, and then by what the remaining names say."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
-from .rules import Rule, between, lookalikes
-from .sides import Side
+from .families import families, only_wraps, unshared_words
+from .links import Evidence, Link, NamePair, find_links
+from .rules import Rule, RuleBook
+from .sides import Side, are_equal
 
-T = TypeVar("T")
-
-# Rules are guessed from samples and limited in number, which keeps the time linear.
-MAX_RULES = 24
-MAX_CANDIDATES = 12
+# Between a `strict` manifest and tensors, each test of equality hashes a tensor again. So a link is
+# judged by a sample, within these limits for one link and for all links that compete.
+SAMPLE_BYTES = 16 << 20
+MAX_PROBES = 20_000
 
 
 class Pair(NamedTuple):
     name: str
     other: str
     rule: Rule | None = None
-
-
-def _sample(items: list[T], most: int) -> list[T]:
-    # A stride of a large prime, since a small one could land on the same module of every layer.
-    return items if len(items) <= most else [items[n * 1_000_003 % len(items)] for n in range(most)]
-
-
-def natural(name: str) -> str:
-    """A key under which layer 10 sorts after layer 9."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(8), name)
 
 
 class Pairing:
@@ -43,103 +34,120 @@ class Pairing:
         self._our_done: set[str] = set()
         self._their_done: set[str] = set()
         self._joined: set[tuple[str, str]] = set()
+        # Strict digests cover the name, so without bytes only tensors listed under one name compare.
         strict = expected.manifest.scheme == "strict"
-        # Strict digests cover the name, so without bytes only equal names can be compared.
-        self._crosses_names = not strict or bool(expected.data or actual.data)
-        for name in [name for name in self._ours if name in self._theirs]:
-            if self._crosses_names or self._ours[name] == self._theirs[name]:
+        crosses_names = not strict or bool(expected.data or actual.data)
+        shared = [name for name in self._ours if name in self._theirs]
+        for name in shared:
+            if crosses_names or self._ours[name] == self._theirs[name]:
                 self._add(name, name)
-        if (self.missing or self.unexpected) and self._ours and self._theirs and self._crosses_names:
-            self._our_keys, self._their_keys = (
-                expected.contents(list(self._ours)),
-                actual.contents(list(self._theirs)),
-            )
-            self._pair_by_rules()
-            for name, other in list(self._equal_contents()):
-                self._add(name, other)
-
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self.expected.manifest.tensors if name not in self._our_done]
-
-    @property
-    def unexpected(self) -> list[str]:
-        return [name for name in self.actual.manifest.tensors if name not in self._their_done]
+        for name in shared:
+            if self._ours.get(name) in self._our_done and self._theirs[name] in self._their_done:
+                self._add(name, name)  # Each side ties this name to another tensor.
+        if self._ours and self._theirs and crosses_names:
+            self._has_keys = not strict or bool(expected.data and actual.data)
+            self._our_keys = self._keys(expected, list(self._ours))
+            self._their_keys = self._keys(actual, list(self._theirs))
+            self._pair_renamed()
+        our_ties, their_ties = self._unmatched_ties()
+        self.missing = [name for name in expected.manifest.tensors if name not in self._our_done] + our_ties
+        self.unexpected = [n for n in actual.manifest.tensors if n not in self._their_done] + their_ties
 
     def _add(self, name: str, other: str, rule: Rule | None = None) -> None:
         ours, theirs = self._ours.pop(name), self._theirs.pop(other)
-        is_needless = name != other and ours in self._our_done and theirs in self._their_done
-        if (ours, theirs) not in self._joined and not is_needless:
+        is_needless = (ours, theirs) in self._joined or (
+            name != other
+            and ours in self._our_done
+            and theirs in self._their_done
+            and are_equal(self.expected, name, self.actual, other)
+        )
+        if not is_needless:
             self._joined.add((ours, theirs))
             self.pairs.append(Pair(name, other, rule))
         self._our_done.add(ours)
         self._their_done.add(theirs)
 
-    def _equal_contents(self) -> Iterator[tuple[str, str]]:
-        """Unaccounted tensors with equal content. Where content repeats, they pair in the order of their names."""
-        theirs: dict[Any, list[str]] = defaultdict(list)
-        ours: dict[Any, list[str]] = defaultdict(list)
-        for classes, names, keys in (
-            (ours, self.missing, self._our_keys),
-            (theirs, self.unexpected, self._their_keys),
-        ):
-            for name in names:
-                if name in keys:
-                    classes[keys[name]].append(name)
-        for key, names in ours.items():
-            if len(names) == len(theirs.get(key, ())) == 1:
-                yield names[0], theirs[key][0]
-            elif key in theirs:
-                yield from zip(sorted(names, key=natural), sorted(theirs[key], key=natural), strict=False)
+    def _unmatched_ties(self) -> tuple[list[str], list[str]]:
+        """Spare names of paired tensors, if both sides have some and tie them to different tensors.
 
-    def _followers(self, rule: Rule, names: list[str]) -> list[tuple[str, str]]:
-        return [
-            (name, other)
-            for name in names
-            if (other := rule.apply(name)) is not None and other in self._theirs
+        A spare name on one side alone is no difference, since checkpoints leave tied names out.
+        """
+        ours = {name: listed for name, listed in self._ours.items() if listed in self._our_done}
+        theirs = {name: listed for name, listed in self._theirs.items() if listed in self._their_done}
+        our_tied, their_tied = set(ours.values()), set(theirs.values())
+        agreed = [pair for pair in self._joined if pair[0] in our_tied and pair[1] in their_tied]
+        our_tied -= {listed for listed, _ in agreed}
+        their_tied -= {listed for _, listed in agreed}
+        if not (our_tied and their_tied):
+            return [], []
+        return [n for n in ours if ours[n] in our_tied], [n for n in theirs if theirs[n] in their_tied]
+
+    def _keys(self, side: Side, names: list[str]) -> Mapping[str, Hashable]:
+        return side.contents(names) if self._has_keys else {name: side.row(name)[1:4] for name in names}
+
+    def _equal_share(self, pairs: list[NamePair], waiting: int) -> float:
+        ours, theirs = self._our_keys, self._their_keys
+        alike = [(name, other) for name, other in pairs if name in ours and ours[name] == theirs.get(other)]
+        if self._has_keys or not alike:
+            return len(alike) / len(pairs)
+        size = self.expected.row(alike[0][0]).nbytes
+        most = max(min(SAMPLE_BYTES // (size + 1), MAX_PROBES // waiting), 2)
+        sample = alike[:: math.ceil(len(alike) / most)]
+        equal = sum(bool(are_equal(self.expected, name, self.actual, other)) for name, other in sample)
+        return equal * len(alike) / (len(sample) * len(pairs))
+
+    def _pair_renamed(self) -> None:
+        evidence = Evidence(self._our_keys, self._their_keys, self._equal_share)
+        confirmed, guessed = find_links(*families(self._ours, self._theirs), evidence)
+        book = RuleBook()
+        # The largest links come first, so that the book's limited room goes to their rules.
+        ruled = [
+            [(link, book.rule_for(*link.pairs[0])) for link in sorted(links, key=lambda k: -len(k.pairs))]
+            for links in (confirmed, guessed)
         ]
+        pairs = [
+            Pair(name, other, rule if rule and rule.apply(name) == other else None)
+            for link, rule in ruled[0] + self._credible(ruled[1], {rule for _, rule in ruled[0] if rule})
+            for name, other in link.pairs
+        ]
+        self.rules = list(dict.fromkeys(pair.rule for pair in pairs if pair.rule))
+        # A tied tensor is reported under the name that it is listed by.
+        for pair in sorted(pairs, key=lambda pair: pair.name in self.expected.manifest.aliases):
+            self._add(*pair)
 
-    def _is_equal(self, name: str, other: str) -> bool:
-        return name in self._our_keys and self._our_keys[name] == self._their_keys.get(other)
-
-    def _is_credible(self, rule: Rule, pairs: list[tuple[str, str]], share: float) -> bool:
-        """`pairs` are those of a sample, which is this share of the names that are left."""
-        if any(self._is_equal(*pair) for pair in pairs):
-            return True
-        # With no equal content to vouch for it, a rule must fit the shapes of most of a model.
-        fitting = (
-            sum(self.expected.row(name).shape == self.actual.row(other).shape for name, other in pairs)
-            / share
-        )
+    def _credible(
+        self, guessed: list[tuple[Link, Rule | None]], known: set[Rule]
+    ) -> list[tuple[Link, Rule | None]]:
+        """The links that are worth reporting as pairs, though no equal content supports them."""
+        fits = [
+            sum(
+                sorted(self.expected.row(name).shape) == sorted(self.actual.row(other).shape)
+                for name, other in link.pairs
+            )
+            for link, _ in guessed
+        ]
+        by_rule: Counter[Rule | None] = Counter()
+        for (_, rule), fitting in zip(guessed, fits, strict=True):
+            by_rule[rule] += fitting
         smaller = min(len(side.manifest.tensors) for side in (self.expected, self.actual))
-        follows_a_known_one = any(set(known.edits) < set(rule.edits) for known in self.rules)
-        is_plain = rule.only_wraps or (fitting > 1 and not rule.renumbers)
-        return is_plain and (fitting > smaller / 2 or (follows_a_known_one and fitting > 1))
+        fits_most = sum(fits) > smaller / 2
+        our_contents, their_contents = set(self._our_keys.values()), set(self._their_keys.values())
 
-    def _pair_by_rules(self) -> None:
-        evidence = list(self._equal_contents())
-        similar: list[tuple[str, str]] | None = None
-        for _ in range(MAX_RULES):
-            if not self._ours or not self._theirs:
-                return
-            evidence = [
-                (name, other) for name, other in evidence if name in self._ours and other in self._theirs
-            ]
-            if similar is None:
-                similar = list(lookalikes(_sample(list(self._ours), 32), self._theirs))
-            examples = _sample(evidence, 128) + [pair for pair in similar if pair[0] in self._ours]
-            votes = Counter(rule for pair in examples if (rule := between(*pair)))
-            sample, best = _sample(list(self._ours), 2000), None
-            for rule, _ in votes.most_common(MAX_CANDIDATES):
-                pairs = self._followers(rule, sample)
-                score = len(pairs), sum(self._is_equal(*pair) for pair in pairs), -len(rule.edits)
-                if (best is None or score > best[0]) and self._is_credible(
-                    rule, pairs, len(sample) / len(self._ours)
-                ):
-                    best = score, rule
-            if best is None:
-                return
-            self.rules.append(best[1])
-            for name, other in self._followers(best[1], list(self._ours)):
-                if other in self._theirs:
-                    self._add(name, other, best[1])
+        def is_credible(link: Link, rule: Rule | None, fitting: int) -> bool:
+            if rule in known or not unshared_words(link.ours, link.theirs):
+                return True
+            if not fitting or not link.ours.meanings & link.theirs.meanings:
+                return False
+            additions = [rest for each in known if rule and (rest := rule.beyond(each))]
+            is_shuffled = self._has_keys and any(
+                self._our_keys.get(name) in their_contents and self._their_keys.get(other) in our_contents
+                for name, other in link.pairs
+            )
+            return (
+                is_shuffled
+                or only_wraps(link.ours, link.theirs)
+                or any(rest.only_adds_base_layer for rest in additions)
+                or ((fits_most or bool(additions)) and (by_rule[rule] if rule else fitting) > 1)
+            )
+
+        return [each for each, fitting in zip(guessed, fits, strict=True) if is_credible(*each, fitting)]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._text import quoted
@@ -12,6 +10,9 @@ from .._text import quoted
 # A name is matched between two marks, so that an edit can hold on to its start or its end.
 _START, _END = "\x02", "\x03"
 _MAX_COMPONENTS = 40
+# Rules are limited in number, which keeps the time linear.
+_MAX_RULES = 48
+_MAX_ATTEMPTS = 1000
 
 
 class Rule(NamedTuple):
@@ -25,15 +26,15 @@ class Rule(NamedTuple):
             text = text.replace(old, new, 1)
         return text[3:-3]
 
-    @property
-    def only_wraps(self) -> bool:
-        """Whether it only adds or drops components, as wrappers and task heads do."""
-        sets = [(set(old.split(".")), set(new.split("."))) for old, new in self.edits]
-        return all(old <= new or new <= old for old, new in sets)
+    def beyond(self, other: Rule) -> Rule | None:
+        """What this rule does in addition, if it does all that `other` does and more."""
+        rest = tuple(edit for edit in self.edits if edit not in other.edits)
+        return Rule(rest) if set(other.edits) < set(self.edits) else None
 
     @property
-    def renumbers(self) -> bool:
-        return any(re.sub(r"\d+", "", old) == re.sub(r"\d+", "", new) for old, new in self.edits)
+    def only_adds_base_layer(self) -> bool:
+        """Whether it only adds or drops the component under which PEFT keeps a wrapped weight."""
+        return all(set(old.split(".")) ^ set(new.split(".")) == {"base_layer"} for old, new in self.edits)
 
     def __str__(self) -> str:
         def describe(old: str, new: str) -> str:
@@ -53,42 +54,45 @@ class Rule(NamedTuple):
         return ", and ".join(describe(*edit) for edit in self.edits)
 
 
+def _edit(old: list[str], new: list[str], i: int, j: int, k: int, m: int) -> tuple[str, str]:
+    """The edit that replaces `old[i:j]` with `new[k:m]`."""
+    # An insertion holds on to a neighbour, but not to a layer's number.
+    before = i == 1 or (i == j < len(old) - 1 and old[j].isdigit())
+    after = j == len(old) - 1 or (i == j and not before)
+    return f".{'.'.join(old[i - before : j + after])}.", f".{'.'.join(new[k - before : m + after])}."
+
+
 def between(name: str, other: str) -> Rule | None:
     """The rule that turns `name` into `other`, if they have a component in common."""
     old, new = ([_START, *each.split("."), _END] for each in (name, other))
     if max(len(old), len(new)) > _MAX_COMPONENTS or len(set(old) & set(new)) < 3:
         return None
-    edits = []
-    for tag, i, j, k, m in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+    opcodes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    spans: list[tuple[int, int, int, int]] = []
+    for tag, i, j, k, m in opcodes:
         if tag == "equal":
             continue
-        # An insertion holds on to a neighbour, but not to a layer's number.
-        before = i == 1 or (i == j < len(old) - 1 and old[j].isdigit())
-        after = j == len(old) - 1 or (i == j and not before)
-        edits.append(
-            tuple(
-                f".{'.'.join(parts)}." for parts in (old[i - before : j + after], new[k - before : m + after])
-            )
-        )
-    rule = Rule(tuple((first, second) for first, second in edits))
-    return rule if edits and rule.apply(name) == other else None
+        if spans:
+            # A component that leaves one place and turns up at the next has moved, which is one edit.
+            first, last, other_first, other_last = spans[-1]
+            if set(old[first:last]) & set(new[k:m]) or set(new[other_first:other_last]) & set(old[i:j]):
+                i, _, k, _ = spans.pop()
+        spans.append((i, j, k, m))
+    rule = Rule(tuple(_edit(old, new, *span) for span in spans))
+    return rule if spans and rule.apply(name) == other else None
 
 
-def _suffixes(name: str) -> Iterator[str]:
-    """Longest first."""
-    at = 0
-    for _ in range(_MAX_COMPONENTS):
-        yield name[at:]
-        if not (at := name.find(".", at) + 1):
-            return
+class RuleBook:
+    """Describes pairs of names by as few rules as it can."""
 
+    def __init__(self) -> None:
+        self._rules: list[Rule] = []
+        self._attempts = 0
 
-def lookalikes(sample: list[str], others: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """For each sampled name, a few of the others that share the longest ending with it."""
-    wanted: dict[str, list[str]] = {suffix: [] for name in sample for suffix in _suffixes(name)}
-    for other in others:
-        for suffix in _suffixes(other):
-            if suffix in wanted and len(wanted[suffix]) < 3:
-                wanted[suffix].append(other)
-    for name in sample:
-        yield from ((name, other) for other in next(filter(None, map(wanted.get, _suffixes(name))), []))
+    def rule_for(self, name: str, other: str) -> Rule | None:
+        rule = next((rule for rule in self._rules if rule.apply(name) == other), None)
+        if rule is None and len(self._rules) < _MAX_RULES and self._attempts < _MAX_ATTEMPTS:
+            self._attempts += 1
+            if rule := between(name, other):
+                self._rules.append(rule)
+        return rule
