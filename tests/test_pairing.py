@@ -120,6 +120,8 @@ def test_a_random_renaming_passes_if_and_only_if_nothing_was_shuffled(monkeypatc
         is_intact = all(np.array_equal(actual.get(name), tensor) for name, tensor in expected.items())
         edits = [edit for each in RENAMINGS.values() if rng.random() < 0.25 for edit in each]
         sides, scheme = [expected, renamed(actual, *edits)], rng.choice(SCHEMES)
+        if actual.keys() != expected.keys() and any("h_1" in name for name in sides[1]):
+            continue  # `h_1` for `layers.0` is a new word that counts from 1.
         if rng.random() < 0.4:
             sides[0] = digest(expected, scheme=scheme)
         rng.shuffle(sides)
@@ -182,6 +184,56 @@ def test_names_that_differ_little(names, others):
 )
 def test_a_lone_tensor_does_not_take_another_role(name, other):
     assert kinds(diff(weights(name), weights(other))) == {name: "missing", other: "unexpected"}
+
+
+def modules(names):
+    """Random weights, and the equal biases of a fresh model."""
+    tensors = weights(*(f"{name}.weight" for name in names.split()))
+    return tensors | {f"{name}.bias": np.zeros(3) for name in names.split()}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("names", "others"),
+    [
+        ("0 2 4", "fc1 fc2 fc3"),
+        ("net.0 net.2 net.4", "layers.0 layers.1 layers.2"),
+        ("classifier.0 classifier.3 classifier.6", "fc6 fc7 fc8"),
+        ("layers.0 layers.1 layers.2", "block1 block2 block3"),
+        ("fc1 fc2 fc3", "Dense_0 Dense_1 Dense_2"),
+        ("net.8 net.10 net.12", "fc1 fc2 fc3"),
+        ("h.0.mlp.0 h.0.mlp.2 h.1.mlp.0 h.1.mlp.2", "h.0.mlp.fc1 h.0.mlp.fc2 h.1.mlp.fc1 h.1.mlp.fc2"),
+        ("layers.0 layers.1 layers.2 layers.3", "stage.0.0 stage.0.1 stage.1.0 stage.1.1"),
+    ],
+)
+def test_a_new_way_of_counting_passes_in_the_true_order_only(scheme, names, others):
+    expected = modules(names)
+    actual = dict(zip(modules(others), expected.values(), strict=True))
+    assert passes(digest(expected, scheme=scheme), actual)
+    assert passes(digest(actual, scheme=scheme), expected)
+    moved = [name for name in actual if name.endswith("weight")]
+    for at, order in enumerate(itertools.permutations(actual[name] for name in moved)):
+        assert passes(expected, actual | dict(zip(moved, order, strict=True)), scheme=scheme) == (at == 0)
+
+
+@pytest.mark.parametrize(
+    ("names", "others", "is_honest"),
+    [
+        ("0.w 1.w 3.w 4.w 7.w", "conv1.w bn1.w conv2.w bn2.w fc.w", True),
+        ("0.w 1.w 3.w 4.w 7.w", "conv2.w bn1.w conv1.w bn2.w fc.w", False),
+        ("fc1.w fc2.w fc3.w", "dense/w dense_1/w dense_2/w", True),
+        ("layers.0.w layers.1.w", "block4.w block5.w", False),
+        ("layers.0.w layers.1.w", "h.1.w h.2.w", False),
+        ("0.w 2.w 4.w", "module.0.w module.1.w module.2.w", False),
+        ("l.0.q l.1.q l.0.k l.1.k", "b1.k b2.k b1.q b2.q", False),
+        ("l.0.q l.1.q l.0.k l.1.k", "b1.q b2.q b0.k b1.k", False),
+        ("l.0.attn l.2.attn l.1.mlp l.3.mlp", "b2.attn b4.attn b1.mlp b3.mlp", False),
+    ],
+)
+def test_a_new_way_of_counting_hides_no_move(names, others, is_honest):
+    expected = weights(*names.split())
+    actual = dict(zip(others.split(), expected.values(), strict=True))
+    assert passes(expected, actual) == passes(actual, expected) == is_honest
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

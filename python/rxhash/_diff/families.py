@@ -48,6 +48,11 @@ def _bag(words: Iterable[str]) -> list[str]:
     return marked
 
 
+def as_integer(number: str) -> int:
+    """A number's value. `int` refuses thousands of digits, so those read as the bytes of their text."""
+    return int(number or "0") if len(number) < 100 else int.from_bytes(number.encode())
+
+
 class Family:
     def __init__(self, text: tuple[str, ...], digits: dict[str, list[str]]) -> None:
         """`text` is what stands between the numbers, and `digits` has the numbers of each name."""
@@ -67,6 +72,7 @@ class Family:
         places = [
             at for at, label in enumerate(self._labels) if label in counting or self._stands_alone(at, "./_")
         ]
+        self._places = places
         #: The word before each number.
         self.labels = [self._labels[at] for at in places]
         self.names: dict[str, Numbers] = {
@@ -83,6 +89,16 @@ class Family:
         depth = max(sum(self._stands_alone(at, "./") for at in places), bool(places))
         self.meanings = frozenset(self.order + _bag("*" * depth))
         self.path = f".{pattern}.".replace(".base_layer.", ".")
+
+    def text_before(self, number: int) -> tuple[str, ...]:
+        return self._text[: self._places[number] + 1]
+
+    def is_list_index(self, number: int) -> bool:
+        return self._stands_alone(self._places[number], "./")
+
+    @cached_property
+    def in_order(self) -> list[str]:
+        return sorted(self.names, key=lambda name: [as_integer(number) for number in self.names[name]])
 
     @cached_property
     def columns(self) -> list[frozenset[str]]:

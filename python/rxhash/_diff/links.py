@@ -3,6 +3,8 @@
 The names decide first: families that resemble each other most are linked first, and a link pairs only
 names with equal numbers. Equal content chooses among links that the names rate alike. So content can
 confirm a renaming, but can never lead a tensor away from a name that fits it better.
+
+If that leaves tensors unexplained, a second attempt also pairs names by the order of their numbers.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from .families import (
     shared_words,
     unshared_words,
 )
+from .renumbering import counts_honestly, pairs_in_order
 
 T = TypeVar("T")
 Candidate: TypeAlias = tuple[Family, Family]
@@ -123,7 +126,8 @@ def _lookalikes(ours: list[Family], theirs: list[Family], common: set[str]) -> I
 class _Round:
     """One pass over the candidates, from the most alike to the least."""
 
-    def __init__(self, ours: _Free, theirs: _Free, evidence: Evidence) -> None:
+    def __init__(self, ours: _Free, theirs: _Free, evidence: Evidence, renumbers: bool) -> None:
+        self._renumbers = renumbers
         self._ours, self._theirs, self._evidence = ours, theirs, evidence
         self.confirmed: list[Link] = []
         self.guessed: list[Link] = []
@@ -189,6 +193,12 @@ class _Round:
             if pairs := self._still_free(pairs):
                 yield Link(ours, theirs, pairs)
 
+    def _renumbered(self, ours: Family, theirs: Family) -> Iterator[Link]:
+        if self._renumbers:
+            pairs = pairs_in_order(ours, theirs, self._evidence.our_keys, self._evidence.their_keys)
+            if pairs and pairs == self._still_free(pairs):
+                yield Link(ours, theirs, pairs)
+
     def _still_free(self, pairs: list[NamePair]) -> list[NamePair]:
         return [
             pair for pair in pairs if pair[0] in self._ours.family_of and pair[1] in self._theirs.family_of
@@ -204,7 +214,7 @@ class _Round:
         for candidate in candidates:
             if not self._is_open(candidate):
                 continue
-            for link in self._links(*candidate):
+            for link in itertools.chain(self._links(*candidate), self._renumbered(*candidate)):
                 share = self._evidence.equal_share(link.pairs, len(candidates))
                 if share == 1 and len(link.pairs) == len(link.ours.names) == len(link.theirs.names):
                     self._accept(link)  # No other link could do better for these two families.
@@ -235,13 +245,31 @@ class _Round:
                     self.guessed.append(link._replace(pairs=pairs))
 
 
-def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> tuple[list[Link], list[Link]]:
-    """The links that equal content confirms, and those that only the names suggest."""
+def _attempt(
+    ours: list[Family], theirs: list[Family], evidence: Evidence, renumbers: bool
+) -> tuple[list[Link], list[Link]]:
     confirmed: list[Link] = []
     for _ in range(MAX_ROUNDS):
         names, others = ({pair[at] for link in confirmed for pair in link.pairs} for at in (0, 1))
-        found = _Round(_Free(ours, names), _Free(theirs, others), evidence)
+        found = _Round(_Free(ours, names), _Free(theirs, others), evidence, renumbers)
         confirmed += found.confirmed
         if not found.confirmed:
             break
     return confirmed, found.guessed
+
+
+def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> tuple[list[Link], list[Link]]:
+    """The links that equal content confirms, and those that only the names suggest."""
+
+    def equal_pairs(links: list[Link]) -> float:
+        return sum(evidence.equal_share(link.pairs, len(links)) * len(link.pairs) for link in links)
+
+    plain = _attempt(ours, theirs, evidence, renumbers=False)
+    our_labels, their_labels = ({tuple(f.labels) for f in side if f.labels} for side in (ours, theirs))
+    if not (our_labels and their_labels) or len(our_labels | their_labels) == 1:
+        return plain
+    explained = equal_pairs(plain[0])
+    if explained == min(sum(len(family.names) for family in side) for side in (ours, theirs)):
+        return plain
+    renumbered = _attempt(ours, theirs, evidence, renumbers=True)
+    return renumbered if counts_honestly(renumbered[0]) and equal_pairs(renumbered[0]) > explained else plain
