@@ -14,6 +14,8 @@ from ._text import listed, quoted, shown
 
 #: A group that repeats, as in `(a+)+`, can make a match take for ever.
 _REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
+#: The values of PEFT's init_lora_weights, besides False, with which neither factor starts at zero.
+_NONZERO_INITS = ("pissa", "olora", "corda", "loftq", "orthogonal", "lora_ga")
 
 
 def _home(file: str, contents: Contents) -> str:
@@ -58,6 +60,10 @@ class Config:
         self._alpha, self._alphas = config.get("lora_alpha", 8), config.get("alpha_pattern") or {}
         if not isinstance(self._alphas, dict):
             raise self._error("has an alpha_pattern that is no mapping")
+        init = config.get("init_lora_weights")
+        is_nonzero = init is False or (isinstance(init, str) and init.lower().startswith(_NONZERO_INITS))
+        #: The setting with which an adapter looks trained before its first step, if it has one.
+        self.nonzero_init = f"init_lora_weights={shown(init)}" if is_nonzero else None
         self._rslora = bool(config.get("use_rslora"))
         self._has_zero = 0 in (self._alpha, *self._alphas.values())
 

@@ -30,6 +30,8 @@ class Pair:
         # kohya's tools keep a module's alpha in a tensor, and AdaLoRA keeps a scale for each component.
         prefix, suffix = f"{module}." if module else "", f".{adapter}" if adapter else ""
         self.scales = [name for name in (f"{prefix}alpha", f"{prefix}lora_E{suffix}") if name in numbers]
+        # With PEFT's lora_bias, B has a bias, which changes the output whatever the factors are.
+        self._bias = numbers.get(f"{prefix}lora_B{suffix}.bias")
 
     @property
     def name(self) -> str:
@@ -114,7 +116,7 @@ class Pair:
         if starts_at_zero("B", "A") or (
             self.is_embedding and len(self.factors) == 2 and starts_at_zero("A", "B")
         ):
-            return None
+            return "the bias of a B factor is not zero" if self._bias and self._bias.nonzero else None
         if "B" not in self.factors or is_zero_bytes(self.factors["B"]):
             return "an A factor is zero"
         return f"a B factor {'is not zero' if self._numbers[self.name].nonzero else 'holds -0.0'}"

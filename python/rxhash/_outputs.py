@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._batches import MAX_DEPTH, read_batch
+from ._batches import MAX_DEPTH, Batch, read_batch
 from ._dtypes import FROM_LIBRARY
 from ._errors import FormatError
 from ._files import is_count, is_url, read_json
@@ -155,6 +155,27 @@ def _read(path: str, key: str | None) -> tuple[dict[str, Any], list[str]]:
     return values, [name for name in entries if name not in values]
 
 
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_empty, value))
+    if isinstance(value, Batch):
+        return not sum(value.rows)
+    return 0 in getattr(value, "shape", ())
+
+
+def _without_empty(pairs: dict[str, tuple[Any, Any]], unchecked: list[str], label: str) -> Outputs:
+    """Name what is empty in both files. A step number beside empty outputs must not earn a pass."""
+    empty = {name for name, pair in pairs.items() if all(map(_is_empty, pair))}
+    outputs = {name for name in pairs if not _OUTPUT_KEYS.isdisjoint(name.split("."))} or set(pairs)
+    if outputs <= empty:
+        raise FormatError(
+            f"{label}: {listed(sorted(outputs))} is empty in both files, and a check of nothing never "
+            "passes. Save the outputs again, or pick other values with --key."
+        )
+    kept = {name: pair for name, pair in pairs.items() if name not in empty}
+    return Outputs(kept, sorted({*unchecked, *empty}))
+
+
 def read_pair(paths: tuple[str, str], key: str | None) -> Outputs:
     (ours, our_rest), (theirs, their_rest) = (_read(path, key) for path in paths)
     unchecked = sorted({*our_rest, *their_rest})
@@ -167,4 +188,5 @@ def read_pair(paths: tuple[str, str], key: str | None) -> Outputs:
             f"{label_of(path)}: it holds {listed(sorted(own)) or 'nothing'}"
             f"{', unlike the other file' if ours or theirs else ''}. Pick one with --key."
         )
-    return Outputs({name: (ours[name], theirs[name]) for name in sorted(ours)}, unchecked)
+    pairs = {name: (ours[name], theirs[name]) for name in sorted(ours)}
+    return _without_empty(pairs, unchecked, label_of(paths[0]))

@@ -1,8 +1,10 @@
 """Fills a model's parameters with noise. Nothing else in rxhash writes to a model."""
 
 import bisect
+import contextlib
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,6 +65,33 @@ def _overlapping(tensors: list[TorchTensor], others: Sequence[tuple[str, Any]]) 
     return {tensor.name for tensor in tensors if extents and overlaps(*_extent(tensor))}
 
 
+def _mapped_files() -> list[tuple[int, int, str]]:
+    """The addresses at which a write would reach a file on disk, or crash. Only Linux lists them."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            addresses, access, *_, path = line.decode(errors="replace").split(maxsplit=5)
+            # Memory that processes share lies under /dev, or has no name left. A weight sync may use it.
+            is_file = path.startswith("/") and not (path.startswith("/dev/") or path.endswith(" (deleted)"))
+            if is_file and (access[3] == "s" or access[1] != "w"):
+                start, end = addresses.split("-")
+                found.append((int(start, 16), int(end, 16), path))
+    return found
+
+
+def _refuse_mapped_files(targets: Sequence[TorchTensor]) -> None:
+    files = _mapped_files()
+    ends = [end for _, end, _ in files]
+    for target in targets:
+        start, end = _extent(target)
+        at = bisect.bisect_right(ends, start)
+        if target.tensor.is_cpu and at < len(files) and files[at][0] < end:
+            raise FormatError(
+                f"Parameter {quoted(target.name)} is mapped from the file {quoted(files[at][2])}, which "
+                "scrambling must not write to. Load the weights without a memory map, or clone them."
+            )
+
+
 def choose_targets(
     parameters: Sequence[tuple[str, Any]], excluded: Sequence[tuple[str, Any]]
 ) -> list[TorchTensor]:
@@ -82,12 +111,14 @@ def choose_targets(
             "weights_checker: there is no parameter to scramble, so a compare would pass without a weight "
             "sync. Pick a parameter that is not tied to an excluded tensor."
         )
+    targets = [tensor for tensor in targets if tensor.name not in tied]
+    _refuse_mapped_files(targets)
     if tied:
         warn(
             f"reset_tensors does not scramble {listed(sorted(tied))}, as that would also change an excluded "
             "tensor. A compare proves nothing about a weight sync there."
         )
-    return [tensor for tensor in targets if tensor.name not in tied]
+    return targets
 
 
 def scramble(targets: Sequence[TorchTensor]) -> None:

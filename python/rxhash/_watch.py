@@ -177,13 +177,18 @@ class Watch:
 
     def _look(self, pattern: str) -> tuple[Manifest, set[str], set[str]]:
         """The manifest to judge by, the names that match and have digests, and the matches that have none."""
+        if not isinstance(pattern, str):
+            raise WrongTypeError(
+                f"The pattern is {shown(pattern)}. Give one glob, as a string, in each call."
+            )
         self.wait()
         if self._capture is not None and not self._capture.is_collective:
             current = self._capture.now()
         elif self._recorded_step:
             current = self._latest
         else:
-            raise StateError("Only step 0 was recorded, so there is nothing to compare. Lower every=.")
+            remedy = "Lower every=" if self._step else "The watched optimizer has taken no step"
+            raise StateError(f"Only step 0 was recorded, so there is nothing to compare. {remedy}.")
         matches = compile_glob(pattern)
         names = set(filter(matches, (*self._initial, *_contents(current), *self._changed_at)))
         unread = set(filter(matches, _unread(self._first) | _unread(current))) - names

@@ -49,6 +49,11 @@ def inspect(source: Any, *, threads: int | None = None, progress: Progress | Non
         cause = "its weights file has no tensors" if weights else "it has no .safetensors file"
         folders = [name for name in contents.skipped if name.endswith("/") and not name.startswith(".")]
         remedy = f"Export it again, or give a subfolder: {listed(folders)}" if folders else "Export it again"
+        if not weights and (others := [name for name in contents.files if _is_torch_adapter(name)]):
+            raise FormatError(
+                f"{contents.label}: {cause}, and {listed(others)} is in a format that is not read here. "
+                "Export it again with safe_serialization=True."
+            )
         raise FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
     manifest = _manifest.build("tree", contents.tensors)
     tensors = {
@@ -58,6 +63,10 @@ def inspect(source: Any, *, threads: int | None = None, progress: Progress | Non
     facts = {"files": contents.files, "tensors": tensors, "adapter_sha256": contents.adapter_sha256}
     facts |= _factor_facts(contents, manifest) | {"digest": str(manifest)}
     return AdapterReport(contents.adapter_sha256, manifest, facts)
+
+
+def _is_torch_adapter(name: str) -> bool:
+    return name.rpartition("/")[2] in ("adapter_model.bin", "pytorch_lora_weights.bin")
 
 
 def _problems(contents: Contents, pairs: list[Pair], config: Config) -> list[str]:
@@ -123,6 +132,7 @@ def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, Any]:
         "ranks_match_config": agrees,
         "config_file": config.file,
         "config_scale": config.scale(),
+        "nonzero_init": config.nonzero_init,
         "n_pairs": len(pairs),
         "n_trained_pairs": len(pairs) - len(untrained),
         "untrained_pairs": untrained,

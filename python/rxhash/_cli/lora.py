@@ -40,6 +40,11 @@ def _print_unchecked(facts: dict[str, Any]) -> None:
         print(f"other tensors   {listed(facts['other_tensors'], 2)}: checked only for NaN and infinity")
     if facts["config_file"] is None:
         print("unchecked       lora_alpha, as no adapter_config.json was read with the weights")
+    if facts["nonzero_init"] and facts["trained"]:
+        print(
+            f"unchecked       whether training moved it, as {facts['nonzero_init']} starts with non-zero "
+            "factors. Compare it with the initial adapter by `rxhash diff`"
+        )
     if facts["unchecked"]:
         print(f"unchecked       {listed(facts['unchecked'], 8)}")
 

@@ -28,6 +28,7 @@ from .._values import Array, numbers
 from .._work import Work
 
 MAX_DEPTH = 32
+_COMPRESSED = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd", "xz": b"\xfd7zXZ", "bz2": b"BZh"}
 _SELF_DESCRIBING = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
@@ -143,9 +144,23 @@ def _integer_dtype(dtype: Any) -> str:
     return name
 
 
+def _refuse_encoded(label: str, start: bytes) -> None:
+    """Refuse a file whose name and first bytes both show that its bytes are not raw ids."""
+    suffix = label.lower().rpartition(".")[2]
+    is_text = suffix in ("json", "jsonl", "txt", "csv", "tsv") and start and b"\0" not in start
+    if is_text or (suffix == "parquet" and start.startswith(b"PAR1")):
+        raise FormatError(
+            f"{label}: this is a .{suffix} file, and not raw ids. If it lists ids, save them as .npy. For "
+            "text, give tokenizer= (--tokenizer)."
+        )
+    if suffix in _COMPRESSED and start.startswith(_COMPRESSED[suffix]):
+        raise FormatError(f"{label}: the file is compressed, so its bytes are not the ids. Unpack it first.")
+
+
 def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
     file, label = open_file(path)
     start = file.read(0, min(file.size, _native.PROBE))
+    _refuse_encoded(label, start)
     has_header = start.startswith(b"\x93NUMPY") or (
         start.startswith(b"PK\3\4") and zipfile.is_zipfile(open_seekable(file))
     )
@@ -174,6 +189,8 @@ def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
         key = next(iter(tensors))
         if others:
             warn(f"{label}: the ids are taken from {quoted(key)}, and not from {listed(others)}.")
+    if key not in tensors and list(tensors) == [""]:
+        raise FormatError(f"{label}: it holds one array, which has no name. Leave out key= (--key).")
     if key not in tensors:
         beside = f", and beside that {listed(others)}, which can't be read as ids" if others else ""
         raise FormatError(
