@@ -293,3 +293,55 @@ except rxhash.FormatError as error:
     print(error)
 """
     assert "changed while" in python("-c", code, tmp_path / "m.pt").stdout
+
+
+def test_the_scale_of_a_live_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    def model(alpha):
+        return get_peft_model(small_net(), LoraConfig(r=2, lora_alpha=alpha, target_modules=["0"]))
+
+    assert kinds(diff(model(8), model(64))) == {"base_model.model.0.scaling.default": "extra"}
+    verify({"wrapped": model(8)}, against=model(8), allow="renamed")
+    (disabled := model(8)).disable_adapter_layers()
+    assert list(kinds(diff(model(8), disabled)).values()) == ["extra"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("scheme", ["tree", "strict"])
+def test_scripted_and_traced_modules(scheme):
+    net = torch.nn.Linear(2, 2)
+    assert verify(torch.jit.trace(net, torch.ones(2)), against=net, scheme=scheme).unchecked == []
+    net.table = torch.ones(2)
+    assert verify(torch.jit.script(net), against=net.state_dict(), scheme=scheme).unchecked == ["table"]
+
+
+def test_arrays_that_hang_on_other_objects_are_named():
+    class Batch(dict):
+        pass
+
+    state = training_state(1) | {"batch": Batch(x=X)}
+    state["model"][0].weight.scale = state["optimizer"].master = state["batch"].mask = torch.ones(2)
+    state["model"].rng = torch.Generator()
+    assert verify(state, against=state).unchecked == [
+        "batch.mask",
+        "model.0.weight.scale",
+        "model.rng",
+        "optimizer.master",
+    ]
+
+
+def test_no_allow_is_suggested_for_what_the_other_side_holds_in_another_way():
+    net, embedding = small_net(), torch.ones(3, 2)
+    for expected, actual in (
+        ({"w": W, "scale": torch.tensor(3.0)}, {"w": W, "scale": 5.0}),
+        (net, net.state_dict() | {"1.cache": torch.zeros(3)}),
+        (
+            {"embed_tokens.weight": embedding},
+            {"embed_tokens.weight": embedding, "lm_head.weight": 2 * embedding},
+        ),
+        (digest({"w": W, "x": X}, include="w"), {"w": W, "x": Y}),
+        ({"w": W, "x": X}, {"w": W, "y": Y}),
+    ):
+        assert (report := str(diff(expected, actual))).startswith("DIFFERENT")
+        assert "--allow" not in report

@@ -154,7 +154,11 @@ def test_secrets_in_a_config_are_not_printed(tmp_path):
             tmp_path / n,
             {
                 "model.safetensors": A,
-                "run.json": {"hub_token": f"SECRET{n}", "url": f"https://u:SECRET{n}@h/"},
+                "run.json": {
+                    "hub_token": f"SECRET{n}",
+                    "url": f"https://u:SECRET{n}@h/",
+                    "x": [{"api_key": f"SECRET{n}"}],
+                },
             },
         )
         for n in "12"
@@ -196,7 +200,14 @@ def test_the_keys_of_a_safetensors_header(tmp_path):
         return save(tmp_path / f"{name}.safetensors", A, metadata=metadata)
 
     assert verify(file("a", 8, "1"), against=file("b", 8, "2")).unchecked == ["__metadata__/step"]
-    assert list(kinds(diff(file("a", 8, "1"), file("b", 0, "1"))).values()) == ["extra"]
+    digest(first := file("a", 8, "1")).save(tmp_path / "a.json")
+    for expected in (
+        first,
+        tmp_path / "a.json",
+        Pipe(first.read_bytes()),
+        Pipe(tar_of({first.name: first.read_bytes()})),
+    ):
+        assert list(kinds(diff(expected, file("b", 0, "1"))).values()) == ["extra"]
 
 
 def test_zero_3_placeholders(tmp_path):

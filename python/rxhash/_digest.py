@@ -183,7 +183,7 @@ class Job:
             buffers.rows(),
             plan.extras,
             self.options.record(),
-            source and source.side_files,
+            source.side_files if source else None,
         )
 
     def run(self, source: Source | Manifest) -> Digested:

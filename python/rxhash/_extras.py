@@ -6,6 +6,7 @@ import enum
 import hashlib
 import json
 import pathlib
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ _SHOWN_IN_FULL = {
     "uuid": ("UUID",),
 }
 _MAX_DEPTH = 20
+_SECRET = re.compile(
+    r'secret|passw|credential|(api|access|private)_?key|(^|[."]|auth_|access_|hf_|hub_|api_)token("|$)', re.I
+)
 
 
 class Extra(NamedTuple):
@@ -90,9 +94,14 @@ def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
     return f"<{value!r}>" if kind.__name__ in _SHOWN_IN_FULL.get(kind.__module__, ()) else None
 
 
+def is_secret(text: str) -> bool:
+    """Whether a key's name, or a key inside a JSON text, suggests a credential."""
+    return bool(_SECRET.search(text))
+
+
 def extra_of_text(text: str) -> Extra:
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-    return Extra(digest, shortened(redacted(text[:2000]), 60))
+    return Extra(digest, None if is_secret(text[:80]) else shortened(redacted(text[:2000]), 60))
 
 
 def extra_of(value: object) -> Extra:

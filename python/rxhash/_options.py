@@ -230,7 +230,7 @@ class Options:
             raise FormatError(
                 f"A manifest has no values to {option}, and in a comparison {option} applies to the "
                 f"{side} side. "
-                f"Give the weights there, or digest them with {option} first."
+                f"Give the weights there, or make the manifest with {option} and leave {option} out here."
             )
         if self.rename and manifest.scheme == "strict":
             raise FormatError(

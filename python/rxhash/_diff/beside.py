@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from .._extras import Extra, SideFile, extra_of
+from .._extras import UNREAD, Extra, SideFile, extra_of, is_secret
 from .._manifest import Manifest, extras_of
 from .._sources.base import Source
+from .._sources.side_files import header_keys
 from .measure import describe_buffer
 from .result import Finding, Unchecked, Weight
 from .rules import Rule
@@ -20,16 +21,15 @@ from .sides import Held, Side
 
 Outcome: TypeAlias = Finding | Unchecked
 
-_SECRET = re.compile(
-    r"secret|passw|credential|(api|access|private)_?key|(^|\.|auth_|access_|hf_|hub_|api_)token$", re.I
-)
 _ADAPTER_SCALE = re.compile(
-    r"(adapter_config\.json/|__metadata__/lora_adapter_metadata\.(\w+\.)?)"
+    r"(adapter_config\.json/|__metadata__/lora_adapter_metadata/(\w+\.)?)"
     r"((lora_alpha|alpha|r|use_rslora|use_dora|fan_in_fan_out|scaling|lora_parameters\.(scale|alpha|rank))$"
     r"|(alpha|rank)_pattern)"
 )
 #: An older PEFT leaves out the settings that it doesn't have, which then have these values.
 _UNSET = {extra_of(value).digest for value in (None, False, dict[str, object]())}
+#: Some formats drop an empty container.
+_EMPTY = {extra_of(value).digest for value in (list[object](), dict[str, object]())}
 _STATE_FILE = re.compile(
     r"optim|sched|rng|random|scaler|\.(safetensors|bin|pth?|ckpt|gguf|onnx|np[yz]|h5)$", re.I
 )
@@ -41,9 +41,7 @@ _MINOR = re.compile(
 
 
 def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
-    texts = [
-        each and (None if _SECRET.search(name.rpartition("/")[2]) else each.text) for each in (ours, theirs)
-    ]
+    texts = [each and (None if is_secret(name.rpartition("/")[2]) else each.text) for each in (ours, theirs)]
     if ours is None or theirs is None:
         value = texts[0] or texts[1]
         return f"only the {'expected' if ours else 'actual'} side has it" + (f", as {value}" if value else "")
@@ -55,8 +53,7 @@ def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
 def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
     theirs = dict(actual.manifest.buffers)
     for name, row in expected.manifest.buffers.items():
-        others = (name, *(rule.apply(name) for rule in rules))
-        if (other := next((each for each in others if each in theirs), None)) is None:
+        if (other := _other_name(name, rules, theirs)) is None:
             yield Unchecked(name)
             continue
         first, second = Held(row, expected.data.get(name)), Held(theirs.pop(other), actual.data.get(other))
@@ -75,7 +72,19 @@ def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) 
     yield from map(Unchecked, theirs)
 
 
-def _extras(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
+def _other_name(name: str, rules: Sequence[Rule], others: Container[str]) -> str | None:
+    """The name that the other side has for it: the same, or what a learnt renaming makes of it."""
+    return next(
+        (each for each in (name, *(rule.apply(name) for rule in rules)) if each and each in others), None
+    )
+
+
+def _extras(
+    ours: Mapping[str, Extra], theirs: Mapping[str, Extra], rules: Sequence[Rule]
+) -> Iterator[Outcome]:
+    unpaired = theirs.keys() - ours.keys()
+    renamed = {_other_name(name, rules, unpaired): name for name in ours.keys() - theirs.keys()}
+    theirs = {renamed.get(name, name): extra for name, extra in theirs.items()}
     # A side with no values at all, such as a safetensors file, can't be expected to have any of them.
     both_record = all(any(each.digest for each in side.values()) for side in (ours, theirs))
     unread = {name for side in (ours, theirs) for name, each in side.items() if each.digest is None}
@@ -85,7 +94,10 @@ def _extras(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[
             continue
         # What one side could not read may hold what the other side lists under it.
         parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
-        if name in unread or not both_record or not ((first and second) or unread.isdisjoint(parents)):
+        is_excused = not (first and second) and (
+            not unread.isdisjoint(parents) or (first or second or UNREAD).digest in _EMPTY
+        )
+        if name in unread or not both_record or is_excused:
             yield Unchecked(name)
         else:
             yield Finding("extra", name, detail=_both_values(name, first, second))
@@ -119,11 +131,9 @@ def _files(ours: Mapping[str, SideFile], theirs: Mapping[str, SideFile]) -> Iter
 
 def _metadata(*sides: Side) -> Iterator[Outcome]:
     """A safetensors header's own keys. No manifest records them, so both files must be at hand."""
-    ours, theirs = (side.source.metadata() if isinstance(side.source, Source) else None for side in sides)
-    if ours is not None and theirs is not None:
-        yield from _keys("__metadata__", ours, theirs)
-    elif any(key.startswith("lora_adapter_metadata") for key in ours or theirs or ()):
-        yield Unchecked("__metadata__/lora_adapter_metadata")
+    headers = [side.source.headers if isinstance(side.source, Source) else [] for side in sides]
+    if all(headers):
+        yield from _keys("__metadata__", *map(header_keys, headers))
 
 
 def _placeholders(*manifests: Manifest) -> Iterator[Unchecked]:
@@ -137,7 +147,7 @@ def _placeholders(*manifests: Manifest) -> Iterator[Unchecked]:
 def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
     ours, theirs = expected.manifest, actual.manifest
     yield from _buffers(expected, actual, rules, values)
-    yield from _extras(extras_of(ours), extras_of(theirs))
+    yield from _extras(extras_of(ours), extras_of(theirs), rules)
     yield from _files(ours._files, theirs._files)
     yield from _metadata(expected, actual)
     yield from _placeholders(ours, theirs)

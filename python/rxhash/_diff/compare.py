@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from .._manifest import stateless_optimizers, tensor_count
+from .._manifest import Manifest, stateless_optimizers, tensor_count
 from .._sources.base import Source
 from .._text import quoted
 from .beside import compare_beside
@@ -15,6 +16,18 @@ from .result import KINDS, Diff, Finding, Unchecked
 from .sides import Side, are_equal
 
 
+def _held_otherwise(name: str, manifest: Manifest) -> str:
+    if name in manifest.buffers:
+        return "the other side has it as a non-persistent buffer"
+    if name in manifest.extras:
+        return "the other side has it as a plain value"
+    parents = (
+        itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}") if manifest.extras else ()
+    )
+    is_unread = any(manifest.extras.get(parent, "") is None for parent in parents)
+    return "the other side could not read what holds it; if that is a manifest, make it again" * is_unread
+
+
 def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: bool) -> Iterator[Finding]:
     missing, differing = pairing.missing, list[Pair]()
     for kind, names, other_side in (
@@ -22,8 +35,7 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
         ("unexpected", pairing.unexpected, expected),
     ):
         for name in names:
-            is_buffer = name in other_side.manifest.buffers
-            yield Finding(kind, name, detail="the other side has it as a non-persistent buffer" * is_buffer)
+            yield Finding(kind, name, detail=_held_otherwise(name, other_side.manifest))
     for pair in pairing.pairs:
         if not are_equal(expected, pair.name, actual, pair.other):
             differing.append(pair)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections import Counter
 from typing import Any
@@ -16,6 +17,8 @@ from .unchecked import unchecked_lines
 MAX_LINES = 12
 #: Kinds whose cause is proved on every element, so that allowing them hides no difference in values.
 _EXPLAINED = ("renamed", "widened", "rounded", "reshaped")
+_MAY_BE_TIED = re.compile(r"(^|\.)(lm_head|output|embed_out|embed_tokens|wte|shared)\.weight$")
+_FILTERS = ("include", "exclude")
 
 
 def verdict(diff: Diff) -> str:
@@ -91,18 +94,33 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
     return lines
 
 
+def _can_be_measured(finding: Finding) -> bool:
+    """Statistics need tensors of one shape whose values differ."""
+    return "] to [" not in finding.detail and not finding.detail.startswith("equal bytes")
+
+
 def _advice(diff: Diff) -> list[str]:
     failing = [f for f in diff.findings if f not in diff._allowed]
     if diff._remarks:
         return list(diff._remarks)
     if not diff._compared or not diff._compared_values:
         return [
-            f"No {'value' if diff._compared else 'tensor'} was compared, so nothing can pass. If the names differ by design, use "
+            f"No {'value' if diff._compared else 'tensor'} was compared, so nothing can pass. "
+            "If the names differ by design, use "
             "--rename (rename=)."
         ]
     lines, rules, unexplained = [], [], False
     # A tensor that is missing and one that is unexpected may be one tensor with other values.
-    is_one_sided = len({f.kind for f in diff.findings} & {"missing", "unexpected"}) == 1
+    unpaired = [f for f in diff.findings if f.kind in ("missing", "unexpected")]
+    # So may one that the other side holds in another way, such as an output head that it ties.
+    is_one_sided = len({f.kind for f in unpaired}) == 1 and not any(
+        f.detail or _MAY_BE_TIED.search(f.name) for f in unpaired
+    )
+    if options := [
+        key for key in _FILTERS if key in diff._options["expected"].keys() - diff._options["actual"]
+    ]:
+        lines.append(f"The expected manifest was made with {' and '.join(options)}. Give the same here.")
+        is_one_sided = False
     for kind in dict.fromkeys(f.kind for f in failing):
         globs = (
             {"*".join(template(f.name)[0]) for f in failing if f.kind == kind}
@@ -123,7 +141,7 @@ def _advice(diff: Diff) -> list[str]:
                 "A side has only digests, which show little of a cause. Compare the weights "
                 "themselves to learn more."
             )
-        elif not diff._measured and any(f.kind == "changed" and "] to [" not in f.detail for f in failing):
+        elif not diff._measured and any(f.kind == "changed" and _can_be_measured(f) for f in failing):
             lines.append("To see how far the values moved: --values (values=True)")
     if any(f.kind == "unexpected" and ("qkv_proj" in f.name or "gate_up_proj" in f.name) for f in failing):
         lines.append(

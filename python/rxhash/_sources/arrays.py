@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import BITS, FROM_LIBRARY
-from .._text import quoted
+from .._text import first_line, quoted
 from .base import BytesTensor, Refused, Tensor, boxes
 
 
@@ -57,7 +57,10 @@ def from_array(name: str, value: Any) -> Tensor:
             return Refused(
                 name, "has a mask, which a digest would ignore. Pass .filled(), or .data and .mask."
             )
-        value = np.asarray(value)
+        try:
+            value = np.asarray(value)
+        except (RuntimeError, TypeError) as error:  # A JAX array that was donated, for one.
+            return Refused(name, f"has no values to read ({first_line(error)}). Pass a live array.")
     dtype = dtype_name(value.dtype)
     if dtype is None:
         return refusal(name, value.dtype)

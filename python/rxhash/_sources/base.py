@@ -232,13 +232,11 @@ class Source:
         self.dropped: set[Tensor] = set()
         #: The other files of its folder, which are known by then too.
         self.side_files: dict[str, SideFile] = {}
+        #: The headers of its safetensors files.
+        self.headers: list[_native.Header] = []
 
     def groups(self) -> Iterator[Group]:
         return iter(self._groups)
-
-    def metadata(self) -> dict[str, Extra] | None:
-        """The keys of its safetensors headers, if it has such headers."""
-        return None
 
     def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
         """Local safetensors files whose tensors, as they are named there, are exactly this source."""

@@ -6,10 +6,9 @@ import abc
 from collections.abc import Iterator
 
 from .. import _native
-from .._extras import Extra
 from .base import Group, Source
 from .choice import Folder, Selection, superseded
-from .side_files import RunAll, beside_checkpoint, header_keys
+from .side_files import RunAll, beside_checkpoint, config_in_headers
 
 
 class Shard(abc.ABC):
@@ -50,9 +49,8 @@ class Checkpoint(Source):
                 names = {file: shards[file].names() for file in choice.files}
                 self._overruled |= superseded(folder, choice, names)
         self.side_files = beside_checkpoint(folder, selection, self._overruled, run_all)
-
-    def metadata(self) -> dict[str, Extra] | None:
-        return header_keys([shard.header for shard in self._shards.values() if shard.header])
+        self.headers = [shard.header for shard in shards.values() if shard.header]
+        self.side_files |= config_in_headers(self.headers)
 
     def whole_files(self) -> list[tuple[_native.File, _native.Header]] | None:
         files = [shard.native for shard in self._shards.values() if shard.native]

@@ -66,6 +66,8 @@ class _Ranges:
 
 
 class RemoteSafetensors(StreamedFile, Shard):
+    header: _native.Header
+
     def __init__(self, file: RandomAccess, ranges: _Ranges, reader: Reader, lenient: bool) -> None:
         super().__init__(reader, lenient, file)
         self.window.copier, self._file, self._ranges, self.requests = (

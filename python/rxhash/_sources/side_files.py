@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from .. import _manifest, _native
 from .._errors import RxhashError
-from .._extras import Extra, SideFile, extra_of_text
+from .._extras import Extra, SideFile, extra_of, extra_of_text
 from .._files import parse_json
 from .choice import MAX_CONFIG, MAY_BE_SHORT, Folder, Selection, is_weights_name
 
@@ -25,6 +25,7 @@ MAX_JSON = 256 << 10
 MAX_KEYS = 200
 #: PEFT writes these from a set, so their order is random.
 _UNORDERED = ("target_modules", "exclude_modules", "target_parameters")
+_ADAPTER_KEY = "lora_adapter_metadata"
 
 #: Maps a function over paths, as `map` does. A remote store runs several at once.
 RunAll: TypeAlias = Callable[[Callable[[str], SideFile | None], list[str]], Iterable[SideFile | None]]
@@ -40,6 +41,8 @@ def size_limit(path: str) -> int:
 
 def json_keys(value: Any, name: str = "") -> Iterator[tuple[str, Extra]]:
     """The values inside nested JSON objects, by their dotted paths."""
+    if name.endswith("_pattern") and isinstance(value, dict) and list(value) != sorted(value):
+        yield f"the order of {name}", extra_of(list(value))  # PEFT takes the first pattern that matches.
     if isinstance(value, dict) and len(value) <= MAX_KEYS and not all(map(str.isdigit, value)):
         for key, each in value.items():
             yield from json_keys(each, f"{name}.{key}" if name else key)
@@ -113,16 +116,25 @@ def beside_checkpoint(
     return found
 
 
-def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra] | None:
-    """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
+def _metadata(headers: Iterable[_native.Header]) -> dict[str, str | list[str]]:
     texts: dict[str, set[str]] = {}
-    headers = list(headers)
     for header in headers:
         for key, text in header.metadata().items():
             texts.setdefault(key, set()).add(text)
-    values: dict[str, Any] = {key: min(own) if len(own) == 1 else sorted(own) for key, own in texts.items()}
-    values.pop("format", None)
-    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-        # diffusers keeps an adapter's config here.
-        values["lora_adapter_metadata"] = json.loads(values["lora_adapter_metadata"])
-    return dict(each for key in values for each in json_keys(values[key], key)) if headers else None
+    return {key: min(own) if len(own) == 1 else sorted(own) for key, own in texts.items()}
+
+
+def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra]:
+    """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
+    values = _metadata(headers).items()
+    return {key: extra_of(value) for key, value in values if key not in ("format", _ADAPTER_KEY)}
+
+
+def config_in_headers(headers: Iterable[_native.Header]) -> dict[str, SideFile]:
+    """diffusers keeps an adapter's config in the header, where it counts as a config file does."""
+    if (text := _metadata(headers).get(_ADAPTER_KEY)) is None:
+        return {}
+    keys = None
+    with contextlib.suppress(RxhashError, RecursionError):
+        keys = dict(json_keys(parse_json(str(text), _ADAPTER_KEY)))
+    return {f"__metadata__/{_ADAPTER_KEY}": SideFile(keys)}

@@ -19,7 +19,7 @@ from .choice import ListedFolder, choose, is_weights_name, superseded
 from .formats import LoadedFile, check_is_weights, check_not_posing, kind_of
 from .reader import Reader
 from .seekable import FileObject
-from .side_files import beside_checkpoint, size_limit
+from .side_files import beside_checkpoint, config_in_headers, size_limit
 from .streamed import StreamedFile
 
 
@@ -68,6 +68,8 @@ class _Single(Source):
     def __init__(self, opened: Opened, group: Group) -> None:
         super().__init__(opened.reader.label, group)
         self.rereadable = opened.file is not None
+        self.headers = [group.header] if isinstance(group, StreamedFile) else []
+        self.side_files = config_in_headers(self.headers)
         self._opened = opened
 
     def groups(self) -> Iterator[Group]:
@@ -131,7 +133,8 @@ class _Archive(Source):
             )
         names = {file: shards[file].header.names() for file in choices[0].files}
         overruled = superseded(folder, choices[0], names)
-        self.side_files = beside_checkpoint(folder, selection, overruled)
+        self.headers = [shards[file].header for file in names]
+        self.side_files = beside_checkpoint(folder, selection, overruled) | config_in_headers(self.headers)
         for file, shard in shards.items():
             for name, tensor in zip(shard.header.names(), shard.stored, strict=True):
                 if file not in names or (file, name) in overruled:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from operator import add, attrgetter, is_, le, mul, not_
 from typing import Any
@@ -20,6 +21,7 @@ _SIMPLE_DTYPES = {
     if not (dtype.is_complex or name == "F4" or name in RAW_TORCH)
 }
 _SHARD_MARKS = frozenset({"ds_id", "_is_flat_param", "_fsdp_flattened"})
+_INERT = frozenset({bool, int, float, str, type(None), types.FunctionType, types.MethodType})
 #: Few enough tensors to stay in the cache from one column to the next.
 _CHUNK = 256
 
@@ -29,6 +31,11 @@ def _keep(passed: Iterable[object], *columns: list[Any]) -> None:
     if not all(mask):
         for column in columns:
             column[:] = compress(column, mask)
+
+
+def _are_harmless(attributes: Mapping[str, object]) -> bool:
+    """Whether a tensor's attributes neither mark it as a shard nor could hold further tensors."""
+    return _SHARD_MARKS.isdisjoint(attributes) and _INERT.issuperset(map(type, attributes.values()))
 
 
 def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
@@ -41,7 +48,8 @@ def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
     _keep(map(not_, map(attrgetter("is_nested"), tensors)), *both)
     _keep(map(kind.is_contiguous, tensors), *both)
     _keep(map(not_, map(kind.is_neg, tensors)), *both)
-    _keep(map(_SHARD_MARKS.isdisjoint, map(vars, tensors)), *both)
+    if any(attributes := list(map(vars, tensors))):
+        _keep(map(_are_harmless, attributes), *both)
     dtypes = list(map(_SIMPLE_DTYPES.get, map(attrgetter("dtype"), tensors)))
     _keep(dtypes, *both, dtypes)
     ends = sizes = list(map(attrgetter("nbytes"), tensors))

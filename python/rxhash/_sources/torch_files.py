@@ -23,8 +23,14 @@ def _records(file: _native.File, label: str) -> dict[int, int] | None:
     """The offset and length of each storage, if the file holds them just as they lie in memory."""
     if file.read(0, 2) != b"PK":
         return None
-    archive = open_zip(file, label)
-    records = {}
+    archive, records = open_zip(file, label), {}
+    inside = {name.partition("/")[2] for name in archive.namelist()}
+    if "constants.pkl" in inside:
+        raise FormatError(
+            f"{label}: it is a TorchScript program, which holds code. If you trust it, digest torch.jit.load(path)."
+        )
+    if "data.pkl" not in inside:
+        raise FormatError(f"{label}: it is a zip archive, and no torch file. Unpack it, and give the folder.")
     for member in archive.infolist():
         path = member.filename.partition("/")[2]
         if member.compress_type != zipfile.ZIP_STORED:

@@ -21,6 +21,7 @@ from .walk import arrays_in, flatten
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 #: What every module has in its `__dict__`.
 _STANDARD_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_ADAPTER_SETTINGS = ("scaling", "_disable_adapters", "_active_adapter")
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -63,11 +64,14 @@ class _Survey:
         self.is_custom = False
         #: Plain attributes that may hold tensors.
         self.attributes: dict[str, object] = {}
+        self.settings: dict[str, object] = {}
+        self.extra_states: list[str] = []
         self.modules: list[torch.nn.Module] = []
         self._kinds: dict[type, tuple[str, bool] | None] = {}
         self._visit(root, "", "")
 
     def _visit(self, module: torch.nn.Module, stored: str, plain: str) -> None:
+        module = module.__dict__.get("_actual_script_module", module)  # What torch.jit.trace wraps.
         own, kind, entries = module.__dict__, type(module), self.entries
         if kind not in self._kinds:
             self._kinds[kind] = _wrapped_child(module)
@@ -80,6 +84,14 @@ class _Survey:
         ):
             self.is_custom = True
         self.modules.append(module)
+        if "_concrete_type" in own:  # A scripted module keeps its attributes in C++.
+            self.attributes |= {
+                plain + name: getattr(module, name) for name in own["_concrete_type"].get_attributes()
+            }
+        if "_disable_adapters" in own:  # A layer of PEFT's, whose factors don't show how they are applied.
+            self.settings |= {plain + name: own[name] for name in _ADAPTER_SETTINGS if name in own}
+        if kind.get_extra_state is not torch.nn.Module.get_extra_state:
+            self.extra_states.append(plain + "_extra_state")
         for name in own.keys() - _STANDARD_ATTRIBUTES:
             if type(own[name]) not in _SCALARS:
                 self.attributes[plain + name] = own[name]
@@ -122,13 +134,15 @@ def _can_keep_vars(method: Any) -> bool:
 def contents_of(module: torch.nn.Module) -> Contents:
     survey = _survey(module)
     saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
-    return Contents(saved, survey.unsaved, survey.unread(saved))
+    return Contents(
+        saved | survey.settings if survey.settings else saved, survey.unsaved, survey.unread(saved)
+    )
 
 
 def unread_by_checker(module: torch.nn.Module) -> list[str]:
     """What holds tensors, and is neither a parameter nor a buffer."""
     survey = _survey(module)
-    return survey.unread(survey.entries)
+    return survey.unread(survey.entries) + survey.extra_states
 
 
 def as_checker_lists_it(module: torch.nn.Module) -> Group:

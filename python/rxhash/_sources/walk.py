@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 import types
 from collections import deque
@@ -126,7 +127,7 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
     """The arrays that an attribute holds, apart from those whose `id` has been seen."""
     if type(value) in _SCALARS or id(value) in seen or isinstance(value, type | types.ModuleType):
         return
-    if hasattr(type(value), "__array__"):
+    if hasattr(type(value), "__array__") or is_instance(value, "torch", "Generator"):
         yield from () if is_numpy_scalar(value) else (value,)
         return
     seen.add(id(value))
@@ -134,6 +135,8 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
         inner: Iterable[object] = value.values()
     elif isinstance(value, list | tuple | deque | set | frozenset):
         inner = value
+    elif isinstance(value, functools.partial):
+        inner = (*value.args, *value.keywords.values())
     elif dataclasses.is_dataclass(value):
         inner = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
@@ -166,12 +169,15 @@ class Walk:
         prefix = f"{name}." if depth else ""
         if reader := self._readers.get(type(value)):
             tensor = reader(name, value)
+            if getattr(value, "__dict__", None):  # Quantisation libraries keep their scales there.
+                self._add_attributes(prefix, value, ())
         elif is_instance(value, "torch.nn", "Module"):
             return self._add_module(prefix, value, depth + 1)
         elif _has_state_dict(value) and not isinstance(value, Mapping | list | tuple):
             return self._add_stateful(name, value, depth)
         elif (children := _children(value)) is not None and (len(children) or not depth):
-            return self._add_children(prefix, value, children, depth + 1)
+            self._add_children(prefix, value, children, depth + 1)
+            return self._add_attributes(prefix, value, children) if children is value else None
         elif children is not None:
             tensor, value = None, {} if isinstance(children, Mapping) else []
         else:
@@ -221,16 +227,25 @@ class Walk:
             state = {"state_dict": state}
         prefix = f"{name}." if depth else ""
         self._add_children(prefix, value, state, depth + 1)
+        self._add_attributes(prefix, value, state)
+
+    def _add_attributes(self, prefix: str, holder: object, walked: Children) -> None:
+        """Name the attributes that hold arrays which are not among what was walked."""
         # An optimizer's parameters belong to its model, and so do those of whatever wraps an optimizer.
         attributes = {
-            key: each for key, each in _attributes(value).items() if not hasattr(each, "param_groups")
+            key: each
+            for key, each in _attributes(holder).items()
+            if type(each) not in _SCALARS and key != "param_groups" and not hasattr(each, "param_groups")
         }
-        if not hasattr(value, "param_groups"):
-            saved = set(map(id, arrays_in(state, set())))
+        if attributes:
+            seen = set(
+                map(id, arrays_in(list(walked.values() if isinstance(walked, Mapping) else walked), set()))
+            )
             self.add_unread(
                 prefix + key
                 for key, each in attributes.items()
-                if key not in state and any(arrays is not None for arrays in arrays_in(each, set(saved)))
+                if not (isinstance(walked, Mapping) and key in walked)
+                and next(arrays_in(each, seen), None) is not None
             )
 
 
