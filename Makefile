@@ -19,7 +19,7 @@ demo: setup-demo
 
 test: setup-dev setup-s3
 	cargo test --locked
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup-dev
 	$(BIN)/ruff check .
@@ -29,6 +29,7 @@ lint: setup-dev
 	cargo fmt --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: setup-dev
 	$(BIN)/ruff check --fix-only .

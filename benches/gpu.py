@@ -14,7 +14,7 @@ from common import report, title
 
 from rxhash._bench import gpu
 from rxhash._bench.timing import race
-from rxhash._gpu import cuda
+from rxhash._hashing.gpu import cuda
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 

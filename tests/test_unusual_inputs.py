@@ -1,5 +1,6 @@
 """Unusual but honest inputs to lora, parity, tokens, watch and the weight checker."""
 
+import contextlib
 import gzip
 import json
 import sys
@@ -11,7 +12,7 @@ from safetensors.numpy import save_file
 
 import rxhash
 from rxhash._cli.lora import print_report
-from rxhash._outputs import read_pair
+from rxhash._parity.files import read_pair
 
 
 def adapter(folder: Path, b: float, bias: float, **config: object) -> rxhash.lora.AdapterReport:
@@ -49,9 +50,9 @@ def test_a_number_beside_empty_outputs_earns_no_pass(tmp_path: Path, empty: obje
     path = tmp_path / "out.json"
     path.write_text(json.dumps({"logprobs": empty, "step": 1}))
     with pytest.raises(rxhash.FormatError, match="'logprobs' is empty in both"):
-        read_pair((str(path), str(path)), None)
+        read_pair((str(path), str(path)), None, contextlib.ExitStack())
     path.write_text(json.dumps({"scores": empty, "logits": [1.5]}))
-    assert read_pair((str(path), str(path)), None).unchecked == ["scores"]
+    assert read_pair((str(path), str(path)), None, contextlib.ExitStack()).unchecked == ["scores"]
 
 
 @pytest.mark.parametrize(

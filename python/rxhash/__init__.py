@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from . import parity as parity
     from . import tinker as tinker
     from . import tokens as tokens
-    from ._checker import StrictWeightChecker
-    from ._diff import diff, verify
-    from ._diff.result import Diff, Finding
+    from ._base.json_digest import json_digest
+    from ._checker.actions import StrictWeightChecker
+    from ._diff.api import diff, verify
+    from ._diff.findings import Finding
+    from ._diff.result import Diff
     from ._digest import digest
     from ._errors import FormatError, MismatchError, RxhashError
+    from ._hashing.whole_files import sha256_file
     from ._manifest import Manifest, TensorDigest
-    from ._plain import json_digest, sha256_file
     from ._tokens.ids import token_digest
-    from ._watch import Watch, watch
+    from ._watch.handle import Watch, watch
 
     __version__: str
 
@@ -41,15 +43,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "._checker": ("StrictWeightChecker",),
-    "._diff": ("diff", "verify"),
+    "._checker.actions": ("StrictWeightChecker",),
+    "._diff.api": ("diff", "verify"),
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
     "._manifest": ("Manifest", "TensorDigest"),
-    "._plain": ("json_digest", "sha256_file"),
+    "._base.json_digest": ("json_digest",),
+    "._hashing.whole_files": ("sha256_file",),
     "._tokens.ids": ("token_digest",),
-    "._watch": ("Watch", "watch"),
+    "._watch.handle": ("Watch", "watch"),
 }
 _SUBMODULES = ("distributed", "layouts", "lora", "parity", "tinker", "tokens")
 

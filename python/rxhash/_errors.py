@@ -7,10 +7,33 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from ._diff.result import Diff
+
+class FindingLike(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def other(self) -> str | None: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def values(self) -> dict[str, Any] | None: ...
+
+
+class DiffLike(Protocol):
+    """The public members of `rxhash.Diff`, which is defined in a higher layer than errors are."""
+
+    @property
+    def identical(self) -> bool: ...
+    @property
+    def findings(self) -> Sequence[FindingLike]: ...
+    @property
+    def unchecked(self) -> list[str]: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 class RxhashError(Exception):
@@ -34,7 +57,12 @@ class MismatchError(RxhashError, AssertionError):
     __module__ = "rxhash"
 
     def __init__(
-        self, message: str, diff: Diff | None = None, *, names: Sequence[str] = (), ranks: Sequence[int] = ()
+        self,
+        message: str,
+        diff: DiffLike | None = None,
+        *,
+        names: Sequence[str] = (),
+        ranks: Sequence[int] = (),
     ) -> None:
         super().__init__(message)
         self.diff = diff
@@ -58,7 +86,7 @@ class MissingExtraError(RxhashError, ImportError):
     """An optional dependency is not installed."""
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say in one line how to install it."""
     try:
         return importlib.import_module(module)

@@ -9,9 +9,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ._base.places import is_url
 from ._errors import FormatError
-from ._files import is_url, read_json
-from ._transforms import LayoutPattern
+from ._hashing.rules import LayoutPattern
+from ._io.opening import read_json
 
 __all__ = ["fused_projections", "stacked_experts"]
 

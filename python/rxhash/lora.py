@@ -8,14 +8,14 @@ from collections import Counter
 from typing import Any
 
 from . import _manifest
-from ._adapter_config import Config
-from ._adapter_numbers import FACTOR
-from ._adapter_pairs import Pair, is_zero_bytes, pair_up
-from ._adapter_pass import Contents, read_adapter
+from ._adapters.config import Config
+from ._adapters.numbers import FACTOR
+from ._adapters.pairs import Pair, is_zero_bytes, pair_up
+from ._adapters.reading import Contents, read_adapter
+from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
+from ._hashing.workers import Progress, Workers
 from ._manifest import Manifest
-from ._text import counted, listed, quoted
-from ._work import Progress, Work
 
 __all__ = ["AdapterReport", "inspect"]
 
@@ -43,7 +43,7 @@ def inspect(source: Any, *, threads: int | None = None, progress: Progress | Non
         source: A folder, a safetensors file or a tar archive (as a path, URL or file object), or a
             mapping of file names to URLs.
     """
-    contents = read_adapter(source, Work(threads, progress))
+    contents = read_adapter(source, Workers(threads, progress))
     if not contents.tensors:
         weights = any(name.endswith(".safetensors") for name in contents.files)
         cause = "its weights file has no tensors" if weights else "it has no .safetensors file"

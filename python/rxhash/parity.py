@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ._batches import Batch, read_aligned, stored_alike
+from ._base.json_digest import json_digest
 from ._errors import FormatError, MismatchError
-from ._plain import json_digest
-from ._values import Array
+from ._parity.batches import Batch, read_aligned, stored_alike
+from ._tensor.numbers import Array
 
 __all__ = ["assert_parity", "importance_sampling", "output_fingerprint", "parity_errors"]
 

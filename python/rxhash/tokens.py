@@ -11,16 +11,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ._base.text import quoted
 from ._errors import FormatError, MismatchError
-from ._text import quoted
+from ._hashing.workers import Workers
+from ._tensor.numbers import Array
 from ._tokens import manifest as _manifest
 from ._tokens.check import check
 from ._tokens.ids import token_digest
 from ._tokens.manifest import Split, WindowManifest, pick_split
 from ._tokens.starts import MAX_SPLITS, checked_length, checked_starts
 from ._tokens.text import open_corpus
-from ._values import Array
-from ._work import Work
 
 __all__ = ["WindowManifest", "pin", "rebuild", "verify", "window_digests"]
 
@@ -28,7 +28,9 @@ __all__ = ["WindowManifest", "pin", "rebuild", "verify", "window_digests"]
 def window_digests(ids: Any, starts: Any, length: int, **source: Any) -> list[str]:
     """The `token_digest` of each window `ids[start : start + length]`."""
     corpus, length = open_corpus(ids, **source), checked_length(length)
-    return corpus.window_digests(Work(), checked_starts(starts, length, corpus.count, distinct=False), length)
+    return corpus.window_digests(
+        Workers(), checked_starts(starts, length, corpus.count, distinct=False), length
+    )
 
 
 def pin(ids: Any, starts: Any, length: int, **source: Any) -> WindowManifest:
@@ -37,7 +39,7 @@ def pin(ids: Any, starts: Any, length: int, **source: Any) -> WindowManifest:
     Args:
         starts: Distinct positions, as a list for the split "training", or as `{split: list}`.
     """
-    corpus, length, work = open_corpus(ids, **source), checked_length(length), Work()
+    corpus, length, work = open_corpus(ids, **source), checked_length(length), Workers()
     named = starts if isinstance(starts, Mapping) else {"training": starts}
     if not 0 < len(named) <= MAX_SPLITS or not all(isinstance(name, str) for name in named):
         raise FormatError(f"Give from 1 to {MAX_SPLITS} splits, each named by a string.")
@@ -65,7 +67,7 @@ def verify(ids: Any, manifest: Any, *, split: str | None = None, **source: Any) 
         open_corpus(ids, pinned.provenance, **source),
         pinned,
         list(pinned.splits) if split is None else [split],
-        Work(),
+        Workers(),
     )
 
 
@@ -73,7 +75,7 @@ def rebuild(ids: Any, manifest: Any, *, split: str = "training", **source: Any) 
     """The verified windows of a split, as int64 `[windows, length]`. Raises `MismatchError`."""
     pinned = _loaded(manifest)
     chosen, corpus = pick_split(pinned, split), open_corpus(ids, pinned.provenance, **source)
-    check(corpus, pinned, [split], Work())
+    check(corpus, pinned, [split], Workers())
     windows = corpus.windows(chosen.starts, pinned.length)
     if token_digest(windows) != chosen.sha256:
         raise MismatchError("The corpus changed between being checked and being copied.")

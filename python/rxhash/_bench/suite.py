@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _native
-from .._digest import Job
 from .._errors import FormatError
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
 from .._manifest import SCHEMES
-from .._sources.base import Source
 from . import peers
 from .peers import Arrays
 from .timing import Contender, Timing, race
@@ -59,12 +59,13 @@ def _generated(nbytes: int) -> Arrays:
 
 
 def _loaded(source: str) -> Arrays:
-    job = Job()
-    opened, arrays, room = job.open(source), {}, MAX_BYTES
-    if not isinstance(opened, Source) or not opened.rereadable:
-        raise FormatError("A manifest or a stream can't be benchmarked. Give a weights file or its folder.")
-    for group in opened.groups():
-        for tensor in job.options.plan(group).tensors:
+    digester, arrays, room = Digester(DigestOptions()), {}, MAX_BYTES
+    with digester.open(source) as opened:
+        if not opened.rereadable:
+            raise FormatError(
+                "A manifest or a stream can't be benchmarked. Give a weights file or its folder."
+            )
+        for tensor in digester.whole(opened).tensors:
             if count := min(tensor.nbytes, room // 16 * 16):
                 arrays[tensor.name] = np.frombuffer(tensor.read(0, count), np.uint8).copy()
                 room -= count

@@ -11,8 +11,8 @@ from typing import NoReturn
 import click
 
 from .. import _native
+from .._base.text import printable, redacted
 from .._errors import MismatchError, RxhashError
-from .._text import printable, redacted
 from . import streams
 from .output import ERROR, MISMATCH, print_error, print_warning
 

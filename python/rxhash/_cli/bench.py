@@ -11,7 +11,7 @@ from rich.table import Table
 
 from .._bench.suite import measure
 from .._bench.timing import machine
-from .._work import Work
+from .._hashing.workers import Workers
 from .flags import json_flag, threads_flag
 from .output import print_json
 
@@ -47,7 +47,7 @@ def command(source: str | None, seconds: float, threads: int | None, as_json: bo
     It hashes up to 1 GiB of SOURCE, or generated tensors. Runs are interleaved and every digest is
     checked. It reports the median, and half the range as the spread.
     """
-    threads = Work(threads).threads
+    threads = Workers(threads).threads
     facts = machine() | {"threads": threads}
     sections = (section.to_dict() for section in measure(source, threads, seconds))
     if as_json:

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from .._diff import diff
+from .._diff.api import diff
+from .._diff.findings import passes
 from .._diff.report import render
-from .._diff.result import Diff, parse_allow, passes, with_allowed
+from .._diff.result import Diff
 from .flags import allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
@@ -30,7 +31,6 @@ def print_diff(result: Diff, as_json: bool) -> int:
 @digest_flags
 def command(expected: str, actual: str, allow: list[str], as_json: bool, **options: Any) -> int:
     """Say what differs between two sources or manifests."""
-    rules = parse_allow(allow)
     with progress_bar() as progress:
-        result = diff(expected, actual, progress=progress, **options)
-    return print_diff(with_allowed(result, rules), as_json)
+        result = diff(expected, actual, allow=allow, progress=progress, **options)
+    return print_diff(result, as_json)

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import click
 
+from .._base.parsing import parse_json
+from .._base.precious import has_weights_suffix
+from .._base.text import label_of
+from .._base.writing import check_replaceable, names_of
 from .._errors import FormatError
-from .._files import check_replaceable, names_of, parse_json, read_json
+from .._io.opening import read_json
 from .._manifest import SCHEMES
-from .._precious import has_weights_suffix
-from .._text import label_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

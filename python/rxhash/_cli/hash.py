@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from .._base.text import label_of, printable
+from .._base.writing import check_folder
 from .._digest import digest
 from .._errors import RxhashError
-from .._files import check_folder
 from .._manifest import Manifest, to_json
-from .._text import label_of, printable
 from .flags import check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
@@ -52,10 +52,11 @@ def command(
     with contextlib.ExitStack() as stack:
         run, speaks, status = digest, True, 0
         if distributed:
-            from ..distributed import _launch
+            # That import comes first, since it says how to install torch.
+            from .._ranks.launch import launched_group
             from ..distributed import digest as run
 
-            speaks = stack.enter_context(_launch.launched_group()) == 0
+            speaks = stack.enter_context(launched_group()) == 0
         for source in sources:
             try:
                 with progress_bar() as progress:

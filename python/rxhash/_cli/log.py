@@ -2,8 +2,8 @@
 
 import click
 
-from .._text import counted, label_of, listed
-from .._watch_compare import Uncompared, compare
+from .._base.text import counted, label_of, listed
+from .._watch.compare import Uncompared, compare
 from .flags import json_flag
 from .output import MISMATCH, print_json
 

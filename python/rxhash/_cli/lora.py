@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from .._adapter_gate import failures
-from .._text import counted, listed, printable
+from .._adapters.gate import failures
+from .._base.text import counted, listed, printable
 from ..lora import AdapterReport, inspect
 from .flags import Command, json_flag, threads_flag
 from .output import MISMATCH, print_json, progress_bar

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .._text import printable, redacted
-from .._work import Progress
+from .._base.text import printable, redacted
+from .._hashing.workers import Progress
 
 MISMATCH, ERROR = 1, 2
 #: Work that ends sooner than this, in seconds, shows no bar.

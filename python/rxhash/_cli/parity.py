@@ -1,13 +1,14 @@
 """`rxhash parity`"""
 
+import contextlib
 from typing import Any
 
 import click
 
-from .._batches import differences_of_form, read_named
+from .._base.text import label_of, listed, quoted
 from .._errors import FormatError, MismatchError
-from .._outputs import read_pair
-from .._text import label_of, listed, quoted
+from .._parity.batches import differences_of_form, read_named
+from .._parity.files import read_pair
 from ..parity import assert_parity, parity_errors
 from .flags import json_flag
 from .output import MISMATCH, print_json
@@ -30,7 +31,8 @@ def _verdict(errors: dict[str, Any], failures: list[str], has_notes: bool) -> st
 @json_flag
 def command(reference: str, actual: str, atol: float, rtol: float, key: str | None, as_json: bool) -> int:
     """Compare two sets of outputs in JSON, .npy, .pt or safetensors files."""
-    outputs, failures, notes = read_pair((reference, actual), key), [], list[str]()
+    resources = click.get_current_context().with_resource(contextlib.ExitStack())
+    outputs, failures, notes = read_pair((reference, actual), key, resources), [], list[str]()
     try:
         pairs, whole = read_named(outputs.pairs)
         errors = parity_errors(*whole)

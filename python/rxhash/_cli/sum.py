@@ -8,18 +8,21 @@ from collections.abc import Sequence
 
 import click
 
+from .._base.parsing import MAX_TEXT
+from .._base.places import is_url
+from .._base.text import counted, label_of, printable, redacted
 from .._errors import FormatError
-from .._files import is_url, read_all, read_bytes
-from .._sums import format_line, parse_list, sha256_files, standard_input
-from .._text import counted, label_of, printable, redacted
-from .._work import Work
+from .._hashing.sum_lists import format_line, parse_list, sha256_files, standard_input
+from .._hashing.workers import Workers
+from .._io.opening import read_bytes
+from .._io.reader import Reader
 from .flags import json_flag, threads_flag
 from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
 
 
 def _hash(names: Sequence[str], threads: int | None) -> Sequence[str | Exception]:
     with progress_bar() as progress:
-        return list(sha256_files(names, Work(threads, progress)))
+        return list(sha256_files(names, Workers(threads, progress)))
 
 
 def _public(name: str) -> str:
@@ -52,7 +55,10 @@ def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> in
     entries = []
     for path in lists:
         label = "standard input" if path == "-" else label_of(path)
-        entries += parse_list(read_all(standard_input(), label) if path == "-" else read_bytes(path), label)
+        entries += parse_list(
+            Reader(standard_input(), label).read_small_file(MAX_TEXT) if path == "-" else read_bytes(path),
+            label,
+        )
     _check_read_once([*lists, *(name for _, name in entries)])
     unread = failed = 0
     for (expected, name), digest in zip(entries, _hash([name for _, name in entries], threads), strict=True):

@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
+from .._base.text import first_line, printable, quoted
 from .._errors import FormatError
-from .._text import first_line, printable, quoted
 from .flags import Command, json_flag
 from .lora import gate_flags, print_report
 from .output import MISMATCH, print_json

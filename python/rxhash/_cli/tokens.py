@@ -12,14 +12,14 @@ from typing import Any
 import click
 
 from .. import tokens
+from .._base.text import counted, label_of, printable, quoted
+from .._base.writing import check_folder
 from .._errors import FormatError, MismatchError
-from .._files import check_folder
-from .._text import counted, label_of, printable, quoted
+from .._hashing.workers import Workers
 from .._tokens.manifest import to_text
 from .._tokens.output import check_destination, write_windows
 from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
-from .._work import Work
 from .flags import Command, check_output, json_flag
 from .output import MISMATCH, print_json, progress_bar
 
@@ -80,7 +80,7 @@ def digest(source: str, as_json: bool, **reading: Any) -> None:
     """Print the SHA-256 of the ids as int64."""
     ids = open_corpus(source, **reading)
     with progress_bar() as progress:
-        sha256 = ids.digest(Work(None, progress))
+        sha256 = ids.digest(Workers(None, progress))
     if as_json:
         print_json({"sha256": sha256, "tokens": ids.count, **ids.provenance})
     else:

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from .._diff import verify
+from .._diff.api import verify
+from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
 from .flags import allow_flag, digest_flags, values_flag
@@ -25,7 +26,7 @@ def command(source: str, as_json: bool, **options: Any) -> int:
         with progress_bar() as progress:
             result = verify(source, progress=progress, **options)
     except MismatchError as error:
-        if error.diff is not None:
+        if isinstance(error.diff, Diff):
             return print_diff(error.diff, as_json)
         if not as_json:
             raise

@@ -10,14 +10,14 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from .._extras import UNREAD, Extra, SideFile, extra_of, is_secret
+from .._base.extras import UNREAD, Extra, SideFile, extra_of, is_secret
+from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of
-from .._sources.base import Source
-from .._sources.side_files import header_keys
+from .._tensor.views import before_cast
+from .findings import Finding, Unchecked, Weight
 from .measure import describe_buffer
-from .result import Finding, Unchecked, Weight
 from .rules import Rule
-from .sides import Held, Side
+from .sides import Side, SideTensor
 
 Outcome: TypeAlias = Finding | Unchecked
 
@@ -56,11 +56,14 @@ def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) 
         if (other := _other_name(name, rules, theirs)) is None:
             yield Unchecked(name)
             continue
-        first, second = Held(row, expected.data.get(name)), Held(theirs.pop(other), actual.data.get(other))
+        first, second = (
+            SideTensor(row, expected.data.get(name)),
+            SideTensor(theirs.pop(other), actual.data.get(other)),
+        )
         if row[1:] == second.row[1:]:
             continue
         # Loaders that cast a model often leave its buffers as they are, so either form is right.
-        uncast = first.data and first.data.before_cast()
+        uncast = first.data and before_cast(first.data)
         if not (
             uncast
             and (uncast.dtype, uncast.shape) == second.row[1:3]
@@ -131,7 +134,7 @@ def _files(ours: Mapping[str, SideFile], theirs: Mapping[str, SideFile]) -> Iter
 
 def _metadata(*sides: Side) -> Iterator[Outcome]:
     """A safetensors header's own keys. No manifest records them, so both files must be at hand."""
-    headers = [side.source.headers if isinstance(side.source, Source) else [] for side in sides]
+    headers = [side.source.headers for side in sides]
     if all(headers):
         yield from _keys("__metadata__", *map(header_keys, headers))
 

@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._dtypes import BITS, INTEGERS, LIBRARY_NAME
-from .._sources.base import Tensor
-from .._sources.views import Permuted
-from .._text import printable, quoted
-from .._values import tree_of_zeros
+from .._base.dtypes import BITS, INTEGERS, LIBRARY_NAME
+from .._base.text import printable, quoted
+from .._hashing.zeros import tree_of_zeros
+from .._tensor.base import Tensor
+from .._tensor.views import Permuted, cast_to
 from . import contents, rounding
 from .pairing import Pair
-from .sides import Held, Side
+from .sides import Side, SideTensor
 
 #: Against a mere digest, a hypothesis can't be dropped early: each costs a pass over the tensor. Once
 #: this many bytes have gone into wrong ones, the less likely hypotheses are no longer tried.
@@ -30,7 +30,7 @@ class Cause(NamedTuple):
 
 
 class _Zeros(Tensor):
-    __slots__ = ("from_numpy",)
+    __slots__ = ()
 
     def read(self, start: int, stop: int) -> memoryview:
         return memoryview(bytes(stop - start))
@@ -88,7 +88,7 @@ class Examiner:
             or Cause("changed", describe_change(ours, theirs))
         )
 
-    def _limit_of_strict(self, ours: Held, theirs: Held) -> str | None:
+    def _limit_of_strict(self, ours: SideTensor, theirs: SideTensor) -> str | None:
         """Why `strict` digests differ, where the reason does not lie in the tensors' bytes."""
         if ours.row[1:4] != theirs.row[1:4]:
             return None
@@ -103,7 +103,7 @@ class Examiner:
             )
         return None
 
-    def _equals(self, made: Tensor, target: Held, likely: bool = True) -> bool:
+    def _equals(self, made: Tensor, target: SideTensor, likely: bool = True) -> bool:
         """Whether a tensor that was made from one side is the other side's."""
         if target.data is not None:
             # Where the two differ, a wrong hypothesis fails soonest.
@@ -115,7 +115,7 @@ class Examiner:
         self._wasted += 0 if is_equal or likely else made.nbytes
         return is_equal
 
-    def _cast(self, ours: Held, theirs: Held) -> Cause | None:
+    def _cast(self, ours: SideTensor, theirs: SideTensor) -> Cause | None:
         old, new = ours.row.dtype, theirs.row.dtype
         is_float = old in _native.FLOATS and new in _native.FLOATS
         if ours.row.shape != theirs.row.shape or not (is_float or (old in INTEGERS and new in INTEGERS)):
@@ -124,10 +124,12 @@ class Examiner:
         # Two wider dtypes can't hold every value: unsigned ones, and F16 for a bare exponent.
         if BITS[new] > BITS[old] and (old[0], new[0]) != ("I", "U") and (old, new) != ("F8_E8M0", "F16"):
             if ours.data is not None:
-                is_exact = self._equals(ours.data.cast(new), theirs)
+                is_exact = self._equals(cast_to(ours.data, new), theirs)
             else:
-                back = theirs.data and theirs.data.cast(old)
-                is_exact = bool(back and self._equals(back.cast(new), theirs) and self._equals(back, ours))
+                back = theirs.data and cast_to(theirs.data, old)
+                is_exact = bool(
+                    back and self._equals(cast_to(back, new), theirs) and self._equals(back, ours)
+                )
             if is_exact:
                 return Cause("widened", change)
         if ours.data is None:
@@ -136,12 +138,12 @@ class Examiner:
             old != new
             and BITS[new] <= BITS[old]
             and (is_float or BITS[new] < BITS[old])
-            and self._equals(ours.data.cast(new), theirs)
+            and self._equals(cast_to(ours.data, new), theirs)
         ):
             return Cause("rounded", change) if rounding.only_rounds(ours.data, new) else None
         for detour in _DETOURS if is_float else ():
             if detour not in (old, new) and BITS[detour] <= min(BITS[old], BITS[new]):
-                made = ours.data.cast(detour).cast(new)
+                made = cast_to(cast_to(ours.data, detour), new)
                 if self._equals(made, theirs, likely=False) and rounding.only_rounds(ours.data, new, detour):
                     return Cause(
                         "rounded",
@@ -151,7 +153,7 @@ class Examiner:
                     )
         return None
 
-    def _permutations(self, ours: Held, theirs: Held) -> Iterator[tuple[Permuted, Held]]:
+    def _permutations(self, ours: SideTensor, theirs: SideTensor) -> Iterator[tuple[Permuted, SideTensor]]:
         source, target = (ours, theirs) if ours.data is not None else (theirs, ours)
         shape = source.row.shape
         if source.data is None or not 2 <= len(shape) <= 4 or BITS.get(source.row.dtype, 1) % 8:
@@ -161,7 +163,7 @@ class Examiner:
             if moved != sorted(moved) and tuple(shape[axis] for axis in order) == target.row.shape:
                 yield Permuted(source.data, order), target
 
-    def _reshaped(self, ours: Held, theirs: Held) -> Cause | None:
+    def _reshaped(self, ours: SideTensor, theirs: SideTensor) -> Cause | None:
         old, new = ours.row, theirs.row
         if old.dtype != new.dtype or old.nbytes != new.nbytes:
             return None
@@ -179,7 +181,7 @@ class Examiner:
                 return Cause("reshaped", "transposed")
         return None
 
-    def _is_zero(self, held: Held) -> bool:
+    def _is_zero(self, held: SideTensor) -> bool:
         row, scheme = held.row, self.expected.manifest.scheme
         if not row.nbytes or row.dtype == "F8_E8M0":  # A bare exponent has no zero.
             return False
@@ -223,7 +225,7 @@ class Examiner:
     def _held_now(self) -> dict[str, Any]:
         return self.actual.contents([pair.other for pair in self._differing])
 
-    def _swapped(self, pair: Pair, theirs: Held) -> Cause | None:
+    def _swapped(self, pair: Pair, theirs: SideTensor) -> Cause | None:
         if self._strict and not (self.expected.data and self.actual.data):
             return None
         owners = self._owners.get(self._held_now.get(pair.other), [])
@@ -239,7 +241,7 @@ class Examiner:
         )
         return None if is_chance else Cause("swapped", f"holds {quoted(owner)}", owner)
 
-    def _reordered(self, ours: Held, theirs: Held) -> Cause | None:
+    def _reordered(self, ours: SideTensor, theirs: SideTensor) -> Cause | None:
         if (
             ours.data is None
             or theirs.data is None
@@ -252,7 +254,7 @@ class Examiner:
         return Cause("reordered", f"{moved:,} of {rows:,} rows moved") if moved else None
 
 
-def describe_change(ours: Held, theirs: Held) -> str:
+def describe_change(ours: SideTensor, theirs: SideTensor) -> str:
     old, new = ours.row, theirs.row
     details = [f"{_spelled(old.dtype)} to {_spelled(new.dtype)}"] * (old.dtype != new.dtype)
     return ", ".join(details + [f"{list(old.shape)} to {list(new.shape)}"] * (old.shape != new.shape))

@@ -6,13 +6,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from .._base.text import quoted
 from .._manifest import Manifest, stateless_optimizers, tensor_count
-from .._sources.base import Source
-from .._text import quoted
 from .beside import compare_beside
+from .findings import KINDS, Finding, Unchecked
 from .measure import value_statistics
 from .pairing import Pair, Pairing
-from .result import KINDS, Diff, Finding, Unchecked
+from .result import Diff
 from .sides import Side, are_equal
 
 
@@ -43,7 +43,7 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
             yield Finding("renamed", pair.name, pair.other, str(pair.rule or ""))
     if not differing:
         return
-    from .causes import Examiner  # It needs NumPy, which a match should not wait for.
+    from .causes import Examiner
 
     examiner = Examiner(expected, actual, differing, missing)
     for pair in differing:
@@ -98,8 +98,7 @@ def compare(expected: Side, actual: Side, values: bool) -> Diff:
     unchecked = in_report_order(each for each in beside if isinstance(each, Unchecked))
     if findings:
         for side in (expected, actual):
-            if isinstance(side.source, Source):
-                side.source.check_unchanged()
+            side.source.check_unchanged()
     return Diff(
         findings,
         str(ours),

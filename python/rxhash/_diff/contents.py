@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._dtypes import BITS
-from .._sources.base import PIECE, Tensor
-from .._sources.views import Permuted
-from .._values import Array, numbers
-from .._work import Work
+from .._base.dtypes import BITS
+from .._hashing.workers import Workers
+from .._tensor.base import PIECE, Tensor
+from .._tensor.numbers import Array, numbers
+from .._tensor.views import Permuted
 
 #: The most rows that may have moved for a reordering to be proved.
 MAX_MOVED_ROWS = 4_000_000
@@ -34,7 +34,7 @@ def _array(tensor: Tensor, start: int, stop: int, dtype: Any = np.uint8) -> Arra
 
 
 def same_bytes(ours: Tensor, theirs: Tensor, within: tuple[int, int] | None = None) -> bool:
-    ranges = pieces(*within or (0, ours.nbytes), most=Permuted.READ if isinstance(ours, Permuted) else PIECE)
+    ranges = pieces(*within or (0, ours.nbytes), most=Permuted.BATCH if isinstance(ours, Permuted) else PIECE)
     return all(np.array_equal(_array(ours, *each), _array(theirs, *each)) for each in ranges)
 
 
@@ -68,7 +68,7 @@ def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
     return True
 
 
-def differing_ranges(ours: Tensor, theirs: Tensor, work: Work) -> list[tuple[int, int]]:
+def differing_ranges(ours: Tensor, theirs: Tensor, work: Workers) -> list[tuple[int, int]]:
     """For tensors of one dtype and shape: ranges of whole rows, outside which they are equal."""
     size, leaf = ours.nbytes, _native.LEAF
     row = size // ours.shape[0] or 1 if ours.shape else size

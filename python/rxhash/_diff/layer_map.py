@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._text import shortened
+from .._base.text import shortened
+from .findings import Comparison
 from .patterns import template
-from .result import Diff
 
 _MARKS = {
     "missing": "-",
@@ -25,7 +25,7 @@ def _cell(name: str) -> tuple[str, int] | None:
     return ("*".join(parts).removesuffix(".weight"), numbers[0]) if numbers else None
 
 
-def layer_map(diff: Diff) -> list[str]:
+def layer_map(diff: Comparison) -> list[str]:
     damage = {cell: f.kind for f in diff.findings if f.kind in _MARKS and (cell := _cell(f.name))}
     if len(damage) < 2:
         return []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .sides import Held
+from .sides import SideTensor
 
 
-def value_statistics(ours: Held, theirs: Held) -> dict[str, Any] | None:
-    from .._values import has_numbers
+def value_statistics(ours: SideTensor, theirs: SideTensor) -> dict[str, Any] | None:
+    from .._tensor.numbers import has_numbers
     from .contents import statistics
 
     if ours.data is None or theirs.data is None or ours.row.shape != theirs.row.shape or not ours.row.nbytes:
@@ -17,7 +17,7 @@ def value_statistics(ours: Held, theirs: Held) -> dict[str, Any] | None:
     return statistics(ours.data, theirs.data) if is_numeric else None
 
 
-def describe_buffer(ours: Held, theirs: Held, values: bool) -> tuple[str, dict[str, Any] | None]:
+def describe_buffer(ours: SideTensor, theirs: SideTensor, values: bool) -> tuple[str, dict[str, Any] | None]:
     from .causes import describe_change
 
     return describe_change(ours, theirs), value_statistics(ours, theirs) if values else None

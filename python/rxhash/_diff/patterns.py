@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from .._text import shortened
+from .._base.text import shortened
 
 _NUMBER = re.compile(r"(?<![^./_])(0|[1-9][0-9]{0,8})(?![^./])")
 

@@ -8,10 +8,10 @@ import shlex
 from collections import Counter
 from typing import Any
 
-from .._text import counted, printable, quoted, shortened
+from .._base.text import counted, printable, quoted, shortened
+from .findings import Comparison, Finding, passes
 from .layer_map import layer_map
 from .patterns import fold, template
-from .result import Diff, Finding, passes
 from .unchecked import unchecked_lines
 
 MAX_LINES = 12
@@ -21,7 +21,7 @@ _MAY_BE_TIED = re.compile(r"(^|\.)(lm_head|output|embed_out|embed_tokens|wte|sha
 _FILTERS = ("include", "exclude")
 
 
-def verdict(diff: Diff) -> str:
+def verdict(diff: Comparison) -> str:
     facts = f"{counted(diff._compared, 'tensor')} compared"
     if diff._unchecked:
         facts += f"; files and other values unchecked: {diff._unchecked:,}"
@@ -99,7 +99,7 @@ def _can_be_measured(finding: Finding) -> bool:
     return "] to [" not in finding.detail and not finding.detail.startswith("equal bytes")
 
 
-def _advice(diff: Diff) -> list[str]:
+def _advice(diff: Comparison) -> list[str]:
     failing = [f for f in diff.findings if f not in diff._allowed]
     if diff._remarks:
         return list(diff._remarks)
@@ -153,7 +153,7 @@ def _advice(diff: Diff) -> list[str]:
     return lines
 
 
-def render(diff: Diff, with_map: bool = False) -> str:
+def render(diff: Comparison, with_map: bool = False) -> str:
     by_kind: dict[str, list[Finding]] = {}
     for finding in diff.findings:
         by_kind.setdefault(finding.kind, []).append(finding)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from .. import _native
-from .._dtypes import BITS, LIBRARY_NAME
-from .._sources.base import Tensor
-from .._values import Array, numbers
+from .._base.dtypes import BITS, LIBRARY_NAME
+from .._tensor.base import Tensor
+from .._tensor.numbers import Array, numbers
 from .contents import pieces
 
 _MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}

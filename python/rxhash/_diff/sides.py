@@ -1,19 +1,20 @@
-"""Digests the two sides of a comparison under one scheme and one set of options."""
+"""One side of a comparison: its digests, and its bytes where they can be read again."""
 
 from __future__ import annotations
 
-import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .._digest import Digested, Job, hash_tensors
-from .._manifest import Manifest, TensorDigest
-from .._sources import is_module
-from .._sources.base import Source, Tensor
-from .._work import Work
+from .._hashing.digester import Digested
+from .._hashing.digests import hash_tensors
+from .._hashing.workers import Workers
+from .._manifest import TensorDigest
+from .._tensor.base import Tensor
+from .._tensor.source import Source
+from .._tensor.views import renamed
 
 
-class Held(NamedTuple):
+class SideTensor(NamedTuple):
     """A tensor of one side: its digest, and its bytes if they are still at hand."""
 
     row: TensorDigest
@@ -21,10 +22,10 @@ class Held(NamedTuple):
 
 
 class Side:
-    def __init__(self, source: Source | Manifest, digested: Digested, work: Work) -> None:
+    def __init__(self, source: Source, digested: Digested, work: Workers) -> None:
         self.source, self.manifest, self._digested = source, digested.manifest, digested
         #: For looking closer, which is no part of the progress that was announced.
-        self.work = Work(work.threads)
+        self.work = Workers(work.threads)
 
     @cached_property
     def data(self) -> dict[str, Tensor]:
@@ -38,14 +39,12 @@ class Side:
     def row(self, name: str) -> TensorDigest:
         return self.manifest.tensors[self.names[name]]
 
-    def held(self, name: str) -> Held:
-        return Held(self.row(name), self.data.get(self.names[name]))
+    def held(self, name: str) -> SideTensor:
+        return SideTensor(self.row(name), self.data.get(self.names[name]))
 
     def digest_as(self, tensor: Tensor, name: str) -> str:
         """The digest that a tensor would have here under this name."""
-        named = copy.copy(tensor)
-        named.name = name
-        return hash_tensors(self.manifest.scheme, [named], self.work).rows()[0][4]
+        return hash_tensors(self.manifest.scheme, [renamed(tensor, name)], self.work).rows()[0][4]
 
     def contents(self, names: list[str]) -> dict[str, tuple[Any, ...]]:
         """For each name, a key that is equal for equal tensors. Under `strict` that takes their bytes."""
@@ -54,21 +53,6 @@ class Side:
         held = {name: data for name in names if (data := self.held(name).data)}
         rows = hash_tensors("tree", list(held.values()), self.work).rows()
         return {name: row[1:] for name, row in zip(held, rows, strict=True)}
-
-
-def digest_both(expected: Any, actual: Any, job: Job) -> tuple[Side, Side]:
-    # A manifest sets the scheme, and the scheme decides which tensors a module has.
-    early = [None if is_module(side) else job.open(side) for side in (expected, actual)]
-    job.scheme = next((side.scheme for side in early if isinstance(side, Manifest)), job.scheme)
-    sides = []
-    for opened, given, options in zip(early, (expected, actual), job.options.sides(), strict=True):
-        source, own = opened or job.open(given), copy.copy(job)
-        own.options = options
-        sides.append(Side(source, own.run(source), job.work))
-    job.options.check_matched()
-    for side in sides:
-        job.require_tensors(side.manifest, side.source)
-    return sides[0], sides[1]
 
 
 def are_equal(expected: Side, name: str, actual: Side, other: str) -> bool | None:

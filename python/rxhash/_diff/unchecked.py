@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._text import shortened
+from .._base.text import shortened
+from .findings import Unchecked, Weight
 from .patterns import fold, template
-from .result import Unchecked, Weight
 
 MAX_FILES, MAX_KEYS, MAX_NAMES = 3, 6, 14
 #: This many names that start with one folder or path are shown as that.

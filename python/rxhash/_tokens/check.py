@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._base.text import quoted
 from .._errors import FormatError, MismatchError, warn
-from .._text import quoted
-from .._work import Work
+from .._hashing.workers import Workers
 from .ids import Ids
 from .manifest import Split, WindowManifest, pick_split
 
@@ -20,7 +20,7 @@ def _input_faults(ids: Ids, manifest: WindowManifest) -> list[str]:
     return faults
 
 
-def _corpus_fault(ids: Ids, manifest: WindowManifest, work: Work) -> str | None:
+def _corpus_fault(ids: Ids, manifest: WindowManifest, work: Workers) -> str | None:
     if manifest.corpus_tokens not in (None, ids.count):
         return f"The corpus differs: it has {ids.count:,} tokens, not {manifest.corpus_tokens:,}."
     if manifest.corpus_sha256 and (actual := ids.digest(work)) != manifest.corpus_sha256:
@@ -28,7 +28,7 @@ def _corpus_fault(ids: Ids, manifest: WindowManifest, work: Work) -> str | None:
     return None
 
 
-def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) -> str | None:
+def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Workers) -> str | None:
     fitting = [number for number, start in enumerate(split.starts) if start + length <= ids.count]
     bad = set(range(len(split.starts))) - set(fitting)
     if split.windows and fitting:
@@ -54,7 +54,7 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Work) ->
     return None
 
 
-def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Work) -> None:
+def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Workers) -> None:
     splits = {name: pick_split(manifest, name) for name in names}
     if not any(split.starts for split in splits.values()) and not manifest.corpus_sha256:
         raise FormatError("The manifest pins no tokens, and a check of nothing never passes. Pin them again.")

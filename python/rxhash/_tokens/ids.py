@@ -12,28 +12,30 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._dtypes import BITS, INTEGERS, dtype_named
+from .._base.closing import Closing
+from .._base.dtypes import BITS, INTEGERS, dtype_named
+from .._base.places import is_url
+from .._base.text import counted, listed, quoted, shown
 from .._errors import FormatError, WrongTypeError, warn
-from .._files import is_url
-from .._sources import open_file
-from .._sources.arrays import from_array
-from .._sources.base import PIECE, FileTensor, RandomAccess, Tensor, require_readable
-from .._sources.file_values import file_values
-from .._sources.formats import kind_of
-from .._sources.memory import as_tensor
-from .._sources.seekable import open_seekable
-from .._sources.streamed import StreamedTensor, Window
-from .._text import counted, listed, quoted, shown
-from .._values import Array, numbers
-from .._work import Work
+from .._frameworks.numpy import from_array
+from .._frameworks.walk import as_tensor
+from .._hashing.workers import Workers
+from .._io.files import RandomAccess, open_seekable
+from .._io.inputs import Input
+from .._io.opening import open_file
+from .._sources import values_in
+from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.numbers import Array, numbers
+from .._tensor.stored import FileTensor
 
 MAX_DEPTH = 32
 _COMPRESSED = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd", "xz": b"\xfd7zXZ", "bz2": b"BZh"}
 _SELF_DESCRIBING = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
-class Ids:
+class Ids(Closing):
     def __init__(self, tensor: Tensor, label: str, file: RandomAccess | None = None) -> None:
+        super().__init__()
         require_readable([tensor])
         if tensor.dtype not in INTEGERS:
             raise FormatError(
@@ -60,7 +62,7 @@ class Ids:
         if self._file:
             self._file.check_unchanged()
 
-    def digest(self, work: Work, starts: Sequence[int] = (0,), length: int | None = None) -> str:
+    def digest(self, work: Workers, starts: Sequence[int] = (0,), length: int | None = None) -> str:
         """One digest of the windows in this order, or of all ids."""
         state, tensor, size = _native.Sha256(), self.tensor, (length or self.count) * self.width
         work.expect(size * len(starts))
@@ -74,7 +76,7 @@ class Ids:
                     work.advance(state.update_ids(piece, tensor.dtype, work.run))
         return state.hexdigest()
 
-    def window_digests(self, work: Work, starts: Sequence[int], length: int) -> list[str]:
+    def window_digests(self, work: Workers, starts: Sequence[int], length: int) -> list[str]:
         tensor, size = self.tensor, length * self.width
         span, at_once = tensor.span(0, tensor.nbytes), PIECE // size
         if span is None and not at_once:
@@ -158,8 +160,14 @@ def _refuse_encoded(label: str, start: bytes) -> None:
 
 
 def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
-    file, label = open_file(path)
-    start = file.read(0, min(file.size, _native.PROBE))
+    with contextlib.ExitStack() as resources:
+        ids = _from_opened(*resources.enter_context(open_file(path)), dtype, key)
+        ids.resources.enter_context(resources.pop_all())
+        return ids
+
+
+def _from_opened(opened: Input, file: RandomAccess, dtype: Any, key: str | None) -> Ids:
+    label, start = opened.label, opened.start()
     _refuse_encoded(label, start)
     has_header = start.startswith(b"\x93NUMPY") or (
         start.startswith(b"PK\3\4") and zipfile.is_zipfile(open_seekable(file))
@@ -172,17 +180,15 @@ def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
                 f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. "
                 "Check --dtype."
             )
-        if isinstance(file, _native.File):
-            return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
-        return Ids(StreamedTensor("", name, (count,), file.size, 0, Window(file)), label, file)
+        return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
     is_safetensors = start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
-    is_old_torch = kind_of(path, start) == "torch" and b"\x8a\x0a\x6c\xfc" in start[:24]
+    is_old_torch = start.startswith(b"\x80") and b"\x8a\x0a\x6c\xfc" in start[:24]
     if not (has_header or is_safetensors or is_old_torch or label.lower().endswith(_SELF_DESCRIBING)):
         raise FormatError(
             f"{label}: the file does not say what it holds. For raw ids give dtype= (--dtype uint16, for "
             "example), and for text give tokenizer= (--tokenizer)."
         )
-    tensors, others = file_values(path)
+    tensors, others = values_in(opened)
     # The ids may be a list beside the one tensor. A list's items have names such as "input_ids.0".
     has_list = any(name.rpartition(".")[2].isdigit() for name in others)
     if key is None and len(tensors) == 1 and not has_list:
@@ -229,4 +235,4 @@ def token_digest(ids: Any, *, dtype: Any = None, key: str | None = None) -> str:
         dtype: How a raw file stores its ids, such as `"uint16"`.
         key: Which tensor of a file holds the ids, if it has several.
     """
-    return open_ids(ids, dtype, key).digest(Work())
+    return open_ids(ids, dtype, key).digest(Workers())

@@ -8,9 +8,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from .._base.parsing import check_version, hex_digest, is_count, parse_json
+from .._base.places import StrPath
+from .._base.text import label_of, listed, quoted, shown
+from .._base.writing import write_text
 from .._errors import FormatError, MismatchError, warn
-from .._files import StrPath, check_version, hex_digest, is_count, parse_json, read_bytes, write_text
-from .._text import label_of, listed, quoted, shown
+from .._io.opening import read_bytes
 from .starts import MAX_SPLITS, checked_length, checked_starts, overlap
 
 FORMAT = "rxhash-windows"

@@ -8,13 +8,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from .._base.text import printable
+from .._base.writing import atomic_file, check_creatable
 from .._errors import FormatError, require
-from .._files import atomic_file, check_creatable
-from .._plain import sha256_file
-from .._sources.arrays import as_bytes
-from .._text import printable
-from .._values import Array
-from .._work import Work
+from .._hashing.whole_files import sha256_file
+from .._hashing.workers import Workers
+from .._tensor.numbers import Array
+from .._tensor.numpy_dtypes import as_bytes
 from .ids import open_ids
 
 
@@ -59,7 +59,7 @@ def write_windows(windows: Array, path: str, digest: str) -> str:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.flush()
         stored = open_ids(file.name)
-        found = stored.tensor.dtype, stored.tensor.shape, stored.digest(Work())
+        found = stored.tensor.dtype, stored.tensor.shape, stored.digest(Workers())
         del stored  # Windows can't rename a file that is still mapped.
         if found != ("I64", windows.shape, digest):
             raise FormatError(

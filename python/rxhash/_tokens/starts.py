@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._base.parsing import decode, parse_json
+from .._base.text import cell_error, label_of, quoted, shown
 from .._errors import FormatError, WrongTypeError
-from .._files import decode, parse_json, read_bytes
-from .._text import cell_error, label_of, quoted, shown
-from .._values import Array
+from .._io.opening import read_bytes
+from .._tensor.numbers import Array
 from .ids import open_ids
 
 MAX_SPLITS = 256

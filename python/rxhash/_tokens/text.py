@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .._base.parsing import MAX_TEXT, check_size, decode, parse_json
+from .._base.text import first_line, label_of, listed, printable, quoted, shown
 from .._errors import FormatError, require
-from .._files import MAX_TEXT, check_size, decode, parse_json, read_bytes
-from .._sources import open_file
-from .._sources.seekable import open_seekable
-from .._text import first_line, label_of, listed, printable, quoted, shown
+from .._io.files import open_seekable
+from .._io.opening import open_file, read_bytes
 from .ids import Ids, open_ids
 
 SEPARATOR, FIELD = "\n\n", "text"
@@ -38,7 +38,7 @@ def _parquet_rows(path: str, field: str) -> Iterator[str]:
     )
     try:
         # An open file, since pyarrow would take some paths for addresses in a cloud.
-        with open_seekable(open_file(path)[0]) as file, parquet.ParquetFile(file) as table:
+        with open_file(path) as (_, file), parquet.ParquetFile(open_seekable(file)) as table:
             _checked(dict.fromkeys(table.schema_arrow.names, ""), label, field)
             values = (
                 value

@@ -8,9 +8,9 @@ from typing import Any
 
 import tinker
 
+from .._base.json_digest import json_digest
+from .._base.text import first_line
 from .._errors import FormatError
-from .._plain import json_digest
-from .._text import first_line
 from ..parity import output_fingerprint
 from ._conversations import BUILT_IN, get_renderer, read_conversations
 from ._sdk import ServerError, wait

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from tinker_cookbook import renderers, tokenizer_utils
 
+from .._base.parsing import decode, parse_json
+from .._base.text import first_line, label_of, quoted
 from .._errors import FormatError, MissingExtraError
-from .._files import decode, parse_json, read_bytes
-from .._text import first_line, label_of, quoted
+from .._io.opening import read_bytes
 
 # Records hold digests of this conversation, so it can never change.
 BUILT_IN = [

@@ -14,10 +14,10 @@ import torch
 from tinker_cookbook.rl.data_processing import assemble_training_data
 from tinker_cookbook.rl.types import TrajectoryGroup
 
-from .._batches import read_batch
 from .._errors import FormatError
-from .._plain import sha256_file
-from .._values import Array
+from .._hashing.whole_files import sha256_file
+from .._parity.batches import read_batch
+from .._tensor.numbers import Array
 from ..parity import importance_sampling
 from ._rollouts import Rollouts
 

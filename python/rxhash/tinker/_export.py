@@ -12,12 +12,12 @@ from typing import Any
 import httpx
 from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
+from .._base.places import is_http
+from .._base.text import quoted
 from .._errors import FormatError, TransferError
-from .._sources.base import is_http
-from .._sources.connections import BUSY, Attempts, Setback
-from .._sources.http import Url
-from .._sources.streams import Opened
-from .._text import quoted
+from .._io.connections import BUSY, Attempts, Setback
+from .._io.http import Url
+from .._io.inputs import Input
 from ..lora import AdapterReport, inspect
 from ._sdk import ServerError, rest_client, restored_client, unique_name, wait
 
@@ -38,7 +38,7 @@ def _parse(path: str) -> tuple[str, str, str]:
     return match[1], match[2] or "sampler_weights", match[3]
 
 
-def _download(label: str, sign: Callable[[], object], address: str) -> Opened:
+def _download(label: str, sign: Callable[[], object], address: str) -> Input:
     def checked(found: object) -> str:
         if not is_http(found):
             raise ServerError(
@@ -54,7 +54,7 @@ def _inspect_export(client: Any, path: str) -> AdapterReport:
     def urls() -> dict[str, str]:
         return dict(wait(rest_client(client).get_external_weights_urls(path), "sign the export's URLs").urls)
 
-    def open_file(name: str) -> Opened:
+    def open_file(name: str) -> Input:
         def sign() -> str:
             current.update(urls())
             return current[name]

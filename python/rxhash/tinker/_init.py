@@ -7,10 +7,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from .._adapter_gate import failures
+from .._adapters.gate import failures
+from .._base.places import StrPath
+from .._base.text import listed, shown
+from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
-from .._files import StrPath, check_creatable, read_json, write_json
-from .._text import listed, shown
+from .._io.opening import read_json
 from ..parity import assert_parity, parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
 from ._conversations import renderer_name

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from tinker_cookbook.rl.data_processing import compute_advantages
 
+from .._base.places import StrPath
+from .._base.writing import check_creatable, check_replaceable, write_json
 from .._errors import FormatError, MismatchError
-from .._files import StrPath, check_creatable, check_replaceable, write_json
-from .._values import Array
+from .._tensor.numbers import Array
 from ..parity import assert_parity, parity_errors
 from . import _rollouts
 from ._conversations import get_renderer, read_conversations, renderer_name

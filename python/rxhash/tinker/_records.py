@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._base.parsing import check_version, hex_digest, is_count
+from .._base.text import label_of
 from .._errors import FormatError
-from .._files import check_version, hex_digest, is_count, read_json
-from .._text import label_of
+from .._io.opening import read_json
 from ..parity import output_fingerprint
 from ._batch import FixedBatch
 

@@ -15,10 +15,12 @@ from tinker_cookbook.completers import TokensWithLogprobs
 from tinker_cookbook.rl.data_processing import assemble_training_data, compute_advantages
 from tinker_cookbook.rl.types import Trajectory, TrajectoryGroup, Transition
 
+from .._base.json_digest import json_digest
+from .._base.parsing import check_version, hex_digest
+from .._base.text import label_of, shown
+from .._base.writing import write_json
 from .._errors import FormatError
-from .._files import check_version, hex_digest, read_json, write_json
-from .._plain import json_digest
-from .._text import label_of, shown
+from .._io.opening import read_json
 from ..parity import output_fingerprint
 from ._batch import forward
 from ._conversations import Conversation, math_recipe

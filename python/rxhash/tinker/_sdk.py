@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 import tinker
 
+from .._base.text import first_line
 from .._errors import FormatError, RxhashError, warn
-from .._text import first_line
 
 
 class ServerError(RxhashError):

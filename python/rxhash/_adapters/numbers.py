@@ -1,0 +1,89 @@
+"""Notes what an adapter's tensors hold, one window at a time, as they go by."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from .._tensor.base import Tensor
+from .._tensor.boxes import boxes
+from .._tensor.float_bits import NAN, magnitudes, summarize, words
+from .._tensor.numbers import Array
+from .._tensor.stream import Stage, Stream
+
+# PEFT may put the adapter's name after the factor's, and gives embedding factors no ".weight".
+FACTOR = re.compile(
+    r"(?:^|\.)lora_(?P<embedding>embedding_)?(?P<side>[AB])"
+    r"(?:\.(?!(?:bias|weight)$)(?P<adapter>[^.]+))?(?:\.weight)?$"
+)
+#: A header can claim any shape, so a factor with more components than this is judged as a whole.
+MAX_COMPONENTS = 1 << 16
+_BY_COMPONENT = ("F64", "F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
+
+
+def factor_axes(shape: tuple[int, ...], side: str) -> tuple[int, int, int, int]:
+    """A factor's shape as four axes: its experts, what comes before its rank, its rank, and the rest."""
+    # Experts stack along a leading axis. A convolution's kernel takes the trailing ones.
+    experts, (rows, columns, *kernel) = (shape[0], shape[1:]) if len(shape) == 3 else (1, shape)
+    if side == "A":
+        return experts, 1, rows, columns * math.prod(kernel)
+    return experts, rows, columns, math.prod(kernel)
+
+
+class Numbers:
+    """What one tensor holds. `file` is the name of the file that it came from."""
+
+    def __init__(self, tensor: Tensor, file: str) -> None:
+        self.file, self._dtype = file, tensor.dtype
+        self.nonzero = False
+        self.flaw: str | None = None
+        #: For a factor: whether each row of A, or column of B, is non-zero, for each expert.
+        self.components: Array | None = None
+        match = FACTOR.search(tensor.name)
+        if match and len(tensor.shape) > 1 and tensor.nbytes and tensor.dtype in _BY_COMPONENT:
+            self._axes = experts, _, rank, _ = factor_axes(tensor.shape, match["side"])
+            if experts * rank <= MAX_COMPONENTS:
+                self.components = np.zeros((experts, rank), bool)
+
+    def add(self, offset: int, data: memoryview) -> None:
+        """Take in the bytes at that offset of the tensor."""
+        nonzero, flaw = summarize(self._dtype, data)
+        self.nonzero |= nonzero
+        if flaw and self.flaw != NAN:
+            self.flaw = flaw
+        if nonzero and self.components is not None and not self.components.all():
+            self._add_components(self.components, offset, words(self._dtype, data))
+
+    def _add_components(self, components: Array, offset: int, bits: Array) -> None:
+        start = offset // bits.itemsize
+        for box in boxes(self._axes, start, start + len(bits)):
+            slices = [*box, *(slice(0, size) for size in self._axes[len(box) :])]
+            shape = [each.stop - each.start for each in slices]
+            block, bits = bits[: math.prod(shape)].reshape(shape), bits[math.prod(shape) :]
+            found = components[slices[0], slices[2]]
+            # A few elements of each component nearly always settle it, which spares reading the rest.
+            for part in (block[:, :4, :, :4], block):
+                if not found.all():
+                    found |= magnitudes(self._dtype, part).any(axis=(1, 3))
+
+
+def noting_stage(stream: Stream, numbers: dict[str, Numbers]) -> Stage:
+    """A stage that shows each piece of each tensor to its entry of `numbers`."""
+
+    def stage(data: memoryview) -> Callable[[], None]:
+        pieces = [
+            (each.name, start, each.read(start, stop))
+            for each, start, stop in stream.in_window()
+            if start < stop
+        ]
+
+        def note() -> None:
+            for name, start, piece in pieces:
+                numbers[name].add(start, piece)
+
+        return note
+
+    return stage

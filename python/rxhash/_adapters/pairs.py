@@ -1,0 +1,146 @@
+"""Pairs each A factor with its B, and says whether the pair can change a model's output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .._base.text import quoted
+from .._errors import FormatError
+from .._hashing.zeros import tree_of_zeros
+from .._manifest import TensorDigest
+from .config import Config
+from .numbers import FACTOR, Numbers, factor_axes
+from .reading import WEIGHTS, Contents
+
+
+def is_zero_bytes(tensor: TensorDigest) -> bool:
+    return tensor.digest == tree_of_zeros(tensor.nbytes)
+
+
+class Pair:
+    """The factors of one module, by side. A side may be absent, or an empty placeholder."""
+
+    def __init__(
+        self, module: str, adapter: str | None, is_embedding: bool, numbers: Mapping[str, Numbers]
+    ) -> None:
+        self.module, self.adapter, self.is_embedding = module, adapter, is_embedding
+        self.factors: dict[str, TensorDigest] = {}
+        self.placeholders: set[str] = set()
+        self._numbers = numbers
+        # kohya's tools keep a module's alpha in a tensor, and AdaLoRA keeps a scale for each component.
+        prefix, suffix = f"{module}." if module else "", f".{adapter}" if adapter else ""
+        self.scales = [name for name in (f"{prefix}alpha", f"{prefix}lora_E{suffix}") if name in numbers]
+        # With PEFT's lora_bias, B has a bias, which changes the output whatever the factors are.
+        self._bias = numbers.get(f"{prefix}lora_B{suffix}.bias")
+
+    @property
+    def name(self) -> str:
+        """The name of its B factor, or else of its A."""
+        return self.factors[max(self.factors)].name
+
+    @property
+    def owner(self) -> tuple[str | None, bool]:
+        """Equal for the pairs of one adapter. PEFT loads its own file, and no other beside it."""
+        return self.adapter, self._numbers[self.name].file.rpartition("/")[2] == WEIGHTS
+
+    def _axes(self) -> list[tuple[int, int, int, int]]:
+        return [factor_axes(factor.shape, side) for side, factor in sorted(self.factors.items())]
+
+    def _convolution_rank(self) -> int | None:
+        """The rank, if the shapes fit as a 1-D or a grouped convolution's do, and not in the usual way."""
+        if len(self.factors) < 2 or self._fits_as_matrices():
+            return None
+        a, b = self.factors["A"].shape, self.factors["B"].shape
+        groups, rest = divmod(a[0], b[1])
+        fits = len(a) == len(b) > 2 and set(b[2:]) == {1} and not rest and b[0] % groups == 0
+        return a[0] if fits else None
+
+    def _fits_as_matrices(self) -> bool:
+        (a_experts, _, a_rank, _), (b_experts, _, b_rank, _) = self._axes()
+        return a_rank == b_rank and (a_experts == b_experts or 1 in (a_experts, b_experts))
+
+    def ranks(self, config: Config) -> set[int]:
+        if rank := self._convolution_rank():
+            return {rank}
+        ranks = {axes[2] for axes in self._axes()}
+        if config.stacked_parameters(self.module):
+            # For target_parameters, PEFT joins the factors of all experts along the rank.
+            return {next((each for each in config.ranks if rank % each == 0), rank) for rank in ranks}
+        return ranks
+
+    def defect(self) -> str | None:
+        """Why a loader could not use the pair."""
+        if absent := {"A", "B"} - self.factors.keys() - self.placeholders:
+            return f"it has no {absent.pop()} factor"
+        if len(self.factors) == 2 and not (self._fits_as_matrices() or self._convolution_rank()):
+            return "the shapes of its A and B factors don't fit each other"
+        return None
+
+    def why_untrained(self, config: Config) -> str | None:
+        """None if the pair can change a model's output, with finite numbers."""
+        if defect := self.defect():
+            return defect
+        if self.placeholders:
+            return f"{min(self.placeholders)} is an empty placeholder"
+        a, b = (self._numbers[self.factors[side].name] for side in "AB")
+        if (
+            flaw := a.flaw
+            or b.flaw
+            or next((f for name in self.scales if (f := self._numbers[name].flaw)), None)
+        ):
+            return f"it holds {flaw}"
+        for side, numbers in (("B", b), ("A", a)):
+            if not numbers.nonzero:
+                return f"{side} is all {'zero' if is_zero_bytes(self.factors[side]) else 'zero or -0.0'}"
+        rows, columns = a.components, b.components
+        if (
+            rows is not None
+            and columns is not None
+            and self._fits_as_matrices()
+            and not (rows & columns).any()
+        ):
+            return "B is zero wherever A is not, so their product is zero"
+        for name in self.scales:
+            if not self._numbers[name].nonzero:
+                return f"its {'alpha' if name.endswith('alpha') else 'lora_E'} tensor is 0"
+        setting = config.zero_alpha(self.module)
+        return setting and f"{setting} is 0"
+
+    def why_not_fresh(self) -> str | None:
+        def starts_at_zero(zero: str, other: str) -> bool:
+            return (zero not in self.factors or is_zero_bytes(self.factors[zero])) and (
+                other not in self.factors or self._numbers[self.factors[other].name].nonzero
+            )
+
+        # PEFT starts an embedding's A at zero, where a linear layer's B is.
+        if starts_at_zero("B", "A") or (
+            self.is_embedding and len(self.factors) == 2 and starts_at_zero("A", "B")
+        ):
+            return "the bias of a B factor is not zero" if self._bias and self._bias.nonzero else None
+        if "B" not in self.factors or is_zero_bytes(self.factors["B"]):
+            return "an A factor is zero"
+        return f"a B factor {'is not zero' if self._numbers[self.name].nonzero else 'holds -0.0'}"
+
+
+def pair_up(contents: Contents, tensors: Mapping[str, TensorDigest]) -> list[Pair]:
+    """Every pair that has a factor. One made of two placeholders is left out."""
+    pairs: dict[tuple[str, str | None, bool], Pair] = {}
+    for name, tensor in tensors.items():
+        if not (match := FACTOR.search(name)):
+            continue
+        key = name[: match.start()], match["adapter"], bool(match["embedding"])
+        pair, side = pairs.setdefault(key, Pair(*key, contents.numbers)), match["side"]
+        if side in pair.factors or side in pair.placeholders:
+            raise FormatError(
+                f"{contents.label}: {quoted(name)} is the second {side} factor of its module. "
+                "Export the adapter again."
+            )
+        if not tensor.nbytes:
+            pair.placeholders.add(side)
+        elif len(tensor.shape) < 2:
+            raise FormatError(
+                f"{contents.label}: the factor {quoted(name)} is not a matrix. Export the adapter again."
+            )
+        else:
+            pair.factors[side] = tensor
+    return [pair for pair in pairs.values() if pair.factors]

@@ -1,0 +1,259 @@
+"""One pass over an adapter's files, which yields every digest of its report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._base.parsing import check_size, parse_json
+from .._base.places import is_http, is_url
+from .._base.text import printable, quoted
+from .._errors import FormatError, WrongTypeError
+from .._formats.safetensors import StreamedFile
+from .._formats.table import is_archive
+from .._hashing.digests import hash_group
+from .._hashing.workers import Workers
+from .._io import tar
+from .._io.files import FileObject, RandomAccess
+from .._io.inputs import Input
+from .._io.opening import locate, open_input
+from .._io.reader import Reader
+from .._tensor.base import PIECE, Tensor
+from .numbers import Numbers, noting_stage
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MAX_CONFIG = 16 << 20
+
+
+class Contents(NamedTuple):
+    label: str
+    files: dict[str, dict[str, Any]]
+    tensors: list[_native.Row]
+    adapter_sha256: str
+    #: Each adapter_config.json, by its path.
+    configs: dict[str, Any]
+    #: What each tensor holds, by its name.
+    numbers: dict[str, Numbers]
+    #: The subfolders, links and special files that were not read.
+    skipped: list[str]
+
+
+class _NameOrder:
+    """Feeds one file's tensors to the adapter's stream in name order, a bounded amount at a time."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._left = deque(sorted(tensors, key=lambda tensor: tensor.name))
+        self._done: int | None = None
+
+    def take(self, budget: float = float("inf")) -> Iterator[bytes | memoryview]:
+        """The stream's next pieces, with up to `budget` bytes of tensor data among them."""
+        while self._left:
+            tensor = self._left[0]
+            if self._done is None:
+                yield json.dumps([tensor.name, tensor.shape, tensor.dtype], separators=(",", ":")).encode()
+                self._done = 0
+            count = int(min(tensor.nbytes - self._done, budget, PIECE))
+            yield tensor.read(self._done, self._done + count)
+            self._done, budget = self._done + count, budget - count
+            if self._done == tensor.nbytes:
+                self._left.popleft()
+                self._done = None
+            elif not budget:
+                return
+
+
+class _OutOfOrder(Exception):
+    """An archive's file sorts before one that has already gone by."""
+
+
+class _Pass:
+    def __init__(self, label: str, work: Workers, cleanup: contextlib.ExitStack) -> None:
+        self.label, self.work, self.cleanup = label, work, cleanup
+        self.files: dict[str, dict[str, Any]] = {}
+        self.rows: list[_native.Row] = []
+        self.configs: dict[str, Any] = {}
+        self.config_bytes = 0
+        self.numbers: dict[str, Numbers] = {}
+        self.adapter, self.last = _native.Sha256(), ""
+        #: Files whose part of the adapter's stream waits for the end of the pass.
+        self.deferred: dict[str, _NameOrder] = {}
+
+    def add(
+        self, name: str, reader: Reader, again: RandomAccess | None, *, weights: bool, defer: bool = False
+    ) -> None:
+        state = _native.Sha256()
+        if name.endswith(".safetensors.age"):
+            raise FormatError(
+                f"{reader.label}: the export is encrypted. Decrypt it with age, then inspect the folder."
+            )
+        if weights:
+            self._add_weights(name, reader, again, state, defer)
+        elif name.rpartition("/")[2] == CONFIG:
+            state.update(text := reader.read_small_file(MAX_CONFIG))
+            self.config_bytes += len(text)
+            check_size(self.config_bytes, reader.label, MAX_CONFIG)
+            self.configs[name] = parse_json(text, reader.label)
+        else:
+            reader.drain(state.update)
+        self.files[name] = {"sha256": state.hexdigest(), "bytes": reader.position}
+
+    def _add_weights(
+        self, name: str, reader: Reader, again: RandomAccess | None, state: _native.Sha256, defer: bool
+    ) -> None:
+        if name < self.last:
+            raise _OutOfOrder
+        shard = StreamedFile(Input(name, reader, again), False, state.update)
+        file = shard.stream
+        stored, order = [tensor.name for tensor in file.tensors if tensor.nbytes], _NameOrder(file.tensors)
+        if defer or self.deferred or (again is None and stored != sorted(stored)):
+            self.deferred[name] = order
+            spool = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            spool.seek(shard.header.data_start)
+            file.stages = [lambda data: partial(state.update, data), lambda data: partial(spool.write, data)]
+        elif self.work.threads > 2:
+            file.stages = [
+                lambda data: partial(state.update, data),
+                lambda data: partial(self._extend, list(order.take(len(data)))),
+            ]
+        else:  # With no core to spare, the two serial streams share one.
+            file.stages = [
+                lambda data: partial(self.adapter.update_beside, list(order.take(len(data))), state, data)
+            ]
+        numbers = {tensor.name: Numbers(tensor, name) for tensor in file.tensors}
+        if repeated := numbers.keys() & self.numbers.keys():
+            raise FormatError(
+                f"{self.label}: two tensors are named {quoted(twice := min(repeated))}, in "
+                f"{quoted(self.numbers[twice].file)} and {quoted(name)}. Give one adapter at a time."
+            )
+        self.numbers |= numbers
+        file.stages.append(noting_stage(file, numbers))
+        self.work.expect(file.nbytes)
+        self.rows += hash_group("tree", shard.group(), self.work).rows()
+        if name in self.deferred:
+            spool.seek(0)
+            file.window.file = FileObject(spool, reader.label)
+        else:
+            self._extend(order.take())  # Empty tensors that no window reached.
+            self.last = name
+
+    def _extend(self, pieces: Iterable[bytes | memoryview]) -> None:
+        for piece in pieces:
+            self.adapter.update(piece)
+
+    def finish(self, skipped: Sequence[str] = ()) -> Contents:
+        for name in sorted(self.deferred):
+            self._extend(self.deferred[name].take())
+        files, digest = dict(sorted(self.files.items())), self.adapter.hexdigest()
+        return Contents(self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped))
+
+
+def _without_top_folder(contents: Contents) -> Contents:
+    """Name an archive's files as they would be named in the folder that holds them all."""
+    top = "".join(
+        f"{part}/" for part in os.path.commonprefix([name.split("/")[:-1] for name in contents.files])
+    )
+    for numbers in contents.numbers.values():
+        numbers.file = numbers.file.removeprefix(top)
+    return contents._replace(
+        files={name.removeprefix(top): entry for name, entry in contents.files.items()},
+        configs={name.removeprefix(top): config for name, config in contents.configs.items()},
+        skipped=[name.removeprefix(top) for name in contents.skipped],
+    )
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def _local(opened: Input) -> RandomAccess | None:
+    """A file that can be read a second time during the pass. Over HTTP, spooling is faster than Range."""
+    return opened.file if isinstance(opened.file, _native.File) else None
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[Input]:
+    with source() if callable(source) else open_input(source) as opened:
+        opened.expect_whole_read()
+        yield opened
+        opened.check_unchanged()
+
+
+def _read_files(label: str, files: Mapping[str, Any], work: Workers, skipped: Sequence[str] = ()) -> Contents:
+    with contextlib.ExitStack() as cleanup:
+        state = _Pass(label, work, cleanup)
+        for name in sorted(files):
+            with _opened(files[name]) as opened:
+                state.add(name, opened.reader, _local(opened), weights=_is_weights(name))
+        return state.finish(skipped)
+
+
+def _read_one(source: Any, work: Workers, spool_all: bool = False) -> Contents:
+    """A lone safetensors file, or an archive."""
+    with contextlib.ExitStack() as cleanup:
+        opened = cleanup.enter_context(_opened(source))
+        reader, state = opened.reader, _Pass(opened.reader.label, work, cleanup)
+        if not is_archive(opened):
+            state.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
+            return state.finish()
+        reopens = callable(source) or is_http(source) or opened.file is not None
+        links = []
+        try:
+            for name, body in tar.members(reader):
+                if body or _is_weights(name):
+                    # A pipe can't be read again, so files that may come out of order are spooled as they pass.
+                    defer = spool_all or not (reopens or name.endswith(WEIGHTS))
+                    state.add(
+                        name,
+                        tar.require_bytes(reader.label, name, body),
+                        None,
+                        weights=_is_weights(name),
+                        defer=defer,
+                    )
+                else:
+                    links.append(name)
+        except _OutOfOrder:
+            if not reopens:
+                raise FormatError(
+                    f"{reader.label}: its files are out of name order. Save it to disk first."
+                ) from None
+            if isinstance(opened.file, FileObject):
+                opened.file.rewind()
+        else:
+            return _without_top_folder(state.finish(links))
+    return _read_one(source, work, spool_all=True)
+
+
+def read_adapter(source: Any, work: Workers) -> Contents:
+    if isinstance(source, Mapping):
+        for name, place in source.items():
+            if not isinstance(name, str) or not (isinstance(place, str | os.PathLike) or callable(place)):
+                raise WrongTypeError(
+                    f"The mapping's entry {quoted(str(name))} is not a file name with its URL."
+                )
+        return _read_files("the export", source, work)
+    if is_url(source) and (location := locate(source)):
+        with location.folder as store:
+            path = location.path
+            if not location.is_folder:
+                return _read_one(partial(store.open, path), work)
+            names, folders = store.listing(path)
+            objects = {name: partial(store.open, path + name) for name in names}
+            return _read_files(store.label(path), objects, work, [f"{name}/" for name in folders])
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        with os.scandir(os.fsdecode(source)) as listing:
+            entries = [e for e in listing if not e.name.startswith("._")]
+        files = {e.name: e.path for e in entries if e.is_file() or (e.is_symlink() and not e.is_dir())}
+        skipped = [e.name + "/" * e.is_dir() for e in entries if e.name not in files]
+        return _read_files(printable(os.fspath(source)), files, work, skipped)
+    if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):
+        raise WrongTypeError(
+            f"A {type(source).__name__} is no adapter. Pass a folder, file, archive or mapping of URLs."
+        )
+    return _read_one(source, work)

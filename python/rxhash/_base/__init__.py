@@ -1,0 +1,1 @@
+"""What every layer needs: text, dtypes, globs, plain values, parsing and atomic writes. It knows no tensors."""

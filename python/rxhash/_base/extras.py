@@ -1,0 +1,110 @@
+"""Values that are no arrays, such as a learning rate or a key of config.json, and their digests."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import json
+import pathlib
+import re
+import sys
+from typing import Any, NamedTuple
+
+from .text import redacted, shortened
+
+#: Types whose `repr` shows all of a value and nothing else, by module and name.
+_SHOWN_IN_FULL = {
+    "builtins": ("complex", "range", "slice", "ellipsis"),
+    "datetime": ("date", "datetime", "time", "timedelta"),
+    "decimal": ("Decimal",),
+    "fractions": ("Fraction",),
+    "torch": ("dtype", "device", "layout", "memory_format", "qscheme"),
+    "uuid": ("UUID",),
+}
+_MAX_DEPTH = 20
+_SECRET = re.compile(
+    r'secret|passw|credential|(api|access|private)_?key|(^|[."]|auth_|access_|hf_|hub_|api_)token("|$)', re.I
+)
+
+
+class Extra(NamedTuple):
+    #: None if rxhash can't read the value.
+    digest: str | None
+    #: How a report shows the value. A stored manifest keeps only the digest.
+    text: str | None = None
+
+
+UNREAD = Extra(None)
+
+
+class SideFile(NamedTuple):
+    """A file of a folder that is no part of its checkpoint."""
+
+    #: The values of a small JSON file. Any other file is not read.
+    keys: dict[str, Extra] | None = None
+    #: What the report should say about it, if its name is not enough.
+    note: str = ""
+
+
+def is_numpy_scalar(value: object) -> bool:
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
+
+
+def _numpy_text(value: Any, depth: int) -> str | None:
+    if value.dtype.kind in "mM":  # `item` would drop the unit.
+        return f"<{value.dtype.name} {value}>"
+    item = value.item()
+    if isinstance(item, bytes):
+        return f"<bytes {item.hex()}>"
+    # A long double may have no Python number that equals it.
+    is_exact = not is_numpy_scalar(item) and (item == value or value != value)
+    return _canonical_text(item, depth) if is_exact else f"<{value.dtype.name} {value!s}>"
+
+
+def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
+    """A text that equal values share. It is the JSON of a value that has any, and else no valid JSON."""
+    kind = type(value)
+    if not depth:
+        return None
+    if isinstance(value, int) and value.bit_length() > 10_000:  # Python won't write such a number in decimal.
+        return f"<int {value:x}>"
+    if value is None or isinstance(value, str | int | float):
+        return json.dumps(value)
+    if is_numpy_scalar(value):
+        return _numpy_text(value, depth - 1)
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [text for each in value if (text := _canonical_text(each, depth - 1)) is not None]
+        if len(items) < len(value):
+            return None
+        return (
+            f"[{','.join(items)}]" if isinstance(value, list | tuple) else f"<set {','.join(sorted(items))}>"
+        )
+    if isinstance(value, dict) and not value:
+        return "{}"
+    if isinstance(value, bytes):
+        return f"<bytes {value.hex()}>"
+    if isinstance(value, enum.Enum):
+        return f"<{kind.__qualname__}.{value.name} {_canonical_text(value.value, depth - 1)}>"
+    if isinstance(value, pathlib.PurePath):
+        return f"<path {value.as_posix()!r}>"
+    if isinstance(value, type):  # np.float32 and jnp.bfloat16 are classes.
+        return f"<class {value.__module__}.{value.__qualname__}>"
+    if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].dtype):
+        return f"<numpy {value!r}>"
+    return f"<{value!r}>" if kind.__name__ in _SHOWN_IN_FULL.get(kind.__module__, ()) else None
+
+
+def is_secret(text: str) -> bool:
+    """Whether a key's name, or a key inside a JSON text, suggests a credential."""
+    return bool(_SECRET.search(text))
+
+
+def extra_of_text(text: str) -> Extra:
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return Extra(digest, None if is_secret(text[:80]) else shortened(redacted(text[:2000]), 60))
+
+
+def extra_of(value: object) -> Extra:
+    """A plain value's digest, which is its `json_digest` where it has one."""
+    text = _canonical_text(value)
+    return UNREAD if text is None else extra_of_text(text)

@@ -1,0 +1,81 @@
+"""Parses text, JSON and digests as people save them."""
+
+import codecs
+import json
+import re
+from typing import Any, TypeGuard
+
+from .._errors import FormatError
+from .text import quoted, shown
+
+MAX_TEXT = 256 << 20
+_HEX = re.compile("[0-9a-f]{64}")
+
+
+def check_size(size: int, label: str, limit: int = MAX_TEXT) -> None:
+    if size > limit:
+        raise FormatError(
+            f"{label}: the file is over the limit of {limit >> 20} MiB for its kind. "
+            "Check that it is the right file."
+        )
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, or the UTF-16 that Windows tools write. Either codec drops a byte order mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def decode(data: bytes, label: str) -> str:
+    try:
+        return data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{label}: byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def parse_json(text: bytes | str, label: str) -> Any:
+    """Parse JSON. A repeated key is refused, since readers disagree about which one counts."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            seen = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise FormatError(f"{label}: the key {quoted(key)} appears twice. Keep only one.")
+                seen.add(key)
+        return result
+
+    text = decode(text, label) if isinstance(text, bytes) else text
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except FormatError:
+        raise
+    except RecursionError:
+        cause = "the JSON is nested too deeply"
+    except ValueError as error:
+        cause = f"this is not valid JSON ({error})" if text.strip() else "the file is empty"
+        if text.startswith("version https://git-lfs"):
+            raise FormatError(f"{label}: this is a Git LFS pointer. Run `git lfs pull`.") from None
+    raise FormatError(f"{label}: {cause}. Restore the file, or write it again.")
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 1 << 64
+
+
+def hex_digest(value: object, what: str) -> str:
+    """A digest as someone typed or saved it, in its normal form."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not _HEX.fullmatch(text):
+        raise FormatError(f"{what} is {shown(value)}, not a SHA-256 digest. It must be 64 hex digits.")
+    return text
+
+
+def check_version(data: dict[str, Any], newest: int, label: str) -> None:
+    version = data.get("version")
+    if not is_count(version) or version < 1:
+        raise FormatError(f"{label}: its version is {shown(version)}. Restore the file, or write it again.")
+    if version > newest:
+        raise FormatError(
+            f"{label}: it has format version {version}, and this rxhash reads up to {newest}. Upgrade rxhash."
+        )

@@ -1,0 +1,1 @@
+"""A replacement for sglang-omni's weight checker."""

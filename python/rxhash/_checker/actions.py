@@ -1,0 +1,161 @@
+"""A drop-in for sglang-omni's weight checker."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from .. import _native
+from .._base.dtypes import LIBRARY_NAME
+from .._base.globs import Globs, strings
+from .._base.text import listed, shown
+from .._errors import FormatError, StateError, warn
+from .._frameworks.checker_listing import checker_group
+from .._frameworks.opening import is_module
+from .._hashing.digests import hash_group, size_of_group
+from .._hashing.transforms import Transforms
+from .._hashing.workers import Workers
+from .._tensor.base import require_readable
+from .selection import Selection
+
+logger = logging.getLogger("rxhash")
+
+_ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
+
+
+def _hash(entries: list[tuple[str, Any]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
+    """The digests in the model's order, the names of its NumPy arrays, and those of values that are no tensors."""
+    if of_module:
+        from .._frameworks.torch.source import as_checker_lists_it
+
+        group = as_checker_lists_it(entries, in_bulk=True)
+    else:
+        group = checker_group(entries)
+    tensors = group.tensors
+    require_readable(tensors)
+    if not size_of_group(group):
+        cause = "only empty tensors" if tensors else "no tensors"
+        raise FormatError(
+            f"weights_checker: the model has {cause} to check, and a check of nothing never passes. "
+            "Load or gather its weights, or widen include or exclude."
+        )
+    from_numpy = {tensor.name for tensor in tensors if tensor.from_numpy}
+    beside = [*(buffer.name for buffer in group.buffers), *group.extras]
+    return hash_group("strict", group, Workers()), from_numpy, beside
+
+
+class StrictWeightChecker:
+    """Takes `strict` digests of a model, and compares them with a snapshot.
+
+    Args:
+        model_or_runner: A module, or an object whose `.model` is read anew at each action.
+        scramble: Make `reset_tensors` fill the parameters with noise, so that `compare` fails
+            unless a weight sync has restored them.
+        include, exclude: Globs that pick the tensors to digest and to scramble, by their whole name.
+    """
+
+    def __init__(
+        self, model_or_runner: Any, *, scramble: bool = False, include: Globs = None, exclude: Globs = None
+    ) -> None:
+        # They are applied at each action, so an iterator must be read now. A bad one fails now too.
+        self._include = None if include is None else strings(include, "include")
+        self._exclude = strings(exclude, "exclude")
+        Transforms(include=self._include)
+        self._holder = model_or_runner
+        self._scramble = scramble
+        self._snapshot: dict[str, str] | None = None
+
+    def run(self, action: str) -> dict[str, Any]:
+        """Call the method of that name."""
+        if action not in _ACTIONS:
+            raise FormatError(
+                f"Unsupported weights_checker action {shown(action)}. Use one of: {', '.join(_ACTIONS)}."
+            )
+        result: dict[str, Any] = getattr(self, action)()
+        return result
+
+    def checksum(self) -> dict[str, Any]:
+        """Digest the model."""
+        return self._digest("checksum")
+
+    def snapshot(self) -> dict[str, Any]:
+        """Digest the model, and keep the digests for `compare`."""
+        result = self._digest("snapshot")
+        self._snapshot = dict(result["checksums"])
+        return result
+
+    def compare(self) -> dict[str, Any]:
+        """Digest the model, and list how it differs from the snapshot."""
+        if self._snapshot is None:
+            raise StateError("weights_checker: compare requires snapshot first.")
+        result = self._digest("compare")
+        before, now = self._snapshot, result["checksums"]
+        lists = {
+            "missing": sorted(before.keys() - now.keys()),
+            "unexpected": sorted(now.keys() - before.keys()),
+            "changed": sorted(name for name in before if name in now and before[name] != now[name]),
+        }
+        return result | {"matched": not any(lists.values())} | lists
+
+    def reset_tensors(self) -> dict[str, Any]:
+        """Take a new snapshot. With `scramble`, keep the snapshot and overwrite the parameters."""
+        if not self._scramble:
+            message = (
+                "reset_tensors leaves the weights as they are, so a compare that passes after it "
+                "proves nothing "
+                "about a weight sync. Use StrictWeightChecker(model, scramble=True)."
+            )
+            logger.warning(message)
+            warn(message)
+            return self.snapshot() | {"action": "reset_tensors"}
+        if self._snapshot is None:
+            self.snapshot()
+        from .scramble import choose_targets, scramble
+
+        selection = Selection(self._model(), self._include, self._exclude)
+        scramble(targets := choose_targets(selection.parameters(), selection.excluded))
+        result = self._digest("reset_tensors")
+        # A second scramble can bring a tiny parameter, such as one bool, back to its snapshot.
+        restored = {name for name, _ in result["checksums"].items() & (self._snapshot or {}).items()}
+        scramble(again := [target for target in targets if target.name in restored])
+        return self._digest("reset_tensors") if again else result
+
+    def _model(self) -> Any:
+        # A module's own `.model`, as in transformers, is only a part of it.
+        model = self._holder if is_module(self._holder) else getattr(self._holder, "model", self._holder)
+        if not hasattr(model, "named_parameters") and not hasattr(model, "named_buffers"):
+            raise StateError("weights_checker: the runner has no model. Load one first.")
+        return model
+
+    def _digest(self, action: str) -> dict[str, Any]:
+        model = self._model()
+        logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
+        started = time.perf_counter()
+        selection = Selection(model, self._include, self._exclude)
+        attributes = selection.unread()
+        selection.check_matched()
+        table, from_numpy, beside = _hash(selection.entries, is_module(model))
+        if unchecked := sorted({*attributes, *beside}):
+            warn(
+                f"weights_checker: the checksums leave out {listed(unchecked, 8)}, which no compare can vouch for."
+            )
+        checksums, metadata = {}, {}
+        for name, dtype, shape, _, digest in table.rows():
+            checksums[name] = digest
+            metadata[name] = {
+                "name": name,
+                "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else list(shape),
+                "dtype": ("" if name in from_numpy else "torch.") + LIBRARY_NAME.get(dtype, dtype.lower()),
+                "sha256": digest,
+            }
+        aggregate, elapsed = table.aggregate(), time.perf_counter() - started
+        logger.warning("weights_checker: digested %d tensors in %.2f s.", len(table), elapsed)
+        return {
+            "action": action,
+            "tensor_count": len(table),
+            "checksums": checksums,
+            "tensor_metadata": metadata,
+            "per_gpu_checksum": aggregate,
+            "elapsed_s": elapsed,
+        } | ({"unchecked": unchecked} if unchecked else {})

@@ -1,0 +1,88 @@
+"""`rxhash.diff` and `rxhash.verify`."""
+
+from __future__ import annotations
+
+from .._base.globs import Globs
+from .._errors import FormatError, MismatchError
+from .._hashing.digester import Digester
+from .._hashing.options import CastTo, DigestOptions, Rename, Split
+from .._hashing.workers import Progress
+from .bare import bare_digest, verify_bare
+from .compare import compare, over_ranks
+from .findings import passes
+from .opening import side_pairs
+from .result import Diff, parse_allow, with_allowed
+
+
+def _compare(expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool) -> Diff:
+    rules = parse_allow(allow)
+    if bare_digest(expected) or bare_digest(actual):
+        raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
+    with side_pairs(expected, actual, Digester(options)) as pairs:
+        return with_allowed(over_ranks([compare(*pair, values) for pair in pairs]), rules)
+
+
+def diff(
+    expected: object,
+    actual: object,
+    *,
+    values: bool = False,
+    allow: Globs = (),
+    scheme: str = "tree",
+    rename: Rename = None,
+    split: Split = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    cast: CastTo = None,
+    variant: str | None = None,
+    lenient: bool = False,
+    on_device: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Diff:
+    """Say what differs between two sources or manifests.
+
+    A mismatch is not an exception here: look at `.identical`, or call `verify`.
+
+    The options from `scheme` on are those of `digest`. `cast` applies to the expected side, and
+    `rename` and `split` to the actual side.
+
+    Args:
+        values: Also measure how far each changed tensor's values moved.
+        allow: Findings that the report and `to_dict()` mark as accepted, each as `kind` or `kind:glob`.
+    """
+    return _compare(expected, actual, DigestOptions.among(locals()), allow, values)
+
+
+def verify(
+    source: object,
+    *,
+    against: object,
+    allow: Globs = (),
+    values: bool = False,
+    scheme: str = "tree",
+    rename: Rename = None,
+    split: Split = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    cast: CastTo = None,
+    variant: str | None = None,
+    lenient: bool = False,
+    on_device: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Diff:
+    """Raise `MismatchError` unless `source` holds the tensors of `against`. The other options are `diff`'s.
+
+    Args:
+        against: A source, a manifest, or a digest such as `"tree:<hex>"`.
+        allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
+    """
+    options = DigestOptions.among(locals())
+    if bare := bare_digest(against):
+        parse_allow(allow)  # A mistake in it is an error here too.
+        return verify_bare(source, *bare, options)
+    result = _compare(against, source, options, allow, values)
+    if not passes(result):
+        raise MismatchError(str(result), result, names=[finding.name for finding in result.findings])
+    return result

@@ -1,0 +1,60 @@
+"""Checks a source against a bare digest, such as `tree:<hex>`, which lists no tensors."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .._base.parsing import hex_digest
+from .._errors import FormatError, MismatchError
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
+from .._manifest import stateless_optimizers, tensor_count
+from .beside import outside_the_digest
+from .compare import in_report_order
+from .findings import Unchecked
+from .result import Diff
+
+_BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
+
+
+def bare_digest(value: object) -> tuple[str, str] | None:
+    match = _BARE.fullmatch(value) if isinstance(value, str) and not os.path.exists(value) else None
+    if not match:
+        return None
+    if match[3]:
+        raise FormatError(
+            f"The digest {match[3]} has no scheme. Write it as tree:<hex>, flat:<hex> or strict:<hex>; "
+            "for the SHA-256 of a whole file, use sha256_file or `rxhash sum -c`."
+        )
+    return match[1].lower(), hex_digest(match[2], "The expected digest")
+
+
+def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions) -> Diff:
+    if options.cast is not None:
+        raise FormatError(
+            "cast applies to the expected side, and a bare digest can't be cast. Verify digest(source, cast=...)."
+        )
+    digester = Digester(options._replace(scheme=scheme))
+    with digester.open(given) as source:
+        actual = digester.read(source).manifest
+    digester.transforms.check_matched()
+    if stateless_optimizers(actual) and not tensor_count(actual):
+        raise MismatchError("DIFFERENT: No optimizer state: it has neither taken a step nor been restored.")
+    digester.require_values(actual, source.label)
+    if actual.digest != digest:
+        raise MismatchError(
+            f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"
+            "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
+        )
+    unchecked = in_report_order(each for each in outside_the_digest(actual) if isinstance(each, Unchecked))
+    recorded = {"expected": {}, "actual": actual.options}
+    return Diff(
+        [],
+        str(actual),
+        str(actual),
+        tensor_count(actual),
+        len(unchecked),
+        recorded,
+        _unchecked_entries=unchecked,
+    )

@@ -1,0 +1,86 @@
+"""A checkpoint in a tar archive, which is read once, as it arrives."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+
+from .._base.parsing import MAX_TEXT, check_size
+from .._base.text import quoted
+from .._errors import FormatError
+from .._io.folders import ListedFolder
+from .._io.inputs import Input
+from .._io.reader import Reader
+from .._io.tar import members, require_bytes
+from .._tensor.source import Group, Reading, Source
+from .._tensor.views import origin_of
+from .choice import choose, is_weights_name, superseded
+from .safetensors import StreamedFile
+from .side_files import beside_checkpoint, config_in_headers, size_limit
+
+
+class _ArchiveFolder(ListedFolder):
+    """The names of all members, and the contents of the few that were kept."""
+
+    def __init__(self, label: str, paths: list[str], contents: dict[str, bytes]) -> None:
+        super().__init__(paths)
+        self._label, self._contents = label, contents
+
+    def label(self, path: str = "") -> str:
+        return f"{self._label}, member {quoted(path)}" if path else self._label
+
+    def open(self, path: str) -> Input:
+        if (content := self._contents.get(path)) is None:
+            raise FormatError(f"{self.label(path)}: it can't be read from the archive. Unpack the archive.")
+        return Input(path, Reader(io.BytesIO(content), self.label(path), len(content)))
+
+
+def _is_worth_keeping(path: str, size: int, held: int) -> bool:
+    """Whether a member is a JSON file that decides the checkpoint, or a small one whose keys are compared."""
+    name = path.rpartition("/")[2]
+    if name.endswith(".json") and (is_weights_name(name) or name in ("model_index.json", "config.json")):
+        return True
+    return 0 < size <= size_limit(path) and held < MAX_TEXT // 4
+
+
+class Archive(Source):
+    """Which files count is known only at the end, so all are digested and the others dropped."""
+
+    rereadable = False
+
+    def __init__(self, opened: Input, reading: Reading) -> None:
+        super().__init__(opened.label)
+        self._input, self._reading = opened, reading
+
+    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+        paths, kept, shards, held = [], {}, dict[str, StreamedFile](), 0
+        self._input.expect_whole_read()
+        for path, body in members(self._input.reader):
+            paths.append(path)
+            if path.lower().endswith(".safetensors"):
+                member = Input(path, require_bytes(self.label, path, body))
+                shards[path] = StreamedFile(member, self._reading.lenient)
+                yield shards[path].group()
+            elif body and _is_worth_keeping(path, body.size or 0, held):
+                check_size(held := held + (body.size or 0), body.label)
+                kept[path] = body.read_small_file(MAX_TEXT)
+        self._choose(_ArchiveFolder(self.label, paths, kept), shards)
+
+    def _choose(self, folder: _ArchiveFolder, shards: dict[str, StreamedFile]) -> None:
+        selection = choose(folder, self._reading, folder.only_subfolder())
+        choices = selection.choices
+        if len(choices) != 1 or choices[0].prefix or not shards.keys() >= set(selection.files):
+            raise FormatError(
+                f"{self.label}: only plain safetensors checkpoints are read in an archive. Unpack it."
+            )
+        names = {file: shards[file].names() for file in selection.files}
+        overruled = superseded(folder, choices[0], names)
+        self.headers = [shards[file].header for file in names]
+        self.side_files = beside_checkpoint(folder, selection, overruled) | config_in_headers(self.headers)
+        for file, shard in shards.items():
+            for tensor in shard.stream.tensors:
+                if file not in names or (file, tensor.name) in overruled:
+                    self.dropped.add(origin_of(tensor))
+
+    def check_unchanged(self) -> None:
+        self._input.check_unchanged()

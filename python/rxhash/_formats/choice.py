@@ -1,0 +1,389 @@
+"""Picks the one checkpoint in a folder that a loader would use. It looks at names, not at tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .._base.parsing import parse_json
+from .._base.text import listed, quoted, shown
+from .._errors import FormatError, warn
+from .._io.folders import Folder
+from .._tensor.source import Reading
+from .table import RANKS
+
+_NAME = re.compile(
+    r"(?P<stem>.+?)(?:-(?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?:\.(?P<late>\w+))?)?"
+    rf"\.(?P<format>{'|'.join(RANKS)})(?P<index>\.index(?:\.(?P<indexed>[\w-]+))?\.json)?",
+    re.I | re.S,
+)
+_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+_VARIANTS = ("fp32", "fp16", "bf16", "fp8", "ema", "non_ema")
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|openvino_\w+)([_-]\d+)?"
+)
+#: What libraries call the file of a whole model.
+_MAIN_STEM = re.compile(
+    r"((diffusion_pytorch|pytorch|open_clip(_pytorch)?|tf|flax|rust)_)?model|consolidated(\.\d+)?|weights",
+    re.I,
+)
+_UNREADABLE = re.compile(
+    r"(?P<stem>[^.].*)\.(gguf|ggml|onnx|h5|hdf5|keras|msgpack|ot|tflite|nemo|pb|pdparams|pte|engine|plan"
+    r"|mlmodel|llamafile|tensors|sft|distcp|pth\.tar|data-\d+-of-\d+)",
+    re.I | re.S,
+)
+METADATA = ".metadata"
+MAX_CONFIG = 16 << 20
+MAY_BE_SHORT = "a set of shards that is counted from 0 may be short by this last one, and no index tells"
+_NO_WEIGHTS_EXPECTED = re.compile("Tokenizer|Scheduler|Processor|Extractor|Guid|Watermark")
+
+
+class Choice(NamedTuple):
+    """The files of one checkpoint, or of one component of a pipeline."""
+
+    files: list[str]
+    index_file: str | None = None
+    #: From the index: each tensor's file.
+    homes: dict[str, str] | None = None
+    #: Goes in front of each tensor's name.
+    prefix: str = ""
+    #: The shard that would be the last, in a set whose numbers don't tell whether there is one.
+    doubtful: str | None = None
+
+
+class Selection(NamedTuple):
+    """What was chosen from a folder."""
+
+    choices: list[Choice]
+    #: The folder that was chosen from, or None if the user named a file.
+    base: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        return [file for choice in self.choices for file in choice.files]
+
+
+class _Name(NamedTuple):
+    file: str
+    stem: str
+    variant: str | None
+    rank: int
+    is_index: bool
+    number: int
+    count_: int
+
+
+def _parse(file: str, wanted: str | None) -> _Name | None:
+    match = _NAME.fullmatch(file)
+    if not match or file.startswith("."):
+        return None
+    stem, variant, rank = match["stem"], match["late"] or match["indexed"], RANKS[match["format"].lower()]
+    base, _, suffix = stem.rpartition(".")
+    # A dot alone makes no variant: "sd_xl_base_1.0" is a plain name.
+    if base and suffix not in RANKS and (base in _STEMS or suffix in (*_VARIANTS, wanted)):
+        stem, variant = base, variant or suffix
+    if rank and _NOT_WEIGHTS.fullmatch(stem):
+        return None
+    return _Name(
+        file, stem, variant, rank, bool(match["index"]), int(match["number"] or 0), int(match["count"] or 0)
+    )
+
+
+def is_weights_name(file: str) -> bool:
+    return _parse(file, None) is not None
+
+
+def is_distributed_checkpoint(folder: Folder, base: str) -> bool:
+    files = folder.listing(base)[0]
+    if not any(file.endswith(".distcp") for file in files) and not {METADATA, "common.pt"} <= set(files):
+        return False
+    # Megatron keeps its arguments in common.pt.
+    names = [
+        name for name in _weights(files, None) if name.file != "common.pt" and not name.file.endswith(".npy")
+    ]
+    if names and not any(map(_is_main, names)):
+        raise _compete(folder.label(base), [METADATA, *(name.file for name in names)])
+    return not names
+
+
+def _inside(folder: Folder, base: str, file: str, label: str, listings: dict[str, set[str]]) -> str:
+    """The path of a file that an index or a config names. `listings` saves listing a folder twice."""
+    parts = [part for part in file.split("/") if part != "."]
+    if not parts or ".." in parts or "" in parts or re.search(r"[\\\0]|^\w:", file):
+        raise FormatError(
+            f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards lie beside it."
+        )
+    path = base + "/".join(parts)
+    parent = path.removesuffix(parts[-1])
+    if parent not in listings:
+        listings[parent] = set(folder.listing(parent)[0])
+    if parts[-1] not in listings[parent]:
+        raise FormatError(
+            f"{label}: it names the shard {quoted(file)}, which is missing. Download that shard."
+        )
+    return path
+
+
+def from_index(folder: Folder, path: str, data: Any) -> Choice:
+    label, base = folder.label(path), path[: path.rfind("/") + 1]
+    weight_map = data.get("weight_map") if isinstance(data, dict) else None
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise FormatError(f"{label}: its weight_map is not a map of tensors to files. Download it again.")
+    listings: dict[str, set[str]] = {}
+    paths = {file: _inside(folder, base, file, label, listings) for file in sorted(set(weight_map.values()))}
+    return Choice(sorted(set(paths.values())), path, {name: paths[file] for name, file in weight_map.items()})
+
+
+def _of_variant(names: list[_Name], wanted: str | None, label: str) -> list[_Name]:
+    variants = {name.variant for name in names}
+    if wanted is None and len(variants) == 1:
+        return names
+    if wanted not in variants:
+        others = listed(sorted(variant or "(default)" for variant in variants))
+        what = f"no variant {quoted(wanted)}" if wanted else "no default variant"
+        raise FormatError(f"{label}: it has {what}, only {others}. Pick one with variant= (--variant).")
+    return [name for name in names if name.variant == wanted]
+
+
+def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
+    numbers, count = {shard.number for shard in shards}, shards[0].count_
+    first = 0 if 0 in numbers else 1
+    if len(shards) != len(numbers) or max(numbers) > count:
+        raise FormatError(
+            f"{label}: the shards {listed(s.file for s in shards)} are misnumbered. Remove the strays."
+        )
+    # Sets that count from 0 end at either count - 1 or count.
+    absent = next((n for n in range(first, first + count) if n not in numbers), None)
+    if absent is not None:
+        raise FormatError(
+            f"{label}: shard {absent} of {count} is missing from the set of {quoted(shards[0].file)}. "
+            "Download it."
+        )
+    choice = Choice([base + shard.file for shard in sorted(shards, key=lambda shard: shard.number)])
+    if first or count in numbers:
+        return choice
+    last = re.sub(r"-\d+(-of-\d+)(?!.*-of-)", lambda match: f"-{match[1][4:]}{match[1]}", shards[0].file)
+    warn(f"{label}: it has no {quoted(last)}. {MAY_BE_SHORT.capitalize()}.")
+    return choice._replace(doubtful=base + last)
+
+
+def _compete(label: str, rivals: Iterable[str]) -> FormatError:
+    return FormatError(
+        f"{label}: it holds more than one checkpoint: {listed(rivals, 8)}. These files compete, so "
+        "give the path of the file or index that you mean, or remove the others."
+    )
+
+
+def _is_main(name: _Name) -> bool:
+    return bool(_MAIN_STEM.fullmatch(name.stem)) and not name.file.lower().endswith(".npy")
+
+
+def _refuse_stand_in(folder: Folder, base: str, winner: _Name, names: list[_Name]) -> None:
+    """A file that is not named as a model's must not win over one that may be the model."""
+    if _is_main(winner):
+        return
+    files, folders = folder.listing(base)
+    is_array = winner.file.lower().endswith(".npy")
+    # A file of the same stem is the same model in another format, and a lone array is no model.
+    rivals = [
+        name.file for name in names if name.stem != winner.stem and not name.file.lower().endswith(".npy")
+    ]
+    rivals += [
+        match[0]
+        for match in map(_UNREADABLE.fullmatch, sorted(files))
+        if match and (is_array or not f"{match['stem']}.".startswith((f"{winner.stem}.", f"{winner.stem}-")))
+    ]
+    # A trainer leaves its earlier checkpoints in subfolders, beside the final adapter.
+    for inner in sorted(folders)[:64] if winner.stem != "adapter_model" else ():
+        held = [] if inner.startswith(".") else folder.listing(f"{base}{inner}/")[0]
+        if any(map(_is_main, _weights(held, None))) or any(
+            file.endswith((".distcp", "_states.pt")) for file in held
+        ):
+            rivals.append(f"{inner}/")
+    if rivals:
+        raise _compete(folder.label(base), [winner.file, *rivals])
+
+
+def _named_by_config(folder: Folder, base: str) -> Choice | None:
+    """transformers loads the file that `transformers_weights` names, whatever else the folder holds."""
+    try:
+        text = folder.read_if_small(base + "config.json", MAX_CONFIG) or b""
+    except (FormatError, OSError):
+        return None  # The report names it as unchecked.
+    if b"transformers_weights" not in text.replace(b"\0", b""):  # The NULs are those of UTF-16.
+        return None
+    label = folder.label(base + "config.json")
+    config = parse_json(text, label)
+    name = config.get("transformers_weights") if isinstance(config, dict) else None
+    if name is None:
+        return None
+    path = _inside(folder, base, str(name), label, {})
+    return from_index(folder, path, folder.json(path)) if path.endswith(".json") else Choice([path])
+
+
+def _pick(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> Choice:
+    choice = _pick_by_rank(folder, base, names, wanted)
+    files = {file.removeprefix(base) for file in (*choice.files, choice.index_file or "")}
+    winner = max((name for name in names if name.file in files), key=lambda name: name.is_index)
+    others = [name for name in names if name.file not in files and wanted in (None, name.variant)]
+    _refuse_stand_in(folder, base, winner, others)
+    return choice
+
+
+def _pick_by_rank(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> Choice:
+    label = folder.label(base)
+    names = _of_variant(names, wanted, label)
+    best = min(name.rank for name in names)
+    names = [name for name in names if name.rank == best]
+    if any(name.is_index and name.stem != "consolidated" for name in names):
+        # Mistral ships the same model twice, and loaders take the indexed one.
+        indexes = [name for name in names if name.is_index and name.stem != "consolidated"]
+        names = indexes + [
+            name for name in names if not name.is_index and not name.stem.startswith("consolidated")
+        ]
+    indexes = [name for name in names if name.is_index]
+    indexed = [from_index(folder, base + name.file, folder.json(base + name.file)) for name in indexes]
+    covered = {file for choice in indexed for file in choice.files}
+    rivals = [name.file for name in indexes]
+    sets: dict[tuple[str, int], list[_Name]] = {}
+    singles, stale = [], []
+    for name in names:
+        if name.is_index or base + name.file in covered:
+            continue
+        if not name.count_:
+            singles.append(name.file)
+        elif any(index.stem == name.stem for index in indexes):
+            stale.append(name.file)
+        else:
+            sets.setdefault((name.stem, name.count_), []).append(name)
+    rivals += singles + [shards[0].file for shards in sets.values()]
+    if len(rivals) > 1:
+        raise _compete(label, rivals)
+    if stale:
+        warn(f"{label}: the index does not name {listed(stale)}, so they are ignored.")
+    if indexed:
+        return indexed[0]
+    return Choice([base + singles[0]]) if singles else _shard_set(sets.popitem()[1], base, label)
+
+
+def _weights(files: list[str], wanted: str | None) -> list[_Name]:
+    return [name for file in sorted(files) if (name := _parse(file, wanted))]
+
+
+def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -> list[Choice]:
+    index, label = folder.json(base + "model_index.json"), folder.label(base)
+    if not isinstance(index, dict):
+        raise FormatError(
+            f"{label}: model_index.json holds {shown(index)}, not a pipeline. Download it again."
+        )
+    listed_parts = {key: value for key, value in index.items() if isinstance(value, list) and len(value) == 2}
+    parts = {key: kind for key, (_, kind) in listed_parts.items() if isinstance(kind, str)}
+    choices, has_variant = [], False
+    for part in sorted(parts if listed_parts else folders):
+        files = folder.listing(f"{base}{part}/")[0] if part in folders else None
+        names = _weights(files or [], reading.variant)
+        if "config.json" in (files or ()) and (named := _named_by_config(folder, f"{base}{part}/")):
+            choices.append(named._replace(prefix=f"{part}/"))
+        elif names:
+            # As in diffusers, a component that lacks the variant falls back to its default files.
+            wanted = reading.variant if any(name.variant == reading.variant for name in names) else None
+            has_variant |= wanted is not None
+            choices.append(_pick(folder, f"{base}{part}/", names, wanted)._replace(prefix=f"{part}/"))
+        elif (files is None or "config.json" in files) and not _NO_WEIGHTS_EXPECTED.search(
+            parts.get(part, "")
+        ):
+            cause = f"{label}: the pipeline's component {quoted(part)} has no weights."
+            if not reading.lenient:
+                raise FormatError(f"{cause} Download them, or pass lenient=True (--lenient) to go without.")
+            warn(cause)
+    if reading.variant and not has_variant:
+        raise FormatError(f"{label}: no component has the variant {quoted(reading.variant)}. Check its name.")
+    return choices
+
+
+def _snapshot(folder: Folder, base: str) -> str:
+    """The current revision of a repository in the Hugging Face cache."""
+    revisions = folder.listing(base + "snapshots/")[1]
+    if "main" in folder.listing(base + "refs/")[0]:
+        main = folder.read(base + "refs/main").decode(errors="replace").strip()
+        revisions = [main] if main in revisions else revisions
+    if len(revisions) != 1:
+        raise FormatError(
+            f"{folder.label(base)}: this cached repository has {len(revisions)} revisions, and none is main. "
+            "Give the path of one folder under snapshots/."
+        )
+    return f"{base}snapshots/{revisions[0]}/"
+
+
+def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
+    files, folders = folder.listing(base)
+    if "model_index.json" in files:
+        return Selection(_pipeline(folder, base, folders, reading), base)
+    if "config.json" in files and (named := _named_by_config(folder, base)):
+        return Selection([named], base)
+    names = _weights(files, reading.variant)
+    if names:
+        # sentence-transformers keeps its dense layers in subfolders, and loads them too.
+        apart = [name for name in folders if "modules.json" in files and name[0].isdigit()]
+        if apart := [name for name in apart if _weights(folder.listing(f"{base}{name}/")[0], None)]:
+            warn(
+                f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest "
+                "them too."
+            )
+        return Selection([_pick(folder, base, names, reading.variant)], base)
+    if "snapshots" in folders and not base:
+        return choose(folder, reading, _snapshot(folder, base))
+    if unreadable := sorted(filter(_UNREADABLE.fullmatch, files)):
+        raise FormatError(
+            f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
+            "Convert them to safetensors, or compare whole files with `rxhash sum`."
+        )
+    inside = f", such as one of {listed(sorted(folders))}" if folders else ""
+    raise FormatError(
+        f"{folder.label(base)}: it holds no weights file (.safetensors, .bin, .pt, .pth, .ckpt, .npz "
+        "or .npy). "
+        f"Give the folder that holds the weights{inside}."
+    )
+
+
+def superseded(folder: Folder, choice: Choice, names: dict[str, list[str]]) -> set[tuple[str, str]]:
+    """Check the names in each shard against the index. Return each (shard, name) that it overrules."""
+    if choice.homes is None:
+        homes: dict[str, str] = {}
+        for file, own in names.items():
+            for name in own:
+                if homes.setdefault(name, file) != file:
+                    raise FormatError(
+                        f"{folder.label(file)}: tensor {quoted(name)} is also in {quoted(homes[name])}, "
+                        "and no index says which one counts. Download the index, or the shards again."
+                    )
+        return set()
+    label, found, overruled = folder.label(choice.index_file or ""), set(), set()
+    for file, own in names.items():
+        for name in own:
+            home = choice.homes.get(name)
+            if home == file:
+                found.add(name)
+            elif home is None:
+                raise FormatError(
+                    f"{label}: it omits tensor {quoted(name)}, which {quoted(file)} holds. Some "
+                    "loaders would "
+                    "load that tensor and some would not. Add it to the index, or save the model again."
+                )
+            else:
+                overruled.add((file, name))
+    if len(found) < len(choice.homes):
+        name = next(name for name in choice.homes if name not in found)
+        raise FormatError(
+            f"{label}: it puts tensor {quoted(name)} in {quoted(choice.homes[name])}, which lacks it. "
+            "Download the index and the shards of one revision."
+        )
+    if overruled:
+        file, name = min(overruled)
+        more = f", and so are {len(overruled) - 1:,} more" if len(overruled) > 1 else ""
+        warn(
+            f"{label}: it takes {quoted(name)} from {quoted(choice.homes[name])}. The copy in "
+            f"{quoted(file)} is ignored{more}."
+        )
+    return overruled

@@ -1,0 +1,48 @@
+"""What a module must give to add a file format: a `Format`, whose `read` returns a `Shard`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .. import _native
+from .._errors import FormatError
+from .._io.files import RandomAccess
+from .._io.inputs import Input
+from .._tensor.source import Group, Reading
+
+#: How a zip archive starts, with members and without.
+ZIP_MAGICS = (b"PK\3\4", b"PK\5\6")
+
+
+class Shard:
+    """One file of weights, opened."""
+
+    #: Set for a safetensors file.
+    header: _native.Header | None = None
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def group(self, in_bulk: bool = False) -> Group:
+        return self._group
+
+    def names(self) -> list[str]:
+        return [*(tensor.name for tensor in self._group.tensors), *self._group.extras]
+
+
+class Format(NamedTuple):
+    #: The suffixes of its files, without the dot.
+    suffixes: tuple[str, ...]
+    #: Among the files of one folder, the lowest rank is the checkpoint.
+    rank: int
+    #: Takes a file's name in lower case, and its first bytes.
+    recognises: Callable[[str, bytes], bool]
+    read: Callable[[Input, Reading], Shard]
+
+
+def require_file(opened: Input, kind: str) -> RandomAccess:
+    """For a format that can't be read from front to back."""
+    if opened.file is None:
+        raise FormatError(f"{opened.label}: a {kind} file can't be read in one pass. Save it to disk first.")
+    return opened.file

@@ -1,0 +1,34 @@
+"""NumPy's `.npz` files, which are zip archives of `.npy` files."""
+
+from __future__ import annotations
+
+from .._base.text import quoted
+from .._errors import FormatError
+from .._io.inputs import Input
+from .._tensor.source import Group, Reading
+from .format import ZIP_MAGICS, Format, Shard, require_file
+
+
+def _recognises(name: str, start: bytes) -> bool:
+    first_member = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+    return start.startswith(ZIP_MAGICS) and (name.endswith(".npz") or first_member.endswith(b".npy"))
+
+
+def _read(opened: Input, reading: Reading) -> Shard:
+    from .._io.zips import open_zip
+    from .numpy_arrays import StoredArrays
+
+    file, tensors = require_file(opened, "npz"), {}
+    archive, arrays = open_zip(file, opened.label), StoredArrays(opened, file, reading.lenient)
+    for member in archive.infolist():
+        name, label = (
+            member.filename.removesuffix(".npy"),
+            f"{opened.label}, member {quoted(member.filename)}",
+        )
+        if name in tensors:
+            raise FormatError(f"{label}: the name appears twice. Save the file again.")
+        tensors[name] = arrays.member(name, label, archive, member)
+    return Shard(Group(list(tensors.values())))
+
+
+FORMAT = Format(("npz",), 2, _recognises, _read)

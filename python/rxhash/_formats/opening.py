@@ -1,0 +1,90 @@
+"""Decides what a stored thing is: a folder, a file of weights, an archive, an index or a manifest.
+
+The same decisions serve this machine, stores and streams.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from .. import _manifest
+from .._base.parsing import parse_json
+from .._base.precious import has_weights_suffix
+from .._errors import FormatError, warn
+from .._io.folders import Folder, Location
+from .._io.inputs import Input
+from .._io.opening import locate, open_input
+from .._manifest import Recorded
+from .._tensor.source import Reading, Source
+from .checkpoint import Checkpoint
+from .choice import METADATA, Selection, choose, from_index, is_distributed_checkpoint
+from .table import is_archive, is_json, read_shard
+
+
+def _refuse_posing(opened: Input, reading: Reading) -> None:
+    """A manifest that stands where weights are expected would pass with no weight being read."""
+    if reading.is_expected or opened.name.lower().endswith(".json"):
+        return
+    if has_weights_suffix(os.path.basename(opened.name)):
+        raise FormatError(
+            f"{opened.label}: it is named as weights, but it is a manifest and holds none. Give the weights, or "
+            "rename it to .json if you mean the manifest."
+        )
+    warn(f"{opened.label}: this is a manifest, so no weights were read from it.")
+
+
+def _from_json(opened: Input, location: Location | None, reading: Reading) -> Source:
+    data = parse_json(opened.read_whole(is_json=True), opened.label)
+    is_index = isinstance(data, dict) and "weight_map" in data and not _manifest.is_manifest(data)
+    if is_index and location:
+        selection = Selection([from_index(location.folder, location.path, data)])
+        return Checkpoint.in_folder(opened.label, location.folder, selection, reading)
+    if is_index:
+        raise FormatError(f"{opened.label}: an index is no use without its folder. Give the folder.")
+    if location and not _manifest.is_manifest(data):
+        raise FormatError(
+            f"{opened.label}: this JSON is neither a manifest nor a checkpoint's index. "
+            "Give the weights file, or the folder that holds it."
+        )
+    manifest = _manifest.from_json(data, opened.label)
+    _refuse_posing(opened, reading)
+    return Recorded(manifest)
+
+
+def _from_file(opened: Input, location: Location | None, reading: Reading) -> Source:
+    if is_archive(opened):
+        from .archive import Archive
+
+        return Archive(opened, reading)
+    if is_json(opened):
+        return _from_json(opened, location, reading)
+    return Checkpoint(opened.label, {opened.name: (opened, read_shard(opened, reading))})
+
+
+def _distributed(folder: Folder, base: str, reading: Reading) -> Source:
+    from .dcp import DistributedCheckpoint
+
+    return DistributedCheckpoint(folder, base, reading)
+
+
+def _open(place: object, reading: Reading, resources: contextlib.ExitStack) -> Source:
+    if (location := locate(place)) is None:
+        return _from_file(resources.enter_context(open_input(place)), None, reading)
+    folder, path = resources.enter_context(location.folder), location.path
+    if not location.is_folder:
+        opened = resources.enter_context(folder.open(path))
+        if os.path.basename(path) == METADATA:
+            return _distributed(folder, path.removesuffix(METADATA), reading)
+        return _from_file(opened, location, reading)
+    if is_distributed_checkpoint(folder, path):
+        return _distributed(folder, path, reading)
+    return Checkpoint.in_folder(folder.label(path), folder, choose(folder, reading, path), reading)
+
+
+def open_stored(place: object, reading: Reading) -> Source:
+    """Open a path, an address or a file object."""
+    with contextlib.ExitStack() as resources:
+        source = _open(place, reading, resources)
+        source.resources.enter_context(resources.pop_all())
+        return source

@@ -1,0 +1,131 @@
+"""Files that `torch.save` wrote. They are pickles, so only torch's restricted loader opens them.
+
+The loader maps the file. The tensors are then read from the file and not through that mapping,
+because touching a mapped file that has shrunk kills the process.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+import warnings
+from typing import BinaryIO
+
+from .. import _native
+from .._base.text import first_line, quoted
+from .._errors import FormatError, MissingExtraError, require
+from .._io.files import open_seekable
+from .._io.inputs import Input
+from .._tensor.base import ZERO_3, Refused, Tensor
+from .._tensor.source import Group, Reading
+from .._tensor.stored import FileTensor
+from .._tensor.views import Strided
+from .format import ZIP_MAGICS, Format, Shard, require_file
+
+
+def _records(file: _native.File, label: str) -> dict[int, int] | None:
+    """The offset and length of each storage, if the file holds them just as they lie in memory."""
+    from .._io.zips import data_offset, open_zip
+
+    if file.read(0, 2) != b"PK":
+        return None
+    archive, records = open_zip(file, label), {}
+    inside = {name.partition("/")[2] for name in archive.namelist()}
+    if "constants.pkl" in inside:
+        raise FormatError(
+            f"{label}: it is a TorchScript program, which holds code. If you trust it, digest torch.jit.load(path)."
+        )
+    if "data.pkl" not in inside:
+        raise FormatError(f"{label}: it is a zip archive, and no torch file. Unpack it, and give the folder.")
+    for member in archive.infolist():
+        path = member.filename.partition("/")[2]
+        if member.compress_type:
+            return None
+        if (
+            path == "byteorder"
+            and file.read(data_offset(file, member, label), 1) != sys.byteorder[:1].encode()
+        ):
+            return None
+        if path.startswith("data/") and member.file_size:
+            records[data_offset(file, member, label)] = member.file_size
+    return records
+
+
+def _refuse_zero_3(group: Group, label: str) -> None:
+    """Files of two models would otherwise share a digest, since they hold none of the parameters."""
+    placeholders = sum(tensor.shape == (0,) for tensor in group.tensors)
+    is_deepspeed = label.endswith("model_states.pt") or "ds_version" in group.extras
+    if (is_deepspeed and placeholders) or 1 < placeholders == len(group.tensors):
+        raise FormatError(
+            f"{label}: {placeholders:,} of its tensors have the shape [0] and no values. {ZERO_3}"
+        )
+
+
+def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group:
+    torch = require("torch", "torch", f"{label}: reading a torch file")
+    if torch.__version__ < "2.6":  # Before that, a crafted file could run code despite weights_only.
+        raise MissingExtraError(
+            'Reading torch files safely needs a newer torch. Run: pip install "torch>=2.6"'
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(source, map_location="cpu", weights_only=True, mmap=isinstance(source, str))
+    except Exception as error:  # A damaged pickle can raise anything.
+        if isinstance(error, FormatError) or (isinstance(error, OSError) and error.filename):
+            raise
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            raise FormatError(
+                f"{label}: loading it would run {quoted(needed[1])}, which is not safe. If you trust "
+                "the file, "
+                "load it yourself and digest its state dict."
+            ) from None
+        cause = (
+            "its pickle is not one of plain tensors" if "weights_only" in str(error) else first_line(error)
+        )
+        raise FormatError(
+            f"{label}: torch can't load it safely ({cause}). Download it again, or save a state dict."
+        ) from None
+    group = reading.walk(content, label)
+    _refuse_zero_3(group, label)
+    for tensor in group.tensors:
+        if isinstance(tensor, Refused):
+            tensor.label = label
+    return group
+
+
+def _in_the_file(tensors: list[Tensor], file: _native.File, records: dict[int, int]) -> list[Tensor] | None:
+    """The mapped tensors as views of the file. None unless they account for exactly its storages."""
+    placements = {tensor: tensor.placement() for tensor in tensors if tensor.nbytes}
+    blocks = {(each.address, each.size) for each in placements.values() if each}
+    if not blocks or not records or None in placements.values():
+        return None if placements else tensors
+    mapping = min(blocks)[0] - min(records)
+    if mapping % 4096 or {(address - mapping, size) for address, size in blocks} != records.items():
+        return None
+
+    def view(tensor: Tensor) -> Tensor:
+        if (place := placements.get(tensor)) is None:
+            return tensor
+        storage = FileTensor(tensor.name, "U8", (place.size,), place.size, place.address - mapping, file)
+        # The mapping will be gone, and another file's may take its address.
+        return Strided(storage, tensor, place.first, place.axes, (file, tensor.identity()))
+
+    return list(map(view, tensors))
+
+
+def _recognises(name: str, start: bytes) -> bool:
+    return start.startswith((*ZIP_MAGICS, b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
+
+
+def _read(opened: Input, reading: Reading) -> Shard:
+    file = require_file(opened, "torch")
+    if isinstance(file, _native.File) and (records := _records(file, opened.label)) is not None:
+        group = _load(opened.name, opened.label, reading)
+        if (tensors := _in_the_file(group.tensors, file, records)) is not None:
+            return Shard(dataclasses.replace(group, tensors=tensors))
+    # Unmapped, torch also checks each storage's length against the archive.
+    return Shard(_load(open_seekable(file), opened.label, reading))
+
+
+FORMAT = Format(("bin", "pt", "pth", "ckpt"), 1, _recognises, _read)

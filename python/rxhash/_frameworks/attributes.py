@@ -1,0 +1,61 @@
+"""Finds arrays that hang on an object where no walk reads them, so that they can be named as unchecked."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+
+from .._base.extras import is_numpy_scalar
+from .._base.libraries import is_instance
+from .framework import Children
+
+#: Types that hold nothing further.
+SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    return dict(getattr(value, "__dict__", {}))
+
+
+def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]:
+    """The arrays that an attribute holds, apart from those whose `id` has been seen."""
+    if type(value) in SCALARS or id(value) in seen or isinstance(value, type | types.ModuleType):
+        return
+    if hasattr(type(value), "__array__") or is_instance(value, "torch", "Generator"):
+        yield from () if is_numpy_scalar(value) else (value,)
+        return
+    seen.add(id(value))
+    if isinstance(value, dict):
+        inner: Iterable[object] = value.values()
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        inner = value
+    elif isinstance(value, functools.partial):
+        inner = (*value.args, *value.keywords.values())
+    elif dataclasses.is_dataclass(value):
+        inner = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()
+    for each in inner if depth else ():
+        yield from arrays_in(each, seen, depth - 1)
+
+
+def holds_arrays(value: object, seen: set[int]) -> bool:
+    return next(arrays_in(value, seen), None) is not None
+
+
+def hidden_arrays(holder: object, walked: Children) -> list[str]:
+    """The names of the attributes that hold arrays which are not among what was walked."""
+    # An optimizer's parameters belong to its model, and so do those of whatever wraps an optimizer.
+    attributes = {
+        key: each
+        for key, each in attributes_of(holder).items()
+        if type(each) not in SCALARS and key != "param_groups" and not hasattr(each, "param_groups")
+    }
+    if not attributes:
+        return []
+    names, values = (walked, walked.values()) if isinstance(walked, Mapping) else ((), walked)
+    seen = set(map(id, arrays_in(list(values), set())))
+    return [key for key, each in attributes.items() if key not in names and holds_arrays(each, seen)]

@@ -1,0 +1,58 @@
+"""Decides how a live Python object is read."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import _manifest
+from .._base.libraries import is_instance
+from .._errors import WrongTypeError
+from .._manifest import Recorded
+from .._tensor.source import Reading, Source
+from .iterables import IterableSource
+from .walk import Walk, flatten
+
+
+def is_module(value: object) -> bool:
+    return is_instance(value, "torch.nn", "Module")
+
+
+def _holds_tensors_too(result: Mapping[str, object]) -> bool:
+    """A checkpoint may keep a manifest's keys beside its weights, and is then no manifest."""
+    listings = ("tensors", "checksums", "tensor_metadata", "rank_results")
+    return bool(
+        flatten({key: each for key, each in result.items() if key not in listings}, "The mapping").tensors
+    )
+
+
+def open_object(given: Any, reading: Reading) -> Source | None:
+    """None for a file object, whose bytes are in some format."""
+    if is_module(given):
+        from .torch.source import ModuleSource
+
+        return ModuleSource(given, reading)
+    if _manifest.is_manifest(given) and not _holds_tensors_too(given):
+        return Recorded(_manifest.from_json(given, "The mapping"))
+    walk = Walk("The tensor")
+    if isinstance(given, list | tuple | deque) and not hasattr(given, "_fields"):
+        # A list that holds its tensors can be read again, which explains differences better.
+        has_only_tensors = bool(given) and all(walk.tensor("", each) for each in given)
+        return Source("the list", flatten(given, "The list")) if has_only_tensors else IterableSource(given)
+    if (contents := walk.contents(given)) is not None:
+        kind = "mapping" if isinstance(given, Mapping) else type(given).__name__
+        walk.label = f"The {kind}"
+        walk.add_contents("", given, contents, 1)
+        return Source(f"the {kind}", walk.group)
+    if walk.tensor("", given):
+        walk.add("", given, 0)
+        return Source("the tensor", walk.group)
+    if hasattr(given, "read") or hasattr(given, "readinto"):
+        return None
+    if isinstance(given, Iterable):
+        return IterableSource(given)
+    raise WrongTypeError(
+        f"A {type(given).__name__} is not a source of tensors. Pass a path, a URL, a module, "
+        "a tensor or array, a mapping of them, or an iterable of (name, tensor)."
+    )

@@ -1,0 +1,1 @@
+"""torch's tensors and modules."""

@@ -1,0 +1,38 @@
+"""How a walk reads torch's objects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..._tensor.base import Tensor
+from ..framework import Contents, Framework, pytree_node
+from .modules import contents_of
+from .tensors import PLAIN, from_torch, inner_tensors
+
+
+class _Torch(Framework):
+    tensor_types = PLAIN
+
+    def contents(self, value: Any) -> Contents | None:
+        if isinstance(value, torch.nn.Module):
+            return contents_of(value)
+        if isinstance(value, torch.Generator):
+            return Contents({"state": value.get_state()})
+        inner = inner_tensors(value) if isinstance(value, torch.Tensor) else None
+        return None if inner is None else Contents(inner)
+
+    def tensor(self, name: str, value: Any) -> Tensor | None:
+        return from_torch(name, value) if isinstance(value, torch.Tensor) else None
+
+    def pytree(self, value: object) -> Contents | None:
+        if (node := torch.utils._pytree.SUPPORTED_NODES.get(type(value))) is None:
+            return None
+        if node.flatten_with_keys_fn:
+            return pytree_node(*node.flatten_with_keys_fn(value))
+        children, context = node.flatten_fn(value)
+        return pytree_node(enumerate(children), context)
+
+
+FRAMEWORK = _Torch()

@@ -1,0 +1,158 @@
+"""Which tensors a module has, and what they are called."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..._base.libraries import is_instance
+from ..._errors import FormatError
+from ..attributes import SCALARS, holds_arrays
+from ..framework import Contents
+from .tensors import FSDP1
+
+_ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+#: What every module has in its `__dict__`.
+_STANDARD_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_ADAPTER_SETTINGS = ("scaling", "_disable_adapters", "_active_adapter")
+
+
+def _wrapped_child(module: torch.nn.Module) -> tuple[str, bool] | None:
+    """For a wrapper: the name of what it wraps, and whether `state_dict` shows that name."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return "module", True
+    if is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return "_orig_mod", True
+    if is_instance(module, _ACTIVATION, "ActivationWrapper"):
+        return "_checkpoint_wrapped_module", False
+    if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        raise FormatError(f"The model is wrapped in FSDP1, so this rank holds only a shard of it. {FSDP1}")
+    return None
+
+
+def _saves_as_usual(kind: type) -> bool:
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    return all(getattr(kind, name) is getattr(torch.nn.Module, name) for name in methods)
+
+
+class _Survey:
+    """One walk over a module's tree."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        #: The prefixes that wrappers lengthen, each with its plain form.
+        self.prefixes: dict[str, str] = {}
+        self.unsaved: dict[str, Any] = {}
+        #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
+        self.entries: dict[str, Any] = {}
+        self.is_custom = False
+        #: Plain attributes that may hold tensors.
+        self.attributes: dict[str, object] = {}
+        self.settings: dict[str, object] = {}
+        self.extra_states: list[str] = []
+        self.modules: list[torch.nn.Module] = []
+        self._kinds: dict[type, tuple[str, bool] | None] = {}
+        self._visit(root, "", "")
+
+    def _visit(self, module: torch.nn.Module, stored: str, plain: str) -> None:
+        module = module.__dict__.get("_actual_script_module", module)  # What torch.jit.trace wraps.
+        own, kind, entries = module.__dict__, type(module), self.entries
+        if kind not in self._kinds:
+            self._kinds[kind] = _wrapped_child(module)
+            self.is_custom |= bool(self._kinds[kind]) or not _saves_as_usual(kind)
+        if (
+            own.get("_state_dict_hooks")
+            or own.get("_state_dict_pre_hooks")
+            or "state_dict" in own
+            or "_save_to_state_dict" in own
+        ):
+            self.is_custom = True
+        self.modules.append(module)
+        if "_concrete_type" in own:  # A scripted module keeps its attributes in C++.
+            self.attributes |= {
+                plain + name: getattr(module, name) for name in own["_concrete_type"].get_attributes()
+            }
+        if "_disable_adapters" in own:  # A layer of PEFT's, whose factors don't show how they are applied.
+            self.settings |= {plain + name: own[name] for name in _ADAPTER_SETTINGS if name in own}
+        if kind.get_extra_state is not torch.nn.Module.get_extra_state:
+            self.extra_states.append(plain + "_extra_state")
+        for name in own.keys() - _STANDARD_ATTRIBUTES:
+            if type(own[name]) not in SCALARS:
+                self.attributes[plain + name] = own[name]
+        for name, value in own["_parameters"].items():
+            if value is not None:
+                entries[plain + name] = value
+        for name, value in own["_buffers"].items():
+            if value is not None:
+                (self.unsaved if name in module._non_persistent_buffers_set else entries)[plain + name] = (
+                    value
+                )
+        for name, child in own["_modules"].items():
+            wrapper = self._kinds[kind]
+            if wrapper and name == wrapper[0]:
+                inner = f"{stored}{name}." if wrapper[1] else stored
+                self.prefixes[inner] = plain
+                self._visit(child, inner, plain)
+            elif child is not None:
+                self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
+
+    def unread(self, saved: Mapping[str, Any]) -> list[str]:
+        """The names that hold tensors which are neither among `saved` nor buffers."""
+        candidates = self.attributes | (self.entries if saved is not self.entries else {})
+        if not candidates:
+            return []
+        seen = set(map(id, (*saved.values(), *self.unsaved.values(), *self.modules)))
+        return [name for name, value in candidates.items() if name not in saved and holds_arrays(value, seen)]
+
+
+@functools.lru_cache(64)
+def _can_keep_vars(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def contents_of(module: torch.nn.Module) -> Contents:
+    survey = _survey(module)
+    saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
+    return Contents(
+        saved | survey.settings if survey.settings else saved, survey.unsaved, survey.unread(saved)
+    )
+
+
+def unread_by_checker(module: torch.nn.Module) -> list[str]:
+    """What holds tensors, and is neither a parameter nor a buffer."""
+    survey = _survey(module)
+    return survey.unread(survey.entries) + survey.extra_states
+
+
+def _survey(module: torch.nn.Module) -> _Survey:
+    try:
+        return _Survey(module)
+    except RecursionError:
+        raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
+
+
+def _state_dict(module: torch.nn.Module, prefixes: Mapping[str, str]) -> dict[str, Any]:
+    # The parameters themselves, as detached ones lose the marks that ZeRO-3 and FSDP1 put on them.
+    state = (
+        module.state_dict(keep_vars=True) if _can_keep_vars(type(module).state_dict) else module.state_dict()
+    )
+    if not prefixes:
+        return state
+
+    def plain(name: str) -> str:
+        end = len(name)
+        while (end := name.rfind(".", 0, end)) >= 0:
+            if name[: end + 1] in prefixes:
+                return prefixes[name[: end + 1]] + name[end + 1 :]
+        return name
+
+    entries = {plain(name): value for name, value in state.items()}
+    if len(entries) < len(state):
+        raise FormatError(
+            "Two tensors have one name once the wrappers are left out. Digest the state_dict()."
+        )
+    return entries

@@ -1,0 +1,112 @@
+"""Walks nested Python objects as their own libraries do, and names each value by its dotted path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from .._base.extras import UNREAD, extra_of, is_numpy_scalar
+from .._base.text import quoted
+from .._errors import FormatError, WrongTypeError
+from .._tensor.base import Tensor
+from .._tensor.source import Group
+from .attributes import SCALARS, hidden_arrays
+from .framework import Contents
+from .table import frameworks
+
+T = TypeVar("T")
+
+MAX_DEPTH = 100
+#: A small pickle can nest one list in itself so often that walking it would never end.
+MAX_REVISITS = 200_000
+
+
+def _first(answers: Iterable[T | None]) -> T | None:
+    return next((answer for answer in answers if answer is not None), None)
+
+
+class Walk:
+    """One walk, which gathers what it finds in `group`."""
+
+    def __init__(self, label: str) -> None:
+        self.label, self.group, self._frameworks = label, Group(), frameworks()
+        self._by_type = {kind: each for each in self._frameworks for kind in each.tensor_types}
+        self._names: set[str] = set()
+        self._visited: dict[int, object] = {}
+        self._revisits = 0
+
+    def contents(self, value: object) -> Contents | None:
+        """What a container holds, or None if the value is no container."""
+        if type(value) in SCALARS or type(value) in self._by_type or isinstance(value, type):
+            return None
+        found = _first(each.contents(value) for each in self._frameworks)
+        if found is None and not hasattr(type(value), "__array__"):
+            return _first(each.pytree(value) for each in self._frameworks)
+        return found
+
+    def tensor(self, name: str, value: object) -> Tensor | None:
+        """The value as a tensor, or None if it is no array."""
+        if framework := self._by_type.get(type(value)):
+            return framework.tensor(name, value)
+        if isinstance(value, str | int | float | dict | list | tuple | type | None):
+            return None
+        found = _first(each.tensor(name, value) for each in self._frameworks)
+        if found is None and hasattr(value, "shape") and hasattr(value, "dtype"):
+            raise WrongTypeError(
+                f"{quoted(name)} is a {type(value).__name__}, a kind of array that rxhash can't read. "
+                "Convert it to a NumPy array or a torch tensor."
+            )
+        return found
+
+    def add(self, name: str, value: object, depth: int) -> None:
+        prefix, tensor = f"{name}." if depth else "", None
+        if (contents := self.contents(value)) is None:
+            # Inside a container a NumPy scalar is a plain value, as a learning rate is.
+            tensor = None if depth and is_numpy_scalar(value) else self.tensor(name, value)
+            if tensor is not None and getattr(value, "__dict__", None) and type(value) in self._by_type:
+                self._add_unread(prefix, hidden_arrays(value, ()))  # Quantisers keep their scales there.
+        else:
+            self.add_contents(prefix, value, contents, depth + 1)
+            if contents.children or not depth:
+                return
+            value = {} if isinstance(contents.children, Mapping) else []
+        if name in self._names:
+            raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
+        self._names.add(name)
+        if tensor is None:
+            self.group.extras[name] = extra_of(value)
+        else:
+            self.group.tensors.append(tensor)
+
+    def add_contents(self, prefix: str, container: object, contents: Contents, depth: int) -> None:
+        children = contents.children
+        self._revisits += len(children) if id(container) in self._visited else 0
+        self._visited[id(container)] = container
+        if depth > MAX_DEPTH or self._revisits > MAX_REVISITS:
+            raise FormatError(
+                f"{self.label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or "
+                "repeats its own parts without end. Pass only the part that holds the tensors."
+            )
+        for key, value in children.items() if isinstance(children, Mapping) else enumerate(children):
+            self.add(f"{prefix}{key}", value, depth)
+        if contents.buffers:
+            buffers = {prefix + name: value for name, value in contents.buffers.items()}
+            self.group.buffers += flatten(buffers, self.label).tensors
+        self._add_unread(prefix, contents.unread)
+        if contents.may_hide_arrays:
+            self._add_unread(prefix, hidden_arrays(container, children))
+
+    def _add_unread(self, prefix: str, names: Iterable[str]) -> None:
+        self.group.extras |= {prefix + name: UNREAD for name in names if prefix + name not in self._names}
+
+
+def flatten(root: object, label: str) -> Group:
+    """Everything inside `root`, by its dotted path. A lone tensor is named ""."""
+    walk = Walk(label)
+    walk.add("", root, 0)
+    return walk.group
+
+
+def as_tensor(name: str, value: object) -> Tensor | None:
+    """The value as a tensor, or None if it is no array."""
+    return Walk(name).tensor(name, value)

@@ -1,0 +1,141 @@
+"""Takes a source through the options and the core to a manifest."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from .. import _manifest, _native
+from .._base.text import shown
+from .._errors import FormatError
+from .._frameworks.walk import flatten
+from .._manifest import SCHEMES, Manifest, Recorded
+from .._sources import open_source
+from .._tensor.base import ZERO_3, Tensor
+from .._tensor.source import Group, Reading, Source
+from .._tensor.views import origin_of
+from .digests import hash_group, hash_tensors, joined, size_of_group
+from .options import DigestOptions
+from .transforms import Transforms
+from .workers import Workers
+
+
+class Digested(NamedTuple):
+    manifest: Manifest
+    #: Gives the manifest's tensors and buffers, if they can be read again while their source is open.
+    tensors: Callable[[], Iterable[Tensor]] = tuple
+
+
+class Digester:
+    """Digests sources under one set of options."""
+
+    def __init__(self, options: DigestOptions) -> None:
+        if options.scheme not in SCHEMES:
+            raise FormatError(f"{shown(options.scheme)} is not a scheme. Use tree, flat or strict.")
+        self.scheme, self._options = options.scheme, options
+        self.transforms = Transforms(
+            options.rename, options.split, options.include, options.exclude, options.cast
+        )
+        self.workers = Workers(options.threads, options.progress, options.on_device)
+
+    def digest(self, given: object) -> Manifest:
+        with self.open(given) as source:
+            manifest = self.read(source).manifest
+        self.transforms.check_matched()
+        self.require_tensors(manifest, source.label)
+        return manifest
+
+    def open(self, given: object, is_expected: bool = False) -> Source:
+        options = self._options
+        reading = Reading(
+            flatten,
+            options.variant,
+            options.lenient,
+            self.scheme == "strict",
+            is_expected,
+            options.progress is not None,
+        )
+        return open_source(given, reading)
+
+    def require_tensors(self, manifest: Manifest, label: str) -> None:
+        if _manifest.tensor_count(manifest):
+            return
+        remedy = "Widen include or exclude." if self.transforms.filters else "Check that it is the right one."
+        if _manifest.stateless_optimizers(manifest):
+            remedy = "It has no optimizer state, as before the first step or when a restore is missed."
+        raise FormatError(f"There are no tensors in {label}, and a check of nothing never passes. {remedy}")
+
+    def require_values(self, manifest: Manifest, label: str) -> None:
+        """A verdict needs more than a digest does: at least one tensor that has an element."""
+        self.require_tensors(manifest, label)
+        if not _manifest.has_values(manifest):
+            raise FormatError(
+                f"Every tensor in {label} is empty, and a check of nothing never passes. {ZERO_3}"
+            )
+
+    def hash(self, tensors: Sequence[Tensor]) -> _native.Table:
+        return hash_tensors(self.scheme, tensors, self.workers)
+
+    def whole(self, source: Source) -> Group:
+        """All that a source holds, after the options and before any hashing."""
+        whole = Group()
+        for group in source.groups():
+            whole.extend(self.transforms.apply(group))
+        return whole
+
+    def manifest(
+        self, tables: Sequence[_native.Table], whole: Group, buffers: _native.Table, source: Source
+    ) -> Manifest:
+        table, options = joined(self.scheme, tables), self.transforms.record()
+        return _manifest.build(
+            self.scheme, table, whole.aliases, buffers.rows(), whole.extras, options, source.side_files
+        )
+
+    def read(self, source: Source) -> Digested:
+        if isinstance(source, Recorded):
+            return Digested(self._from_record(source.manifest))
+        tables, whole = [], Group()
+        for group, table in self._hash_groups(source):
+            tables.append(table)
+            whole.extend(group if source.keeps_tensors else dataclasses.replace(group, tensors=[]))
+        if source.dropped:
+            rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
+            kept = [row for tensor, row in rows if origin_of(tensor) not in source.dropped]
+            tables = [_native.Table(self.scheme, kept)]
+        manifest = self.manifest(tables, whole, self.hash(whole.buffers), source)
+        source.check_unchanged()
+
+        def tensors() -> list[Tensor]:
+            listed = self.whole(source) if whole.bulk else whole
+            return listed.tensors + listed.buffers
+
+        return Digested(manifest, tensors) if source.rereadable else Digested(manifest)
+
+    def _from_record(self, manifest: Manifest) -> Manifest:
+        if manifest.scheme != self.scheme:
+            raise FormatError(
+                f"The manifest has {manifest.scheme} digests, which can't be turned into {self.scheme} ones. "
+                "Use one scheme throughout."
+            )
+        return self.transforms.apply_to_manifest(manifest)
+
+    def _announce(self, group: Group) -> Group:
+        group = self.transforms.apply(group)
+        self.workers.expect(size_of_group(group))
+        return group
+
+    def _hash_groups(self, source: Source) -> Iterator[tuple[Group, _native.Table]]:
+        def hashed(group: Group) -> tuple[Group, _native.Table]:
+            return group, hash_group(self.scheme, group, self.workers)
+
+        groups = map(self._announce, source.groups(in_bulk=not self.transforms.record()))
+        if source.parallel is None:
+            yield from map(hashed, groups)
+            return
+        background, count = source.parallel
+        try:
+            yield from background.map(hashed, list(groups), count)
+        except BaseException:
+            self.workers.abandoned = True
+            raise

@@ -1,0 +1,36 @@
+"""The options that `digest` and all functions built on it share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .._base.globs import Globs
+from .workers import Progress
+
+Rename: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]] | Callable[[str], str] | None
+Split: TypeAlias = Mapping[str, tuple[int, Sequence[tuple[str, int | None]]]] | None
+#: A dtype by its name or as a library's own object, or globs with a dtype for each.
+CastTo: TypeAlias = str | object | Mapping[str, str | object] | None
+
+
+class DigestOptions(NamedTuple):
+    """`rxhash.digest` describes each of them."""
+
+    scheme: str = "tree"
+    rename: Rename = None
+    split: Split = None
+    include: Globs = None
+    exclude: Globs = None
+    cast: CastTo = None
+    variant: str | None = None
+    lenient: bool = False
+    on_device: bool = False
+    threads: int | None = None
+    progress: Progress | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> DigestOptions:
+        """Pick them from a public function's `locals()`, which saves it from listing them a second time."""
+        return cls(*(arguments[name] for name in cls._fields))

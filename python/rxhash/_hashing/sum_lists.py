@@ -1,0 +1,96 @@
+"""The list format of GNU `sha256sum`, and hashing many files side by side."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from .. import _native
+from .._base.parsing import decode, encoding_of
+from .._base.text import cell_error
+from .._errors import FormatError, RxhashError
+from .whole_files import sha256_file, sha256_stream, sized_file
+from .workers import Workers
+
+#: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.
+AT_ONCE = 192
+
+_PLAIN = re.compile(rb"(?P<escaped>\\?)(?P<digest>[0-9a-fA-F]{64})[ \t][ *]?(?P<name>[^\0]+)")
+_TAGGED = re.compile(
+    rb"(?P<escaped>\\?)SHA2?-?256 ?\((?P<name>[^\0]+)\) ?= ?(?P<digest>[0-9a-fA-F]{64})[ \t]*"
+)
+_ESCAPES = {b"\\": b"\\\\", b"\n": b"\\n", b"\r": b"\\r"}
+_UNESCAPES = {escaped: plain for plain, escaped in _ESCAPES.items()}
+
+
+def format_line(digest: str, name: str) -> bytes:
+    escaped, count = re.subn(rb"[\\\n\r]", lambda match: _ESCAPES[match[0]], os.fsencode(name))
+    return b"%s%s  %s" % (b"\\" if count else b"", digest.encode(), escaped)
+
+
+def _is_comment(line: bytes) -> bool:
+    # After a lone carriage return, an editor shows a new line, which may name a file.
+    return line.startswith(b"#") and b"\r" not in line.rstrip() and not cell_error(os.fsdecode(line))
+
+
+def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
+    """The digest and the file name of each line. One bad line refuses the list: it may hide a file."""
+    data = os.fsencode(decode(data, label)) if encoding_of(data) == "utf-16" else data
+    entries = []
+    for number, raw in enumerate(data.split(b"\n") if b"\n" in data else data.split(b"\r"), 1):
+        line = raw.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r").lstrip(b" \t")
+        if not line or _is_comment(line):
+            continue
+        match = _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line)
+        if not match:
+            raise FormatError(
+                f"{label}: line {number} is not a SHA-256 digest followed by two spaces and a file name. "
+                "Mend or remove it."
+            )
+        name = match["name"]
+        if match["escaped"]:
+            name = re.sub(rb"\\[\\nr]", lambda escape: _UNESCAPES[escape[0]], name)
+        if name.endswith((b" ", b"\t")) and not os.path.lexists(name):  # An editor's, and not the name's.
+            name = name.rstrip(b" \t")
+        entries.append((match["digest"].decode().lower(), os.fsdecode(name)))
+    if not entries:
+        raise FormatError(f"{label}: the list names no files. Write one with `rxhash sum FILE... > LIST`.")
+    return entries
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise FormatError("Standard input is closed. Name a file, or pipe one in.")
+    return sys.stdin.buffer
+
+
+def _alone(name: str) -> str | OSError | RxhashError:
+    try:
+        return sha256_stream(standard_input()) if name == "-" else sha256_file(name)
+    except (OSError, RxhashError) as error:
+        return error
+
+
+def sha256_files(names: Sequence[str], work: Workers) -> Iterator[str | OSError | RxhashError]:
+    """Each file's digest, or its error, in order. `-` is standard input."""
+    for first in range(0, len(names), AT_ONCE):
+        batch, files = names[first : first + AT_ONCE], dict[int, _native.File]()
+        for position, name in enumerate(batch):
+            try:
+                if name != "-" and (file := sized_file(name)):
+                    files[position] = file
+            except (OSError, FormatError):
+                continue  # Reported in its turn, below.
+        nbytes = sum(file.size for file in files.values())
+        work.expect(nbytes)
+        try:
+            found = work.sha256_each([(file, 0, file.size) for file in files.values()], nbytes)
+            digests = dict(zip(files, found, strict=True))
+        except (OSError, FormatError):
+            digests = {}  # One file failed. Reading them singly spares the others.
+        for position, name in enumerate(batch):
+            yield digests.get(position) or _alone(name)

@@ -1,0 +1,104 @@
+"""A repository on the Hugging Face hub, as a folder."""
+
+from __future__ import annotations
+
+import errno
+import re
+import urllib.parse
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._base.text import first_line, printable
+from .._errors import FormatError, TransferError, require
+from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback
+from .folders import ListedFolder, Location
+from .http import Url
+from .inputs import Input, StoreInput
+from .stores import asking
+
+_HUB = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
+T = TypeVar("T")
+
+
+def _ask_hub(label: str, question: Callable[[], T]) -> T:
+    """Ask until the hub answers. Its client does not repeat a request for metadata."""
+    attempts = Attempts(label)
+    while True:
+        with asking(label):
+            try:
+                return question()
+            except Exception as error:
+                # The client is built on requests, httpx or httpx2, depending on its version.
+                is_from_network = type(error).__module__.startswith(("httpx", "requests"))
+                if (response := getattr(error, "response", None)) is None and is_from_network:
+                    setback = Setback(first_line(error))
+                elif response is not None and response.status_code in BUSY:
+                    setback = Setback(f"the hub answered {response.status_code}", response.headers)
+                else:
+                    raise
+        attempts.wait(setback)
+
+
+class _Hub(ListedFolder):
+    """One commit of a repository, so that all files belong together however long the reading takes."""
+
+    is_remote = True
+
+    def __init__(self, label: str, kind: str | None, repository: str, revision: str | None) -> None:
+        self._hub, self._label = require("huggingface_hub", "remote", "Reading hf:// sources"), label
+        self._connections, api = Connections(), self._hub.HfApi()
+        info = _ask_hub(
+            label, lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT)
+        )
+        super().__init__(each.rfilename for each in info.siblings or ())
+        self.resources.callback(self._connections.close)
+        self._place = {"repo_id": repository, "repo_type": kind, "revision": info.sha}
+
+    def label(self, path: str = "") -> str:
+        return f"{self._label}/{printable(path)}" if path else self._label
+
+    def open(self, path: str) -> Input:
+        address = self._hub.hf_hub_url(filename=path, **self._place)
+
+        def describe() -> Any:
+            # With no Accept of ours, the client asks for a Xet file's description, which has no address
+            # in the storage. Each range would then be one more of the redirects that the hub rations.
+            return _ask_hub(
+                self.label(path),
+                lambda: self._hub.get_hf_file_metadata(address, timeout=TIMEOUT, headers={"Accept": "*/*"}),
+            )
+
+        found = describe()
+        # The token is for the hub itself, and not for the storage that it sends us to.
+        at_hub = urllib.parse.urlsplit(found.location)[:2] == urllib.parse.urlsplit(address)[:2]
+        headers = {
+            key: value
+            for key, value in self._hub.utils.build_hf_headers().items()
+            if at_hub and key == "authorization"
+        }
+        if found.size is None:
+            raise TransferError(f"{self.label(path)}: the hub does not give its size. Try again.")
+        sign = None if at_hub else lambda: str(describe().location)
+        file = Url(
+            found.location,
+            self.label(path),
+            sign=sign,
+            headers=headers,
+            size=found.size,
+            immutable=True,
+            connections=self._connections,
+        )
+        sha256 = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+        return StoreInput(path, self.label(path), file, self.background, sha256)
+
+
+def locate_on_hub(url: str, label: str) -> Location:
+    if not (match := _HUB.fullmatch(url)):
+        raise FormatError(f"{label}: this is no address on the hub. Write hf://org/model[@revision][/path].")
+    path, revision = (match[4] or "").strip("/"), match[3] and urllib.parse.unquote(match[3])
+    hub = _Hub(label.removesuffix(f"/{path}") if path else label, match[1], match[2], revision)
+    parent, _, name = path.rpartition("/")
+    files, folders = hub.listing(parent and f"{parent}/")
+    if path and name not in (*files, *folders):
+        raise FileNotFoundError(errno.ENOENT, "No such file in the repository", label)
+    return Location(hub, path, False) if name in files else Location(hub, path and f"{path}/", True)

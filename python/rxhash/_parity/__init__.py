@@ -1,0 +1,1 @@
+"""Reads the outputs that `rxhash.parity` compares."""

@@ -1,0 +1,1 @@
+"""One digest of a model or checkpoint that is spread over the ranks of a process group."""

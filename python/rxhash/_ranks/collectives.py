@@ -1,0 +1,101 @@
+"""The collectives, each of which also carries any rank's error to all the others."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._base.text import first_line
+from .._errors import RxhashError, StateError
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise StateError(
+            f"A rank stopped answering, so there is no digest ({first_line(error)}). See its log, and "
+            "run again."
+        ) from None
+
+
+def _portable(error: Exception) -> Exception:
+    with contextlib.suppress(Exception):
+        copy: Exception = pickle.loads(pickle.dumps(error))
+        return copy
+    return RxhashError(f"{type(error).__name__}: {first_line(error)}")
+
+
+class Ranks:
+    """Ranks are numbered within the group. What they exchange is pickled, as in torch's own object collectives."""
+
+    def __init__(self, group: Any) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise StateError(
+                "There is no process group. Call torch.distributed.init_process_group first, or use "
+                "rxhash.digest."
+            )
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise StateError("This rank is not in the group. Call it only on the group's members.")
+        self.global_ranks: list[int] = dist.get_process_group_ranks(group or dist.group.WORLD)
+        on_cpu = "cpu:" in dist.get_backend_config(group)
+        self._device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+
+    def _raise(self, errors: list[Exception | None], own: Exception | None) -> None:
+        failed = [(rank, error) for rank, error in zip(self.global_ranks, errors, strict=True) if error]
+        if failed:
+            rank, error = failed[0]
+            if len(failed) < self.size and isinstance(error, RxhashError) and error.args:
+                error.args = (f"Rank {rank}: {error.args[0]}", *error.args[1:])
+            elif len(failed) < self.size:
+                error.add_note(f"This happened on rank {rank}.")
+            raise error from own
+
+    def gather(self, step: Callable[[], T]) -> list[T]:
+        """Run `step` here, and return every rank's result."""
+        result, error = None, None
+        try:
+            result = step()
+        except Exception as raised:
+            error = raised
+        outcomes: list[Any] = [None] * self.size
+        with _communicating():
+            dist.all_gather_object(outcomes, (result, error and _portable(error)), self.group)
+        self._raise([each for _, each in outcomes], error)
+        return [each for each, _ in outcomes]
+
+    def exchange(self, step: Callable[[], list[Any]]) -> list[Any]:
+        """`step` gives a value for each rank. Return the value that each rank had for this one."""
+        error = None
+        try:
+            messages = [pickle.dumps(value) for value in step()]
+            sizes = list(map(len, messages))
+            sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(self._device)
+        except Exception as raised:
+            error, sizes = raised, [-1] * self.size
+        with _communicating():
+            counts = torch.empty(self.size, dtype=torch.int64, device=self._device)
+            dist.all_to_all_single(counts, torch.tensor(sizes, device=self._device), group=self.group)
+            expected = counts.tolist()
+        if min(expected) < 0:
+
+            def fail() -> None:
+                if error:
+                    raise error
+
+            self.gather(fail)
+        with _communicating():
+            received = torch.empty(sum(expected), dtype=torch.uint8, device=self._device)
+            dist.all_to_all_single(received, sent, expected, sizes, group=self.group)
+        data = received.cpu().numpy().data
+        return [pickle.loads(data[a:b]) for a, b in itertools.pairwise([0, *itertools.accumulate(expected)])]

@@ -1,0 +1,98 @@
+"""A source is whatever a user points at, opened. It gives its tensors in groups."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from .. import _native
+from .._base.closing import Closing
+from .._base.extras import Extra, SideFile
+from .._io.read_ahead import Background
+from .base import Tensor
+from .stream import Stream
+
+
+class FileBulk(NamedTuple):
+    """All tensors of a local safetensors file, which the core can list by itself."""
+
+    file: _native.File
+    header: _native.Header
+
+
+class MemoryBulk(NamedTuple):
+    """Many contiguous tensors in memory, in the form that the core takes. It can be used once."""
+
+    rows: Iterable[tuple[str, str, tuple[int, ...], int, None]]
+    spans: Iterable[_native.Span]
+    nbytes: int
+    #: Whatever keeps the memory alive, even if someone assigns to a parameter's `.data`.
+    owners: Sequence[object]
+
+
+@dataclasses.dataclass
+class Group:
+    """Tensors that can be read together, and what lies beside them."""
+
+    tensors: list[Tensor] = dataclasses.field(default_factory=list)
+    #: A module's non-persistent buffers.
+    buffers: list[Tensor] = dataclasses.field(default_factory=list)
+    extras: dict[str, Extra] = dataclasses.field(default_factory=dict)
+    #: Further names of its tensors. None if they are yet to be found, by the tensors' identities.
+    aliases: dict[str, str] | None = None
+    #: Further tensors, with no Python object for each. Thousands of small ones are much faster so.
+    bulk: list[FileBulk | MemoryBulk] = dataclasses.field(default_factory=list)
+    #: Set if the tensors' bytes arrive once, in order.
+    stream: Stream | None = None
+
+    def extend(self, other: Group) -> None:
+        self.tensors += other.tensors
+        self.buffers += other.buffers
+        self.extras |= other.extras
+        self.bulk += other.bulk
+        if other.aliases:
+            self.aliases = (self.aliases or {}) | other.aliases
+
+
+class Reading(NamedTuple):
+    """What decides which tensors a source has."""
+
+    #: Names all that a Python object holds, given a label for errors. Formats that store objects need it.
+    walk: Callable[[object, str], Group]
+    variant: str | None = None
+    lenient: bool = False
+    #: List a module's tensors as a weight checker does, and not as its checkpoint would.
+    as_checker: bool = False
+    #: What is expected may be a manifest under any name. What is checked may not pose as weights.
+    is_expected: bool = False
+    #: Whether the user's code, such as a progress function, runs while the source is read.
+    calls_back: bool = False
+
+
+class Source(Closing):
+    """One or more groups. Each is read in full before the next is asked for."""
+
+    #: Whether its tensors can still be read after they have been digested.
+    rereadable = True
+    #: False if holding on to a tensor would keep its memory from being freed.
+    keeps_tensors = True
+
+    def __init__(self, label: str, *groups: Group) -> None:
+        super().__init__()
+        self.label, self._groups = label, groups
+        #: The threads on which several of its groups are best read at once, and how many.
+        self.parallel: tuple[Background, int] | None = None
+        #: The headers of its safetensors files.
+        self.headers: list[_native.Header] = []
+        #: The other files of its folder. An archive's are known once the last group has been read.
+        self.side_files: dict[str, SideFile] = {}
+        #: The origins of tensors that turned out not to belong, which are known by then too.
+        self.dropped: set[Hashable] = set()
+
+    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+        """`in_bulk` says that the caller has no need to look at each tensor."""
+        return iter(self._groups)
+
+    def check_unchanged(self) -> None:
+        """Fail if what was read can't be trusted. It is called when all groups have been read."""

@@ -1,0 +1,113 @@
+"""Takes one record for `watch`, at once or partly in the background."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+
+from .._base.text import listed
+from .._errors import StateError
+from .._frameworks.torch.source import has_dtensors
+from .._frameworks.torch.tensors import TorchTensor
+from .._hashing.digester import Digester
+from .._hashing.gpu.pull import on_callers_streams
+from .._hashing.options import DigestOptions
+from .._manifest import Manifest
+from .._ranks.collectives import Ranks
+from .._ranks.digest import collective_digest
+from .._tensor.base import Tensor
+from .._tensor.source import Group
+from .._tensor.views import before_cast
+from .survey import Survey, storages, survey
+
+
+def _steady_storages(model: torch.nn.Module) -> set[int]:
+    """The storages that a forward and backward pass leave alone."""
+    # An embedding with max_norm rescales its weight as it is used.
+    rescaled = [
+        each.weight for each in model.modules() if getattr(each, "max_norm", None) and hasattr(each, "weight")
+    ]
+    return storages(model.parameters()) - storages(model.buffers()) - storages(rescaled)
+
+
+def _version(tensor: TorchTensor) -> int:
+    return 0 if tensor.tensor.is_inference() else tensor.tensor._version
+
+
+class Capture:
+    def __init__(
+        self,
+        model: object,
+        options: DigestOptions,
+        group: torch.distributed.ProcessGroup | types.EllipsisType | None,
+        shards: Mapping[str, int | None] | None,
+    ) -> None:
+        self._model, self.options, self._shards = model, options, shards
+        self._group = None if group is ... else group
+        self.is_collective = group is not ... or shards is not None or has_dtensors(model)
+        # The ranks of a sharded model all get the same record, so one log is enough.
+        self.writes_log = not self.is_collective or torch.distributed.get_rank(self._group) == 0
+
+    def now(self) -> Manifest:
+        if not self.is_collective:
+            return Digester(self.options).digest(self._model)
+        with collective_digest(Ranks(self._group), self._model, self._shards, self.options) as collective:
+            return collective.run()
+
+    def survey(self, names: Collection[str]) -> Survey:
+        """Look at those tensors as they are now. For a sharded model, every rank must call it."""
+        if self.is_collective:
+            return self._survey_on_all_ranks(names)
+        digester = Digester(self.options)
+        with digester.open(self._model) as source:
+            whole = digester.whole(source) if source.rereadable and names else Group()
+            parts = {tensor.name: [tensor] for tensor in whole.tensors}
+            return survey(self._model, parts, whole.aliases or {}, names)
+
+    def _survey_on_all_ranks(self, names: Collection[str]) -> Survey:
+        ranks = Ranks(self._group)
+        with collective_digest(ranks, self._model, self._shards, self.options) as collective:
+            parts = {name: [tensor for _, tensor in tiles] for name, tiles in collective.local.items()}
+            found = ranks.gather(lambda: survey(self._model, parts, collective.aliases, names))
+        return Survey(
+            {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
+        )
+
+    def begin(self, step: int) -> Callable[[], Manifest]:
+        """Hash what the next pass may change. The result hashes the rest, on any thread."""
+        if not isinstance(self._model, torch.nn.Module):
+            manifest = self.now()
+            return lambda: manifest
+        job, steady = Digester(self.options), _steady_storages(self._model)
+        with job.open(self._model) as source:  # A module's tensors stay readable after this.
+            plan = job.whole(source)
+        later: list[Tensor] = []
+        stored: list[TorchTensor] = []
+        at_once: list[Tensor] = []
+        for tensor in plan.tensors:
+            if isinstance(own := before_cast(tensor), TorchTensor) and own.storage._cdata in steady:
+                stored.append(own)
+                later.append(tensor)
+            else:
+                at_once.append(tensor)
+        taken, buffers = job.hash(at_once), job.hash(plan.buffers)
+        versions = list(map(_version, stored))
+        streams = on_callers_streams({tensor.tensor.device for tensor in stored})
+
+        def finish() -> Manifest:
+            with streams():
+                table = job.hash(later)
+            # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
+            if changed := [
+                t.name for t, before in zip(stored, versions, strict=True) if _version(t) != before
+            ]:
+                raise StateError(
+                    f"Step {step} has no record: {listed(changed)} changed while being hashed in the "
+                    "background. "
+                    "Call .wait() before changing parameters, or use background=False."
+                )
+            return job.manifest([taken, table], plan, buffers, source)
+
+        return finish

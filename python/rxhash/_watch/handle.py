@@ -1,0 +1,351 @@
+"""Digests inside a training loop."""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Self
+
+from .._base.globs import Globs
+from .._base.globs import glob as compile_glob
+from .._base.places import StrPath
+from .._base.text import counted, first_line, listed, quoted, shown
+from .._diff.bare import bare_digest
+from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
+from .._hashing.digester import Digester
+from .._hashing.options import CastTo, DigestOptions, Rename, Split
+from .._hashing.workers import Progress
+from .._manifest import Manifest
+from .._tensor.float_bits import NAN
+from . import log as _watch_log
+
+if TYPE_CHECKING:
+    from .survey import Survey
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from .capture import Capture
+
+#: How many records `find` remembers besides step 0, at 40 bytes each.
+HISTORY = 16_384
+
+
+def watch(
+    model: Any,
+    optimizer: Any,
+    *,
+    every: int = 1,
+    log: StrPath | None = None,
+    background: bool = False,
+    group: ProcessGroup | types.EllipsisType | None = ...,
+    shards: Mapping[str, int | None] | None = None,
+    scheme: str = "tree",
+    rename: Rename = None,
+    split: Split = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    cast: CastTo = None,
+    variant: str | None = None,
+    lenient: bool = False,
+    on_device: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Watch:
+    """Digest `model` now, as step 0, and again after every `every` calls of `optimizer.step()`.
+
+    Args:
+        log: A JSON Lines file to append each record to. `rxhash log A B` compares two.
+        background: Hash the parameters during the next forward and backward pass. Call `.wait()`
+            before anything but the optimizer changes, frees or offloads them.
+        group, shards: As for `distributed.digest`. Giving either makes every record a collective, which
+            a model of DTensors is anyway.
+
+    The options from `scheme` on are those of `digest`.
+    """
+    if type(every) is not int or every < 1:
+        raise FormatError(f"every is {shown(every)}. Give a number of steps, 1 or more.")
+    while hasattr(optimizer, "optimizer"):  # Accelerate, Lightning and DeepSpeed wrap the real one.
+        optimizer = optimizer.optimizer
+    if not hasattr(optimizer, "register_step_post_hook"):
+        raise WrongTypeError(
+            f"A {type(optimizer).__name__} is not an optimizer. Pass a torch.optim.Optimizer."
+        )
+    options = DigestOptions.among(locals())
+    from .capture import Capture
+
+    return Watch(Capture(model, options, group, shards), optimizer, every, log, background)
+
+
+def _inside_another_step(optimizer: Any) -> bool:
+    """A subclass's `step` that calls its parent's runs the hooks twice for one step."""
+    frame: Any = sys._getframe()
+    steps = 0
+    while frame := frame.f_back:
+        is_torch = (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        steps += is_torch and frame.f_locals.get("self") is optimizer
+    return steps > 1
+
+
+def _weights(manifest: Manifest) -> dict[str, object]:
+    """What the manifest says of each tensor inside its digest, under each of the tensor's names."""
+    weights: dict[str, object] = {name: tensor[1:] for name, tensor in manifest.tensors.items()}
+    return weights | {alias: weights[name] for alias, name in manifest.aliases.items()}
+
+
+def _contents(manifest: Manifest) -> dict[str, object]:
+    """Everything that the manifest has a digest of."""
+    values = {name: digest for name, digest in manifest.extras.items() if digest}
+    return values | {name: buffer[1:] for name, buffer in manifest.buffers.items()} | _weights(manifest)
+
+
+def _unread(manifest: Manifest) -> set[str]:
+    return {name for name, digest in manifest.extras.items() if digest is None}
+
+
+def _empty(manifest: Manifest) -> set[str]:
+    return {row.name for row in (*manifest.tensors.values(), *manifest.buffers.values()) if not row.nbytes}
+
+
+class Watch:
+    """The handle that `watch` returns. As a context manager, it closes itself."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        optimizer: Any,
+        every: int,
+        log: StrPath | None,
+        background: bool,
+    ) -> None:
+        import torch
+
+        self._capture: Capture | None = capture
+        self._filters = DigestOptions(include=capture.options.include, exclude=capture.options.exclude)
+        self._every, self._step = every, 0
+        self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
+        if self._log:
+            _watch_log.check_appendable(self._log)
+        self._history, self._forgotten = bytearray(), 0
+        self._pending: Future[None] | None = None
+        self._first = self._latest = self._capture.now()
+        if not any(tensor.nbytes for tensor in self._first.tensors.values()):
+            raise FormatError(
+                "Every tensor of the model is empty, and a check of nothing never passes. Load or gather "
+                "its weights first."
+            )
+        self._initial = _contents(self._first)
+        self._at_start = self._capture.survey(_weights(self._first))
+        #: The tensors that had moved by the last record, or why they could not be looked at. It is
+        #: kept for when the model is out of reach: after `close`, or on one rank of many.
+        self._last_survey: Survey | str = self._at_start
+        #: For each tensor that has ever differed from step 0, the first step at which it did.
+        self._changed_at: dict[str, int] = {}
+        self._record(0, self._first)
+        self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
+        untraced: Callable[[Any], Any] = torch.compiler.disable
+        self._hooks = [
+            optimizer.register_step_pre_hook(untraced(lambda *_: self.wait())),
+            optimizer.register_step_post_hook(untraced(lambda stepped, *_: self._after_step(stepped))),
+        ]
+
+    def _after_step(self, optimizer: Any) -> None:
+        if self._capture is None or _inside_another_step(optimizer):
+            return
+        self._step += 1
+        step = self._step
+        if step % self._every:
+            return
+        if self._capture.is_collective:
+            # A collective on another thread would interleave with the training loop's own.
+            manifest = self._capture.now()
+            self._last_survey = self._capture.survey(self._differences(manifest))
+            self._record(step, manifest)
+        elif self._worker is None:
+            self._record(step, self._capture.now())
+        else:
+            finish = self._capture.begin(step)
+            self._pending = self._worker.submit(lambda: self._record(step, finish()))
+
+    def _record(self, step: int, manifest: Manifest) -> None:
+        self._latest, self._recorded_step = manifest, step
+        for name in self._differences(manifest):
+            self._changed_at.setdefault(name, step)
+        self._history += bytes.fromhex(manifest.digest) + step.to_bytes(8, "little")
+        if len(self._history) > 40 * HISTORY:
+            del self._history[:40]
+            self._forgotten += 1
+        if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
+            _watch_log.append(self._log, step, manifest)
+
+    def _differences(self, manifest: Manifest) -> set[str]:
+        return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
+
+    @property
+    def latest(self) -> Manifest:
+        """The manifest of the last recorded step."""
+        self.wait()
+        return self._latest
+
+    def wait(self) -> None:
+        """Wait for a record that is being taken in the background, and raise its error if it has one."""
+        if self._pending is not None:
+            self._pending.exception()  # If Ctrl-C ends this wait, the next one must still block.
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def _look(self, pattern: str) -> tuple[Manifest, set[str], set[str]]:
+        """The manifest to judge by, the names that match and have digests, and the matches that have none."""
+        if not isinstance(pattern, str):
+            raise WrongTypeError(
+                f"The pattern is {shown(pattern)}. Give one glob, as a string, in each call."
+            )
+        self.wait()
+        if self._capture is not None and not self._capture.is_collective:
+            current = self._capture.now()
+        elif self._recorded_step:
+            current = self._latest
+        else:
+            remedy = "Lower every=" if self._step else "The watched optimizer has taken no step"
+            raise StateError(f"Only step 0 was recorded, so there is nothing to compare. {remedy}.")
+        matches = compile_glob(pattern)
+        names = set(filter(matches, (*self._initial, *_contents(current), *self._changed_at)))
+        unread = set(filter(matches, _unread(self._first) | _unread(current))) - names
+        if names - (_empty(self._first) & _empty(current) - self._changed_at.keys()):
+            return current, names, unread
+        if unread:
+            raise FormatError(
+                f"The pattern {quoted(pattern)} matches only what was not read: {listed(sorted(unread))}. "
+                "To watch a tensor, register it as a parameter or a buffer."
+            )
+        if names:
+            raise FormatError(
+                f"The pattern {quoted(pattern)} matches only empty tensors, such as {quoted(min(names))}, "
+                "and a check of nothing never passes. Widen it."
+            )
+        raise FormatError(
+            f"The pattern {quoted(pattern)} matches nothing. The names are like "
+            f"{listed(_weights(self._first), 2)}."
+        )
+
+    def _survey(self, moved: set[str]) -> Survey:
+        if self._capture is not None and not self._capture.is_collective:
+            return self._capture.survey(moved)
+        if not isinstance(self._last_survey, str):
+            return self._last_survey
+        warn(
+            f"NaN and infinity go unchecked, as close() could not read the model ({self._last_survey}). "
+            "Call assert_moved before the model is freed."
+        )
+        return self._at_start
+
+    def assert_moved(self, glob: str = "*") -> None:
+        """Raise `MismatchError` unless a matching tensor differs from step 0, and none moved to NaN or infinity.
+
+        Buffers move without training, so they count only if the pattern matches nothing else.
+        """
+        current, matched, _ = self._look(glob)
+        names = matched & (_weights(self._first).keys() | _weights(current).keys())
+        if not names:
+            raise FormatError(
+                f"The pattern {quoted(glob)} matches no weights, but only {listed(sorted(matched))}, which can "
+                "change without training. Give a pattern for parameters."
+            )
+        moved = names & self._differences(current)
+        found = self._survey(moved)
+        # An infinity that was there at step 0, as in a bias that masks some outputs, is no divergence.
+        flaws = {each for each in found.flaws if each[1] == NAN or each not in self._at_start.flaws}
+        if flaws := {(name, flaw) for name, flaw in flaws if name in moved}:
+            broken, kinds = sorted({name for name, _ in flaws}), sorted({flaw for _, flaw in flaws})
+            raise MismatchError(
+                f"{len(broken):,} of the {counted(len(names), 'tensor')} matching {quoted(glob)} moved to "
+                f"{' or '.join(kinds)}: {listed(broken, 8)}. Check the loss and the learning rate.",
+                names=broken,
+            )
+        names = names - found.buffers - self._at_start.buffers or names
+        if not moved & names:
+            only_buffers = f" Only buffers moved: {listed(sorted(moved), 2)}." if moved else ""
+            raise MismatchError(
+                f"None of the {counted(len(names), 'tensor')} matching {quoted(glob)} has moved after "
+                f"{counted(self._step, 'step')}.{only_buffers} Check that they get gradients and are in the "
+                "optimizer.",
+                names=sorted(names),
+            )
+
+    def assert_frozen(self, glob: str) -> None:
+        """Raise `MismatchError` if any match differs from step 0, or did at a recorded step."""
+        current, names, unread = self._look(glob)
+        moved = names & self._differences(current)
+        if unread:
+            warn(
+                f"assert_frozen({quoted(glob)}) can't vouch for {listed(sorted(unread), 8)}, which watch does not read."
+            )
+        steps = {
+            name: self._changed_at.get(name, self._step) for name in moved | (names & self._changed_at.keys())
+        }
+        if steps:
+            raise MismatchError(
+                f"{len(steps):,} of the {counted(len(names), 'tensor')} matching {quoted(glob)} did not stay "
+                f"frozen, first seen at step {min(steps.values())}: {listed(sorted(steps), 8)}.",
+                names=sorted(steps),
+            )
+
+    def find(self, manifest: Any) -> int | None:
+        """The last recorded step whose digest this manifest, source or `tree:<hex>` has, or None.
+
+        Step 0 is a hit too, so test the result with `is None`.
+        """
+        self.wait()
+        scheme, digest = bare_digest(manifest) or (self._first.scheme, None)
+        if scheme != self._first.scheme:
+            raise FormatError(f"The watch records {self._first.scheme} digests, and this one is {scheme}.")
+        if digest is None:
+            digester = Digester(self._filters._replace(scheme=scheme))
+            with digester.open(manifest) as source:
+                digest = digester.read(source).manifest.digest
+        at = self._history.rfind(bytes.fromhex(digest))
+        if at >= 0:
+            return int.from_bytes(self._history[at + 32 : at + 40], "little")
+        if self._forgotten and self._log:
+            found = None
+            for _, step, record in _watch_log.read(self._log):
+                found = step if record.digest == digest else found if step else None
+            return found
+        if digest == self._first.digest:
+            return 0
+        if self._forgotten:
+            warn(
+                f"Only step 0 and the last {HISTORY:,} records were searched. Give watch a log= to "
+                "search all."
+            )
+        return None
+
+    def _survey_before_closing(self) -> None:
+        if self._capture is not None and not self._capture.is_collective:
+            try:
+                self._last_survey = self._capture.survey(self._differences(self._latest))
+            except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
+                self._last_survey = first_line(error)
+
+    def close(self) -> None:
+        """Finish the pending record, and stop watching."""
+        for hook in self._hooks:
+            hook.remove()
+        try:
+            self.wait()
+        finally:
+            self._survey_before_closing()
+            self._capture = None
+            if self._worker is not None:
+                self._worker.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

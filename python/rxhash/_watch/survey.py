@@ -1,0 +1,75 @@
+"""What digests can't tell `assert_moved`: which tensors are buffers, and which are not finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
+from .._tensor.base import PIECE, Tensor
+from .._tensor.float_bits import INFINITY, NAN, summarize
+from .._tensor.views import before_cast
+
+_HAS_AMINMAX = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class Survey(NamedTuple):
+    buffers: set[str]
+    #: Each name with `NAN` or `INFINITY`. A sharded tensor may come with both.
+    flaws: set[tuple[str, str]]
+
+
+def storages(tensors: Iterable[Any]) -> set[int]:
+    """An identity for the storage of each plain, dense tensor."""
+    plain = (each for each in tensors if type(each) in PLAIN)
+    return {each.untyped_storage()._cdata for each in plain if each.layout is torch.strided}
+
+
+def _modules(value: object) -> Iterator[torch.nn.Module]:
+    """The module itself, or the modules in a mapping or a list."""
+    if isinstance(value, torch.nn.Module):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _modules(each)
+
+
+def _buffer_storages(model: object) -> set[int]:
+    def local(tensors: Iterable[Any]) -> set[int]:
+        return storages(each.detach().to_local() if is_dtensor(each) else each for each in tensors)
+
+    modules = list(_modules(model))
+    buffers = local(buffer for module in modules for buffer in module.buffers())
+    # Some trainers keep all parameters as views of one flat buffer.
+    return buffers and buffers - local(each for module in modules for each in module.parameters())
+
+
+def _flaws(tensor: Tensor) -> set[str]:
+    if not tensor.nbytes:
+        return set()
+    if isinstance(tensor, TorchTensor) and tensor.tensor.dtype in _HAS_AMINMAX:
+        tensor.check_storage()
+        # This runs on the tensor's own device, and a NaN anywhere makes both ends NaN.
+        ends = [end.item() for end in torch.aminmax(tensor.tensor.detach())]
+        return {NAN if math.isnan(end) else INFINITY for end in ends if not math.isfinite(end)}
+    if not tensor.dtype.startswith(("F", "BF", "C")):
+        return set()
+    pieces = (tensor.read(at, min(at + PIECE, tensor.nbytes)) for at in range(0, tensor.nbytes, PIECE))
+    return {flaw for piece in pieces if (flaw := summarize(tensor.dtype, piece).flaw)}
+
+
+def survey(
+    model: object, parts: Mapping[str, list[Tensor]], aliases: Mapping[str, str], names: Collection[str]
+) -> Survey:
+    """Look at the tensors of those names. `parts` holds each tensor, or this process's shards of it."""
+    found, of_buffers = Survey(set(), set()), _buffer_storages(model)
+    for name in names:
+        for part in parts.get(aliases.get(name, name), ()):
+            tensor = before_cast(part)
+            if isinstance(tensor, TorchTensor) and tensor.storage._cdata in of_buffers:
+                found.buffers.add(name)
+            found.flaws.update((name, flaw) for flaw in _flaws(tensor))
+    return found

@@ -1,0 +1,80 @@
+"""One digest of a model that is spread over ranks, with no gather. Every rank must make the same call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ._errors import require
+
+require("torch", "torch", "rxhash.distributed")
+
+from torch.distributed import ProcessGroup
+
+from ._base.globs import Globs
+from ._hashing.options import CastTo, DigestOptions, Rename, Split
+from ._hashing.workers import Progress
+from ._manifest import Manifest
+from ._ranks.collectives import Ranks
+from ._ranks.digest import collective_digest
+from ._ranks.replicas import check
+
+__all__ = ["check_replicas", "digest"]
+
+del require
+
+
+def digest(
+    source: object,
+    *,
+    group: ProcessGroup | None = None,
+    shards: Mapping[str, int | None] | None = None,
+    scheme: str = "tree",
+    rename: Rename = None,
+    split: Split = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    cast: CastTo = None,
+    variant: str | None = None,
+    lenient: bool = False,
+    on_device: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Manifest:
+    """The manifest of the whole model, on every rank. An error on one rank is raised on all.
+
+    Raises `MismatchError` if ranks that should hold equal tensors or shards do not.
+
+    Args:
+        source: This rank's module or mapping, of DTensors or plain tensors. Or the path or URL of a
+            checkpoint that all ranks can read, whose bytes they share out.
+        shards: For plain tensors that are shards: a glob, on the names after `split`, to the axis on
+            which they join in rank order. Other plain tensors count as replicas.
+
+    The options from `scheme` on are those of `rxhash.digest`.
+    """
+    options = DigestOptions.among(locals())
+    with collective_digest(Ranks(group), source, shards, options) as collective:
+        return collective.run()
+
+
+def check_replicas(
+    model: object,
+    *,
+    group: ProcessGroup | None = None,
+    scheme: str = "tree",
+    rename: Rename = None,
+    split: Split = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    cast: CastTo = None,
+    variant: str | None = None,
+    lenient: bool = False,
+    on_device: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Manifest:
+    """Raise `MismatchError` unless all ranks hold the same model, and otherwise return its manifest.
+
+    The error's `names` are the tensors that differ, and its `ranks` those that differ from the majority.
+    """
+    return check(Ranks(group), model, DigestOptions.among(locals()))
