@@ -1,4 +1,4 @@
-//! The private module `rxhash._native`. It converts arguments and releases the interpreter.
+//! The private module `rxhash._native._core`. It converts arguments and releases the interpreter.
 
 mod buffer;
 mod files;
@@ -80,7 +80,7 @@ fn default_threads() -> PyResult<usize> {
 }
 
 #[pymodule(gil_used = true)]
-fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+fn _core(module: &Bound<PyModule>) -> PyResult<()> {
     let dtypes: Vec<_> = dtype::DTYPES.iter().map(|dtype| (dtype.name, dtype.bits, dtype.torch)).collect();
     module.add("DTYPES", dtypes)?;
     module.add("LEAF", engine::LEAF)?;
