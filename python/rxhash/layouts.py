@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ._base.places import is_url
 from ._errors import FormatError
@@ -16,22 +16,24 @@ from ._io.opening import read_json
 
 __all__ = ["fused_projections", "stacked_experts"]
 
-_Rules: TypeAlias = dict[str, tuple[int, Sequence[tuple[str, int | None]]]]
+_Splits: TypeAlias = dict[str, tuple[int, Sequence[tuple[str, int | None]]]]
 
 
-def _settings(config: Any) -> Mapping[str, Any]:
+def _settings(config: object) -> Mapping[str, object]:
     if isinstance(config, str | os.PathLike):
         path = os.fspath(config)
         is_folder = os.path.isdir(path) or (is_url(path) and not path.endswith(".json"))
         config = read_json(f"{path.rstrip('/')}/config.json" if is_folder else path)
-    if not isinstance(config, Mapping):
-        config = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {})
+    if isinstance(config, Mapping):
+        settings = config
+    else:
+        settings = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {})
     # A multimodal model keeps its language model's sizes one level down.
-    inner = config.get("text_config")
-    return {**config, **inner} if isinstance(inner, Mapping) else config
+    inner = settings.get("text_config")
+    return {**settings, **inner} if isinstance(inner, Mapping) else settings
 
 
-def _size(settings: Mapping[str, Any], *keys: str) -> int:
+def _size(settings: Mapping[str, object], *keys: str) -> int:
     size = next((settings[key] for key in keys if settings.get(key)), None)
     if type(size) is not int or not 0 < size < 1 << 20:
         raise FormatError(
@@ -40,8 +42,9 @@ def _size(settings: Mapping[str, Any], *keys: str) -> int:
     return size
 
 
-def _layout(name: str, rules: _Rules) -> _Rules:
-    marked: _Rules = {}
+def _layout(name: str, rules: _Splits) -> _Splits:
+    """Mark each pattern with the name of the ready layout that it belongs to."""
+    marked: _Splits = {}
     for pattern, rule in rules.items():
         key = LayoutPattern(pattern)
         key.layout = name
@@ -49,7 +52,7 @@ def _layout(name: str, rules: _Rules) -> _Rules:
     return marked
 
 
-def fused_projections(config: Any) -> _Rules:
+def fused_projections(config: object) -> _Splits:
     """Splits the `qkv_proj` and `gate_up_proj` of vLLM and SGLang into a checkpoint's projections."""
     settings = _settings(config)
     heads = _size(settings, "num_attention_heads")
@@ -58,11 +61,11 @@ def fused_projections(config: Any) -> _Rules:
     )
     shared = head * _size(settings, "num_key_value_heads", "num_attention_heads")
     parts = {"q": head * heads, "k": shared, "v": shared}
-    rules: _Rules = {
+    rules: _Splits = {
         r"\bqkv_proj\.(weight|bias)$": (0, [(rf"{name}_proj.\1", size) for name, size in parts.items()])
     }
 
-    def halves(before: str, size: int) -> _Rules:
+    def halves(before: str, size: int) -> _Splits:
         return {
             rf"({before})gate_up_proj\.(weight|bias)$": (
                 0,
@@ -80,7 +83,7 @@ def fused_projections(config: Any) -> _Rules:
     return _layout("fused_projections", rules | halves(r"\b", _size(settings, "intermediate_size")))
 
 
-def stacked_experts(config: Any) -> _Rules:
+def stacked_experts(config: object) -> _Splits:
     """Splits experts that are stacked in memory into the tensors that a checkpoint has for each.
 
     It takes transformers' `experts.gate_up_proj` and `experts.down_proj`, and vLLM's `w13_weight`
@@ -98,7 +101,7 @@ def stacked_experts(config: Any) -> _Rules:
     def each(name: str) -> list[tuple[str, int | None]]:
         return [(f"{block}.experts.{expert}.{name}", None) for expert in range(count)]
 
-    rules: _Rules = {
+    rules: _Splits = {
         stack + "(?:gate_up_proj|w13_weight)$": (0, each("gate_and_up")),
         r"\bgate_and_up$": (0, [(f"{gate}.weight", size), (f"{up}.weight", size)]),
         stack + "(?:down_proj|w2_weight)$": (0, each(f"{down}.weight")),

@@ -33,5 +33,5 @@ def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender],
     found = {USUAL: Contender(usual, peers.equals(flat)), PULLED: peers.ours(tensors, tree)}
     if device.type == "cuda":
         found[ON_DEVICE] = peers.ours(tensors, tree, on_device=True)
-        found[ON_DEVICE].run()  # Compiles the kernel, off the clock.
+        found[ON_DEVICE].run()  # The first run compiles the kernel, which must not be timed.
     return found, total

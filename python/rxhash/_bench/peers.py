@@ -13,14 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._digest import digest
+from .._manifest import Manifest
 from .timing import Contender
 
-Arrays: TypeAlias = Mapping[str, np.ndarray[Any, Any]]
+Arrays: TypeAlias = Mapping[str, NDArray[np.generic]]
 
 
 def _sha256(data: Any) -> str:
+    """Takes bytes or an array. NumPy's type stubs declare an array a buffer only from Python 3.12 on."""
     return hashlib.sha256(data).hexdigest()
 
 
@@ -36,7 +39,7 @@ def pool(arrays: Arrays, threads: int) -> dict[str, str]:
         return dict(zip(names, executor.map(lambda name: _sha256(arrays[name]), names), strict=True))
 
 
-def mapped(path: str) -> dict[str, np.ndarray[Any, Any]]:
+def mapped(path: str) -> dict[str, NDArray[np.generic]]:
     """The bytes of each tensor of a safetensors file, without reading them."""
     with open(path, "rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
@@ -48,13 +51,13 @@ def mapped(path: str) -> dict[str, np.ndarray[Any, Any]]:
     return {name: data[slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
-def _tree(array: np.ndarray[Any, Any]) -> str:
+def _tree(array: NDArray[np.generic]) -> str:
     data = array.reshape(-1).view(np.uint8).data
     leaves = (hashlib.sha256(data[at : at + 65536]).digest() for at in range(0, len(data), 65536))
     return _sha256(b"".join(leaves) + struct.pack("<Q", len(data)))
 
 
-def _strict(name: str, array: np.ndarray[Any, Any]) -> str:
+def _strict(name: str, array: NDArray[np.generic]) -> str:
     state = hashlib.sha256(f"{name}{array.dtype.name}{array.shape}".encode())
     state.update(array.data)
     return state.hexdigest()
@@ -66,17 +69,27 @@ def expected(arrays: Arrays, scheme: str) -> dict[str, str]:
     return {name: (_tree if scheme == "tree" else _sha256)(array) for name, array in arrays.items()}
 
 
-def equals(answer: object) -> Callable[[Any], bool]:
+def equals(answer: object) -> Callable[[object], bool]:
     return lambda result: bool(result == answer)
 
 
-def lists(answer: dict[str, str]) -> Callable[[Any], bool]:
+def lists(answer: dict[str, str]) -> Callable[[Manifest], bool]:
     """A check that a manifest has these digests."""
     return lambda manifest: {name: tensor.digest for name, tensor in manifest.tensors.items()} == answer
 
 
-def ours(source: Any, answer: dict[str, str], **options: Any) -> Contender:
-    return Contender(lambda: digest(source, **options), lists(answer))
+def ours(
+    source: object,
+    answer: dict[str, str],
+    *,
+    scheme: str = "tree",
+    threads: int | None = None,
+    on_device: bool = False,
+) -> Contender:
+    """rxhash as a contender, which must give each tensor the digest in `answer`."""
+    return Contender(
+        lambda: digest(source, scheme=scheme, threads=threads, on_device=on_device), lists(answer)
+    )
 
 
 def blake3(arrays: Arrays, threads: int) -> dict[str, Contender]:

@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -20,20 +20,47 @@ from . import peers
 from .peers import Arrays
 from .timing import Contender, Timing, race
 
+if TYPE_CHECKING:
+    import torch
+
 POOL, USUAL = "hashlib pool", "usual checker"
 #: The most of a source that is loaded.
 MAX_BYTES = 1 << 30
+#: The time allowed is shared among this many sections.
 _SECTIONS = 7
 
 
+class ContenderReport(TypedDict):
+    """One row of a table of results."""
+
+    name: str
+    gb_per_s: float
+    median_s: float
+    spread: float
+    runs: int
+    #: How many times as fast as the baseline the contender is.
+    ratio: float
+
+
+class SectionReport(TypedDict):
+    """One table of results, as `--json` prints it."""
+
+    title: str
+    bytes: int
+    baseline: str
+    rows: list[ContenderReport]
+
+
 class Section(NamedTuple):
+    """The timings of several contenders on the same bytes."""
+
     title: str
     nbytes: int
     timings: dict[str, Timing]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> SectionReport:
         baseline = POOL if POOL in self.timings else USUAL
-        rows = [
+        rows: list[ContenderReport] = [
             {
                 "name": name,
                 "gb_per_s": self.nbytes / timing.median / 1e9,
@@ -89,7 +116,7 @@ def write_safetensors(path: str, arrays: Arrays) -> None:
 
 
 def _with_kernel(kernel: str, contender: Contender) -> Contender:
-    def run() -> Any:
+    def run() -> object:
         before = os.environ.get("RXHASH_KERNEL", "")
         os.environ["RXHASH_KERNEL"] = kernel
         try:
@@ -100,8 +127,8 @@ def _with_kernel(kernel: str, contender: Contender) -> Contender:
     return contender._replace(run=run)
 
 
-def _gpu() -> Any:
-    """A GPU, if there is one. torch is slow to import, so only where a driver is plainly present."""
+def _gpu() -> torch.device | None:
+    """A GPU, if there is one. torch is slow to import, so it is asked only if a driver is present."""
     has_driver = (
         os.name == "nt"
         or os.uname().sysname == "Darwin"
@@ -127,7 +154,7 @@ def measure(source: str | None, threads: int, seconds: float) -> Iterator[Sectio
     def pool(own: Arrays, answer: dict[str, str]) -> Contender:
         return Contender(lambda: peers.pool(own, threads), peers.equals(answer))
 
-    def schemes(given: Any, names: tuple[str, ...]) -> dict[str, Contender]:
+    def schemes(given: object, names: tuple[str, ...]) -> dict[str, Contender]:
         return {
             f"rxhash {name}": peers.ours(given, answers[name], scheme=name, threads=threads) for name in names
         }

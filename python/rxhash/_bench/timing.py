@@ -1,4 +1,4 @@
-"""Interleaved timing in which every answer is checked."""
+"""Times several contenders in turns, and checks the answer of every run."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from .. import _native
 from .._errors import MismatchError
 
 
 class Contender(NamedTuple):
-    run: Callable[[], Any]
+    """One way to do the work that is timed."""
+
+    run: Callable[[], object]
     #: Judges the result of each run, off the clock.
     is_right: Callable[[Any], bool]
     #: Runs before each run, off the clock.
@@ -21,6 +23,8 @@ class Contender(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """How long each run of one contender took."""
+
     seconds: list[float]
 
     @property
@@ -54,7 +58,16 @@ def race(contenders: Mapping[str, Contender], rounds: int, budget: float = float
     return timings
 
 
-def machine() -> dict[str, Any]:
+class Machine(TypedDict):
+    """What a reader must know to compare timings with their own."""
+
+    cpu: str
+    threads: int
+    kernel: str
+    rxhash: str
+
+
+def machine() -> Machine:
     cpu = platform.processor() or platform.machine()
     try:
         with open("/proc/cpuinfo") as file:

@@ -1,22 +1,20 @@
-"""`rxhash bench`"""
+"""The `rxhash bench` command, which times rxhash against other ways to hash."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import click
 from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from .._bench.suite import measure
+from .._bench.suite import SectionReport, measure
 from .._bench.timing import machine
 from .._hashing.workers import Workers
 from .flags import json_flag, threads_flag
 from .output import print_json
 
 
-def _table(section: dict[str, Any], fastest: float) -> Table:
+def _table(section: SectionReport, fastest: float) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column(f"{section['title']}, {section['bytes'] / 1e6:,.0f} MB", width=32)
     for heading in ("GB/s", "spread", "x pool" if "pool" in section["baseline"] else "x usual"):
@@ -48,7 +46,8 @@ def command(source: str | None, seconds: float, threads: int | None, as_json: bo
     checked. It reports the median, and half the range as the spread.
     """
     threads = Workers(threads).threads
-    facts = machine() | {"threads": threads}
+    facts = machine()
+    facts["threads"] = threads
     sections = (section.to_dict() for section in measure(source, threads, seconds))
     if as_json:
         return print_json({"machine": facts, "sections": list(sections)})

@@ -1,17 +1,15 @@
-"""`rxhash diff`"""
+"""The `rxhash diff` command, which says what differs between two sources."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Unpack
 
 import click
 
 from .._diff.api import diff
-from .._diff.findings import passes
-from .._diff.report import render
-from .._diff.result import Diff
-from .flags import allow_flag, digest_flags, values_flag
+from .._diff.result import Diff, passes, render
+from .flags import DigestFlags, allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
@@ -29,8 +27,10 @@ def print_diff(result: Diff, as_json: bool) -> int:
 @values_flag
 @allow_flag
 @digest_flags
-def command(expected: str, actual: str, allow: list[str], as_json: bool, **options: Any) -> int:
+def command(
+    expected: str, actual: str, values: bool, allow: list[str], as_json: bool, **options: Unpack[DigestFlags]
+) -> int:
     """Say what differs between two sources or manifests."""
     with progress_bar() as progress:
-        result = diff(expected, actual, allow=allow, progress=progress, **options)
+        result = diff(expected, actual, values=values, allow=allow, progress=progress, **options)
     return print_diff(result, as_json)

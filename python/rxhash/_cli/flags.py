@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 import click
 
+from .._base.json_types import JsonObject
 from .._base.parsing import parse_json
 from .._base.precious import has_weights_suffix
 from .._base.text import label_of
@@ -16,7 +17,7 @@ from .._errors import FormatError
 from .._io.opening import read_json
 from .._manifest import SCHEMES
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., object])
 
 #: Under this key, click's context lists the files that flags have read.
 _FILES_READ = "rxhash.files_read"
@@ -73,8 +74,8 @@ def _casts(
     } or None
 
 
-def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
-    rules: dict[str, Any] = {}
+def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> JsonObject | None:
+    rules: JsonObject = {}
     for value in values:
         name, _, config = value.partition("=")
         ctx.meta.setdefault(_FILES_READ, []).extend(filter(None, (value, config)))
@@ -126,6 +127,20 @@ _DIGEST_FLAGS = (
     threads_flag,
     json_flag,
 )
+
+
+class DigestFlags(TypedDict):
+    """The values that `digest_flags` gives a command, apart from `as_json`."""
+
+    scheme: str
+    rename: dict[str, str] | None
+    split: JsonObject | None
+    include: list[str] | None
+    exclude: list[str] | None
+    cast: str | dict[str, str] | None
+    variant: str | None
+    lenient: bool
+    threads: int | None
 
 
 def digest_flags(command: Command) -> Command:

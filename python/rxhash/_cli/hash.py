@@ -1,9 +1,9 @@
-"""`rxhash hash`"""
+"""The `rxhash hash` command, which prints the digest of each source."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Unpack
 
 import click
 
@@ -12,7 +12,7 @@ from .._base.writing import check_folder
 from .._digest import digest
 from .._errors import RxhashError
 from .._manifest import Manifest, to_json
-from .flags import check_output, digest_flags
+from .flags import DigestFlags, check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
 
@@ -37,7 +37,7 @@ def command(
     output: str | None,
     distributed: bool,
     as_json: bool,
-    **options: Any,
+    **options: Unpack[DigestFlags],
 ) -> int:
     """Print one digest for the tensors of each source.
 
@@ -50,25 +50,25 @@ def command(
         if not distributed:  # Only rank 0 writes, and the other ranks' machines may lack the folder.
             check_folder(output)
     with contextlib.ExitStack() as stack:
-        run, speaks, status = digest, True, 0
+        run, prints, status = digest, True, 0
         if distributed:
-            # That import comes first, since it says how to install torch.
+            # These need torch, which is optional and slow to import.
             from .._ranks.launch import launched_group
             from ..distributed import digest as run
 
-            speaks = stack.enter_context(launched_group()) == 0
+            prints = stack.enter_context(launched_group()) == 0
         for source in sources:
             try:
                 with progress_bar() as progress:
-                    manifest = run(source, progress=progress if speaks else None, **options)
+                    manifest = run(source, progress=progress if prints else None, **options)
             except (RxhashError, OSError) as error:
                 print_error(error)
                 status = ERROR
                 continue
-            if speaks and output is not None:
+            if prints and output is not None:
                 manifest.save(output)
-            if speaks and as_json:
+            if prints and as_json:
                 print_json(to_json(manifest))
-            elif speaks:
+            elif prints:
                 _print(manifest, source, tensors)
     return status

@@ -1,4 +1,4 @@
-"""`rxhash log`"""
+"""The `rxhash log` command, which finds where two watch logs part."""
 
 import click
 

@@ -1,12 +1,11 @@
-"""`rxhash lora`"""
+"""The `rxhash lora` command, which reports on a LoRA adapter."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import click
 
 from .._adapters.gate import failures
+from .._base.json_types import JsonObject
 from .._base.text import counted, listed, printable
 from ..lora import AdapterReport, inspect
 from .flags import Command, json_flag, threads_flag
@@ -23,7 +22,7 @@ def gate_flags(command: Command) -> Command:
     return expect(rank(json_flag(command)))
 
 
-def _print_pairs(facts: dict[str, Any]) -> None:
+def _print_pairs(facts: JsonObject) -> None:
     print(f"trained         {facts['n_trained_pairs']:,} of {counted(facts['n_pairs'], 'pair')}")
     untrained: dict[str, list[str]] = {}
     for name, reason in facts["untrained_pairs"].items():
@@ -35,7 +34,7 @@ def _print_pairs(facts: dict[str, Any]) -> None:
         print(f"problem         {problem}")
 
 
-def _print_unchecked(facts: dict[str, Any]) -> None:
+def _print_unchecked(facts: JsonObject) -> None:
     if facts["other_tensors"]:
         print(f"other tensors   {listed(facts['other_tensors'], 2)}: checked only for NaN and infinity")
     if facts["config_file"] is None:

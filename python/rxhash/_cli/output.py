@@ -1,4 +1,4 @@
-"""Results go to stdout. Progress, warnings and errors go to stderr."""
+"""How the commands print. Results go to stdout, and progress, warnings and errors to stderr."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._base.text import printable, redacted
 from .._hashing.workers import Progress
 
+if TYPE_CHECKING:
+    import rich.progress
+
+#: The exit codes.
 MISMATCH, ERROR = 1, 2
 #: Work that ends sooner than this, in seconds, shows no bar.
 PATIENCE = 0.4
@@ -47,7 +51,7 @@ def print_warning(message: str) -> None:
     print(f"rxhash: warning: {redacted(message)}", file=sys.stderr)
 
 
-def _start_bar() -> Any:
+def _start_bar() -> rich.progress.Progress:
     from rich import console, progress
 
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())

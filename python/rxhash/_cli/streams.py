@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
-from typing import Any, TextIO
+from typing import TextIO
 
 
 def discard(stream: TextIO) -> None:
@@ -34,7 +34,7 @@ class _BestEffort:
         except OSError:
             discard(self._stream)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 

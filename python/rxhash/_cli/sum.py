@@ -1,4 +1,4 @@
-"""`rxhash sum`"""
+"""The `rxhash sum` command, which prints or checks the SHA-256 of whole files."""
 
 from __future__ import annotations
 

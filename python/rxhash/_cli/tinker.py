@@ -1,14 +1,16 @@
-"""`rxhash tinker`"""
+"""The `rxhash tinker` command, which runs checks on a Tinker server."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
 
 import click
 
@@ -21,16 +23,35 @@ from .output import MISMATCH, print_json
 _COUNT = click.IntRange(min=1)
 
 
-def _api() -> Any:
-    """Loaded late, so that --help is quick and needs no extra."""
-    return importlib.import_module("rxhash.tinker")
+# The commands import `rxhash.tinker` only when they run, so that --help is quick and needs no extra.
 
 
-def _session(headers: dict[str, str]) -> Any:
-    _api()
-    from ..tinker._sdk import session
+class _BatchFlags(TypedDict):
+    """The values that `batch_flags` gives a command, apart from the renderer and the tokenizer."""
 
-    return session(headers)
+    conversations: str | None
+    limit: int | None
+    fewshot: bool
+
+
+class _PreflightFlags(TypedDict):
+    """The flags that go to `rxhash.tinker.preflight` as they are."""
+
+    base_model: str | None
+    out: str | None
+    replay: str | None
+    prompts: str | None
+    groups: int
+    group_size: int
+    max_tokens: int
+    temperature: float
+    atol: float
+    rtol: float
+    rank: int
+    seed: int
+    renderer: str | None
+    tokenizer: str | None
+    fewshot: bool
 
 
 def _headers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -40,7 +61,7 @@ def _headers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
     return {match[1]: match[2] for match in matches if match}
 
 
-def _function(spec: str) -> Any:
+def _function(spec: str) -> Callable[..., Any]:
     """Load `file.py:name` or `module:name`."""
     place, _, name = spec.rpartition(":")
     try:
@@ -48,10 +69,15 @@ def _function(spec: str) -> Any:
         sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
         module_name = f"rxhash-user:{os.path.abspath(place)}" if is_file else place
         if is_file and module_name not in sys.modules:
-            found: Any = importlib.util.spec_from_file_location(module_name, place)
+            found = importlib.util.spec_from_file_location(module_name, place)
+            # Python has a loader for every name that ends with .py.
+            assert found is not None
+            assert found.loader is not None
             sys.modules[module_name] = importlib.util.module_from_spec(found)
             found.loader.exec_module(sys.modules[module_name])
-        function = getattr(sys.modules.get(module_name) or importlib.import_module(place), name)
+        function: Callable[..., Any] = getattr(
+            sys.modules.get(module_name) or importlib.import_module(place), name
+        )
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise FormatError(
             f"{quoted(spec)} can't be loaded: {first_line(error)}. Give FILE.py:FUNCTION."
@@ -115,15 +141,26 @@ def command() -> None:
 @header_flag
 @json_flag
 def init(
-    model: str, out: str, rank: int, seed: int, headers: dict[str, str], as_json: bool, **batch: Any
+    model: str,
+    out: str,
+    rank: int,
+    seed: int,
+    headers: dict[str, str],
+    as_json: bool,
+    renderer: str | None,
+    tokenizer: str | None,
+    **batch: Unpack[_BatchFlags],
 ) -> None:
     """Make a fresh LoRA, and record its digests and outputs."""
-    if not batch["renderer"]:
+    if not renderer:
         raise click.UsageError("Missing option '--renderer'.")
-    fixed = _api().fixed_batch(**batch | {"tokenizer": batch["tokenizer"] or model})
-    with _session(headers) as session:
-        record = _api().create_init(
-            session.service, model, renderer=batch["renderer"], rank=rank, seed=seed, batch=fixed, out=out
+    from ..tinker import create_init, fixed_batch
+    from ..tinker._sdk import open_session
+
+    fixed = fixed_batch(renderer=renderer, tokenizer=tokenizer or model, **batch)
+    with open_session(headers) as session:
+        record = create_init(
+            session.service, model, renderer=renderer, rank=rank, seed=seed, batch=fixed, out=out
         )
         session.status = "success"
     if as_json:
@@ -142,23 +179,31 @@ def init(
 @header_flag
 @json_flag
 def restore(
-    record: str, atol: float, rtol: float, headers: dict[str, str], as_json: bool, **batch: Any
+    record: str,
+    atol: float,
+    rtol: float,
+    headers: dict[str, str],
+    as_json: bool,
+    renderer: str | None,
+    tokenizer: str | None,
+    **batch: Unpack[_BatchFlags],
 ) -> int:
     """Load a record's checkpoint into a new client, and check its weights and outputs.
 
     A record with init_checkpoint_uri also needs its --conversations and --renderer.
     """
-    api = _api()
+    from ..tinker import fixed_batch, verify_restore
     from ..tinker._init import base_model_of
     from ..tinker._records import read_record
+    from ..tinker._sdk import open_session
 
     expected = read_record(record)
-    with _session(headers) as session:
+    with open_session(headers) as session:
         fixed = None
-        if expected.batch is None and batch["renderer"]:
-            tokenizer = batch["tokenizer"] or base_model_of(session.service, expected.checkpoint_uri)
-            fixed = api.fixed_batch(**batch | {"tokenizer": tokenizer})
-        report = api.verify_restore(session.service, record, batch=fixed, atol=atol, rtol=rtol)
+        if expected.batch is None and renderer:
+            tokenizer = tokenizer or base_model_of(session.service, expected.checkpoint_uri)
+            fixed = fixed_batch(renderer=renderer, tokenizer=tokenizer, **batch)
+        report = verify_restore(session.service, record, batch=fixed, atol=atol, rtol=rtol)
         session.status = "success" if report["passed"] else "errored"
     if as_json:
         print_json(report)
@@ -172,10 +217,13 @@ def restore(
 @click.argument("path")
 @header_flag
 @gate_flags
-def adapter(path: str, headers: dict[str, str], **gate: Any) -> int:
+def adapter(path: str, headers: dict[str, str], expect: str | None, rank: int | None, as_json: bool) -> int:
     """Report on the adapter at a tinker:// path, as `rxhash lora` does."""
-    with _session(headers) as session:
-        status = print_report(_api().adapter_hash(path, service=session.service), **gate)
+    from ..tinker import adapter_hash
+    from ..tinker._sdk import open_session
+
+    with open_session(headers) as session:
+        status = print_report(adapter_hash(path, service=session.service), expect, rank, as_json)
         session.status = "errored" if status else "success"
     return status
 
@@ -204,21 +252,34 @@ def adapter(path: str, headers: dict[str, str], **gate: Any) -> int:
 @renderer_flags
 @header_flag
 @json_flag
-def preflight(headers: dict[str, str], as_json: bool, **options: Any) -> int:
+def preflight(
+    headers: dict[str, str],
+    as_json: bool,
+    candidate: str,
+    reference: str,
+    reward: str | None,
+    **options: Unpack[_PreflightFlags],
+) -> int:
     """Check a new advantage estimator's loss and gradient on one batch, before a run."""
     if not options["replay"] and not (options["base_model"] and options["renderer"] and options["out"]):
         raise click.UsageError("Give --model, --renderer and --out, or --replay.")
-    api = _api()
+    from ..tinker import preflight as run_preflight
+    from ..tinker._sdk import open_session
+
     # What the user's code prints must not land in the middle of the result.
     with contextlib.redirect_stdout(sys.stderr):
-        options |= {
-            key: _function(options[key]) for key in ("candidate", "reference", "reward") if options[key]
-        }
+        run = functools.partial(
+            run_preflight,
+            candidate=_function(candidate),
+            reference=_function(reference),
+            reward=_function(reward) if reward else None,
+            **options,
+        )
         if options["replay"]:
-            report = api.preflight(**options)
+            report = run()
         else:
-            with _session(headers) as session:
-                report = api.preflight(session.service, **options)
+            with open_session(headers) as session:
+                report = run(session.service)
                 session.status = "success" if report["passed"] else "errored"
     if as_json:
         print_json(report)

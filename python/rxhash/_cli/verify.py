@@ -1,8 +1,8 @@
-"""`rxhash verify`"""
+"""The `rxhash verify` command, which checks a source against what is expected of it."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 import click
 
@@ -10,7 +10,7 @@ from .._diff.api import verify
 from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
-from .flags import allow_flag, digest_flags, values_flag
+from .flags import DigestFlags, allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
@@ -20,11 +20,13 @@ from .output import MISMATCH, print_json, progress_bar
 @values_flag
 @allow_flag
 @digest_flags
-def command(source: str, as_json: bool, **options: Any) -> int:
+def command(
+    source: str, against: str, values: bool, allow: list[str], as_json: bool, **options: Unpack[DigestFlags]
+) -> int:
     """Check that a source holds the expected tensors."""
     try:
         with progress_bar() as progress:
-            result = verify(source, progress=progress, **options)
+            result = verify(source, against=against, values=values, allow=allow, progress=progress, **options)
     except MismatchError as error:
         if isinstance(error.diff, Diff):
             return print_diff(error.diff, as_json)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from .. import _native
 from .._base.dtypes import FROM_LIBRARY
+from .._base.json_types import JsonMapping, JsonObject
 from .._base.parsing import is_count
 from .._base.text import quoted, shown
 from .._errors import FormatError
@@ -22,7 +22,7 @@ _KEYS = frozenset(
 )
 
 
-def is_reply(data: Mapping[str, Any]) -> bool:
+def is_reply(data: JsonMapping) -> bool:
     return isinstance(data.get("per_gpu_checksum"), str)
 
 
@@ -30,7 +30,7 @@ def _faulty(label: str, cause: str) -> FormatError:
     return FormatError(f"{label}: the manifest is damaged: {cause}. Ask the weight checker again.")
 
 
-def as_manifest(result: Mapping[str, Any], label: str) -> dict[str, Any]:
+def as_manifest(result: JsonMapping, label: str) -> JsonObject:
     """One rank's result, in the layout of a manifest."""
     checksums, metadata, tensors = result.get("checksums"), result.get("tensor_metadata"), {}
     if not isinstance(checksums, Mapping) or not isinstance(metadata, Mapping):
@@ -47,7 +47,7 @@ def as_manifest(result: Mapping[str, Any], label: str) -> dict[str, Any]:
     return {"version": 1, "scheme": "strict", "digest": result["per_gpu_checksum"], "tensors": tensors}
 
 
-def rank_results(reply: Mapping[str, Any], label: str) -> list[Mapping[str, Any]]:
+def rank_results(reply: JsonMapping, label: str) -> list[JsonMapping]:
     """Each rank's own result, in rank order. The reply itself holds a copy of the first."""
     entries = reply.get("rank_results", [reply])
     if not isinstance(entries, list | tuple) or not all(isinstance(each, Mapping) for each in entries):
@@ -69,7 +69,7 @@ def rank_results(reply: Mapping[str, Any], label: str) -> list[Mapping[str, Any]
     return results
 
 
-def unread(reply: Mapping[str, Any], label: str) -> list[str]:
+def unread(reply: JsonMapping, label: str) -> list[str]:
     """The reply's unknown keys, and the names that a rank says it did not digest."""
     listed = (result.get("unchecked") for result in rank_results(reply, label))
     names = [name for each in listed if isinstance(each, list) for name in each]

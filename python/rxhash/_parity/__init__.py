@@ -1,1 +1,1 @@
-"""Reads the outputs that `rxhash.parity` compares."""
+"""Reads and compares model outputs, such as logprobs, for `rxhash.parity` and `rxhash parity`."""

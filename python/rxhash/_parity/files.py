@@ -6,11 +6,12 @@ import contextlib
 import math
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import FROM_LIBRARY
+from .._base.json_types import JsonObject
 from .._base.parsing import is_count, parse_json
 from .._base.places import is_url
 from .._base.text import label_of, listed, quoted
@@ -18,7 +19,7 @@ from .._errors import FormatError
 from .._formats.table import is_json
 from .._io.opening import open_file, read_json
 from .._sources import values_in
-from .batches import MAX_DEPTH, Batch, read_batch
+from .batches import MAX_DEPTH, OutputBatch, read_batch
 
 #: An object with one of these keys is a saved output, which also says things about its run.
 _OUTPUT_KEYS = {"loss_fn_outputs", "logprobs", "data"}
@@ -28,21 +29,21 @@ _TENSOR_DATA_KEYS = {"data", "dtype", "shape"}
 class _Entry(NamedTuple):
     """What a file holds under one dotted name."""
 
-    value: Any
-    #: It describes the run, as metrics do, and is compared only if `--key` asks for it.
+    value: object
+    #: A remark describes the run, as metrics do, and is compared only if `--key` asks for it.
     is_remark: bool = False
-    #: Why it can't be compared.
+    #: Why the value can't be compared.
     fault: str | None = None
 
 
-class Outputs(NamedTuple):
+class PairedOutputs(NamedTuple):
     """Each name's values in the two files, and the names that are left out."""
 
-    pairs: dict[str, tuple[Any, Any]]
+    pairs: dict[str, tuple[object, object]]
     unchecked: list[str]
 
 
-def _is_tensor_data(value: dict[str, Any]) -> bool:
+def _is_tensor_data(value: JsonObject) -> bool:
     """Whether this is Tinker's dense `TensorData`, in which the keys for a sparse one are null."""
     others = (value[key] for key in value.keys() - _TENSOR_DATA_KEYS)
     data, shape = value.get("data"), value.get("shape")
@@ -59,7 +60,7 @@ def _is_shape(value: object) -> bool:
     return isinstance(value, list) and len(value) <= MAX_DEPTH and all(map(is_count, value))
 
 
-def _is_remark(holder: dict[str, Any], key: str) -> bool:
+def _is_remark(holder: JsonObject, key: str) -> bool:
     if key in _OUTPUT_KEYS or _OUTPUT_KEYS.isdisjoint(holder):
         return False
     is_our_record = str(holder.get("format")).startswith("rxhash-")
@@ -67,11 +68,11 @@ def _is_remark(holder: dict[str, Any], key: str) -> bool:
     return is_our_record or key == "metrics" or value in ([], {}) or isinstance(value, str | bool | None)
 
 
-def _of_object(value: dict[str, Any], label: str, depth: int) -> dict[str, _Entry]:
+def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _Entry]:
     if _is_tensor_data(value):
         data, shape = value["data"], value.get("shape")
         batch = read_batch(np.array(data, object).reshape(shape) if data and shape else data, label)
-        dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := value.get("dtype")) else []
+        dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := str(value.get("dtype") or "")) else []
         return {"": _Entry(batch._replace(dtypes=dtypes))}
     entries: dict[str, _Entry] = {}
     for key, inner in value.items():
@@ -102,7 +103,7 @@ def _of_rows(rows: list[dict[str, _Entry]]) -> dict[str, _Entry]:
     }
 
 
-def _of_json(value: Any, label: str, depth: int = 0) -> dict[str, _Entry]:
+def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _Entry]:
     if depth < MAX_DEPTH and isinstance(value, dict) and value:
         return _of_object(value, label, depth)
     if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
@@ -111,9 +112,9 @@ def _of_json(value: Any, label: str, depth: int = 0) -> dict[str, _Entry]:
 
 
 def _of_file(path: str, resources: contextlib.ExitStack) -> dict[str, _Entry]:
-    """The entries can be read until `resources` is closed."""
+    """All that a file holds, by name. The entries can be read until `resources` is closed."""
     if not os.path.isfile(path) and not (is_url(path) and not label_of(path).endswith(".json")):
-        return _of_json(read_json(path), label_of(path))  # It may be a pipe.
+        return _of_json(read_json(path), label_of(path))  # The path may be a pipe, which can't be read twice.
     opened, _ = resources.enter_context(open_file(path))
     start = opened.start()
     if is_json(opened) or (b"[" in start[:8] and bytes(3) not in start[:8]):
@@ -142,7 +143,7 @@ def _picked(entries: dict[str, _Entry], key: str, label: str) -> list[str]:
     return names
 
 
-def _read(path: str, key: str | None, resources: contextlib.ExitStack) -> tuple[dict[str, Any], list[str]]:
+def _read(path: str, key: str | None, resources: contextlib.ExitStack) -> tuple[dict[str, object], list[str]]:
     """The values to compare by name, and the names of the rest."""
     entries, label = _of_file(path, resources), label_of(path)
     names = list(entries) if key is None or list(entries) == [""] else _picked(entries, key, label)
@@ -156,15 +157,17 @@ def _read(path: str, key: str | None, resources: contextlib.ExitStack) -> tuple[
     return values, [name for name in entries if name not in values]
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     if isinstance(value, list):
         return all(map(_is_empty, value))
-    if isinstance(value, Batch):
+    if isinstance(value, OutputBatch):
         return not sum(value.rows)
     return 0 in getattr(value, "shape", ())
 
 
-def _without_empty(pairs: dict[str, tuple[Any, Any]], unchecked: list[str], label: str) -> Outputs:
+def _without_empty(
+    pairs: dict[str, tuple[object, object]], unchecked: list[str], label: str
+) -> PairedOutputs:
     """Name what is empty in both files. A step number beside empty outputs must not earn a pass."""
     empty = {name for name, pair in pairs.items() if all(map(_is_empty, pair))}
     outputs = {name for name in pairs if not _OUTPUT_KEYS.isdisjoint(name.split("."))} or set(pairs)
@@ -174,16 +177,16 @@ def _without_empty(pairs: dict[str, tuple[Any, Any]], unchecked: list[str], labe
             "passes. Save the outputs again, or pick other values with --key."
         )
     kept = {name: pair for name, pair in pairs.items() if name not in empty}
-    return Outputs(kept, sorted({*unchecked, *empty}))
+    return PairedOutputs(kept, sorted({*unchecked, *empty}))
 
 
-def read_pair(paths: tuple[str, str], key: str | None, resources: contextlib.ExitStack) -> Outputs:
-    """The outputs can be read until `resources` is closed."""
+def read_pair(paths: tuple[str, str], key: str | None, resources: contextlib.ExitStack) -> PairedOutputs:
+    """Pair the values of two files by name. They can be read until `resources` is closed."""
     (ours, our_rest), (theirs, their_rest) = (_read(path, key, resources) for path in paths)
     unchecked = sorted({*our_rest, *their_rest})
     if len(ours) == len(theirs) == 1:
         ((name, value),), ((other_name, other),) = ours.items(), theirs.items()
-        return Outputs({name or other_name: (value, other)}, unchecked)
+        return PairedOutputs({name or other_name: (value, other)}, unchecked)
     if ours.keys() != theirs.keys() or not ours:
         path, own = (paths[0], ours) if len(ours) != 1 else (paths[1], theirs)
         raise FormatError(

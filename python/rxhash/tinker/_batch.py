@@ -1,26 +1,37 @@
-"""A fixed batch, and one forward pass over it."""
+"""Renders conversations into a batch that never changes, and runs a forward pass over it."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import tinker
+from tinker import TrainingClient
+from tinker.types import LossFnType
+from tinker_cookbook.renderers import Renderer
 
 from .._base.json_digest import json_digest
 from .._base.text import first_line
 from .._errors import FormatError
 from ..parity import output_fingerprint
-from ._conversations import BUILT_IN, get_renderer, read_conversations
+from ._conversations import BUILT_IN, ConversationSource, TokenizerSource, get_renderer, read_conversations
 from ._sdk import ServerError, wait
+
+
+class BatchRow(TypedDict):
+    """One conversation. Each target is the token that follows, and its weight is its share of the loss."""
+
+    tokens: list[int]
+    targets: list[int]
+    weights: list[float]
 
 
 @dataclasses.dataclass(frozen=True)
 class FixedBatch:
     """`rows` holds `tokens`, `targets` and `weights` for each conversation."""
 
-    rows: list[dict[str, list[Any]]]
+    rows: list[BatchRow]
 
     @property
     def sha256(self) -> str:
@@ -37,7 +48,7 @@ class FixedBatch:
 
     @property
     def datums(self) -> list[tinker.Datum]:
-        def datum(row: dict[str, list[Any]]) -> tinker.Datum:
+        def datum(row: BatchRow) -> tinker.Datum:
             inputs = {
                 "target_tokens": tinker.TensorData(row["targets"], "int64", [len(row["targets"])]),
                 "weights": tinker.TensorData(row["weights"], "float32", [len(row["weights"])]),
@@ -48,10 +59,10 @@ class FixedBatch:
 
 
 def fixed_batch(
-    conversations: Any = None,
+    conversations: ConversationSource | None = None,
     *,
-    renderer: Any,
-    tokenizer: Any = None,
+    renderer: Renderer | str,
+    tokenizer: TokenizerSource | None = None,
     fewshot: bool = False,
     limit: int | None = None,
 ) -> FixedBatch:
@@ -66,12 +77,12 @@ def fixed_batch(
         limit: Take only this many conversations.
     """
     chats = read_conversations(BUILT_IN if conversations is None else conversations, fewshot, limit)
-    renderer, rows = get_renderer(renderer, tokenizer), []
+    renderer, rows = get_renderer(renderer, tokenizer), list[BatchRow]()
     for number, chat in enumerate(chats, 1):
         try:
             model_input, weights = renderer.build_supervised_example(chat.messages)
             ids = model_input.to_ints()
-        except Exception as error:  # Each renderer has its own demands.
+        except Exception as error:  # Each renderer refuses a chat with its own kind of exception.
             raise FormatError(
                 f"Conversation {number} can't be rendered: {first_line(error)}. Mend it."
             ) from None
@@ -83,10 +94,12 @@ def fixed_batch(
     return FixedBatch(rows)
 
 
-def forward(client: Any, datums: list[tinker.Datum], loss: str) -> tuple[list[list[float]], dict[str, Any]]:
+def forward(
+    client: TrainingClient, datums: list[tinker.Datum], loss: LossFnType
+) -> tuple[list[list[float]], dict[str, float | None]]:
     """Each datum's logprobs, and the server's metrics."""
     output = wait(client.forward(datums, loss), "run the forward pass")
-    logprobs = [each["logprobs"].data for each in output.loss_fn_outputs]
+    logprobs = [cast("list[float]", each["logprobs"].data) for each in output.loss_fn_outputs]
     if list(map(len, logprobs)) != [datum.model_input.length for datum in datums]:
         raise ServerError(
             "The server's logprobs don't line up with the tokens that were sent. Check the server."
@@ -98,7 +111,7 @@ def forward(client: Any, datums: list[tinker.Datum], loss: str) -> tuple[list[li
     return logprobs, {name: value if math.isfinite(value) else None for name, value in output.metrics.items()}
 
 
-def probe(client: Any, batch: FixedBatch) -> dict[str, Any]:
+def probe(client: TrainingClient, batch: FixedBatch) -> dict[str, Any]:
     """Run one cross-entropy forward pass. Return `logprobs`, a list for each datum, and `fingerprint`."""
     logprobs, _ = forward(client, batch.datums, "cross_entropy")
     return {"logprobs": logprobs, "fingerprint": output_fingerprint(logprobs)}

@@ -1,13 +1,18 @@
-"""Conversations and problems: built in, from a list, or from JSON Lines."""
+"""Reads conversations from a list or a JSON Lines file, and finds the renderer that tokenizes them."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import NamedTuple, TypeAlias
 
 from tinker_cookbook import renderers, tokenizer_utils
+from tinker_cookbook.renderers import Message, Renderer
 
+from .._base.json_types import JsonObject
 from .._base.parsing import decode, parse_json
+from .._base.places import StrPath
 from .._base.text import first_line, label_of, quoted
 from .._errors import FormatError, MissingExtraError
 from .._io.opening import read_bytes
@@ -18,14 +23,21 @@ BUILT_IN = [
     {"role": "assistant", "content": "12 - 5 = 7, so 7 books are left."},
 ]
 
+#: The path of a file, or one or more chats or GSM8K-style rows. Their form is checked when they are read.
+ConversationSource: TypeAlias = StrPath | Sequence[object] | Mapping[str, object]
+#: A tokenizer, or the name or folder of a model that has one.
+TokenizerSource: TypeAlias = tokenizer_utils.Tokenizer | StrPath
+
 
 class Conversation(NamedTuple):
-    messages: list[Any]
-    #: The row that it was made from.
-    row: dict[str, Any]
+    """A chat that is ready for a renderer."""
+
+    messages: list[Message]
+    #: The user's row that the chat was made from, which a reward function receives.
+    row: JsonObject
 
 
-def math_recipe() -> Any:
+def math_recipe() -> ModuleType:
     try:
         from tinker_cookbook.recipes.math_rl import math_env
     except ImportError:
@@ -35,7 +47,7 @@ def math_recipe() -> Any:
     return math_env
 
 
-def _rows(path: str) -> list[tuple[str, Any]]:
+def _rows(path: str) -> list[tuple[str, object]]:
     label = label_of(path)
     text = decode(read_bytes(path), label)
     try:
@@ -45,21 +57,27 @@ def _rows(path: str) -> list[tuple[str, Any]]:
         return [(where := f"{label}, line {n}", parse_json(line, where)) for n, line in lines if line.strip()]
 
 
-def _listed(rows: Any, label: str) -> list[tuple[str, Any]]:
-    is_one = not isinstance(rows, list | tuple) or (rows and isinstance(rows[0], dict) and "role" in rows[0])
-    return [(label, rows)] if is_one else [(f"{label}, item {n}", row) for n, row in enumerate(rows, 1)]
+def _listed(rows: object, label: str) -> list[tuple[str, object]]:
+    """Each row, after the words with which an error names it. A list of messages is a single row."""
+    if not isinstance(rows, list | tuple) or (rows and isinstance(rows[0], dict) and "role" in rows[0]):
+        return [(label, rows)]
+    return [(f"{label}, item {n}", row) for n, row in enumerate(rows, 1)]
 
 
-def _conversation(where: str, row: Any, fewshot: bool) -> Conversation:
+def _conversation(where: str, row: object, fewshot: bool) -> Conversation:
     row = {"messages": row} if isinstance(row, list) else row
     if isinstance(row, dict) and isinstance(row.get("question"), str) and isinstance(row.get("answer"), str):
         recipe = math_recipe()
-        question = {"role": "user", "content": row["question"] + recipe.Gsm8kDataset.question_suffix()}
+        question: Message = {
+            "role": "user",
+            "content": row["question"] + recipe.Gsm8kDataset.question_suffix(),
+        }
         prefix = recipe.MathEnv.standard_fewshot_prefix() if fewshot else []
         return Conversation([*prefix, question, {"role": "assistant", "content": row["answer"]}], row)
     messages = row.get("messages") if isinstance(row, dict) else None
     if not (
-        isinstance(messages, list)
+        isinstance(row, dict)
+        and isinstance(messages, list)
         and messages
         and all(
             isinstance(m, dict)
@@ -75,16 +93,19 @@ def _conversation(where: str, row: Any, fewshot: bool) -> Conversation:
     return Conversation(messages, row)
 
 
-def read_conversations(source: Any, fewshot: bool, limit: int | None = None) -> list[Conversation]:
-    is_path = isinstance(source, str | os.PathLike)
-    rows = _rows(os.fspath(source)) if is_path else _listed(source, "The conversations")
+def read_conversations(
+    source: ConversationSource, fewshot: bool, limit: int | None = None
+) -> list[Conversation]:
+    if isinstance(source, str | os.PathLike):
+        rows, label = _rows(os.fspath(source)), label_of(source)
+    else:
+        rows, label = _listed(source, "The conversations"), "The list"
     if not rows:
-        label = label_of(source) if is_path else "The list"
         raise FormatError(f"{label}: it has no conversations. Give at least one.")
     return [_conversation(where, row, fewshot) for where, row in rows[:limit]]
 
 
-def get_renderer(renderer: Any, tokenizer: Any) -> Any:
+def get_renderer(renderer: Renderer | str, tokenizer: TokenizerSource | None) -> Renderer:
     """A renderer as it is, or the cookbook's of that name on a tokenizer or a model's name."""
     if not isinstance(renderer, str):
         return renderer
@@ -103,7 +124,7 @@ def get_renderer(renderer: Any, tokenizer: Any) -> Any:
         ) from None
 
 
-def renderer_name(renderer: Any) -> str:
+def renderer_name(renderer: Renderer | str) -> str:
     return (
         renderer
         if isinstance(renderer, str)

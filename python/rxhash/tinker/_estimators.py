@@ -7,13 +7,14 @@ import inspect
 import os
 import subprocess
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from tinker_cookbook.rl.data_processing import assemble_training_data
 from tinker_cookbook.rl.types import TrajectoryGroup
 
+from .._base.json_types import JsonObject
 from .._errors import FormatError
 from .._hashing.whole_files import sha256_file
 from .._parity.batches import read_batch
@@ -21,10 +22,13 @@ from .._tensor.numbers import Array
 from ..parity import importance_sampling
 from ._rollouts import Rollouts
 
+#: Returns each group's advantages in any array library's type, or new groups and their advantages.
+Estimator: TypeAlias = Callable[[list[TrajectoryGroup]], Any]
+#: An estimator that also takes whether its new behaviour is switched on.
+SwitchedEstimator: TypeAlias = Callable[[list[TrajectoryGroup], bool], object]
 
-def loss_and_gradient(
-    rollouts: Rollouts, estimator: Callable[[list[TrajectoryGroup]], Any], role: str
-) -> tuple[float, Array]:
+
+def loss_and_gradient(rollouts: Rollouts, estimator: Estimator, role: str) -> tuple[float, Array]:
     """Take the estimator's advantages through the cookbook's own datums, as a training run would."""
     groups = rollouts.trajectory_groups()
     originals = [trajectory for group in groups for trajectory in group.trajectories_G]
@@ -66,18 +70,19 @@ def _git(path: str, *arguments: str) -> str | None:
     return done.stdout.strip() if done.returncode == 0 else None
 
 
-def provenance(estimator: Any) -> dict[str, Any]:
+def provenance(estimator: object) -> JsonObject:
+    """The name of an estimator's code, and its file, digest and commit where those are known."""
     while isinstance(estimator, functools.partial):
         estimator = estimator.func
     code = inspect.unwrap(estimator) if inspect.isroutine(estimator) else type(estimator)
-    facts: dict[str, Any] = {"name": f"{code.__module__}:{code.__qualname__}"}
+    facts: JsonObject = {"name": f"{code.__module__}:{code.__qualname__}"}
     facts |= dict.fromkeys(("file", "file_sha256", "git_commit", "git_modified"))
     try:
         path = os.path.realpath(inspect.getfile(code))
         facts |= {"file": os.path.basename(path), "file_sha256": sha256_file(path)}
     except (TypeError, OSError):
-        return facts  # Defined in a notebook or at a prompt.
-    # Only if git tracks the file: an installed package may lie inside some other repository.
+        return facts  # Code from a notebook or a prompt has no file.
+    # A commit counts only if git tracks the file, since a package may be installed in another repository.
     if _git(path, "ls-files", "--", path):
         facts["git_commit"] = _git(path, "rev-parse", "HEAD")
         facts["git_modified"] = bool(_git(path, "status", "--porcelain", "--", path))

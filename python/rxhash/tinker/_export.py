@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import io
 import re
+import threading
 import urllib.parse
 from collections.abc import Callable
-from typing import Any
 
 import httpx
+from tinker import ServiceClient, TrainingClient
 from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
 from .._base.places import is_http
@@ -19,9 +20,10 @@ from .._io.connections import BUSY, Attempts, Setback
 from .._io.http import Url
 from .._io.inputs import Input
 from ..lora import AdapterReport, inspect
-from ._sdk import ServerError, rest_client, restored_client, unique_name, wait
+from ._sdk import ConnectedClient, ServerError, rest_client, restored_client, unique_name, wait
 
-#: The shortest that the service takes. An export with no TTL is kept, and billed, for ever.
+#: The lifetime of an export in seconds, which is the shortest that the service takes.
+#: An export with no TTL is kept, and billed, for ever.
 TTL = 3600
 _NO_SUCH_ROUTE = (404, 405, 422)
 
@@ -46,11 +48,11 @@ def _download(label: str, sign: Callable[[], object], address: str) -> Input:
             )
         return str(found)
 
-    # A client of its own, so that the API's key and proxy headers can't reach the storage host.
+    # The download has its own client, so that the API's key and headers can't reach the storage host.
     return Url(checked(address), label, sign=lambda: checked(sign())).opened()
 
 
-def _inspect_export(client: Any, path: str) -> AdapterReport:
+def _inspect_export(client: ConnectedClient, path: str) -> AdapterReport:
     def urls() -> dict[str, str]:
         return dict(wait(rest_client(client).get_external_weights_urls(path), "sign the export's URLs").urls)
 
@@ -65,7 +67,7 @@ def _inspect_export(client: Any, path: str) -> AdapterReport:
     return inspect({name: functools.partial(open_file, name) for name in current})
 
 
-def _archive(client: Any, path: str) -> str | bytes:
+def _archive(client: ConnectedClient, path: str) -> str | bytes:
     """The address of a sampler checkpoint's archive, or the archive if the server sends that at once."""
     run, _, name = (urllib.parse.quote(part, safe=":") for part in _parse(path))
     holder = client.holder
@@ -79,7 +81,7 @@ def _archive(client: Any, path: str) -> str | bytes:
             async with httpx.AsyncClient(auth=api.custom_auth, headers=headers, timeout=300) as plain:
                 return await plain.get(address)
 
-    attempts = Attempts(quoted(path))
+    attempts = Attempts(quoted(path), closed=threading.Event())  # Only Ctrl-C ends these pauses early.
     while True:
         response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
         if response.status_code not in BUSY:
@@ -99,7 +101,7 @@ def _archive(client: Any, path: str) -> str | bytes:
     return bytes(response.content)
 
 
-def _inspect_archive(client: Any, path: str) -> AdapterReport | None:
+def _inspect_archive(client: ConnectedClient, path: str) -> AdapterReport | None:
     try:
         found = _archive(client, path)
     except ServerError as error:
@@ -111,7 +113,7 @@ def _inspect_archive(client: Any, path: str) -> AdapterReport | None:
     return inspect(lambda: _download(path, lambda: _archive(client, path), found))
 
 
-def _inspect_client(client: Any) -> AdapterReport:
+def _inspect_client(client: TrainingClient) -> AdapterReport:
     try:
         exported = wait(
             client.save_weights_external(unique_name("export"), ttl_seconds=TTL), "export the adapter"
@@ -130,7 +132,7 @@ def _inspect_client(client: Any) -> AdapterReport:
     )
 
 
-def adapter_hash(source: Any, *, service: Any = None) -> AdapterReport:
+def adapter_hash(source: TrainingClient | str, *, service: ServiceClient | None = None) -> AdapterReport:
     """The `lora.inspect` report for a training client, or for a `tinker://` path on `service`.
 
     It exports the adapter with a TTL of an hour. A `weights/` path is first loaded into a new

@@ -7,18 +7,23 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tinker import ServiceClient, TrainingClient
+from tinker.types import WeightsInfoResponse
+from tinker_cookbook.renderers import Renderer
+
 from .._adapters.gate import failures
+from .._base.json_types import JsonMapping, JsonObject
 from .._base.places import StrPath
 from .._base.text import listed, shown
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
-from .._io.opening import read_json
-from ..parity import assert_parity, parity_errors
+from .._parity.statistics import describe_mismatch
+from ..parity import parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
-from ._conversations import renderer_name
+from ._conversations import TokenizerSource, renderer_name
 from ._export import NoExportError, adapter_hash
 from ._records import FORMAT, VERSION, Expectation, read_record
-from ._sdk import fresh_client, rest_client, restored_client, unique_name, wait
+from ._sdk import ConnectedClient, fresh_client, rest_client, restored_client, unique_name, wait
 
 _PROBE_IS_WEAK = (
     "A fresh adapter's outputs equal the base model's, so outputs alone can't tell two inits apart."
@@ -26,13 +31,13 @@ _PROBE_IS_WEAK = (
 
 
 def create_init(
-    service: Any,
+    service: ServiceClient,
     base_model: str,
     *,
-    renderer: Any,
+    renderer: Renderer | str,
     rank: int = 32,
     seed: int = 0,
-    tokenizer: Any = None,
+    tokenizer: TokenizerSource | None = None,
     batch: FixedBatch | None = None,
     out: StrPath | None = None,
 ) -> dict[str, Any]:
@@ -87,15 +92,15 @@ def create_init(
     return record
 
 
-def base_model_of(service: Any, uri: str) -> str:
+def base_model_of(service: ServiceClient, uri: str) -> str:
     return str(_weights_info(service, uri).base_model)
 
 
-def _weights_info(client: Any, uri: str) -> Any:
+def _weights_info(client: ConnectedClient, uri: str) -> WeightsInfoResponse:
     return wait(rest_client(client).get_weights_info_by_tinker_path(uri), "describe the checkpoint")
 
 
-def _differing_files(recorded: Mapping[str, Any], actual: dict[str, Any]) -> list[str]:
+def _differing_files(recorded: JsonMapping, actual: JsonObject) -> list[str]:
     """The files beside the weights that the two exports don't have alike."""
     before, now = recorded.get("files"), actual["files"]
     before = before if isinstance(before, Mapping) else {}
@@ -103,8 +108,8 @@ def _differing_files(recorded: Mapping[str, Any], actual: dict[str, Any]) -> lis
     return sorted(name for name in names if not name.endswith(".safetensors"))
 
 
-def _weights_report(client: Any, expected: Expectation, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    report: dict[str, Any] = {"identical": None, "expected": expected.adapter_sha256, "actual": None}
+def _weights_report(client: TrainingClient, expected: Expectation) -> JsonObject:
+    report: JsonObject = {"identical": None, "expected": expected.adapter_sha256, "actual": None}
     if expected.adapter_sha256 is None:
         warn(f"The record has no adapter digest, so the weights go unchecked. {_PROBE_IS_WEAK}")
         return report | {"passed": True, "note": "not checked: the record has no adapter digest"}
@@ -120,21 +125,19 @@ def _weights_report(client: Any, expected: Expectation, recorded: Mapping[str, A
     if not same:
         return report | {"note": "different"}
     # A fresh adapter's outputs are the same whatever its alpha is, so the probe can't show this.
-    before, now = recorded.get("config_scale"), actual["config_scale"]
+    before, now = expected.adapter.get("config_scale"), actual["config_scale"]
     if isinstance(before, Mapping) and now:
         for key in now:
             if before.get(key) != now[key]:
                 change = f"{key} was {shown(before.get(key))}, and is {shown(now[key])}"
                 return report | {"identical": False, "passed": False, "note": f"different: {change}"}
-    if unchecked := _differing_files(recorded, actual):
+    if unchecked := _differing_files(expected.adapter, actual):
         warn(f"The exports also differ in {listed(unchecked)}, which the verdict does not cover in full.")
         return report | {"note": f"identical, with {listed(unchecked)} unchecked", "unchecked": unchecked}
     return report | {"note": "identical"}
 
 
-def _outputs_report(
-    outputs: dict[str, Any], expected: Expectation, atol: float, rtol: float
-) -> dict[str, Any]:
+def _outputs_report(outputs: JsonObject, expected: Expectation, atol: float, rtol: float) -> JsonObject:
     same = outputs["fingerprint"] == expected.fingerprint
     report = {"identical": same, "expected": expected.fingerprint, "actual": outputs["fingerprint"]}
     if same:
@@ -143,17 +146,19 @@ def _outputs_report(
         errors = parity_errors(expected.logprobs, outputs["logprobs"][0][: len(expected.logprobs)])
         passed, scope = False, f" in the first {errors['count']}"
     else:
-        errors, passed, scope = parity_errors(expected.logprobs, outputs["logprobs"]), True, ""
-        try:
-            assert_parity(expected.logprobs, outputs["logprobs"], atol=atol, rtol=rtol)
-        except MismatchError:
-            passed = False
+        errors, scope = parity_errors(expected.logprobs, outputs["logprobs"]), ""
+        passed = describe_mismatch(expected.logprobs, outputs["logprobs"], atol, rtol) is None
     note = f"{'within tolerance' if passed else 'different'}: the largest error{scope} is {errors['max_abs']:.3g}"
     return report | {"passed": passed, "note": note, "parity": errors}
 
 
 def verify_restore(
-    service: Any, record: Any, *, batch: FixedBatch | None = None, atol: float = 0.0, rtol: float = 0.0
+    service: ServiceClient,
+    record: Mapping[str, object] | StrPath,
+    *,
+    batch: FixedBatch | None = None,
+    atol: float = 0.0,
+    rtol: float = 0.0,
 ) -> dict[str, Any]:
     """Load a record's checkpoint into a new client, and report on `weights` and on `outputs`.
 
@@ -165,7 +170,6 @@ def verify_restore(
         atol, rtol: How far outputs that are not bit-identical may be apart.
     """
     expected = read_record(record)
-    adapter = (record if isinstance(record, Mapping) else read_json(record)).get("adapter") or {}
     if expected.batch is None and (batch is None or batch.legacy_sha256 != expected.legacy_sha256):
         cause = (
             "it holds only the digest of its batch"
@@ -179,7 +183,7 @@ def verify_restore(
     assert batch is not None
     client = restored_client(service, expected.checkpoint_uri)
     outputs = _outputs_report(probe(client, batch), expected, atol, rtol)
-    weights = _weights_report(client, expected, adapter)
+    weights = _weights_report(client, expected)
     passed = weights["passed"] and outputs["passed"]
     return {
         "passed": passed,

@@ -1,25 +1,34 @@
-"""Gates a new advantage estimator before a training run."""
+"""Checks a new advantage estimator on one sampled batch, before a training run depends on it."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from tinker import ServiceClient
+from tinker_cookbook.renderers import Renderer
 from tinker_cookbook.rl.data_processing import compute_advantages
 
+from .._base.json_types import JsonObject
 from .._base.places import StrPath
 from .._base.writing import check_creatable, check_replaceable, write_json
-from .._errors import FormatError, MismatchError
+from .._errors import FormatError
+from .._parity.statistics import check_tolerances, describe_mismatch
 from .._tensor.numbers import Array
-from ..parity import assert_parity, parity_errors
+from ..parity import parity_errors
 from . import _rollouts
-from ._conversations import get_renderer, read_conversations, renderer_name
-from ._estimators import loss_and_gradient, provenance
-from ._rollouts import BATCH_FILE, FORWARD_FILE, Reward, Rollouts
+from ._conversations import (
+    ConversationSource,
+    TokenizerSource,
+    get_renderer,
+    read_conversations,
+    renderer_name,
+)
+from ._estimators import Estimator, SwitchedEstimator, loss_and_gradient, provenance
+from ._rollouts import BATCH_FILE, FORWARD_FILE, Reward, Rollouts, SamplingSettings
 from ._sdk import fresh_client
 
 REPORT_FILE = "report.json"
@@ -32,16 +41,16 @@ def _arithmetic(count: int) -> list[dict[str, str]]:
 
 
 def preflight(
-    service: Any = None,
+    service: ServiceClient | None = None,
     base_model: str | None = None,
     *,
-    candidate: Callable[[list[Any], bool], Any],
-    reference: Callable[[list[Any]], Any],
+    candidate: SwitchedEstimator,
+    reference: Estimator,
     out: StrPath | None = None,
     replay: StrPath | None = None,
-    renderer: Any = None,
-    tokenizer: Any = None,
-    prompts: Any = None,
+    renderer: Renderer | str | None = None,
+    tokenizer: TokenizerSource | None = None,
+    prompts: ConversationSource | None = None,
     fewshot: bool = False,
     reward: Reward | None = None,
     groups: int = 8,
@@ -68,7 +77,7 @@ def preflight(
         reward: Takes a reply's text and its prompt's row. The default grades GSM8K-style rows as the
             cookbook's `MathEnv` does.
     """
-    assert_parity([0], [0], atol=atol, rtol=rtol)  # Refuses bad tolerances before anything is sampled.
+    check_tolerances(atol, rtol)  # Sampling costs money, so bad tolerances are refused first.
     folder = None if out is None else os.fspath(out)
     if folder is not None:
         os.makedirs(folder, exist_ok=True)
@@ -91,8 +100,15 @@ def preflight(
             raise FormatError("Chats have no answer to grade. Give a reward function, or GSM8K-style rows.")
         for name in (BATCH_FILE, FORWARD_FILE) if folder is not None else ():
             check_creatable(os.path.join(folder or "", name))
-        settings = {"base_model": base_model, "rank": rank, "seed": seed, "renderer": renderer_name(renderer)}
-        settings |= {"group_size": group_size, "max_tokens": max_tokens, "temperature": temperature}
+        settings: SamplingSettings = {
+            "base_model": base_model,
+            "rank": rank,
+            "seed": seed,
+            "renderer": renderer_name(renderer),
+            "group_size": group_size,
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+        }
         built = get_renderer(renderer, tokenizer or base_model)
         client = fresh_client(service, base_model, rank, seed, renderer_name(renderer))
         rollouts = _rollouts.sample(client, built, chats, reward, settings)
@@ -123,15 +139,15 @@ def _pair_failures(
     }
     failed = []
     for name, (ours, theirs, absolute, relative) in checks.items():
-        try:
-            assert_parity(ours, theirs, atol=absolute, rtol=relative)
-        except MismatchError as error:
-            failed.append(f"{pair}_{name}: {str(error).splitlines()[0]}")
+        if mismatch := describe_mismatch(ours, theirs, absolute, relative):
+            failed.append(f"{pair}_{name}: {mismatch.splitlines()[0]}")
     return failed
 
 
-def _compare(rollouts: Rollouts, candidate: Any, reference: Any, atol: float, rtol: float) -> dict[str, Any]:
-    estimators = {
+def _compare(
+    rollouts: Rollouts, candidate: SwitchedEstimator, reference: Estimator, atol: float, rtol: float
+) -> JsonObject:
+    estimators: dict[str, Estimator] = {
         "stock": compute_advantages,
         "candidate_off": lambda groups: candidate(groups, False),
         "reference": reference,

@@ -1,11 +1,13 @@
-"""Init records: our own, and those that people's scripts wrote."""
+"""Reads init records: those of `create_init`, and the older kind that people's own scripts wrote."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+from .._base.json_types import JsonMapping
 from .._base.parsing import check_version, hex_digest, is_count
+from .._base.places import StrPath
 from .._base.text import label_of
 from .._errors import FormatError
 from .._io.opening import read_json
@@ -23,9 +25,11 @@ class Expectation(NamedTuple):
     checkpoint_uri: str
     fingerprint: str
     #: All logprobs, or for an older record the first few.
-    logprobs: list[Any]
+    logprobs: list[list[float]] | list[float]
     #: None for an older record, which has only `legacy_sha256`.
     batch: FixedBatch | None
+    #: The adapter's report in the record, which is empty if the server could not export.
+    adapter: JsonMapping
     legacy_sha256: str | None = None
     adapter_sha256: str | None = None
 
@@ -34,34 +38,34 @@ def damaged(label: str, cause: str) -> FormatError:
     return FormatError(f"{label}: the file is damaged: {cause}. Restore it, or write it again.")
 
 
-def is_list_of(value: object, test: Any) -> bool:
+def is_list_of(value: object, test: Callable[[object], bool]) -> bool:
     return isinstance(value, list) and bool(value) and all(map(test, value))
 
 
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e300
+def is_number(value: object) -> bool:
+    return (type(value) is int or type(value) is float) and abs(value) < 1e300
 
 
-def is_token(value: Any) -> bool:
+def is_token(value: object) -> bool:
     return is_count(value) and value < 1 << 31
 
 
-def _is_row(row: Any) -> bool:
+def _is_row(row: object) -> bool:
     tests = {"tokens": is_token, "targets": is_token, "weights": is_number}
     return isinstance(row, dict) and all(is_list_of(row.get(key), test) for key, test in tests.items())
 
 
-def _uri(record: Mapping[str, Any], key: str, label: str) -> str:
+def _uri(record: JsonMapping, key: str, label: str) -> str:
     if not str(record.get(key)).startswith("tinker://"):
         raise damaged(label, f"{key} is not a tinker:// path")
     return str(record[key])
 
 
-def read_record(source: Any) -> Expectation:
+def read_record(source: JsonMapping | StrPath) -> Expectation:
     label = "The record" if isinstance(source, Mapping) else label_of(source)
     record = source if isinstance(source, Mapping) else read_json(source)
 
-    def digest(key: str, holder: Any = record) -> str:
+    def digest(key: str, holder: object = record) -> str:
         return hex_digest(holder.get(key) if isinstance(holder, Mapping) else None, f"{label}: {key}")
 
     if isinstance(record, Mapping) and record.get("format") == FORMAT:
@@ -78,11 +82,19 @@ def read_record(source: Any) -> Expectation:
         adapter = None if record.get("adapter") is None else digest("adapter_sha256", record["adapter"])
         uri = _uri(record, "checkpoint_uri", label)
         return Expectation(
-            label, uri, digest("fingerprint"), record["logprobs"], batch, adapter_sha256=adapter
+            label,
+            uri,
+            digest("fingerprint"),
+            record["logprobs"],
+            batch,
+            record.get("adapter") or {},
+            adapter_sha256=adapter,
         )
     if not isinstance(record, Mapping) or "init_checkpoint_uri" not in record:
         raise FormatError(f"{label}: this is not an init record. Write one with `rxhash tinker init`.")
     if not is_list_of(record.get("creator_logprobs_first8"), is_number):
         raise damaged(label, "creator_logprobs_first8 is not a list of numbers")
     uri, first = _uri(record, "init_checkpoint_uri", label), record["creator_logprobs_first8"]
-    return Expectation(label, uri, digest("creator_output_sha256"), first, None, digest("fixed_batch_sha256"))
+    return Expectation(
+        label, uri, digest("creator_output_sha256"), first, None, {}, digest("fixed_batch_sha256")
+    )

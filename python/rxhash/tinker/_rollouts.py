@@ -5,17 +5,21 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import tinker
+from tinker import TrainingClient
+from tinker.types import StopReason
 from tinker_cookbook import renderers
 from tinker_cookbook.completers import TokensWithLogprobs
+from tinker_cookbook.renderers import Renderer
 from tinker_cookbook.rl.data_processing import assemble_training_data, compute_advantages
 from tinker_cookbook.rl.types import Trajectory, TrajectoryGroup, Transition
 
 from .._base.json_digest import json_digest
+from .._base.json_types import JsonObject
 from .._base.parsing import check_version, hex_digest
 from .._base.text import label_of, shown
 from .._base.writing import write_json
@@ -35,14 +39,44 @@ VERSION = 1
 Reward: TypeAlias = Callable[[str, dict[str, Any]], float]
 
 
+class SamplingSettings(TypedDict):
+    """How a batch was sampled."""
+
+    base_model: str
+    rank: int
+    seed: int
+    renderer: str
+    group_size: int
+    max_tokens: int
+    temperature: float
+
+
+class Rollout(TypedDict):
+    """One sampled reply, and its reward."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    stop_reason: StopReason
+    reward: float
+
+
+class RolloutGroup(TypedDict):
+    """A prompt's tokens, and the replies that were sampled for it."""
+
+    prompt: list[int]
+    rollouts: list[Rollout]
+
+
 @dataclasses.dataclass
 class Rollouts:
-    #: Each has a `prompt`, and `rollouts` with `tokens`, `logprobs`, `stop_reason` and `reward`.
-    groups: list[dict[str, Any]]
-    settings: dict[str, Any]
+    """The sampled batch that every estimator of a preflight is run on."""
+
+    groups: list[RolloutGroup]
+    #: The `SamplingSettings`. A replay only copies them into its report, so they are not checked.
+    settings: Mapping[str, object]
     #: From the forward pass: one list for each rollout, over its prompt and its reply.
     logprobs: list[list[float]] = dataclasses.field(default_factory=list)
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
 
     @property
     def sha256(self) -> str:
@@ -51,7 +85,7 @@ class Rollouts:
     def trajectory_groups(self) -> list[TrajectoryGroup]:
         """New objects each time, so that no estimator can change what another one sees."""
 
-        def trajectory(prompt: list[int], rollout: dict[str, Any]) -> Trajectory:
+        def trajectory(prompt: list[int], rollout: Rollout) -> Trajectory:
             action = TokensWithLogprobs(
                 list(rollout["tokens"]), list(rollout["logprobs"]), rollout["stop_reason"]
             )
@@ -63,7 +97,7 @@ class Rollouts:
         groups = [[trajectory(group["prompt"], each) for each in group["rollouts"]] for group in self.groups]
         return [TrajectoryGroup(group, [0.0] * len(group), [{} for _ in group]) for group in groups]
 
-    def run_forward(self, client: Any) -> None:
+    def run_forward(self, client: TrainingClient) -> None:
         groups = self.trajectory_groups()
         datums, _ = assemble_training_data(groups, compute_advantages(groups))
         # The server refuses keys that it doesn't know, such as the cookbook's mask.
@@ -79,7 +113,7 @@ class Rollouts:
         self.logprobs, self.metrics = forward(client, sent, "importance_sampling")
 
     def save(self, folder: str, name: str) -> None:
-        content: dict[str, Any] = {"format": _FORMATS[name], "version": VERSION, "batch_sha256": self.sha256}
+        content: JsonObject = {"format": _FORMATS[name], "version": VERSION, "batch_sha256": self.sha256}
         if name == BATCH_FILE:
             content |= {"settings": self.settings, "groups": self.groups}
         else:
@@ -91,7 +125,7 @@ class Rollouts:
         write_json(os.path.join(folder, name), content, overwrite=False)
 
 
-def _math_reward(renderer: Any, row: dict[str, Any], tokens: list[int]) -> float:
+def _math_reward(renderer: Renderer, row: JsonObject, tokens: list[int]) -> float:
     recipe = math_recipe()
     answer = recipe.extract_gsm8k_final_answer(row["answer"]) if "####" in row["answer"] else row["answer"]
     step = recipe.MathEnv(row["question"], answer, renderer).step(tokens)
@@ -99,7 +133,7 @@ def _math_reward(renderer: Any, row: dict[str, Any], tokens: list[int]) -> float
         return float(thread.submit(asyncio.run, step).result().reward)
 
 
-def _score(renderer: Any, reward: Reward | None, row: dict[str, Any], tokens: list[int]) -> float:
+def _score(renderer: Renderer, reward: Reward | None, row: JsonObject, tokens: list[int]) -> float:
     if reward is None:
         return _math_reward(renderer, row, tokens)
     value = reward(renderers.get_text_content(renderer.parse_response(tokens)[0]), row)
@@ -109,7 +143,11 @@ def _score(renderer: Any, reward: Reward | None, row: dict[str, Any], tokens: li
 
 
 def sample(
-    client: Any, renderer: Any, chats: list[Conversation], reward: Reward | None, settings: dict[str, Any]
+    client: TrainingClient,
+    renderer: Renderer,
+    chats: list[Conversation],
+    reward: Reward | None,
+    settings: SamplingSettings,
 ) -> Rollouts:
     sampler, requests = wait(client.save_weights_and_get_sampling_client(), "start a sampler"), []
     for number, chat in enumerate(chats):
@@ -122,12 +160,12 @@ def sample(
             seed=settings["seed"] + number * settings["group_size"],
         )
         requests.append((chat, prompt, sampler.sample(prompt, settings["group_size"], parameters)))
-    groups = []
+    groups: list[RolloutGroup] = []
     for chat, prompt, future in requests:
-        rollouts = [
+        rollouts: list[Rollout] = [
             {
                 "tokens": each.tokens,
-                "logprobs": each.logprobs,
+                "logprobs": each.logprobs or [],  # The check below refuses a reply without them.
                 "stop_reason": each.stop_reason,
                 "reward": _score(renderer, reward, chat.row, each.tokens),
             }
@@ -141,7 +179,7 @@ def sample(
     return Rollouts(groups, settings)
 
 
-def _is_rollout(rollout: Any) -> bool:
+def _is_rollout(rollout: object) -> bool:
     return (
         isinstance(rollout, dict)
         and is_list_of(rollout.get("tokens"), is_token)
@@ -152,7 +190,7 @@ def _is_rollout(rollout: Any) -> bool:
     )
 
 
-def _is_group(group: Any) -> bool:
+def _is_group(group: object) -> bool:
     return (
         isinstance(group, dict)
         and is_list_of(group.get("prompt"), is_token)
@@ -160,7 +198,7 @@ def _is_group(group: Any) -> bool:
     )
 
 
-def _read(folder: str, name: str) -> tuple[dict[str, Any], str, str]:
+def _read(folder: str, name: str) -> tuple[JsonObject, str, str]:
     path = os.path.join(folder, name)
     content, label = read_json(path), label_of(path)
     if not isinstance(content, dict) or content.get("format") != _FORMATS[name]:

@@ -1,4 +1,4 @@
-"""The few things that every use of the Tinker SDK here has in common."""
+"""Opens sessions and clients with the Tinker SDK, and turns its failures into rxhash's errors."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Literal, TypeAlias, TypeVar
 
 import httpx
 import tinker
+from tinker import APIFuture, RestClient, ServiceClient, TrainingClient
 
 from .._base.text import first_line
 from .._errors import FormatError, RxhashError, warn
+
+T = TypeVar("T")
+#: Either kind of client holds the connection that a REST call needs.
+ConnectedClient: TypeAlias = ServiceClient | TrainingClient
 
 
 class ServerError(RxhashError):
@@ -21,10 +26,10 @@ class ServerError(RxhashError):
     status: int | None = None
 
 
-def wait(future: Any, doing: str) -> Any:
+def wait(future: APIFuture[T], doing: str) -> T:
     """The result of a request. The SDK has already retried whatever is worth retrying."""
     try:
-        # The plain future, since the SDK's own logs a stack trace when waited for in an event loop.
+        # The SDK's own future logs a stack trace inside an event loop, so wait on the plain one.
         return future.future().result()
     except (tinker.TinkerError, httpx.HTTPError, ValueError) as error:
         failure = ServerError(
@@ -34,35 +39,39 @@ def wait(future: Any, doing: str) -> Any:
         raise failure from None
 
 
-def rest_client(client: Any) -> Any:
+def rest_client(client: ConnectedClient) -> RestClient:
     """A REST client on another client's connection. A new one would lack its proxy headers."""
-    return tinker.RestClient(client.holder)
+    return RestClient(client.holder)
 
 
 def unique_name(purpose: str) -> str:
-    """A name that was used before gets a 409, which the SDK retries for five minutes."""
+    """A new name for a checkpoint. A used one gets a 409, which the SDK retries for five minutes."""
     return f"rxhash-{purpose}-{uuid.uuid4().hex[:16]}"
 
 
-def fresh_client(service: Any, base_model: str, rank: int, seed: int, renderer: str) -> Any:
+def fresh_client(
+    service: ServiceClient, base_model: str, rank: int, seed: int, renderer: str
+) -> TrainingClient:
     metadata = {"base_model": base_model, "rank": str(rank), "seed": str(seed), "renderer_name": renderer}
     future = service.create_lora_training_client(base_model, rank=rank, seed=seed, user_metadata=metadata)
     return wait(future, "create a LoRA")
 
 
-def restored_client(service: Any, path: str) -> Any:
+def restored_client(service: ServiceClient, path: str) -> TrainingClient:
     return wait(service.create_training_client_from_state(path), "load the checkpoint")
 
 
 class Session:
     """A service client made from the environment, and the status with which it will be closed."""
 
-    def __init__(self, service: Any) -> None:
-        self.service, self.status = service, "errored"
+    def __init__(self, service: ServiceClient) -> None:
+        self.service = service
+        self.status: Literal["success", "errored", "interrupted"] = "errored"
 
 
 @contextlib.contextmanager
-def session(headers: Mapping[str, str]) -> Iterator[Session]:
+def open_session(headers: Mapping[str, str]) -> Iterator[Session]:
+    """Connect as the environment says. The session ends as errored unless the caller sets its status."""
     proxy = {"Modal-Key": "MODAL_PROXY_TOKEN_ID", "Modal-Secret": "MODAL_PROXY_TOKEN_SECRET"}
     found = {name: os.environ[variable] for name, variable in proxy.items() if os.environ.get(variable)}
     if len(found) == 1:
@@ -73,7 +82,7 @@ def session(headers: Mapping[str, str]) -> Iterator[Session]:
             raise FormatError(
                 f"The value of the header {name} has a line break or another odd character. Remove it."
             )
-    current = Session(tinker.ServiceClient(default_headers_overrides=headers))
+    current = Session(ServiceClient(default_headers_overrides=headers))
     try:
         try:
             current.service.holder  # noqa: B018 - This connects.
