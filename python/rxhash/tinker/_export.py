@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import io
 import re
-import threading
 import urllib.parse
 from collections.abc import Callable
 
@@ -81,7 +80,7 @@ def _archive(client: ConnectedClient, path: str) -> str | bytes:
             async with httpx.AsyncClient(auth=api.custom_auth, headers=headers, timeout=300) as plain:
                 return await plain.get(address)
 
-    attempts = Attempts(quoted(path), closed=threading.Event())  # Only Ctrl-C ends these pauses early.
+    attempts = Attempts(quoted(path))
     while True:
         response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
         if response.status_code not in BUSY:
