@@ -15,7 +15,7 @@ from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 from ._manifest import Manifest
 from ._ranks.collectives import Ranks
-from ._ranks.digest import collective_digest
+from ._ranks.digest import digest_on_all_ranks
 from ._ranks.replicas import check
 
 __all__ = ["check_replicas", "digest"]
@@ -53,8 +53,7 @@ def digest(
     The options from `scheme` on are those of `rxhash.digest`.
     """
     options = DigestOptions.among(locals())
-    with collective_digest(Ranks(group), source, shards, options) as collective:
-        return collective.run()
+    return digest_on_all_ranks(Ranks(group), source, shards, options)
 
 
 def check_replicas(

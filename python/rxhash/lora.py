@@ -36,7 +36,7 @@ class AdapterReport:
         return copy.deepcopy(self._facts)
 
 
-def inspect(source: Any, *, threads: int | None = None, progress: Progress | None = None) -> AdapterReport:
+def inspect(source: object, *, threads: int | None = None, progress: Progress | None = None) -> AdapterReport:
     """Read an adapter in one pass.
 
     Args:
@@ -60,7 +60,11 @@ def inspect(source: Any, *, threads: int | None = None, progress: Progress | Non
         name: {"shape": list(row.shape), "dtype": row.dtype, "all_zero": is_zero_bytes(row)}
         for name, row in manifest.tensors.items()
     }
-    facts = {"files": contents.files, "tensors": tensors, "adapter_sha256": contents.adapter_sha256}
+    facts: dict[str, object] = {
+        "files": contents.files,
+        "tensors": tensors,
+        "adapter_sha256": contents.adapter_sha256,
+    }
     facts |= _factor_facts(contents, manifest) | {"digest": str(manifest)}
     return AdapterReport(contents.adapter_sha256, manifest, facts)
 
@@ -82,7 +86,7 @@ def _problems(contents: Contents, pairs: list[Pair], config: Config) -> list[str
 
 
 def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
-    """A source may hold several adapters, and one that is trained must not vouch for another."""
+    """Judge each adapter in the source by itself, so that a trained one does not vouch for another."""
     adapters: dict[object, list[str]] = {}
     for pair in pairs:
         adapters.setdefault(pair.owner, []).append(pair.name)
@@ -95,7 +99,7 @@ def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
     return reasons
 
 
-def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, Any]:
+def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, object]:
     config, pairs = Config(contents), pair_up(contents, manifest.tensors)
     zero = {
         side: [is_zero_bytes(pair.factors[side]) for pair in pairs if side in pair.factors] for side in "AB"

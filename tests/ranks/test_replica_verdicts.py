@@ -1,12 +1,14 @@
 """The verdicts of `check_replicas` and of a sharded `watch`, on two real ranks that run this file."""
 
 import math
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+from support import ROOT
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch_support import small_net
@@ -40,7 +42,9 @@ def sharded_watch(rank):
 
 
 def test_on_two_ranks(tmp_path):
-    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in range(2)]
+    # The ranks run this file without pytest, so they must be told where the shared test modules lie.
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:

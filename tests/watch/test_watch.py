@@ -13,7 +13,7 @@ from torch_support import small_net
 
 from rxhash import FormatError, MismatchError, digest, watch
 from rxhash._watch import handle as handle_module
-from rxhash._watch import log as _watch_log
+from rxhash._watch import log as log_module
 
 
 def train(net, optimizer, steps, after=lambda step: None):
@@ -31,7 +31,12 @@ def setup():
 
 
 def logged(path):
-    return {step: manifest for _, step, manifest in _watch_log.read(path)}
+    return {step: manifest for _, step, manifest in records_in(path)}
+
+
+def records_in(path):
+    with log_module.read(path) as records:
+        return list(records)
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -51,11 +56,11 @@ def test_each_record_equals_a_plain_digest(tmp_path, background, scheme):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the background thread back until it is set."""
-    from rxhash._watch import capture as _watch_capture
+    from rxhash._watch import capture as capture_module
 
-    gate, original = threading.Event(), _watch_capture.on_callers_streams
+    gate, original = threading.Event(), capture_module.on_callers_streams
     monkeypatch.setattr(
-        _watch_capture, "on_callers_streams", lambda devices: lambda: gate.wait(60) and original(devices)()
+        capture_module, "on_callers_streams", lambda devices: lambda: gate.wait(60) and original(devices)()
     )
     return gate
 
@@ -169,7 +174,7 @@ def test_a_log_reads_and_grows_after_a_kill_at_any_byte(tmp_path):
     for cut in (content.index(b"\n") + 5, len(content) - 40):
         (tmp_path / "log").write_bytes(content[:cut])
         assert list(logged(tmp_path / "log")) == [0]
-        assert [(number, step) for number, step, _ in _watch_log.read(run(tmp_path / "log", 1))] == [
+        assert [(number, step) for number, step, _ in records_in(run(tmp_path / "log", 1))] == [
             (1, 0),
             (2, 0),
             (2, 1),
@@ -303,7 +308,7 @@ def test_a_line_that_was_torn_inside_a_run_is_skipped(tmp_path):
     first, second, third = run(tmp_path / "log", steps=2).read_bytes().splitlines()
     for cut in range(1, len(second)):
         with pytest.warns(UserWarning, match="line 2"):
-            records = list(_watch_log.records(io.BytesIO(b"\n".join([first, second[:cut], third])), "log"))
+            records = list(log_module.records(io.BytesIO(b"\n".join([first, second[:cut], third])), "log"))
         assert [step for _, step, _ in records] == [0, 2]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
-from typing import Any
+from typing import TypedDict
 
 from .._base.text import listed, quoted, shown
 from .._errors import FormatError
@@ -40,13 +40,23 @@ def _is_finite(value: object) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
+class Scale(TypedDict):
+    """The settings that, with the rank, scale an adapter's effect. An alpha that is no finite number is text."""
+
+    lora_alpha: object
+    alpha_pattern: dict[str, object]
+    use_rslora: bool
+
+
 class Config:
-    """An adapter with no config has one that allows everything."""
+    """An adapter's settings. If it has no config file, they are defaults that allow any rank."""
 
     def __init__(self, contents: Contents) -> None:
         self._label, self.file = contents.label, _config_file(contents)
         config = contents.configs[self.file] if self.file else {}
-        pattern = (config.get("rank_pattern") or {}) if isinstance(config, dict) else None
+        if not isinstance(config, dict):
+            raise self._error("gives no valid rank")
+        pattern = config.get("rank_pattern") or {}
         if not isinstance(pattern, dict) or not all(
             type(r) is int and r > 0 for r in (config.get("r", 1), *pattern.values())
         ):
@@ -80,10 +90,10 @@ class Config:
             if not _is_finite(alpha)
         ][:1]
 
-    def scale(self) -> dict[str, Any] | None:
-        """The settings that, with the rank, scale the adapter's effect, as strict JSON."""
+    def scale(self) -> Scale | None:
+        """The scale as strict JSON, or None if there is no config file."""
 
-        def plain(alpha: Any) -> Any:
+        def plain(alpha: object) -> object:
             return alpha if _is_finite(alpha) else shown(alpha)
 
         if self.file is None:

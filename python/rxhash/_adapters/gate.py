@@ -4,6 +4,7 @@ from typing import Any
 
 
 def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> list[str]:
+    """Each way in which the report, as `AdapterReport.to_dict` gives it, is not what was expected."""
     found = []
     if expect and not facts[expect]:
         found.append(f"the adapter is not {expect}: {'; '.join(facts[f'why_not_{expect}'])}")

@@ -40,7 +40,7 @@ class Pair:
 
     @property
     def owner(self) -> tuple[str | None, bool]:
-        """Equal for the pairs of one adapter. PEFT loads its own file, and no other beside it."""
+        """A key that the pairs of one adapter share. PEFT loads only its own file, so other files count apart."""
         return self.adapter, self._numbers[self.name].file.rpartition("/")[2] == WEIGHTS
 
     def _axes(self) -> list[tuple[int, int, int, int]]:
@@ -77,7 +77,7 @@ class Pair:
         return None
 
     def why_untrained(self, config: Config) -> str | None:
-        """None if the pair can change a model's output, with finite numbers."""
+        """Why the pair can't change a model's output with finite numbers, or None if it can."""
         if defect := self.defect():
             return defect
         if self.placeholders:

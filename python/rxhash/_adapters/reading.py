@@ -1,4 +1,8 @@
-"""One pass over an adapter's files, which yields every digest of its report."""
+"""Reads an adapter's files once, and computes every digest of its report on the way.
+
+Those are the SHA-256 of each file, the `tree` digest of each tensor, and `adapter_sha256`, which is one
+SHA-256 over all tensors in name order. Weights that arrive in another order are spooled to a temporary file.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,12 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from .. import _native
 from .._base.parsing import check_size, parse_json
-from .._base.places import is_http, is_url
-from .._base.text import printable, quoted
+from .._base.places import is_http
+from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._formats.safetensors import StreamedFile
 from .._formats.table import is_archive
@@ -22,6 +26,7 @@ from .._hashing.digests import hash_group
 from .._hashing.workers import Workers
 from .._io import tar
 from .._io.files import FileObject, RandomAccess
+from .._io.folders import Folder
 from .._io.inputs import Input
 from .._io.opening import locate, open_input
 from .._io.reader import Reader
@@ -32,13 +37,20 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG = 16 << 20
 
 
+class FileDigest(TypedDict):
+    sha256: str
+    bytes: int
+
+
 class Contents(NamedTuple):
+    """All that was learnt from reading an adapter."""
+
     label: str
-    files: dict[str, dict[str, Any]]
+    files: dict[str, FileDigest]
     tensors: list[_native.Row]
     adapter_sha256: str
     #: Each adapter_config.json, by its path.
-    configs: dict[str, Any]
+    configs: dict[str, object]
     #: What each tensor holds, by its name.
     numbers: dict[str, Numbers]
     #: The subfolders, links and special files that were not read.
@@ -46,14 +58,14 @@ class Contents(NamedTuple):
 
 
 class _NameOrder:
-    """Feeds one file's tensors to the adapter's stream in name order, a bounded amount at a time."""
+    """Gives one file's tensors in name order, as `adapter_sha256` needs them, a bounded amount at a time."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._left = deque(sorted(tensors, key=lambda tensor: tensor.name))
         self._done: int | None = None
 
     def take(self, budget: float = float("inf")) -> Iterator[bytes | memoryview]:
-        """The stream's next pieces, with up to `budget` bytes of tensor data among them."""
+        """The next pieces to hash, with up to `budget` bytes of tensor data among them."""
         while self._left:
             tensor = self._left[0]
             if self._done is None:
@@ -73,58 +85,66 @@ class _OutOfOrder(Exception):
     """An archive's file sorts before one that has already gone by."""
 
 
-class _Pass:
-    def __init__(self, label: str, work: Workers, cleanup: contextlib.ExitStack) -> None:
-        self.label, self.work, self.cleanup = label, work, cleanup
-        self.files: dict[str, dict[str, Any]] = {}
+class _AdapterReader:
+    """Takes an adapter's files one by one, and gives its `Contents` at the end."""
+
+    def __init__(self, label: str, workers: Workers, cleanup: contextlib.ExitStack) -> None:
+        self.label, self.workers, self.cleanup = label, workers, cleanup
+        self.files: dict[str, FileDigest] = {}
         self.rows: list[_native.Row] = []
-        self.configs: dict[str, Any] = {}
+        self.configs: dict[str, object] = {}
         self.config_bytes = 0
         self.numbers: dict[str, Numbers] = {}
-        self.adapter, self.last = _native.Sha256(), ""
-        #: Files whose part of the adapter's stream waits for the end of the pass.
+        self.adapter_sha256, self.last_file = _native.Sha256(), ""
+        #: The spooled files, which go into `adapter_sha256` once all files have been seen.
         self.deferred: dict[str, _NameOrder] = {}
 
     def add(
         self, name: str, reader: Reader, again: RandomAccess | None, *, weights: bool, defer: bool = False
     ) -> None:
-        state = _native.Sha256()
+        """Read one file. `again` gives its bytes in any order, and `defer` has it spooled."""
+        file_sha256 = _native.Sha256()
         if name.endswith(".safetensors.age"):
             raise FormatError(
                 f"{reader.label}: the export is encrypted. Decrypt it with age, then inspect the folder."
             )
         if weights:
-            self._add_weights(name, reader, again, state, defer)
+            self._add_weights(name, reader, again, file_sha256, defer)
         elif name.rpartition("/")[2] == CONFIG:
-            state.update(text := reader.read_small_file(MAX_CONFIG))
+            file_sha256.update(text := reader.read_small_file(MAX_CONFIG))
             self.config_bytes += len(text)
             check_size(self.config_bytes, reader.label, MAX_CONFIG)
             self.configs[name] = parse_json(text, reader.label)
         else:
-            reader.drain(state.update)
-        self.files[name] = {"sha256": state.hexdigest(), "bytes": reader.position}
+            reader.drain(file_sha256.update)
+        self.files[name] = {"sha256": file_sha256.hexdigest(), "bytes": reader.position}
 
     def _add_weights(
-        self, name: str, reader: Reader, again: RandomAccess | None, state: _native.Sha256, defer: bool
+        self, name: str, reader: Reader, again: RandomAccess | None, file_sha256: _native.Sha256, defer: bool
     ) -> None:
-        if name < self.last:
+        if name < self.last_file:
             raise _OutOfOrder
-        shard = StreamedFile(Input(name, reader, again), False, state.update)
+        shard = StreamedFile(Input(name, reader, again), False, file_sha256.update)
         file = shard.stream
         stored, order = [tensor.name for tensor in file.tensors if tensor.nbytes], _NameOrder(file.tensors)
         if defer or self.deferred or (again is None and stored != sorted(stored)):
             self.deferred[name] = order
             spool = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             spool.seek(shard.header.data_start)
-            file.stages = [lambda data: partial(state.update, data), lambda data: partial(spool.write, data)]
-        elif self.work.threads > 2:
             file.stages = [
-                lambda data: partial(state.update, data),
+                lambda data: partial(file_sha256.update, data),
+                lambda data: partial(spool.write, data),
+            ]
+        elif self.workers.threads > 2:
+            file.stages = [
+                lambda data: partial(file_sha256.update, data),
                 lambda data: partial(self._extend, list(order.take(len(data)))),
             ]
         else:  # With no core to spare, the two serial streams share one.
             file.stages = [
-                lambda data: partial(self.adapter.update_beside, list(order.take(len(data))), state, data)
+                lambda data: partial(
+                    self.adapter_sha256.update_beside, list(order.take(len(data))), file_sha256, data
+                )
             ]
         numbers = {tensor.name: Numbers(tensor, name) for tensor in file.tensors}
         if repeated := numbers.keys() & self.numbers.keys():
@@ -134,23 +154,23 @@ class _Pass:
             )
         self.numbers |= numbers
         file.stages.append(noting_stage(file, numbers))
-        self.work.expect(file.nbytes)
-        self.rows += hash_group("tree", shard.group(), self.work).rows()
+        self.workers.expect(file.nbytes)
+        self.rows += hash_group("tree", shard.group(), self.workers).rows()
         if name in self.deferred:
             spool.seek(0)
             file.window.file = FileObject(spool, reader.label)
         else:
-            self._extend(order.take())  # Empty tensors that no window reached.
-            self.last = name
+            self._extend(order.take())  # This adds the empty tensors that no window reached.
+            self.last_file = name
 
     def _extend(self, pieces: Iterable[bytes | memoryview]) -> None:
         for piece in pieces:
-            self.adapter.update(piece)
+            self.adapter_sha256.update(piece)
 
     def finish(self, skipped: Sequence[str] = ()) -> Contents:
         for name in sorted(self.deferred):
             self._extend(self.deferred[name].take())
-        files, digest = dict(sorted(self.files.items())), self.adapter.hexdigest()
+        files, digest = dict(sorted(self.files.items())), self.adapter_sha256.hexdigest()
         return Contents(self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped))
 
 
@@ -178,30 +198,33 @@ def _local(opened: Input) -> RandomAccess | None:
 
 
 @contextlib.contextmanager
-def _opened(source: Any) -> Iterator[Input]:
+def _opened(source: object) -> Iterator[Input]:
+    """Open a file, given as a place or as a function that opens it, and check afterwards that it is unchanged."""
     with source() if callable(source) else open_input(source) as opened:
         opened.expect_whole_read()
         yield opened
         opened.check_unchanged()
 
 
-def _read_files(label: str, files: Mapping[str, Any], work: Workers, skipped: Sequence[str] = ()) -> Contents:
+def _read_files(
+    label: str, files: Mapping[str, object], workers: Workers, skipped: Sequence[str] = ()
+) -> Contents:
     with contextlib.ExitStack() as cleanup:
-        state = _Pass(label, work, cleanup)
+        adapter = _AdapterReader(label, workers, cleanup)
         for name in sorted(files):
             with _opened(files[name]) as opened:
-                state.add(name, opened.reader, _local(opened), weights=_is_weights(name))
-        return state.finish(skipped)
+                adapter.add(name, opened.reader, _local(opened), weights=_is_weights(name))
+        return adapter.finish(skipped)
 
 
-def _read_one(source: Any, work: Workers, spool_all: bool = False) -> Contents:
-    """A lone safetensors file, or an archive."""
+def _read_one(source: object, workers: Workers, spool_all: bool = False) -> Contents:
+    """Read a lone safetensors file or an archive. An archive that is out of name order is read again."""
     with contextlib.ExitStack() as cleanup:
         opened = cleanup.enter_context(_opened(source))
-        reader, state = opened.reader, _Pass(opened.reader.label, work, cleanup)
+        reader, adapter = opened.reader, _AdapterReader(opened.reader.label, workers, cleanup)
         if not is_archive(opened):
-            state.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
-            return state.finish()
+            adapter.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
+            return adapter.finish()
         reopens = callable(source) or is_http(source) or opened.file is not None
         links = []
         try:
@@ -209,7 +232,7 @@ def _read_one(source: Any, work: Workers, spool_all: bool = False) -> Contents:
                 if body or _is_weights(name):
                     # A pipe can't be read again, so files that may come out of order are spooled as they pass.
                     defer = spool_all or not (reopens or name.endswith(WEIGHTS))
-                    state.add(
+                    adapter.add(
                         name,
                         tar.require_bytes(reader.label, name, body),
                         None,
@@ -226,34 +249,40 @@ def _read_one(source: Any, work: Workers, spool_all: bool = False) -> Contents:
             if isinstance(opened.file, FileObject):
                 opened.file.rewind()
         else:
-            return _without_top_folder(state.finish(links))
-    return _read_one(source, work, spool_all=True)
+            return _without_top_folder(adapter.finish(links))
+    return _read_one(source, workers, spool_all=True)
 
 
-def read_adapter(source: Any, work: Workers) -> Contents:
+def _read_folder(source: object, folder: Folder, path: str, workers: Workers) -> Contents:
+    names, subfolders = folder.listing(path)
+    files: dict[str, object] = {name: partial(folder.open, path + name) for name in names}
+    skipped = [f"{name}/" for name in subfolders]
+    if isinstance(source, str | os.PathLike) and not folder.is_remote:
+        # macOS keeps a file's attributes in a "._" file beside it, which is no part of the adapter.
+        paths = {name: os.path.join(os.fsdecode(source), name) for name in names if not name.startswith("._")}
+        # Reading a pipe or a device could wait for ever, so one is read only if a link points at it.
+        files = {name: each for name, each in paths.items() if os.path.isfile(each) or os.path.islink(each)}
+        skipped = [name for name in skipped if not name.startswith("._")] + list(paths.keys() - files.keys())
+    return _read_files(folder.label(path), files, workers, skipped)
+
+
+def read_adapter(source: object, workers: Workers) -> Contents:
+    """Read any source that `lora.inspect` takes."""
     if isinstance(source, Mapping):
         for name, place in source.items():
             if not isinstance(name, str) or not (isinstance(place, str | os.PathLike) or callable(place)):
                 raise WrongTypeError(
                     f"The mapping's entry {quoted(str(name))} is not a file name with its URL."
                 )
-        return _read_files("the export", source, work)
-    if is_url(source) and (location := locate(source)):
-        with location.folder as store:
-            path = location.path
-            if not location.is_folder:
-                return _read_one(partial(store.open, path), work)
-            names, folders = store.listing(path)
-            objects = {name: partial(store.open, path + name) for name in names}
-            return _read_files(store.label(path), objects, work, [f"{name}/" for name in folders])
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        with os.scandir(os.fsdecode(source)) as listing:
-            entries = [e for e in listing if not e.name.startswith("._")]
-        files = {e.name: e.path for e in entries if e.is_file() or (e.is_symlink() and not e.is_dir())}
-        skipped = [e.name + "/" * e.is_dir() for e in entries if e.name not in files]
-        return _read_files(printable(os.fspath(source)), files, work, skipped)
+        return _read_files("the export", source, workers)
+    if location := locate(source):
+        with location.folder as folder:
+            if location.is_folder:
+                return _read_folder(source, folder, location.path, workers)
+            if folder.is_remote:
+                return _read_one(partial(folder.open, location.path), workers)
     if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):
         raise WrongTypeError(
             f"A {type(source).__name__} is no adapter. Pass a folder, file, archive or mapping of URLs."
         )
-    return _read_one(source, work)
+    return _read_one(source, workers)

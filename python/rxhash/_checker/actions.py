@@ -1,4 +1,4 @@
-"""A drop-in for sglang-omni's weight checker."""
+"""The four actions of `StrictWeightChecker`, which replies as sglang-omni's weight checker does."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("rxhash")
 _ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
 
 
-def _hash(entries: list[tuple[str, Any]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
+def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
     """The digests in the model's order, the names of its NumPy arrays, and those of values that are no tensors."""
     if of_module:
         from .._frameworks.torch.source import as_checker_lists_it
@@ -56,13 +56,13 @@ class StrictWeightChecker:
     """
 
     def __init__(
-        self, model_or_runner: Any, *, scramble: bool = False, include: Globs = None, exclude: Globs = None
+        self, model_or_runner: object, *, scramble: bool = False, include: Globs = None, exclude: Globs = None
     ) -> None:
-        # They are applied at each action, so an iterator must be read now. A bad one fails now too.
+        # The globs are applied at each action, so an iterator of them is read now, and bad ones fail now.
         self._include = None if include is None else strings(include, "include")
         self._exclude = strings(exclude, "exclude")
         Transforms(include=self._include)
-        self._holder = model_or_runner
+        self._model_or_runner = model_or_runner
         self._scramble = scramble
         self._snapshot: dict[str, str] | None = None
 
@@ -121,9 +121,13 @@ class StrictWeightChecker:
         scramble(again := [target for target in targets if target.name in restored])
         return self._digest("reset_tensors") if again else result
 
-    def _model(self) -> Any:
+    def _model(self) -> object:
         # A module's own `.model`, as in transformers, is only a part of it.
-        model = self._holder if is_module(self._holder) else getattr(self._holder, "model", self._holder)
+        model = (
+            self._model_or_runner
+            if is_module(self._model_or_runner)
+            else getattr(self._model_or_runner, "model", self._model_or_runner)
+        )
         if not hasattr(model, "named_parameters") and not hasattr(model, "named_buffers"):
             raise StateError("weights_checker: the runner has no model. Load one first.")
         return model

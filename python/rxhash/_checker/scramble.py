@@ -5,7 +5,6 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -51,7 +50,7 @@ def _extent(tensor: TorchTensor) -> tuple[int, int]:
     return view.data_ptr(), view.data_ptr() + (last + 1) * view.itemsize
 
 
-def _overlapping(tensors: list[TorchTensor], others: Sequence[tuple[str, Any]]) -> set[str]:
+def _overlapping(tensors: list[TorchTensor], others: Sequence[tuple[str, object]]) -> set[str]:
     """The names of the tensors whose memory reaches into that of one of the others."""
     held = checker_group(others).tensors
     extents = sorted(_extent(each) for each in held if isinstance(each, TorchTensor) and each.nbytes)
@@ -94,7 +93,7 @@ def _refuse_mapped_files(targets: Sequence[TorchTensor]) -> None:
 
 
 def choose_targets(
-    parameters: Sequence[tuple[str, Any]], excluded: Sequence[tuple[str, Any]]
+    parameters: Sequence[tuple[str, object]], excluded: Sequence[tuple[str, object]]
 ) -> list[TorchTensor]:
     """The parameters that can be overwritten with no harm to an excluded tensor."""
     targets = []
@@ -123,9 +122,9 @@ def choose_targets(
 
 
 def scramble(targets: Sequence[TorchTensor]) -> None:
-    generator = torch.Generator()  # Its own, so that the caller's random state stays as it is.
+    generator = torch.Generator()  # A separate generator leaves the caller's random state as it is.
     generator.seed()
     tensors = [target.tensor.detach() for target in targets]
-    with torch.inference_mode():  # The one mode in which every kind of tensor can be written.
+    with torch.inference_mode():  # This is the one mode in which every kind of tensor can be written.
         for tensor in tensors:
             _fill(tensor, generator)

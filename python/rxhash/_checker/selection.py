@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from .._base.globs import Globs
 from .._frameworks.checker_listing import checker_entries
 from .._frameworks.opening import is_module
 from .._hashing.transforms import Transforms
 
+if TYPE_CHECKING:
+    from torch.nn import Module
 
-def _every_name(model: Any, method: str) -> list[tuple[str, Any]]:
-    """Unlike a module's usual listing, this has a tied tensor under each of its names."""
+
+def _every_name(model: object, method: str) -> list[tuple[str, object]]:
+    """List parameters or buffers. Unlike a module's usual listing, a tied tensor comes under each name."""
     if is_module(model):
         import torch
 
-        # A subclass's own method may not take the argument, but it may give other names.
+        # A subclass's method may not take `remove_duplicate`, but may give other names, so both are asked.
         ties = getattr(torch.nn.Module, method)(model, remove_duplicate=False)
         own = dict(getattr(model, method)())
         listed = set(map(id, own.values()))
@@ -29,24 +32,24 @@ def _every_name(model: Any, method: str) -> list[tuple[str, Any]]:
 class Selection:
     """What the filters pick from a model. A pattern that matches nothing is an error."""
 
-    def __init__(self, model: Any, include: Globs, exclude: Globs) -> None:
+    def __init__(self, model: object, include: Globs, exclude: Globs) -> None:
         self._model = model
-        self._options = options = Transforms(include=include, exclude=exclude)
+        self._transforms = transforms = Transforms(include=include, exclude=exclude)
         #: Values that an `exclude` pattern names. Scrambling must leave their memory alone.
-        self.excluded: list[tuple[str, Any]] = []
-        if not options.filters:
+        self.excluded: list[tuple[str, object]] = []
+        if not transforms.filters:
             self.entries = checker_entries(model)
             return
-        kept: dict[int, tuple[str, Any]] = {}
+        kept: dict[int, tuple[str, object]] = {}
         for name, value in (*_every_name(model, "named_parameters"), *_every_name(model, "named_buffers")):
-            if options.keeps(name):
+            if transforms.keeps(name):
                 kept.setdefault(id(value), (name, value))
-            elif any(matches(name) for matches in options.exclude.values()):
+            elif any(matches(name) for matches in transforms.exclude.values()):
                 self.excluded.append((name, value))
         #: Each value once, under the first of its names that the filters keep.
         self.entries = list(kept.values())
 
-    def parameters(self) -> list[tuple[str, Any]]:
+    def parameters(self) -> list[tuple[str, object]]:
         names = {name for name, _ in _every_name(self._model, "named_parameters")}
         return [(name, value) for name, value in self.entries if name in names]
 
@@ -56,7 +59,7 @@ class Selection:
             return []
         from .._frameworks.torch.modules import unread_by_checker
 
-        return list(filter(self._options.keeps, unread_by_checker(self._model)))
+        return list(filter(self._transforms.keeps, unread_by_checker(cast("Module", self._model))))
 
     def check_matched(self) -> None:
-        self._options.check_matched()
+        self._transforms.check_matched()

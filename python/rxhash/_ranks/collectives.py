@@ -1,4 +1,4 @@
-"""The collectives, each of which also carries any rank's error to all the others."""
+"""Sends values between ranks. An error on one rank is raised on all, so that none is left waiting."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from .._base.text import first_line
 from .._errors import RxhashError, StateError
 
 T = TypeVar("T")
+Kept = TypeVar("Kept")
 
 
 @contextlib.contextmanager
@@ -29,6 +30,7 @@ def _communicating() -> Iterator[None]:
 
 
 def _portable(error: Exception) -> Exception:
+    """A copy of the error that other ranks can unpickle, or else a plain error with its message."""
     with contextlib.suppress(Exception):
         copy: Exception = pickle.loads(pickle.dumps(error))
         return copy
@@ -36,9 +38,12 @@ def _portable(error: Exception) -> Exception:
 
 
 class Ranks:
-    """Ranks are numbered within the group. What they exchange is pickled, as in torch's own object collectives."""
+    """The ranks of a process group, numbered within that group.
 
-    def __init__(self, group: Any) -> None:
+    The values that they exchange are pickled, as in torch's own object collectives.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise StateError(
                 "There is no process group. Call torch.distributed.init_process_group first, or use "
@@ -68,13 +73,25 @@ class Ranks:
             result = step()
         except Exception as raised:
             error = raised
-        outcomes: list[Any] = [None] * self.size
+        outcomes: list[tuple[T | None, Exception | None]] = [(None, None)] * self.size
         with _communicating():
             dist.all_gather_object(outcomes, (result, error and _portable(error)), self.group)
         self._raise([each for _, each in outcomes], error)
-        return [each for each, _ in outcomes]
+        return [cast(T, each) for each, _ in outcomes]
 
-    def exchange(self, step: Callable[[], list[Any]]) -> list[Any]:
+    def keep_and_gather(self, step: Callable[[], tuple[Kept, T]]) -> tuple[Kept, list[T]]:
+        """As `gather`, for a step whose first result stays on this rank."""
+        kept: list[Kept] = []
+
+        def to_share() -> T:
+            own, shared = step()
+            kept.append(own)
+            return shared
+
+        gathered = self.gather(to_share)
+        return kept[0], gathered
+
+    def exchange(self, step: Callable[[], list[T]]) -> list[T]:
         """`step` gives a value for each rank. Return the value that each rank had for this one."""
         error = None
         try:
@@ -87,7 +104,7 @@ class Ranks:
             counts = torch.empty(self.size, dtype=torch.int64, device=self._device)
             dist.all_to_all_single(counts, torch.tensor(sizes, device=self._device), group=self.group)
             expected = counts.tolist()
-        if min(expected) < 0:
+        if min(expected) < 0:  # A negative size says that a rank failed, and `gather` raises its error.
 
             def fail() -> None:
                 if error:

@@ -1,11 +1,11 @@
-"""A DTensor as a whole tensor of which this rank holds some tiles."""
+"""Describes a DTensor as a global tensor, of which this rank holds some rectangular tiles."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -14,6 +14,12 @@ from .._frameworks.torch.tensors import from_torch
 from .._tensor.base import Refused, Tensor
 from .._tensor.mosaic import Tile
 from .._tensor.views import Outline, cast_to, part_of
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+#: The indices that this rank holds under each layout seen so far. Most tensors of a model share a few layouts.
+LayoutCache: TypeAlias = dict[Hashable, list[tuple[int, int]]]
 
 
 class Sharded(Outline):
@@ -26,7 +32,7 @@ class Sharded(Outline):
     ) -> None:
         super().__init__(name, dtype, shape, math.prod(shape) * bits // 8)
         self.tiles = [(tile, tensor) for tile, tensor in tiles if tensor.nbytes]
-        #: Equal for tied DTensors, also on a rank whose shard is empty.
+        #: Tied DTensors have equal values here, even on a rank whose shard is empty.
         self.tie: Hashable | None = None
 
     def identity(self) -> Hashable | None:
@@ -57,7 +63,7 @@ def _part_of_each_tile(whole: Sharded, name: str, axis: int, start: int, size: i
     return part
 
 
-def _runs(dtensor: Any, axis: int, known: dict[Any, Any]) -> list[tuple[int, int]]:
+def _local_indices(dtensor: DTensor, axis: int, layouts: LayoutCache) -> list[tuple[int, int]]:
     """The start and length of each run of an axis's indices that this rank holds, in their local order."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
@@ -69,18 +75,17 @@ def _runs(dtensor: Any, axis: int, known: dict[Any, Any]) -> list[tuple[int, int
     if all(each.is_replicate() for each in placements):
         return [(0, size)]
     key = mesh, placements, size, axis, dtensor.ndim
-    if key not in known:
-        # torch itself shards a tensor of the indices, with no communication, so its every layout is covered.
+    if key not in layouts:
+        # Letting torch shard the indices themselves covers every layout, and needs no communication.
         indices = torch.arange(size).view([size if each == axis else 1 for each in range(dtensor.ndim)])
         held = distribute_tensor(indices, mesh, placements, src_data_rank=None).to_local().flatten().tolist()
         runs = (list(run) for _, run in itertools.groupby(enumerate(held), lambda each: each[1] - each[0]))
-        known[key] = [(run[0][1], len(run)) for run in runs]
-    runs_held: list[tuple[int, int]] = known[key]
-    return runs_held
+        layouts[key] = [(run[0][1], len(run)) for run in runs]
+    return layouts[key]
 
 
-def from_dtensor(name: str, dtensor: Any, known: dict[Any, Any]) -> Tensor:
-    """`known` caches layouts over the tensors of one call."""
+def from_dtensor(name: str, dtensor: DTensor, layouts: LayoutCache) -> Tensor:
+    """The DTensor as a `Sharded`, or as a `Refused` that says why it can't be read."""
     if any(placement.is_partial() for placement in dtensor.placements):
         return Refused(name, "is a partial DTensor, whose values are not yet summed. Redistribute it first.")
     with torch.no_grad():
@@ -93,7 +98,7 @@ def from_dtensor(name: str, dtensor: Any, known: dict[Any, Any]) -> Tensor:
         return Refused(name, "is a DTensor of packed F4. View it as uint8.")
     tiles: list[tuple[Tile, Tensor]] = []
     if dtensor.device_mesh.get_coordinate() is not None:
-        runs = [_runs(dtensor, axis, known) for axis in range(dtensor.ndim)]
+        runs = [_local_indices(dtensor, axis, layouts) for axis in range(dtensor.ndim)]
         lengths = tuple(sum(length for _, length in each) for each in runs)
         if lengths != local.shape and (local.nbytes or 0 not in lengths):
             return Refused(

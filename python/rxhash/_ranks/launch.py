@@ -1,4 +1,4 @@
-"""The process group of `torchrun ... -m rxhash hash --distributed`."""
+"""Sets up the process group for `torchrun ... -m rxhash hash --distributed`."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from .._errors import StateError
+from .._native import default_threads
 
 
 @contextlib.contextmanager
 def launched_group() -> Iterator[int]:
-    """Yield this process's rank."""
+    """Join the group that the launcher describes, and yield this process's rank."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         raise StateError(
             "--distributed needs a launcher. Run: torchrun --nproc-per-node N -m rxhash hash "
             "--distributed SOURCE"
         )
     if "RXHASH_THREADS" not in os.environ:  # The ranks of one machine share its cores.
-        from .._native import default_threads
-
         os.environ["RXHASH_THREADS"] = str(
             max(default_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
         )

@@ -1,19 +1,20 @@
-"""What each rank holds, and the picture of the whole model that every rank draws from that."""
+"""Works out the whole model from what each rank holds, and checks that replicas agree."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from .._base.text import listed, quoted
 from .._errors import FormatError, MismatchError
 from .._tensor.mosaic import Tile, tiles_exactly
+from .._tensor.views import Outline
 
 
-class Holding(NamedTuple):
-    """One rank's account of one tensor."""
+class TensorOnRank(NamedTuple):
+    """One tensor, as one rank describes it to the others."""
 
     dtype: str
     #: The whole shape, or the local one if `axis` is set.
@@ -25,46 +26,52 @@ class Holding(NamedTuple):
     axis: int | None = None
 
 
-class Whole(NamedTuple):
+class GlobalTensor(NamedTuple):
+    """One tensor of the whole model, with the ranks that hold its parts."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
     from_numpy: bool
-    #: Each tile, with the ranks that hold it. The first is its source, and the others are replicas.
+    #: Each tile, with the ranks that hold it. The first rank's bytes are hashed, and the others are replicas.
     holders: dict[Tile, list[int]]
 
+    def outline(self) -> Outline:
+        return Outline(self.name, self.dtype, self.shape, self.nbytes, self.from_numpy)
 
-def _join(name: str, holdings: dict[int, Holding], axis: int) -> Whole:
-    first = next(iter(holdings.values()))
-    rest = {(each.dtype, each.axis, each.shape[:axis], each.shape[axis + 1 :]) for each in holdings.values()}
+
+def _join(name: str, on_ranks: dict[int, TensorOnRank], axis: int) -> GlobalTensor:
+    """The tensor that the ranks' plain shards make when they are joined on an axis, in rank order."""
+    first = next(iter(on_ranks.values()))
+    rest = {(each.dtype, each.axis, each.shape[:axis], each.shape[axis + 1 :]) for each in on_ranks.values()}
     if len(rest) > 1:
         shapes = ", ".join(
-            f"{each.dtype} {list(each.shape)}" for each in itertools.islice(holdings.values(), 8)
+            f"{each.dtype} {list(each.shape)}" for each in itertools.islice(on_ranks.values(), 8)
         )
         raise FormatError(
             f"The shards of {quoted(name)} don't add up on axis {axis}: the ranks hold {shapes}. "
             "Check shards=."
         )
     holders, length = {}, 0
-    for rank, holding in holdings.items():
-        if holding.nbytes:
+    for rank, on_rank in on_ranks.items():
+        if on_rank.nbytes:
             holders[
-                Tile(tuple(length * (each == axis) for each in range(len(first.shape))), holding.shape)
+                Tile(tuple(length * (each == axis) for each in range(len(first.shape))), on_rank.shape)
             ] = [rank]
-        length += holding.shape[axis]
+        length += on_rank.shape[axis]
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    return Whole(
-        name, first.dtype, shape, sum(each.nbytes for each in holdings.values()), first.from_numpy, holders
+    return GlobalTensor(
+        name, first.dtype, shape, sum(each.nbytes for each in on_ranks.values()), first.from_numpy, holders
     )
 
 
-def _whole(name: str, holdings: dict[int, Holding]) -> Whole:
-    first = next(iter(holdings.values()))
+def _global_tensor(name: str, on_ranks: dict[int, TensorOnRank]) -> GlobalTensor:
+    first = next(iter(on_ranks.values()))
     if first.axis is not None:
-        return _join(name, holdings, first.axis)
+        return _join(name, on_ranks, first.axis)
     if other := next(
-        (each for each in holdings.values() if (*each[:2], each.axis) != (*first[:2], None)), None
+        (each for each in on_ranks.values() if (*each[:2], each.axis) != (*first[:2], None)), None
     ):
         raise FormatError(
             f"Tensor {quoted(name)} is {first.dtype} {list(first.shape)} on one rank and "
@@ -72,36 +79,41 @@ def _whole(name: str, holdings: dict[int, Holding]) -> Whole:
             "another. If the ranks hold shards of it, name its axis in shards=."
         )
     holders: dict[Tile, list[int]] = {}
-    for rank, holding in holdings.items():
-        for tile in holding.tiles:
+    for rank, on_rank in on_ranks.items():
+        for tile in on_rank.tiles:
             holders.setdefault(tile, []).append(rank)
     if not tiles_exactly(first.shape, list(holders)):
         raise FormatError(
             f"The shards of {quoted(name)} don't add up to {list(first.shape)}. Pass a group that has "
             "all its ranks."
         )
-    return Whole(name, first.dtype, first.shape, first.nbytes, first.from_numpy, holders)
+    return GlobalTensor(name, first.dtype, first.shape, first.nbytes, first.from_numpy, holders)
 
 
-def survey(accounts: list[tuple[dict[str, Holding], dict[str, str]]]) -> tuple[list[Whole], dict[str, str]]:
-    """From each rank's tensors and aliases. Every rank computes the same, errors included."""
-    aliases = {alias: name for _, own in accounts for alias, name in own.items()}
-    by_name: dict[str, dict[int, Holding]] = {}
-    for rank, (holdings, own) in enumerate(accounts):
-        for name, holding in holdings.items():
+def global_tensors(
+    reports: list[tuple[dict[str, TensorOnRank], dict[str, str]]],
+) -> tuple[list[GlobalTensor], dict[str, str]]:
+    """The model's tensors and aliases, from those of each rank. All ranks get the same result or error."""
+    aliases = {alias: name for _, own in reports for alias, name in own.items()}
+    by_name: dict[str, dict[int, TensorOnRank]] = {}
+    for rank, (on_ranks, own) in enumerate(reports):
+        for name, on_rank in on_ranks.items():
             if name not in aliases:
-                by_name.setdefault(name, {})[rank] = holding
-        # An empty shard shows no tie.
-        odd = [name for name, holding in holdings.items() if name in aliases and holding.nbytes]
+                by_name.setdefault(name, {})[rank] = on_rank
+        # A rank can't see that its empty shards are tied, so those are not held against it.
+        odd = [name for name, on_rank in on_ranks.items() if name in aliases and on_rank.nbytes]
         if odd := odd or [alias for alias, name in own.items() if aliases[alias] != name]:
             raise MismatchError(
                 f"Tensor {quoted(odd[0])} is tied to {quoted(aliases[odd[0]])} on some ranks only.", names=odd
             )
-    return [_whole(name, holdings) for name, holdings in by_name.items()], aliases
+    return [_global_tensor(name, on_ranks) for name, on_ranks in by_name.items()], aliases
 
 
-def require_agreement(claims: list[tuple[str, Mapping[int, Any]]], global_ranks: list[int]) -> None:
-    """Each claim is a tensor's name, and what each rank that holds one and the same part of it found."""
+def require_agreement(claims: Sequence[tuple[str, Mapping[int, Hashable]]], global_ranks: list[int]) -> None:
+    """Raise `MismatchError` if replicas differ, and blame the ranks that differ from the majority.
+
+    Each claim is about one part of a tensor. It has the tensor's name, and each holder's digest of that part.
+    """
     blamed: dict[int, list[str]] = {}
     undecided = []
     for name, found in claims:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable
 
 from .._base.json_digest import json_digest
 from .._base.text import listed
@@ -12,7 +12,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
 from .collectives import Ranks
-from .digest import collective_digest
+from .digest import digest_on_all_ranks
 from .layout import require_agreement
 
 
@@ -21,7 +21,7 @@ def _unread(manifest: Manifest) -> list[str]:
 
 
 def _passed(manifest: Manifest, unread: set[str]) -> Manifest:
-    """Every rank comes here with the same arguments, so all raise or warn alike."""
+    """Refuse a check of nothing, and warn of what went unread. All ranks raise or warn alike."""
     if not any(tensor.nbytes for tensor in manifest.tensors.values()):
         raise FormatError(
             "Every tensor of the model is empty, and a check of nothing never passes. Load or gather its "
@@ -32,9 +32,10 @@ def _passed(manifest: Manifest, unread: set[str]) -> Manifest:
     return manifest
 
 
-def check(team: Ranks, model: Any, options: DigestOptions) -> Manifest:
+def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
+    """Compare one digest from each rank, and send the digest of every tensor only if those differ."""
     found: list[Manifest] = []
-    contents: dict[str, Any] = {}
+    contents: dict[str, Hashable] = {}
 
     def summary() -> tuple[str, list[str]] | None:
         if has_dtensors(model):
@@ -47,16 +48,15 @@ def check(team: Ranks, model: Any, options: DigestOptions) -> Manifest:
         contents.update({name: digest for name, digest in manifest.extras.items() if digest})
         return json_digest(contents), _unread(manifest)
 
-    summaries = [each for each in team.gather(summary) if each]
-    if len(summaries) < team.size:  # The replicas of a sharded model are among its shards.
-        with collective_digest(team, model, None, options) as collective:
-            manifest = collective.run()
+    summaries = [each for each in ranks.gather(summary) if each]
+    if len(summaries) < ranks.size:  # The replicas of a sharded model are among its shards.
+        manifest = digest_on_all_ranks(ranks, model, None, options)
         return _passed(manifest, set(_unread(manifest)))
     if len({digest for digest, _ in summaries}) > 1:
-        everyone = team.gather(lambda: contents)
+        everyone = ranks.gather(lambda: contents)
         names = {name for each in everyone for name in each}
         claims = [
             (name, {rank: each.get(name, "absent") for rank, each in enumerate(everyone)}) for name in names
         ]
-        require_agreement(list(claims), team.global_ranks)
+        require_agreement(claims, ranks.global_ranks)
     return _passed(found[0], {name for _, unread in summaries for name in unread})

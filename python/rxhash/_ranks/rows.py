@@ -1,7 +1,8 @@
-"""`tree` digests of tensors whose ranks each hold a run of their bytes. No weights are gathered.
+"""Computes `tree` digests of tensors that are sharded by rows, without gathering the weights.
 
-A rank hashes the leaves that lie inside its run. The bytes before its first leaf boundary go to the
-rank where that leaf starts, which is less than a leaf for each boundary.
+Each rank holds one range of such a tensor's bytes, and hashes the leaves that lie inside it. The bytes
+before its first leaf boundary, its head, go to the rank on which that leaf starts. So less than one leaf
+moves for each boundary between shards.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import bisect
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _native
 from .._hashing.digests import TensorHasher, leaf_digests
@@ -21,73 +22,103 @@ from .collectives import Ranks
 LEAF = _native.LEAF
 
 
-class Run(NamedTuple):
+class ByteRange(NamedTuple):
+    """The bytes of a tensor that make up one shard."""
+
     start: int
     stop: int
-    #: The first is its source, and the others are replicas.
+    #: The ranks that hold it. The first rank's bytes go into the digest, and the others are replicas.
     ranks: list[int]
-    #: On those ranks: a tensor with its bytes, and where they start in that tensor.
+    #: On those ranks, this is a tensor that has the bytes, and `offset` is where they start in it.
     tensor: Tensor | None = None
     offset: int = 0
 
 
+class _Head(NamedTuple):
+    """The first bytes of a shard, which belong to a leaf that starts in an earlier shard."""
+
+    number: int
+    earlier_start: int
+    start: int
+    data: bytes
+
+
+class _Leaves(NamedTuple):
+    """The digests of the leaves that start in one shard of the tensor with that number."""
+
+    number: int
+    start: int
+    digests: bytes
+
+
 class RowDigests:
-    """`tensors` describe the wholes, and each one's runs are in order and cover it."""
+    """Hashes row-sharded tensors. Every rank calls `exchange`, and then `rows` gives its share of the digests.
+
+    `tensors` describe the global tensors. Each has a list in `shards`, which covers its bytes in order.
+    """
 
     def __init__(
-        self, team: Ranks, work: Workers, tensors: Sequence[Tensor], runs: Sequence[list[Run]]
+        self, ranks: Ranks, workers: Workers, tensors: Sequence[Tensor], shards: Sequence[list[ByteRange]]
     ) -> None:
-        self._team, self._work, self._tensors, self._runs = team, work, tensors, runs
-        self._own = [(n, run) for n, own in enumerate(runs) for run in own if run.tensor is not None]
+        self._ranks, self._workers, self._tensors, self._shards = ranks, workers, tensors, shards
+        self._own = [(n, shard) for n, own in enumerate(shards) for shard in own if shard.tensor is not None]
         self._leaves: dict[int, bytearray] = {}
         self._tails: dict[int, bytes] = {}
-        self._received: list[Any] = []
-        #: By a tensor's number and a run's start: a digest of that run, if it has replicas.
-        self.checks: dict[tuple[int, int], bytes] = {}
+        self._received: list[list[_Leaves]] = []
+        #: A digest of each local shard that has replicas, by its tensor's number and its start.
+        self.replicas: dict[tuple[int, int], bytes] = {}
 
     def exchange(self) -> None:
         if self._tensors:
-            heads = self._team.exchange(self._hash_inner_leaves)
-            self._received = self._team.exchange(lambda: self._close_leaves(heads))
+            heads = self._ranks.exchange(self._hash_inner_leaves)
+            self._received = self._ranks.exchange(lambda: self._close_leaves(heads))
 
-    def _hash_inner_leaves(self) -> list[Any]:
-        pieces, heads = [], [list[Any]() for _ in range(self._team.size)]
-        for slot, (number, run) in enumerate(self._own):
-            assert run.tensor is not None
-            first = min(-(-run.start // LEAF) * LEAF, run.stop)
+    def _hash_inner_leaves(self) -> list[list[_Head]]:
+        """Hash the leaves that lie wholly on this rank, and return the heads to send to each rank."""
+        pieces, heads = [], [list[_Head]() for _ in range(self._ranks.size)]
+        for slot, (number, shard) in enumerate(self._own):
+            assert shard.tensor is not None
+            first = min(-(-shard.start // LEAF) * LEAF, shard.stop)
             last = (
-                run.stop if run.stop == self._tensors[number].nbytes else max(run.stop // LEAF * LEAF, first)
+                shard.stop
+                if shard.stop == self._tensors[number].nbytes
+                else max(shard.stop // LEAF * LEAF, first)
             )
             pieces.append(
-                Piece(slot, run.tensor, run.offset + first - run.start, run.offset + last - run.start)
+                Piece(
+                    slot, shard.tensor, shard.offset + first - shard.start, shard.offset + last - shard.start
+                )
             )
-        self._work.expect(sum(piece.stop - piece.start for piece in pieces))
-        self._leaves = leaf_digests(pieces, self._work)
-        for (slot, tensor, first, last), (number, run) in zip(pieces, self._own, strict=True):
-            head = bytes(tensor.read(run.offset, first))
-            self._tails[slot] = bytes(tensor.read(last, run.offset + run.stop - run.start))
-            if len(run.ranks) > 1:
-                self.checks[number, run.start] = hashlib.sha256(
+        self._workers.expect(sum(piece.stop - piece.start for piece in pieces))
+        self._leaves = leaf_digests(pieces, self._workers)
+        for (slot, tensor, first, last), (number, shard) in zip(pieces, self._own, strict=True):
+            head = bytes(tensor.read(shard.offset, first))
+            self._tails[slot] = bytes(tensor.read(last, shard.offset + shard.stop - shard.start))
+            if len(shard.ranks) > 1:
+                self.replicas[number, shard.start] = hashlib.sha256(
                     head + self._leaves[slot] + self._tails[slot]
                 ).digest()
-            if head and run.ranks[0] == self._team.rank:
-                leaf_start, runs = run.start // LEAF * LEAF, self._runs[number]
-                opener = runs[bisect.bisect_right(runs, leaf_start, key=lambda each: each.start) - 1]
-                heads[opener.ranks[0]].append((number, opener.start, run.start, head))
+            if head and shard.ranks[0] == self._ranks.rank:
+                leaf_start, shards = shard.start // LEAF * LEAF, self._shards[number]
+                opener = shards[bisect.bisect_right(shards, leaf_start, key=lambda each: each.start) - 1]
+                heads[opener.ranks[0]].append(_Head(number, opener.start, shard.start, head))
         return heads
 
-    def _close_leaves(self, heads: list[Any]) -> list[Any]:
+    def _close_leaves(self, heads: list[list[_Head]]) -> list[list[_Leaves]]:
+        """Hash the leaves that cross into later shards, and address all leaves to the rank that finishes."""
         endings: dict[tuple[int, int], bytes] = {}
         for number, opener, _, head in sorted(each for own in heads for each in own):
             endings[number, opener] = endings.get((number, opener), b"") + head
-        messages = [list[Any]() for _ in range(self._team.size)]
-        for slot, (number, run) in enumerate(self._own):
-            if run.ranks[0] == self._team.rank:
+        messages = [list[_Leaves]() for _ in range(self._ranks.size)]
+        for slot, (number, shard) in enumerate(self._own):
+            if shard.ranks[0] == self._ranks.rank:
                 if tail := self._tails[slot]:
                     self._leaves[slot] += hashlib.sha256(
-                        tail + endings.get((number, run.start), b"")
+                        tail + endings.get((number, shard.start), b"")
                     ).digest()
-                messages[number % self._team.size].append((number, run.start, bytes(self._leaves[slot])))
+                messages[number % self._ranks.size].append(
+                    _Leaves(number, shard.start, bytes(self._leaves[slot]))
+                )
         return messages
 
     def rows(self) -> list[_native.Row]:
@@ -99,4 +130,4 @@ class RowDigests:
         for slot, (number, parts) in enumerate(leaves.items()):
             whole = self._tensors[number]
             hasher.take_leaves(Piece(slot, whole, 0, whole.nbytes), b"".join(parts))
-        return hasher.finish(self._work).rows()
+        return hasher.finish(self._workers).rows()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -16,7 +16,8 @@ from .._hashing.gpu.pull import on_callers_streams
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
 from .._ranks.collectives import Ranks
-from .._ranks.digest import collective_digest
+from .._ranks.digest import digest_on_all_ranks
+from .._ranks.opening import ShardAxes, open_on_all_ranks, tiles_of
 from .._tensor.base import Tensor
 from .._tensor.source import Group
 from .._tensor.views import before_cast
@@ -37,12 +38,14 @@ def _version(tensor: TorchTensor) -> int:
 
 
 class Capture:
+    """Reads the watched model, on this process alone or together with the other ranks."""
+
     def __init__(
         self,
         model: object,
         options: DigestOptions,
         group: torch.distributed.ProcessGroup | types.EllipsisType | None,
-        shards: Mapping[str, int | None] | None,
+        shards: ShardAxes,
     ) -> None:
         self._model, self.options, self._shards = model, options, shards
         self._group = None if group is ... else group
@@ -53,8 +56,7 @@ class Capture:
     def now(self) -> Manifest:
         if not self.is_collective:
             return Digester(self.options).digest(self._model)
-        with collective_digest(Ranks(self._group), self._model, self._shards, self.options) as collective:
-            return collective.run()
+        return digest_on_all_ranks(Ranks(self._group), self._model, self._shards, self.options)
 
     def survey(self, names: Collection[str]) -> Survey:
         """Look at those tensors as they are now. For a sharded model, every rank must call it."""
@@ -68,37 +70,37 @@ class Capture:
 
     def _survey_on_all_ranks(self, names: Collection[str]) -> Survey:
         ranks = Ranks(self._group)
-        with collective_digest(ranks, self._model, self._shards, self.options) as collective:
-            parts = {name: [tensor for _, tensor in tiles] for name, tiles in collective.local.items()}
-            found = ranks.gather(lambda: survey(self._model, parts, collective.aliases, names))
+        with open_on_all_ranks(ranks, self._model, self._shards, self.options) as (opened, _):
+            parts = {each.name: [data for _, data in tiles_of(each)] for each in opened.group.tensors}
+            found = ranks.gather(lambda: survey(self._model, parts, opened.group.aliases or {}, names))
         return Survey(
             {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
         )
 
     def begin(self, step: int) -> Callable[[], Manifest]:
-        """Hash what the next pass may change. The result hashes the rest, on any thread."""
+        """Hash what the next pass may change, and return a function that hashes the rest on any thread."""
         if not isinstance(self._model, torch.nn.Module):
             manifest = self.now()
             return lambda: manifest
-        job, steady = Digester(self.options), _steady_storages(self._model)
-        with job.open(self._model) as source:  # A module's tensors stay readable after this.
-            plan = job.whole(source)
+        digester, steady = Digester(self.options), _steady_storages(self._model)
+        with digester.open(self._model) as source:  # A module's tensors stay readable after this.
+            group = digester.whole(source)
         later: list[Tensor] = []
         stored: list[TorchTensor] = []
         at_once: list[Tensor] = []
-        for tensor in plan.tensors:
+        for tensor in group.tensors:
             if isinstance(own := before_cast(tensor), TorchTensor) and own.storage._cdata in steady:
                 stored.append(own)
                 later.append(tensor)
             else:
                 at_once.append(tensor)
-        taken, buffers = job.hash(at_once), job.hash(plan.buffers)
+        taken, buffers = digester.hash(at_once), digester.hash(group.buffers)
         versions = list(map(_version, stored))
         streams = on_callers_streams({tensor.tensor.device for tensor in stored})
 
         def finish() -> Manifest:
             with streams():
-                table = job.hash(later)
+                table = digester.hash(later)
             # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
             if changed := [
                 t.name for t, before in zip(stored, versions, strict=True) if _version(t) != before
@@ -108,6 +110,6 @@ class Capture:
                     "background. "
                     "Call .wait() before changing parameters, or use background=False."
                 )
-            return job.manifest([taken, table], plan, buffers, source)
+            return digester.manifest([taken, table], group, buffers, source)
 
         return finish

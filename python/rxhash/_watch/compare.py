@@ -1,11 +1,11 @@
-"""Compares two watch logs, and keeps account of what only one of them has."""
+"""Compares two watch logs, and lists the steps that only one of them has."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple, TypedDict
 
 from .._base.places import StrPath, is_url
@@ -14,7 +14,7 @@ from .._diff.api import diff
 from .._diff.result import Diff
 from .._errors import FormatError, warn
 from .._manifest import Manifest
-from . import log as _watch_log
+from .log import read, records
 
 
 class Uncompared(TypedDict):
@@ -26,7 +26,7 @@ class Uncompared(TypedDict):
     whole_run: bool
 
 
-class Parting(NamedTuple):
+class LogComparison(NamedTuple):
     """How two logs compare. `step` and `diff` are None if they agree at every step that both have."""
 
     run: int
@@ -44,25 +44,29 @@ class _Log:
     """A log that has been read once for its runs and steps, and can be read again for its manifests."""
 
     def __init__(self, path: StrPath, cleanup: contextlib.ExitStack) -> None:
-        self._path, self._copy = path, None
+        self._path, self._cleanup, self._copy = path, cleanup, None
         if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
             self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self.runs: dict[int, list[int]] = {}
-        for run, step, _ in _watch_log.read(path, self._copy):
-            self.runs.setdefault(run, []).append(step)
+        with read(path, self._copy) as found:
+            for run, step, _ in found:
+                self.runs.setdefault(run, []).append(step)
 
     def manifests(self, places: list[tuple[int, int]]) -> Iterator[Manifest]:
-        """The record of each of those runs and steps."""
-        wanted = set(places)
-        if self._copy is None:
-            records = _watch_log.read(self._path)
-        else:
-            self._copy.seek(0)
-            records = _watch_log.records(self._copy, label_of(self._path))
-        for run, step, manifest in records:
-            if (run, step) in wanted:
-                wanted.remove((run, step))
-                yield manifest
+        """The manifest of each of those runs and steps. The log is closed even if the caller stops early."""
+        return self._cleanup.enter_context(contextlib.closing(self._read_again(set(places))))
+
+    def _read_again(self, wanted: set[tuple[int, int]]) -> Generator[Manifest, None, None]:
+        with contextlib.ExitStack() as resources:
+            if self._copy is None:
+                found = resources.enter_context(read(self._path))
+            else:
+                self._copy.seek(0)
+                found = records(self._copy, label_of(self._path))
+            for run, step, manifest in found:
+                if (run, step) in wanted:
+                    wanted.remove((run, step))
+                    yield manifest
         if wanted:
             raise FormatError(f"{label_of(self._path)}: the log changed while it was read. Run this again.")
 
@@ -74,7 +78,7 @@ def _uncompared(name: str, log: _Log, shared: dict[int, list[int]]) -> Iterator[
 
 
 def _require_later_steps(a: _Log, b: _Log, shared: dict[tuple[int, int], list[int]]) -> None:
-    """Equal starts say nothing about the training that followed."""
+    """Refuse logs that share only step 0, since equal starts say nothing about the training that followed."""
     has_later_steps = any(step for steps in shared.values() for step in steps)
     for (ours, theirs), steps in shared.items():
         # A run that ended at step 0 in both logs hides nothing, provided that another run went on.
@@ -91,7 +95,7 @@ def _require_later_steps(a: _Log, b: _Log, shared: dict[tuple[int, int], list[in
         )
 
 
-def _compare(a: _Log, b: _Log) -> Parting:
+def _compare(a: _Log, b: _Log) -> LogComparison:
     by_run = len(a.runs) == len(b.runs)
     if not by_run:
         warn(f"The logs hold {len(a.runs)} and {len(b.runs)} runs, so only the last of each is compared.")
@@ -108,15 +112,15 @@ def _compare(a: _Log, b: _Log) -> Parting:
         unchecked |= dict.fromkeys(result.unchecked)
         if not result.identical:
             before = last_equal if step != of_a[run][0] else None
-            return Parting(
+            return LogComparison(
                 run if by_run else 1, step, result, compared, before, last_steps, uncompared, list(unchecked)
             )
         last_equal = step
     _require_later_steps(a, b, shared)
-    return Parting(len(runs), None, None, compared, last_equal, last_steps, uncompared, list(unchecked))
+    return LogComparison(len(runs), None, None, compared, last_equal, last_steps, uncompared, list(unchecked))
 
 
-def compare(first: StrPath, second: StrPath) -> Parting:
-    """Logs with equally many runs are compared run by run. Otherwise their last runs are."""
+def compare(first: StrPath, second: StrPath) -> LogComparison:
+    """Find where two logs part: run by run if they have equally many runs, and else in their last runs."""
     with contextlib.ExitStack() as cleanup:
         return _compare(_Log(first, cleanup), _Log(second, cleanup))

@@ -1,13 +1,14 @@
-"""Digests inside a training loop."""
+"""`watch` and its handle, which record a digest after optimizer steps and assert what has moved."""
 
 from __future__ import annotations
 
 import os
 import sys
 import types
+import typing
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from .._base.globs import Globs
 from .._base.globs import glob as compile_glob
@@ -20,23 +21,22 @@ from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
 from .._tensor.float_bits import NAN
-from . import log as _watch_log
-
-if TYPE_CHECKING:
-    from .survey import Survey
+from .log import append, check_appendable, read
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.optim import Optimizer
 
     from .capture import Capture
+    from .survey import Survey
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
 HISTORY = 16_384
 
 
 def watch(
-    model: Any,
-    optimizer: Any,
+    model: object,
+    optimizer: object,
     *,
     every: int = 1,
     log: StrPath | None = None,
@@ -75,16 +75,18 @@ def watch(
             f"A {type(optimizer).__name__} is not an optimizer. Pass a torch.optim.Optimizer."
         )
     options = DigestOptions.among(locals())
-    from .capture import Capture
+    from .capture import Capture  # It imports torch.
 
-    return Watch(Capture(model, options, group, shards), optimizer, every, log, background)
+    return Watch(
+        Capture(model, options, group, shards), typing.cast("Optimizer", optimizer), every, log, background
+    )
 
 
-def _inside_another_step(optimizer: Any) -> bool:
-    """A subclass's `step` that calls its parent's runs the hooks twice for one step."""
-    frame: Any = sys._getframe()
-    steps = 0
-    while frame := frame.f_back:
+def _inside_another_step(optimizer: Optimizer) -> bool:
+    """Whether a subclass's `step` has called its parent's, which runs the hooks twice for one step."""
+    frame, steps = sys._getframe(), 0
+    while caller := frame.f_back:
+        frame = caller
         is_torch = (
             frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
         )
@@ -118,7 +120,7 @@ class Watch:
     def __init__(
         self,
         capture: Capture,
-        optimizer: Any,
+        optimizer: Optimizer,
         every: int,
         log: StrPath | None,
         background: bool,
@@ -130,7 +132,7 @@ class Watch:
         self._every, self._step = every, 0
         self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
         if self._log:
-            _watch_log.check_appendable(self._log)
+            check_appendable(self._log)
         self._history, self._forgotten = bytearray(), 0
         self._pending: Future[None] | None = None
         self._first = self._latest = self._capture.now()
@@ -148,13 +150,13 @@ class Watch:
         self._changed_at: dict[str, int] = {}
         self._record(0, self._first)
         self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
-        untraced: Callable[[Any], Any] = torch.compiler.disable
+        untraced: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
         self._hooks = [
             optimizer.register_step_pre_hook(untraced(lambda *_: self.wait())),
             optimizer.register_step_post_hook(untraced(lambda stepped, *_: self._after_step(stepped))),
         ]
 
-    def _after_step(self, optimizer: Any) -> None:
+    def _after_step(self, optimizer: Optimizer) -> None:
         if self._capture is None or _inside_another_step(optimizer):
             return
         self._step += 1
@@ -181,7 +183,7 @@ class Watch:
             del self._history[:40]
             self._forgotten += 1
         if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
-            _watch_log.append(self._log, step, manifest)
+            append(self._log, step, manifest)
 
     def _differences(self, manifest: Manifest) -> set[str]:
         return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
@@ -295,7 +297,7 @@ class Watch:
                 names=sorted(steps),
             )
 
-    def find(self, manifest: Any) -> int | None:
+    def find(self, manifest: object) -> int | None:
         """The last recorded step whose digest this manifest, source or `tree:<hex>` has, or None.
 
         Step 0 is a hit too, so test the result with `is None`.
@@ -313,8 +315,9 @@ class Watch:
             return int.from_bytes(self._history[at + 32 : at + 40], "little")
         if self._forgotten and self._log:
             found = None
-            for _, step, record in _watch_log.read(self._log):
-                found = step if record.digest == digest else found if step else None
+            with read(self._log) as records:
+                for _, step, recorded in records:  # Step 0 starts a new run, and only the last run counts.
+                    found = step if recorded.digest == digest else found if step else None
             return found
         if digest == self._first.digest:
             return 0

@@ -1,4 +1,4 @@
-"""The log that `watch` writes: JSON Lines, each line a whole manifest with its step."""
+"""Writes and reads the log of `watch`. It is JSON Lines, and each line is a whole manifest with its step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import IO, Any, BinaryIO
+from typing import IO, BinaryIO, NamedTuple
 
 from .. import _manifest
 from .._base.parsing import MAX_TEXT, check_size, check_version, encoding_of, is_count, parse_json
@@ -27,6 +27,14 @@ VERSION = 1
 _OPENING = f'{{"format": "{FORMAT}"'.encode()
 #: How much of a file is read to tell whether it is a log.
 _PROBE = 4096
+
+
+class Record(NamedTuple):
+    """One line of a log. Training runs are counted from 1, and a new one starts at each step 0."""
+
+    run: int
+    step: int
+    manifest: Manifest
 
 
 def _is_start_of_record(line: bytes) -> bool:
@@ -93,7 +101,7 @@ def _lines(file: IO[bytes], label: str) -> Iterator[bytes]:
             yield line.strip().strip("\0").encode()
 
 
-def _manifest_of(data: Any, label: str) -> tuple[int, Manifest]:
+def _manifest_of(data: object, label: str) -> tuple[int, Manifest]:
     if not isinstance(data, dict) or data.get("format") != FORMAT or not is_count(data.get("step")):
         raise FormatError(
             f"{label}: this is not a record of a watch log. Give a file that watch(log=...) wrote."
@@ -102,10 +110,8 @@ def _manifest_of(data: Any, label: str) -> tuple[int, Manifest]:
     return data["step"], _manifest.from_json(data | {"format": _manifest.FORMAT, "version": 1}, label)
 
 
-def records(
-    file: IO[bytes], label: str, copy: IO[bytes] | None = None
-) -> Iterator[tuple[int, int, Manifest]]:
-    """Each record's run, step and manifest. A new run starts at each step 0. `copy` gets each record too."""
+def records(file: IO[bytes], label: str, copy: IO[bytes] | None = None) -> Iterator[Record]:
+    """Parse an open log. Each record is also written to `copy`, so that a pipe can be read a second time."""
     run, last = 0, -1
     for number, line in enumerate(_lines(file, label), 1):
         if not line:
@@ -125,16 +131,17 @@ def records(
         last = step
         if copy is not None:
             copy.write(line + b"\n")
-        yield run, step, manifest
+        yield Record(run, step, manifest)
     if last < 0:
         raise FormatError(f"{label}: the log has no complete record. Give a file that watch(log=...) wrote.")
 
 
-def read(path: StrPath, copy: IO[bytes] | None = None) -> Iterator[tuple[int, int, Manifest]]:
-    """The `records` of a file, a pipe or a URL."""
+@contextlib.contextmanager
+def read(path: StrPath, copy: IO[bytes] | None = None) -> Iterator[Iterator[Record]]:
+    """Open a file, a pipe or a URL, and give its `records` for the length of a `with` block."""
     with contextlib.ExitStack() as resources:
         if is_url(path):
             file: BinaryIO = open_seekable(resources.enter_context(open_file(os.fspath(path)))[1])
         else:
             file = resources.enter_context(open_local(path))
-        yield from records(file, label_of(path), copy)
+        yield records(file, label_of(path), copy)

@@ -1,10 +1,10 @@
-"""What digests can't tell `assert_moved`: which tensors are buffers, and which are not finite."""
+"""Finds out for `assert_moved` what digests can't tell: which tensors are buffers, and which are not finite."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
@@ -13,18 +13,23 @@ from .._tensor.base import PIECE, Tensor
 from .._tensor.float_bits import INFINITY, NAN, summarize
 from .._tensor.views import before_cast
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 _HAS_AMINMAX = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Survey(NamedTuple):
+    """The names of the tensors that are buffers, and of those that hold a value that is not finite."""
+
     buffers: set[str]
     #: Each name with `NAN` or `INFINITY`. A sharded tensor may come with both.
     flaws: set[tuple[str, str]]
 
 
-def storages(tensors: Iterable[Any]) -> set[int]:
+def storages(tensors: Iterable[object]) -> set[int]:
     """An identity for the storage of each plain, dense tensor."""
-    plain = (each for each in tensors if type(each) in PLAIN)
+    plain = (each for each in tensors if isinstance(each, torch.Tensor) and type(each) in PLAIN)
     return {each.untyped_storage()._cdata for each in plain if each.layout is torch.strided}
 
 
@@ -38,8 +43,10 @@ def _modules(value: object) -> Iterator[torch.nn.Module]:
 
 
 def _buffer_storages(model: object) -> set[int]:
-    def local(tensors: Iterable[Any]) -> set[int]:
-        return storages(each.detach().to_local() if is_dtensor(each) else each for each in tensors)
+    def local(tensors: Iterable[torch.Tensor]) -> set[int]:
+        return storages(
+            cast("DTensor", each.detach()).to_local() if is_dtensor(each) else each for each in tensors
+        )
 
     modules = list(_modules(model))
     buffers = local(buffer for module in modules for buffer in module.buffers())

@@ -1,0 +1,161 @@
+"""Opens a source on every rank, and has the ranks tell each other what they hold."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+
+from .._base.globs import glob
+from .._base.json_digest import json_digest
+from .._base.text import quoted, shown
+from .._errors import FormatError, WrongTypeError
+from .._frameworks.torch.tensors import is_dtensor
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
+from .._tensor.base import Refused, Tensor
+from .._tensor.mosaic import Tile
+from .._tensor.source import Group, Source
+from .collectives import Ranks
+from .dtensor import LayoutCache, Sharded, from_dtensor
+from .layout import TensorOnRank
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+#: For plain tensors that are shards, a glob on their names and the axis on which they join.
+ShardAxes: TypeAlias = Mapping[str, int | None] | None
+
+
+class RankReport(NamedTuple):
+    """What a rank tells the others before anything is hashed."""
+
+    #: The options and, for a checkpoint, its list of tensors. They must be equal on all ranks.
+    request: object
+    #: Each option's patterns that matched here. A pattern needs to match on only one rank.
+    matched: set[tuple[str, str]]
+    #: Empty for a checkpoint, since every rank can read all of it.
+    tensors: dict[str, TensorOnRank]
+    aliases: dict[str, str]
+
+
+class RankSource(NamedTuple):
+    """A source as this rank has opened it."""
+
+    digester: Digester
+    source: Source
+    #: Its tensors, after the options have been applied.
+    group: Group
+    is_stored: bool
+
+
+def tiles_of(tensor: Tensor) -> list[tuple[Tile, Tensor]]:
+    """The parts of a tensor that this rank can read, each with its place. Empty parts are left out."""
+    if isinstance(tensor, Sharded):
+        return tensor.tiles
+    return [(Tile((0,) * len(tensor.shape), tensor.shape), tensor)] if tensor.nbytes else []
+
+
+def _tensors(digester: Digester, source: Source) -> Group:
+    if not source.rereadable:
+        raise FormatError(
+            "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, "
+            "a mapping, or a checkpoint."
+        )
+    everything, layouts = Group(), LayoutCache()
+    for group in source.groups():
+        tensors = [
+            from_dtensor(each.name, cast("DTensor", each.value), layouts)
+            if isinstance(each, Refused) and is_dtensor(each.value)
+            else each
+            for each in group.tensors
+        ]
+        everything.extend(digester.transforms.apply(group.with_tensors(tensors)))
+    return everything
+
+
+def _shard_axes(opened: RankSource, shards: ShardAxes) -> dict[str, int]:
+    """The axis of each plain tensor that `shards` declares to be a shard. The first pattern to match wins."""
+    patterns = [(pattern, glob(pattern), axis) for pattern, axis in (shards or {}).items()]
+    aliases, axes = opened.group.aliases or {}, {}
+    for tensor in opened.group.tensors:
+        if not patterns or isinstance(tensor, Sharded):
+            continue
+        names = [tensor.name, *(alias for alias, name in aliases.items() if name == tensor.name)]
+        hits = [(pattern, axis) for pattern, matches, axis in patterns if any(map(matches, names))]
+        opened.digester.transforms.matched.update(("shards", pattern) for pattern, _ in hits)
+        if hits and (axis := hits[0][1]) is not None:
+            ndim = len(tensor.shape)
+            if not (type(axis) is int and -ndim <= axis < ndim):
+                raise FormatError(
+                    f"shards gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is "
+                    f"{list(tensor.shape)}. Check shards=."
+                )
+            axes[tensor.name] = axis % ndim
+    return axes
+
+
+def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
+    transforms, tensors, aliases = (
+        opened.digester.transforms,
+        opened.group.tensors,
+        opened.group.aliases or {},
+    )
+    request = opened.digester.scheme, transforms.record(), dict(shards or {})
+    if opened.is_stored:
+        listing = json_digest([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
+        return RankReport((request, listing), transforms.matched, {}, aliases)
+    axes = _shard_axes(opened, shards)
+    described = {
+        each.name: TensorOnRank(
+            each.dtype,
+            each.shape,
+            each.nbytes,
+            each.from_numpy,
+            [tile for tile, _ in tiles_of(each)],
+            axes.get(each.name),
+        )
+        for each in tensors
+    }
+    return RankReport(request, transforms.matched, described, aliases)
+
+
+def _check_reports(digester: Digester, reports: list[RankReport], shards: ShardAxes) -> None:
+    if any(report.request != reports[0].request for report in reports):
+        raise FormatError(
+            "The ranks were given different options, or see different files. Make the same call "
+            "on each, on storage that all share."
+        )
+    digester.transforms.matched.update(*(report.matched for report in reports))
+    digester.transforms.check_matched()
+    for pattern in shards or ():
+        if ("shards", pattern) not in digester.transforms.matched:
+            raise FormatError(
+                f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
+                "names after split."
+            )
+
+
+@contextlib.contextmanager
+def open_on_all_ranks(
+    ranks: Ranks, given: object, shards: ShardAxes, options: DigestOptions
+) -> Iterator[tuple[RankSource, list[RankReport]]]:
+    """Yield this rank's source and every rank's report. If one rank can't open it, all of them raise."""
+    with contextlib.ExitStack() as resources:
+
+        def open_here() -> tuple[RankSource, RankReport]:
+            is_stored = isinstance(given, str | os.PathLike)
+            if shards is not None and (is_stored or not isinstance(shards, Mapping)):
+                raise WrongTypeError(
+                    f"shards is {shown(shards)}. Give {{glob: axis}}, and only for tensors that the ranks hold."
+                )
+            digester = Digester(options)
+            digester.transforms.shards = ranks.size if shards else 1
+            source = resources.enter_context(digester.open(given))
+            opened = RankSource(digester, source, _tensors(digester, source), is_stored)
+            return opened, _report(opened, shards)
+
+        opened, reports = ranks.keep_and_gather(open_here)
+        _check_reports(opened.digester, reports, shards)
+        yield opened, reports
