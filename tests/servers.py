@@ -1,14 +1,20 @@
-"""A small HTTP server on loopback, whose files can misbehave."""
+"""Servers on loopback: files over HTTP that can misbehave, a stand-in for the hub, and real S3."""
 
 import contextlib
 import gzip
 import hashlib
 import json
 import re
+import shutil
+import socket
+import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -164,3 +170,96 @@ class Unreliable:
         request.end_headers()
         request.close_connection = fault.cut is not None or fault.framing == "close"
         return request.wfile.write(body if fault.cut is None else body[: int(fault.cut * len(body))])
+
+
+class FakeHub:
+    """Sends clients on to a store for each file, as the hub does.
+
+    `refusals` maps "/api/" and "/org/" to the statuses and headers of their next replies.
+    """
+
+    def __init__(self, store, content, knows_accept=True):
+        self.store, self.content, self.knows_accept = store, content, knows_accept
+        self.refusals, self.resolved = {}, 0
+
+    def handle(self, request):
+        if refusals := self.refusals.get(request.route[:5]):
+            return request.reply(b"", *refusals.pop(0))
+        if request.route.startswith("/api/"):
+            return request.reply(
+                {"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": "model.safetensors"}]}
+            )
+        self.resolved += 1
+        headers = {
+            "X-Repo-Commit": "a" * 40,
+            "X-Linked-Etag": hashlib.sha256(self.content).hexdigest(),
+            "X-Linked-Size": len(self.content),
+        }
+        wants_description = "xet-fileinfo" in (request.headers["Accept"] or "") or not self.knows_accept
+        if request.command == "HEAD" and wants_description:
+            return request.reply({}, 200, headers | {"X-Xet-Hash": "b" * 64})
+        address = f"{self.store.url}/blob?signature={self.store.signature}"
+        return request.reply(b"", 302, headers | {"Location": address})
+
+
+@contextlib.contextmanager
+def running_s3(folder):
+    """Run an S3 server with the bucket "models", point the AWS variables at it, and give a client."""
+    fsspec = pytest.importorskip("fsspec")
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS, which `make test` installs where there is micromamba")
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "test", "secretKey": "SECRET"}],
+        "actions": ["Admin"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    with contextlib.ExitStack() as stack:
+        names = [
+            f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        ports = {
+            name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for name in names
+        }
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3.ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+    ]
+    command += [
+        f"-dir={folder}",
+        "-s3.config=s3.json",
+        "-s3.port.iceberg=0",
+        "-master.volumeSizeLimitMB=64",
+        "-master.raftHashicorp",
+    ]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        settings = {
+            "ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+            "ACCESS_KEY_ID": "test",
+            "SECRET_ACCESS_KEY": "SECRET",
+            "DEFAULT_REGION": "us-east-1",
+        }
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        try:
+            for _ in range(600):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
+                    break
+                assert server.poll() is None, (folder / "log").read_text()
+                time.sleep(0.1)
+            system = fsspec.filesystem("s3", skip_instance_cache=True)
+            system.mkdir("models")
+            yield system
+        finally:
+            server.kill()

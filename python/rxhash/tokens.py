@@ -8,9 +8,9 @@ With `tokenizer`, `ids` is the path of a text, JSON Lines or Parquet file, whose
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+from ._base.places import StrPath
 from ._base.text import quoted
 from ._errors import FormatError, MismatchError
 from ._hashing.workers import Workers
@@ -25,58 +25,106 @@ from ._tokens.text import open_corpus
 __all__ = ["WindowManifest", "pin", "rebuild", "verify", "window_digests"]
 
 
-def window_digests(ids: Any, starts: Any, length: int, **source: Any) -> list[str]:
+def window_digests(
+    ids: object,
+    starts: Iterable[int],
+    length: int,
+    *,
+    dtype: object = None,
+    key: str | None = None,
+    tokenizer: StrPath | None = None,
+    separator: str | None = None,
+    field: str | None = None,
+) -> list[str]:
     """The `token_digest` of each window `ids[start : start + length]`."""
-    corpus, length = open_corpus(ids, **source), checked_length(length)
-    return corpus.window_digests(
-        Workers(), checked_starts(starts, length, corpus.count, distinct=False), length
-    )
+    with open_corpus(
+        ids, dtype=dtype, key=key, tokenizer=tokenizer, separator=separator, field=field
+    ) as corpus:
+        length = checked_length(length)
+        checked = checked_starts(starts, length, corpus.count, distinct=False)
+        return corpus.window_digests(Workers(), checked, length)
 
 
-def pin(ids: Any, starts: Any, length: int, **source: Any) -> WindowManifest:
+def pin(
+    ids: object,
+    starts: Iterable[int] | Mapping[str, Iterable[int]],
+    length: int,
+    *,
+    dtype: object = None,
+    key: str | None = None,
+    tokenizer: StrPath | None = None,
+    separator: str | None = None,
+    field: str | None = None,
+) -> WindowManifest:
     """Record the digests of a corpus and of its windows.
 
     Args:
         starts: Distinct positions, as a list for the split "training", or as `{split: list}`.
     """
-    corpus, length, work = open_corpus(ids, **source), checked_length(length), Workers()
-    named = starts if isinstance(starts, Mapping) else {"training": starts}
-    if not 0 < len(named) <= MAX_SPLITS or not all(isinstance(name, str) for name in named):
-        raise FormatError(f"Give from 1 to {MAX_SPLITS} splits, each named by a string.")
-    checked = {
-        name: checked_starts(each, length, corpus.count, f"Split {quoted(name)}: ")
-        for name, each in named.items()
-    }
-    splits = {
-        name: Split(each, corpus.digest(work, each, length), corpus.window_digests(work, each, length))
-        for name, each in checked.items()
-    }
-    return WindowManifest(length, splits, corpus.count, corpus.digest(work), corpus.provenance)
+    with open_corpus(
+        ids, dtype=dtype, key=key, tokenizer=tokenizer, separator=separator, field=field
+    ) as corpus:
+        length, workers = checked_length(length), Workers()
+        named = starts if isinstance(starts, Mapping) else {"training": starts}
+        if not 0 < len(named) <= MAX_SPLITS or not all(isinstance(name, str) for name in named):
+            raise FormatError(f"Give from 1 to {MAX_SPLITS} splits, each named by a string.")
+        checked = {
+            name: checked_starts(each, length, corpus.count, f"Split {quoted(name)}: ")
+            for name, each in named.items()
+        }
+        splits = {
+            name: Split(
+                each, corpus.digest(workers, each, length), corpus.window_digests(workers, each, length)
+            )
+            for name, each in checked.items()
+        }
+        return WindowManifest(length, splits, corpus.count, corpus.digest(workers), corpus.provenance)
 
 
-def _loaded(manifest: Any) -> WindowManifest:
+def _loaded(manifest: WindowManifest | Mapping[str, object] | StrPath) -> WindowManifest:
     if isinstance(manifest, Mapping):
         return _manifest.from_json(manifest, "The manifest")
     return manifest if isinstance(manifest, WindowManifest) else WindowManifest.load(manifest)
 
 
-def verify(ids: Any, manifest: Any, *, split: str | None = None, **source: Any) -> None:
+def verify(
+    ids: object,
+    manifest: WindowManifest | Mapping[str, object] | StrPath,
+    *,
+    split: str | None = None,
+    dtype: object = None,
+    key: str | None = None,
+    tokenizer: StrPath | None = None,
+    separator: str | None = None,
+    field: str | None = None,
+) -> None:
     """Raise `MismatchError` unless the corpus, and the windows of one split or of all, are as pinned."""
     pinned = _loaded(manifest)
-    check(
-        open_corpus(ids, pinned.provenance, **source),
-        pinned,
-        list(pinned.splits) if split is None else [split],
-        Workers(),
-    )
+    with open_corpus(
+        ids, pinned.provenance, dtype=dtype, key=key, tokenizer=tokenizer, separator=separator, field=field
+    ) as corpus:
+        check(corpus, pinned, list(pinned.splits) if split is None else [split], Workers())
 
 
-def rebuild(ids: Any, manifest: Any, *, split: str = "training", **source: Any) -> Array:
+def rebuild(
+    ids: object,
+    manifest: WindowManifest | Mapping[str, object] | StrPath,
+    *,
+    split: str = "training",
+    dtype: object = None,
+    key: str | None = None,
+    tokenizer: StrPath | None = None,
+    separator: str | None = None,
+    field: str | None = None,
+) -> Array:
     """The verified windows of a split, as int64 `[windows, length]`. Raises `MismatchError`."""
     pinned = _loaded(manifest)
-    chosen, corpus = pick_split(pinned, split), open_corpus(ids, pinned.provenance, **source)
-    check(corpus, pinned, [split], Workers())
-    windows = corpus.windows(chosen.starts, pinned.length)
+    chosen = pick_split(pinned, split)
+    with open_corpus(
+        ids, pinned.provenance, dtype=dtype, key=key, tokenizer=tokenizer, separator=separator, field=field
+    ) as corpus:
+        check(corpus, pinned, [split], Workers())
+        windows = corpus.windows(chosen.starts, pinned.length)
     if token_digest(windows) != chosen.sha256:
         raise MismatchError("The corpus changed between being checked and being copied.")
     return windows

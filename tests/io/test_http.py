@@ -217,7 +217,8 @@ def test_ranges_share_a_connection_until_it_is_closed(store):
     while store.connected:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert opened.file.read(5, 5) == MODEL[5:10]
+    with pytest.raises(rxhash.RxhashError, match="was closed"):
+        opened.file.read(5, 5)
 
 
 class Redirects(Files):

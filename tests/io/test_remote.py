@@ -1,20 +1,13 @@
 """Remote sources: a real S3 server on loopback, the hub, and a stand-in for a hub that misbehaves."""
 
-import contextlib
-import hashlib
 import io
-import json
-import shutil
-import socket
-import subprocess
-import time
 
 import fsspec
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save as to_bytes
-from servers import serving
+from servers import FakeHub, running_s3, serving
 from support import EXPECTED, SCHEMES, VECTORS, cli, kinds, python, save, save_sharded, weights
 
 import rxhash
@@ -32,64 +25,8 @@ def small_ranges(monkeypatch):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS, which `make test` installs where there is micromamba")
-    folder = tmp_path_factory.mktemp("s3")
-    identity = {
-        "name": "test",
-        "credentials": [{"accessKey": "test", "secretKey": "SECRET"}],
-        "actions": ["Admin"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    with contextlib.ExitStack() as stack:
-        names = [
-            f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
-        ]
-        ports = {
-            name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for name in names
-        }
-    command = [
-        "weed",
-        "server",
-        "-s3",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-s3.ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]
-    command += [
-        f"-dir={folder}",
-        "-s3.config=s3.json",
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=64",
-        "-master.raftHashicorp",
-    ]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        settings = {
-            "ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-            "ACCESS_KEY_ID": "test",
-            "SECRET_ACCESS_KEY": "SECRET",
-            "DEFAULT_REGION": "us-east-1",
-        }
-        for name, value in settings.items():
-            patch.setenv(f"AWS_{name}", value)
-        try:
-            for _ in range(600):
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
-                    break
-                assert server.poll() is None, (folder / "log").read_text()
-                time.sleep(0.1)
-            system = fsspec.filesystem("s3")
-            system.mkdir("models")
-            yield system
-        finally:
-            server.kill()
+    with running_s3(tmp_path_factory.mktemp("s3")) as system:
+        yield system
 
 
 @pytest.fixture
@@ -164,36 +101,6 @@ def test_other_formats_through_fsspec():
         digest("nowhere://bucket/model")
 
 
-class FakeHub:
-    """Sends clients on to a store for each file, as the hub does.
-
-    `refusals` maps "/api/" and "/org/" to the statuses and headers of their next replies.
-    """
-
-    def __init__(self, store, content, knows_accept=True):
-        self.store, self.content, self.knows_accept = store, content, knows_accept
-        self.refusals, self.resolved = {}, 0
-
-    def handle(self, request):
-        if refusals := self.refusals.get(request.route[:5]):
-            return request.reply(b"", *refusals.pop(0))
-        if request.route.startswith("/api/"):
-            return request.reply(
-                {"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": "model.safetensors"}]}
-            )
-        self.resolved += 1
-        headers = {
-            "X-Repo-Commit": "a" * 40,
-            "X-Linked-Etag": hashlib.sha256(self.content).hexdigest(),
-            "X-Linked-Size": len(self.content),
-        }
-        wants_description = "xet-fileinfo" in (request.headers["Accept"] or "") or not self.knows_accept
-        if request.command == "HEAD" and wants_description:
-            return request.reply({}, 200, headers | {"X-Xet-Hash": "b" * 64})
-        address = f"{self.store.url}/blob?signature={self.store.signature}"
-        return request.reply(b"", 302, headers | {"Location": address})
-
-
 def hash_from(hub):
     """Run `rxhash hash` on the stand-in, with small ranges and with Xet left on."""
     code = f"""
@@ -237,15 +144,15 @@ def test_a_busy_hub_is_waited_for(store):
             assert (done.returncode, says in done.stderr, refusals) == (2, True, [])
 
 
-def test_a_closed_store_leaves_no_connection(store):
+def test_the_files_of_a_repository_share_a_connection_until_it_is_closed(store):
     store.put("blob", content := to_bytes(A))
     code = """
 import os
-from rxhash._sources.stores import open_store
-store = open_store("hf://org/model")[0]
-files = [store.file("model.safetensors")[0] for _ in range(3)]
+from rxhash._io.opening import locate
+folder = locate("hf://org/model").folder
+files = [folder.open("model.safetensors").file for _ in range(3)]
 counts = [len(os.listdir("/dev/fd"))]
-for step in (lambda: [file.read(0, 9) for file in files], store.close):
+for step in (lambda: [file.read(0, 9) for file in files], folder.close):
     step()
     counts.append(len(os.listdir("/dev/fd")))
 print(*(count - counts[0] for count in counts))

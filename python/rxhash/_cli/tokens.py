@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import click
 
@@ -24,6 +24,16 @@ from .flags import Command, check_output, json_flag
 from .output import MISMATCH, print_json, progress_bar
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
+
+
+class _SourceOptions(TypedDict):
+    """The flags that say how to read SOURCE."""
+
+    dtype: str | None
+    key: str | None
+    tokenizer: str | None
+    separator: str | None
+    field: str | None
 
 
 def _unescaped(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -76,10 +86,9 @@ def command() -> None:
 
 @command.command()
 @source_flags
-def digest(source: str, as_json: bool, **reading: Any) -> None:
+def digest(source: str, as_json: bool, **reading: Unpack[_SourceOptions]) -> None:
     """Print the SHA-256 of the ids as int64."""
-    ids = open_corpus(source, **reading)
-    with progress_bar() as progress:
+    with open_corpus(source, **reading) as ids, progress_bar() as progress:
         sha256 = ids.digest(Workers(None, progress))
     if as_json:
         print_json({"sha256": sha256, "tokens": ids.count, **ids.provenance})
@@ -120,7 +129,7 @@ def pin(
     split: str,
     out: str,
     as_json: bool,
-    **reading: Any,
+    **reading: Unpack[_SourceOptions],
 ) -> None:
     """Write a manifest of the corpus and of its windows."""
     if bool(starts) == bool(count):
@@ -128,8 +137,8 @@ def pin(
     check_output(out, source, reading["tokenizer"], *(_split_and_path(file)[1] for file in starts))
     check_folder(out)
     listed = _splits(starts, split)
-    ids = open_corpus(source, **reading)
-    manifest = tokens.pin(ids, {split: evenly(count, length, ids.count)} if count else listed, length)
+    with open_corpus(source, **reading) as ids:
+        manifest = tokens.pin(ids, {split: evenly(count, length, ids.count)} if count else listed, length)
     manifest.save(out)
     # The file is not read back, since it may be a pipe or a terminal.
     overlap, file_digest = manifest.overlap, hashlib.sha256(to_text(manifest).encode()).hexdigest()
@@ -154,7 +163,12 @@ def pin(
 @click.option("--split", help="Check only this split. Default: all.")
 @source_flags
 def verify(
-    source: str, manifest: str, manifest_sha256: str | None, split: str | None, as_json: bool, **reading: Any
+    source: str,
+    manifest: str,
+    manifest_sha256: str | None,
+    split: str | None,
+    as_json: bool,
+    **reading: Unpack[_SourceOptions],
 ) -> None:
     """Check a corpus and its windows against a manifest."""
     with _mismatch_as(as_json):
@@ -183,7 +197,7 @@ def rebuild(
     split: str,
     out: str,
     as_json: bool,
-    **reading: Any,
+    **reading: Unpack[_SourceOptions],
 ) -> None:
     """Verify a split, and write its windows as int64 [windows, length]."""
     check_destination(out)

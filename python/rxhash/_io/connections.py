@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import contextvars
 import logging
-import math
 import re
 import ssl
 import threading
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -23,6 +22,7 @@ from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError
 
 from .. import _native
 from .._errors import TransferError
+from . import sockets
 
 TIMEOUT = 60
 #: Attempts in a row that may bring no new byte.
@@ -37,19 +37,23 @@ BUSY = (408, 429, 500, 502, 503, 504)
 _POOL = 32
 _URL_PUNCTUATION = "%/:=&?~#+!$,;'@()*[]"
 
-_is_our_request = contextvars.ContextVar("is_our_request", default=False)
 # urllib3 logs whole URLs. These filters drop its records about our requests, and about no others.
 for _module in ("connection", "connectionpool", "poolmanager"):
-    logging.getLogger(f"urllib3.{_module}").addFilter(lambda _: not _is_our_request.get())
+    logging.getLogger(f"urllib3.{_module}").addFilter(lambda _: sockets.current.get(None) is None)
 
 
 @contextlib.contextmanager
-def _unlogged() -> Iterator[None]:
-    token = _is_our_request.set(True)
+def _sending(through: sockets.Sockets) -> Iterator[None]:
+    token = sockets.current.set(through)
     try:
         yield
     finally:
-        _is_our_request.reset(token)
+        sockets.current.reset(token)
+
+
+def refuse_if_closed(closed: threading.Event, label: str) -> None:
+    if closed.is_set():
+        raise TransferError(f"{label}: it was closed while it was being read. Open it again.")
 
 
 class Setback(Exception):
@@ -67,7 +71,9 @@ class Attempts:
     refused connection, and so that the body of an error reply, which may be endless, is never read.
     """
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, closed: threading.Event | None = None) -> None:
+        """Setting `closed` ends a pause at once, with an error."""
+        self._closed = closed or threading.Event()
         self._label, self._retry = label, urllib3.Retry(total=ATTEMPTS - 1, backoff_factor=BACKOFF)
 
     def _asked_wait(self, headers: Mapping[str, str]) -> float:
@@ -78,6 +84,13 @@ class Attempts:
             return self._retry.parse_retry_after(headers.get("Retry-After", "0"))
         return 0
 
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        # The steps are short because Ctrl-C does not end the wait for an event on Windows.
+        while (left := deadline - time.monotonic()) > 0:
+            self._closed.wait(min(left, 0.2))
+            refuse_if_closed(self._closed, self._label)
+
     def wait(self, setback: Setback) -> None:
         """Return when it is time to try again, or raise if it is time to give up."""
         if (seconds := self._asked_wait(setback.headers)) > MAX_WAIT:
@@ -86,7 +99,7 @@ class Attempts:
             )
         with contextlib.suppress(MaxRetryError):
             self._retry = self._retry.increment()
-            return self._retry.sleep(urllib3.HTTPResponse(headers={"Retry-After": str(math.ceil(seconds))}))
+            return self._pause(seconds or self._retry.get_backoff_time())
         raise TransferError(f"{self._label}: {setback}. Check the address and the network, then try again.")
 
 
@@ -127,16 +140,20 @@ def _new_manager(proxy: str | None, is_secure: bool) -> urllib3.PoolManager:
     # Python's default context trusts the system's certificates, or those of SSL_CERT_FILE.
     tls = ssl.create_default_context() if is_secure else None
     if proxy is None:
-        return urllib3.PoolManager(maxsize=_POOL, ssl_context=tls)
-    plain, login = _split_login(proxy if "://" in proxy else f"http://{proxy}", "Proxy-Authorization")
-    return urllib3.ProxyManager(plain, proxy_headers=login, maxsize=_POOL, ssl_context=tls)
+        manager = urllib3.PoolManager(maxsize=_POOL, ssl_context=tls)
+    else:
+        plain, login = _split_login(proxy if "://" in proxy else f"http://{proxy}", "Proxy-Authorization")
+        manager = urllib3.ProxyManager(plain, proxy_headers=login, maxsize=_POOL, ssl_context=tls)
+    manager.pool_classes_by_scheme = sockets.POOL_CLASSES
+    return manager
 
 
 class Connections:
-    """A pool of connections, which threads may share. A request after `close` opens a new one."""
+    """A pool of connections, which threads may share. Any thread may close it, and that is final."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._sockets = threading.Lock(), sockets.Sockets()
+        self.closed = self._sockets.closed
         self._managers: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
 
     def _manager(self, address: str, label: str) -> urllib3.PoolManager:
@@ -159,6 +176,7 @@ class Connections:
         common = {"User-Agent": f"rxhash/{_native.VERSION}", "Accept-Encoding": "identity", **headers}
         secrets = {**secrets, **_split_login(home, "Authorization")[1]}
         for _ in range(MAX_REDIRECTS + 1):
+            refuse_if_closed(self.closed, label)
             plain, login = _split_login(address, "Authorization")
             response = self._manager(plain, label).request(
                 "GET",
@@ -190,7 +208,7 @@ class Connections:
         """
         failure: Exception
         try:
-            with _unlogged():
+            with _sending(self._sockets):
                 return self._follow(address, label, headers, home, secrets)
         except TransferError:
             raise
@@ -202,7 +220,8 @@ class Connections:
         raise failure
 
     def close(self) -> None:
-        """Close the idle connections now, and each busy one when its reply is done with."""
+        """Close the idle connections, break off the busy ones and the pauses, and refuse new requests."""
+        self._sockets.shut_down()
         with self._lock:
             managers, self._managers = self._managers, {}
         for manager in managers.values():

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import threading
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, BinaryIO, Protocol, cast
 
 from .._errors import FormatError
 from .reader import Reader
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
 class ByteRanges(Protocol):
@@ -32,17 +36,18 @@ class RandomAccess(Protocol):
 class FileObject:
     """A caller's file object that can seek, from where it stood when it was given."""
 
-    def __init__(self, file: Any, label: str) -> None:
+    def __init__(self, file: BinaryIO, label: str) -> None:
         self._file, self._label, self._origin = file, label, file.tell()
         self.size: int = file.seek(0, io.SEEK_END) - self._origin
         self.rewind()
         self._lock, self._stamp = threading.Lock(), self._times()
 
     @staticmethod
-    def of(file: Any, label: str) -> FileObject | None:
+    def of(file: object, label: str) -> FileObject | None:
         # Only where seeking is known to be cheap: a gzip or network file may do it by reading.
         is_plain = isinstance(file, io.BytesIO) or isinstance(getattr(file, "raw", file), io.FileIO)
-        return FileObject(file, label) if is_plain and file.seekable() else None
+        binary = cast(BinaryIO, file)
+        return FileObject(binary, label) if is_plain and binary.seekable() else None
 
     def _times(self) -> tuple[int, int, int] | None:
         if isinstance(self._file, io.BytesIO):
@@ -70,6 +75,8 @@ class FileObject:
 
 
 class _Raw(io.RawIOBase):
+    """The least that `io.BufferedReader` needs in order to make a file object of a `RandomAccess`."""
+
     def __init__(self, file: RandomAccess) -> None:
         self._file, self._position = file, 0
 
@@ -82,11 +89,12 @@ class _Raw(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self._file.size)[whence]
         if position < 0:
-            raise OSError(22, "Seek to before the start of the file")
+            raise OSError(errno.EINVAL, "Seek to before the start of the file")
         self._position = position
         return position
 
-    def readinto(self, out: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer).cast("B")
         count = max(0, min(len(out), self._file.size - self._position, 16 << 20))
         out[:count] = self._file.read(self._position, count) if count else b""
         self._position += count

@@ -89,7 +89,7 @@ class Url:
         #: Where the address last redirected to. Ranges go straight there, since a hub limits its redirects.
         self._target = address
         self._connections, self._owns_connections = connections or Connections(), connections is None
-        self._lock = threading.Lock()
+        self._lock, self.closed = threading.Lock(), self._connections.closed
         self._version: _Version | None = None
         self._immutable, self._takes_ranges = immutable, False
         self.known_size = size
@@ -212,15 +212,16 @@ class Url:
         """Each reply has been checked as it came."""
 
     def close(self) -> None:
-        """Leave no connection open. A later read connects again."""
+        """Close its connections, unless they are shared."""
         if self._owns_connections:
             self._connections.close()
 
     def opened(self) -> Input:
         """The object as a stream. Closing that also closes this object."""
         with contextlib.ExitStack() as owned:
-            owned.callback(self.close)
             download = owned.enter_context(contextlib.closing(Download(self)))
+            # This runs first, since a reply can't be closed while another thread waits for its bytes.
+            owned.callback(self.close)
             download.connect()
             name = urllib.parse.unquote(urllib.parse.urlsplit(self._address).path)
             reader = Reader(download, self.label, self.known_size)
@@ -302,7 +303,7 @@ class Download:
             except Setback as error:
                 setback, cause = error, str(error)
             self.close()
-            attempts = attempts or Attempts(self._url.label)
+            attempts = attempts or Attempts(self._url.label, self._url.closed)
             attempts.wait(setback)
 
     def connect(self) -> None:

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
+import threading
 import urllib.parse
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from .._base.text import first_line, printable
 from .._errors import FormatError, TransferError, require
-from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback
+from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback, refuse_if_closed
 from .folders import ListedFolder, Location
 from .http import Url
 from .inputs import Input, StoreInput
 from .stores import asking
 
 _HUB = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
+#: The hub's client has one session for the whole process, which is not ours to close. With this header
+#: our questions leave no connection in it.
+_HANG_UP = {"Connection": "close"}
 T = TypeVar("T")
 
 
-def _ask_hub(label: str, question: Callable[[], T]) -> T:
+class _FileMetadata(Protocol):
+    location: str
+    size: int | None
+    etag: str | None
+
+
+def _ask_hub(label: str, closed: threading.Event, question: Callable[[], T]) -> T:
     """Ask until the hub answers. Its client does not repeat a request for metadata."""
-    attempts = Attempts(label)
+    attempts = Attempts(label, closed)
     while True:
+        refuse_if_closed(closed, label)
         with asking(label):
             try:
                 return question()
@@ -46,9 +58,11 @@ class _Hub(ListedFolder):
 
     def __init__(self, label: str, kind: str | None, repository: str, revision: str | None) -> None:
         self._hub, self._label = require("huggingface_hub", "remote", "Reading hf:// sources"), label
-        self._connections, api = Connections(), self._hub.HfApi()
+        self._connections, api = Connections(), self._hub.HfApi(headers=_HANG_UP)
         info = _ask_hub(
-            label, lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT)
+            label,
+            self._connections.closed,
+            lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT),
         )
         super().__init__(each.rfilename for each in info.siblings or ())
         self.resources.callback(self._connections.close)
@@ -60,13 +74,17 @@ class _Hub(ListedFolder):
     def open(self, path: str) -> Input:
         address = self._hub.hf_hub_url(filename=path, **self._place)
 
-        def describe() -> Any:
+        def describe() -> _FileMetadata:
             # With no Accept of ours, the client asks for a Xet file's description, which has no address
             # in the storage. Each range would then be one more of the redirects that the hub rations.
-            return _ask_hub(
+            metadata: _FileMetadata = _ask_hub(
                 self.label(path),
-                lambda: self._hub.get_hf_file_metadata(address, timeout=TIMEOUT, headers={"Accept": "*/*"}),
+                self._connections.closed,
+                lambda: self._hub.get_hf_file_metadata(
+                    address, timeout=TIMEOUT, headers={"Accept": "*/*", **_HANG_UP}
+                ),
             )
+            return metadata
 
         found = describe()
         # The token is for the hub itself, and not for the storage that it sends us to.
@@ -78,7 +96,7 @@ class _Hub(ListedFolder):
         }
         if found.size is None:
             raise TransferError(f"{self.label(path)}: the hub does not give its size. Try again.")
-        sign = None if at_hub else lambda: str(describe().location)
+        sign = None if at_hub else lambda: describe().location
         file = Url(
             found.location,
             self.label(path),
@@ -96,9 +114,12 @@ def locate_on_hub(url: str, label: str) -> Location:
     if not (match := _HUB.fullmatch(url)):
         raise FormatError(f"{label}: this is no address on the hub. Write hf://org/model[@revision][/path].")
     path, revision = (match[4] or "").strip("/"), match[3] and urllib.parse.unquote(match[3])
-    hub = _Hub(label.removesuffix(f"/{path}") if path else label, match[1], match[2], revision)
-    parent, _, name = path.rpartition("/")
-    files, folders = hub.listing(parent and f"{parent}/")
-    if path and name not in (*files, *folders):
-        raise FileNotFoundError(errno.ENOENT, "No such file in the repository", label)
+    with contextlib.ExitStack() as on_failure:
+        hub = _Hub(label.removesuffix(f"/{path}") if path else label, match[1], match[2], revision)
+        on_failure.enter_context(hub)
+        parent, _, name = path.rpartition("/")
+        files, folders = hub.listing(parent and f"{parent}/")
+        if path and name not in (*files, *folders):
+            raise FileNotFoundError(errno.ENOENT, "No such file in the repository", label)
+        on_failure.pop_all()
     return Location(hub, path, False) if name in files else Location(hub, path and f"{path}/", True)

@@ -71,8 +71,8 @@ class StoreInput(Input):
         self._fetched, self._piece = 0, memoryview(b"")
         self._coming: Iterator[bytes] | None = None
 
-    def _fetch(self, start: int, most: int = RANGE) -> bytes:
-        return self._file.read(start, min(most, self._file.size - start))
+    def _fetch(self, start: int, most: int | None = None) -> bytes:
+        return self._file.read(start, min(most or RANGE, self._file.size - start))
 
     def expect_whole_read(self, sharing: int = 1) -> None:
         starts = range(self._fetched, self._file.size, RANGE)

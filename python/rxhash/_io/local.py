@@ -7,11 +7,14 @@ import io
 import os
 import stat
 import time
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from .._base.places import StrPath
 from .._base.text import label_of
 from .._errors import FormatError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _WRITER_WAIT_SECONDS = 2
 
@@ -28,7 +31,7 @@ class _StartedPipe(io.RawIOBase):
     def fileno(self) -> int:
         return self._pipe.fileno()
 
-    def readinto(self, buffer: Any) -> int | None:
+    def readinto(self, buffer: WriteableBuffer) -> int | None:
         view = memoryview(buffer).cast("B")
         if not self._start or not view.nbytes:
             return self._pipe.readinto(view)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 #: How long to wait, in seconds, for threads whose connections have been closed. Ctrl-C must feel prompt.
-_PATIENCE, _PATIENCE_ON_INTERRUPT = 60.0, 0.1
+_PATIENCE, _PATIENCE_ON_INTERRUPT = 60.0, 0.5
 
 
 def ahead(started: Iterable[Callable[[], T]], depth: int) -> Iterator[T]:

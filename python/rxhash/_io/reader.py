@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import BinaryIO, cast
 
 from .._base.parsing import check_size
 from .._errors import FormatError, TransferError, WrongTypeError
@@ -21,7 +21,7 @@ class UnprovedEndError(TransferError):
 class Reader:
     """Wraps any object with `readinto` or `read`, whose reads may be short."""
 
-    def __init__(self, stream: Any, label: str, size: int | None = None, start: bytes = b"") -> None:
+    def __init__(self, stream: object, label: str, size: int | None = None, start: bytes = b"") -> None:
         """`start` is what has already been read from the stream."""
         if isinstance(stream, io.TextIOBase):
             raise WrongTypeError(f"{label}: it is open in text mode. Open it with mode 'rb'.")
@@ -31,15 +31,16 @@ class Reader:
         self.position = 0
         #: Set by a caller who reads a format that shows its own end, and so would notice a cut.
         self.notices_cuts = False
-        self._stream, self._ahead = stream, start
+        self._stream, self._ahead = cast(BinaryIO, stream), start
+        # A subclass of `RawIOBase` that defines only `read` inherits a `readinto` that always fails.
         inherited = getattr(type(stream), "readinto", None) is io.RawIOBase.readinto
-        self._direct: Callable[[memoryview], int | None] | None = (
+        self._readinto: Callable[[memoryview], int | None] | None = (
             None if inherited else getattr(stream, "readinto", None)
         )
 
-    def _some(self, out: memoryview) -> int:
-        if self._direct:
-            count = self._direct(out)
+    def _read_once(self, out: memoryview) -> int:
+        if self._readinto:
+            count = self._readinto(out)
         elif isinstance(data := self._stream.read(len(out)), str):
             raise WrongTypeError(f"{self.label}: it gives text. Open it with mode 'rb'.")
         elif count := None if data is None else len(data):
@@ -54,7 +55,7 @@ class Reader:
         filled = min(len(out), len(self._ahead))
         out[:filled], self._ahead = self._ahead[:filled], self._ahead[filled:]
         try:
-            while filled < len(out) and (count := self._some(out[filled:])):
+            while filled < len(out) and (count := self._read_once(out[filled:])):
                 filled += count
         except UnprovedEndError:
             if needs_proof:

@@ -1,4 +1,10 @@
-"""Walks a tar stream. `tarfile` takes a cut or damaged archive for one that has ended; this doesn't."""
+"""Walks a tar stream, which may be packed with gzip, and refuses one that is cut or damaged.
+
+`tarfile` decodes each header, but `TarFile` does not do the walking. It takes a damaged header for the
+archive's end, passes over a malformed extended header, and reads extended headers and sparse maps of
+any size. In some Python versions that rxhash supports, it also takes quadratic time over an extended
+header, so that one well within our limit would hang it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +28,11 @@ def _damaged(label: str, cause: str) -> FormatError:
 
 
 class Gunzip:
-    """Unpacks a gzip stream. `gzip.GzipFile` would read padding or empty members for ever."""
+    """Unpacks a gzip stream.
+
+    `gzip.GzipFile` would read endless padding or empty members for ever. A limit around it is not enough,
+    since it skips padding one byte at a time, and so takes many seconds to reach `MAX_TRAILING`.
+    """
 
     def __init__(self, packed: Reader) -> None:
         packed.notices_cuts = True  # A member ends with its CRC and its length.

@@ -20,19 +20,19 @@ def _input_faults(ids: Ids, manifest: WindowManifest) -> list[str]:
     return faults
 
 
-def _corpus_fault(ids: Ids, manifest: WindowManifest, work: Workers) -> str | None:
+def _corpus_fault(ids: Ids, manifest: WindowManifest, workers: Workers) -> str | None:
     if manifest.corpus_tokens not in (None, ids.count):
         return f"The corpus differs: it has {ids.count:,} tokens, not {manifest.corpus_tokens:,}."
-    if manifest.corpus_sha256 and (actual := ids.digest(work)) != manifest.corpus_sha256:
+    if manifest.corpus_sha256 and (actual := ids.digest(workers)) != manifest.corpus_sha256:
         return f"The corpus differs: its token digest is {actual}, not {manifest.corpus_sha256}."
     return None
 
 
-def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Workers) -> str | None:
+def _window_fault(ids: Ids, name: str, split: Split, length: int, workers: Workers) -> str | None:
     fitting = [number for number, start in enumerate(split.starts) if start + length <= ids.count]
     bad = set(range(len(split.starts))) - set(fitting)
     if split.windows and fitting:
-        digests = ids.window_digests(work, [split.starts[number] for number in fitting], length)
+        digests = ids.window_digests(workers, [split.starts[number] for number in fitting], length)
         bad.update(
             number for number, digest in zip(fitting, digests, strict=True) if digest != split.windows[number]
         )
@@ -44,7 +44,7 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Workers)
             f"it {how}. "
             f"{len(bad):,} of {len(split.starts):,} windows are bad."
         )
-    if (actual := ids.digest(work, split.starts, length)) != split.sha256:
+    if (actual := ids.digest(workers, split.starts, length)) != split.sha256:
         which = (
             "Each window alone matches, so the manifest is at fault"
             if split.windows
@@ -54,15 +54,15 @@ def _window_fault(ids: Ids, name: str, split: Split, length: int, work: Workers)
     return None
 
 
-def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], work: Workers) -> None:
+def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], workers: Workers) -> None:
     splits = {name: pick_split(manifest, name) for name in names}
     if not any(split.starts for split in splits.values()) and not manifest.corpus_sha256:
         raise FormatError("The manifest pins no tokens, and a check of nothing never passes. Pin them again.")
-    inputs, corpus = _input_faults(ids, manifest), _corpus_fault(ids, manifest, work)
+    inputs, corpus = _input_faults(ids, manifest), _corpus_fault(ids, manifest, workers)
     windows = [
         fault
         for name, split in splits.items()
-        if (fault := _window_fault(ids, name, split, manifest.length, work))
+        if (fault := _window_fault(ids, name, split, manifest.length, workers))
     ]
     if corpus or windows:
         lines = [

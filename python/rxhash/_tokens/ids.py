@@ -7,7 +7,7 @@ import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _SELF_DESCRIBING = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 class Ids(Closing):
+    """A tensor of token ids, read as one flat sequence. Closing it closes the file that it came from."""
+
     def __init__(self, tensor: Tensor, label: str, file: RandomAccess | None = None) -> None:
         super().__init__()
         require_readable([tensor])
@@ -49,7 +51,7 @@ class Ids(Closing):
         self.width = BITS[tensor.dtype] // 8
         self.count = tensor.nbytes // self.width
         #: What the ids were made from, if they were made from text.
-        self.provenance: dict[str, Any] = {}
+        self.provenance: dict[str, str] = {}
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -62,10 +64,10 @@ class Ids(Closing):
         if self._file:
             self._file.check_unchanged()
 
-    def digest(self, work: Workers, starts: Sequence[int] = (0,), length: int | None = None) -> str:
+    def digest(self, workers: Workers, starts: Sequence[int] = (0,), length: int | None = None) -> str:
         """One digest of the windows in this order, or of all ids."""
         state, tensor, size = _native.Sha256(), self.tensor, (length or self.count) * self.width
-        work.expect(size * len(starts))
+        workers.expect(size * len(starts))
         with self._reading():
             for first in (start * self.width for start in starts):
                 span = tensor.span(first, first + size)
@@ -73,27 +75,27 @@ class Ids(Closing):
                     tensor.read(at, min(at + PIECE, first + size)) for at in range(first, first + size, PIECE)
                 )
                 for piece in pieces if span is None else [span]:
-                    work.advance(state.update_ids(piece, tensor.dtype, work.run))
+                    workers.advance(state.update_ids(piece, tensor.dtype, workers.run))
         return state.hexdigest()
 
-    def window_digests(self, work: Workers, starts: Sequence[int], length: int) -> list[str]:
+    def window_digests(self, workers: Workers, starts: Sequence[int], length: int) -> list[str]:
         tensor, size = self.tensor, length * self.width
         span, at_once = tensor.span(0, tensor.nbytes), PIECE // size
         if span is None and not at_once:
-            return [self.digest(work, [start], length) for start in starts]
-        work.expect(size * len(starts))
+            return [self.digest(workers, [start], length) for start in starts]
+        workers.expect(size * len(starts))
         digests = []
         with self._reading():
             if span is not None:
-                digests = _native.window_digests(span, tensor.dtype, starts, length, work.run)
+                digests = _native.window_digests(span, tensor.dtype, starts, length, workers.run)
             for first in range(len(digests), len(starts), at_once or 1):  # Strided, or on a GPU.
                 data = b"".join(
                     tensor.read(at * self.width, at * self.width + size)
                     for at in starts[first : first + at_once]
                 )
                 packed = range(0, len(data) // self.width, length)
-                digests += _native.window_digests(data, tensor.dtype, packed, length, work.run)
-        work.advance(size * len(starts))
+                digests += _native.window_digests(data, tensor.dtype, packed, length, workers.run)
+        workers.advance(size * len(starts))
         return digests
 
     def windows(self, starts: Sequence[int], length: int) -> Array:
@@ -106,11 +108,13 @@ class Ids(Closing):
         return out
 
 
-def _from_list(values: Sequence[Any], label: str, depth: int = 0) -> Array:
+def _from_list(values: Sequence[object], label: str, depth: int = 0) -> Array:
     kinds = set(map(type, values))
     if all(kind is not bool and issubclass(kind, Integral) for kind in kinds):
         try:
-            return np.array(values if kinds == {int} else list(map(int, values)), np.int64)
+            return np.array(
+                values if kinds == {int} else [int(cast(Integral, each)) for each in values], np.int64
+            )
         except OverflowError:
             raise FormatError(f"{label}: an id is too large for int64. Check the values.") from None
     rows = []
@@ -137,7 +141,7 @@ def _from_list(values: Sequence[Any], label: str, depth: int = 0) -> Array:
     return np.stack(rows)
 
 
-def _integer_dtype(dtype: Any) -> str:
+def _integer_dtype(dtype: object) -> str:
     name = dtype_named(dtype)
     if name not in INTEGERS:
         raise FormatError(
@@ -159,14 +163,14 @@ def _refuse_encoded(label: str, start: bytes) -> None:
         raise FormatError(f"{label}: the file is compressed, so its bytes are not the ids. Unpack it first.")
 
 
-def _from_file(path: str, dtype: Any, key: str | None) -> Ids:
+def _from_file(path: str, dtype: object, key: str | None) -> Ids:
     with contextlib.ExitStack() as resources:
         ids = _from_opened(*resources.enter_context(open_file(path)), dtype, key)
         ids.resources.enter_context(resources.pop_all())
         return ids
 
 
-def _from_opened(opened: Input, file: RandomAccess, dtype: Any, key: str | None) -> Ids:
+def _from_opened(opened: Input, file: RandomAccess, dtype: object, key: str | None) -> Ids:
     label, start = opened.label, opened.start()
     _refuse_encoded(label, start)
     has_header = start.startswith(b"\x93NUMPY") or (
@@ -210,9 +214,8 @@ def _from_opened(opened: Input, file: RandomAccess, dtype: Any, key: str | None)
     return Ids(tensors[key], label, file)
 
 
-def open_ids(source: Any, dtype: Any = None, key: str | None = None) -> Ids:
-    if isinstance(source, Ids):
-        return source
+def open_ids(source: object, dtype: object = None, key: str | None = None) -> Ids:
+    """Ids from a path, an address, a list, an array or a tensor. The caller closes them."""
     if isinstance(source, os.PathLike) or (
         isinstance(source, str)
         and (os.path.exists(source) or is_url(source) or os.path.splitext(source)[1][1:].isalpha())
@@ -227,7 +230,7 @@ def open_ids(source: Any, dtype: Any = None, key: str | None = None) -> Ids:
     return Ids(tensor, "The ids")
 
 
-def token_digest(ids: Any, *, dtype: Any = None, key: str | None = None) -> str:
+def token_digest(ids: object, *, dtype: object = None, key: str | None = None) -> str:
     """The SHA-256 of token ids as little-endian int64, whatever width they are stored in.
 
     Args:
@@ -235,4 +238,5 @@ def token_digest(ids: Any, *, dtype: Any = None, key: str | None = None) -> str:
         dtype: How a raw file stores its ids, such as `"uint16"`.
         key: Which tensor of a file holds the ids, if it has several.
     """
-    return open_ids(ids, dtype, key).digest(Workers())
+    with open_ids(ids, dtype, key) as opened:
+        return opened.digest(Workers())

@@ -88,13 +88,13 @@ def pick_split(manifest: WindowManifest, name: str) -> Split:
     return manifest.splits[name]
 
 
-def _object(value: Any, what: str) -> Mapping[str, Any]:
+def _object(value: object, what: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise FormatError(f"{what} is {shown(value)}, not an object. Restore the file.")
     return value or {}
 
 
-def _optional_digest(value: Any, what: str) -> str | None:
+def _optional_digest(value: object, what: str) -> str | None:
     return None if value is None else hex_digest(value, what)
 
 
@@ -152,7 +152,7 @@ def _split(name: str, entry: Mapping[str, Any], length: int, total: int | None) 
     return Split(starts, hex_digest(entry.get("sha256"), f"{where}Its digest"), windows, file_digest)
 
 
-def from_json(data: Any, label: str) -> WindowManifest:
+def from_json(data: object, label: str) -> WindowManifest:
     if not isinstance(data, Mapping) or (data.get("format") != FORMAT and "seqlen" not in data):
         raise FormatError(
             f"{label}: this is not a manifest of token windows. Write one with `rxhash tokens pin`."

@@ -50,6 +50,12 @@ def check_destination(path: str) -> None:
     check_creatable(path)
 
 
+def _read_back(path: str) -> tuple[str, tuple[int, ...], str]:
+    """The dtype, shape and token digest. No mapping of the file is kept, or Windows could not rename it."""
+    with open_ids(path) as stored:
+        return stored.tensor.dtype, stored.tensor.shape, stored.digest(Workers())
+
+
 def write_windows(windows: Array, path: str, digest: str) -> str:
     """Return the SHA-256 of the file."""
     with atomic_file(path, overwrite=False) as file:
@@ -58,10 +64,7 @@ def write_windows(windows: Array, path: str, digest: str) -> str:
         except RuntimeError as error:  # How torch reports a failed write.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.flush()
-        stored = open_ids(file.name)
-        found = stored.tensor.dtype, stored.tensor.shape, stored.digest(Workers())
-        del stored  # Windows can't rename a file that is still mapped.
-        if found != ("I64", windows.shape, digest):
+        if _read_back(file.name) != ("I64", windows.shape, digest):
             raise FormatError(
                 f"{printable(path)}: what was read back is not what was written. Check the disk."
             )

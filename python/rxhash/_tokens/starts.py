@@ -22,14 +22,14 @@ MAX_SPLITS = 256
 _GROUPED = re.compile(r'\s*"?([1-9]\d{0,2}((,\d{3})+|( \d{3})* 0\d\d( \d{3})*))"?[\s,;]*(#.*)?')
 
 
-def checked_length(length: Any) -> int:
+def checked_length(length: object) -> int:
     if isinstance(length, bool) or not isinstance(length, Integral) or not 0 < int(length) < 1 << 62:
         raise FormatError(f"The window length is {shown(length)}. Give a number of tokens, 1 or more.")
     return int(length)
 
 
 def checked_starts(
-    starts: Any, length: int, total: int | None, where: str = "", distinct: bool = True
+    starts: object, length: int, total: int | None, where: str = "", distinct: bool = True
 ) -> list[int]:
     values = starts.tolist() if hasattr(starts, "tolist") else starts
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -129,12 +129,12 @@ def _from_text(text: str, label: str) -> list[int]:
     return [start for line in lines for start in line.starts]
 
 
-def read_starts(path: str) -> Any:
+def read_starts(path: str) -> object:
     """A `.npy` file, JSON (a list, or an object of splits), or integers between white space or commas."""
     label = label_of(path)
     if path.lower().endswith(".npy"):
-        ids = open_ids(path)
-        table = ids.windows([0], ids.count).reshape(ids.tensor.shape)
+        with open_ids(path) as ids:
+            table = ids.windows([0], ids.count).reshape(ids.tensor.shape)
         if table.ndim == 2 and table.shape[1] > 1 and _has_index(table.tolist()):
             raise FormatError(f"{label}: its first column numbers the rows. Save only the starts.")
         return table.ravel().tolist()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from .._base.parsing import MAX_TEXT, check_size, decode, parse_json
+from .._base.places import StrPath
 from .._base.text import first_line, label_of, listed, printable, quoted, shown
 from .._errors import FormatError, require
 from .._io.files import open_seekable
@@ -19,7 +20,7 @@ SEPARATOR, FIELD = "\n\n", "text"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
-def _checked(value: Any, where: str, field: str) -> str:
+def _checked(value: object, where: str, field: str) -> str:
     if isinstance(value, dict):
         if field not in value:
             raise FormatError(
@@ -53,7 +54,7 @@ def _parquet_rows(path: str, field: str) -> Iterator[str]:
         ) from None
 
 
-def _rows(path: str, field: str) -> Iterator[str]:
+def _rows(path: str, field: str) -> Generator[str, None, None]:
     label, start = label_of(path), b""
     suffix = os.path.splitext(label)[1].lower()
     if os.path.isfile(path):
@@ -129,9 +130,10 @@ def encode_text(paths: Sequence[str], tokenizer: str, separator: str, field: str
     label, tokenizer = ", ".join(map(label_of, paths)), _tokenizer_file(tokenizer)
     model, rows, size = read_bytes(tokenizer), [], 0
     for path in paths:
-        for row in _rows(path, field):
-            rows.append(row)
-            check_size(size := size + len(row) + len(separator), label, MAX_TEXT)
+        with contextlib.closing(_rows(path, field)) as coming:
+            for row in coming:
+                rows.append(row)
+                check_size(size := size + len(row) + len(separator), label, MAX_TEXT)
     text = separator.join(rows)
     try:
         text_digest = hashlib.sha256(text.encode()).hexdigest()
@@ -157,23 +159,30 @@ def encode_text(paths: Sequence[str], tokenizer: str, separator: str, field: str
 
 
 def open_corpus(
-    source: Any,
-    recorded: dict[str, Any] | None = None,
+    source: object,
+    recorded: Mapping[str, object] | None = None,
     *,
-    dtype: Any = None,
+    dtype: object = None,
     key: str | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: StrPath | None = None,
     separator: str | None = None,
     field: str | None = None,
-) -> Ids:
-    """Ids, or text with a tokenizer. `recorded` is a manifest's provenance, which gives defaults."""
+) -> contextlib.AbstractContextManager[Ids]:
+    """Ids, or text with a tokenizer. `recorded` is a manifest's provenance, which gives defaults.
+
+    An `Ids` that is passed in belongs to the caller, and stays open after the `with` block.
+    """
+    if isinstance(source, Ids):
+        return contextlib.nullcontext(source)
     if tokenizer is None:
         return open_ids(source, dtype, key)
     sources = source if isinstance(source, list | tuple) else [source]
-    if not all(isinstance(each, str | os.PathLike) for each in sources):
+    paths = [os.fsdecode(each) for each in sources if isinstance(each, str | os.PathLike)]
+    if len(paths) < len(sources):
         raise FormatError(
             "A tokenizer is given, so the source must be the path of a text file. Leave it out for ids."
         )
-    separator = (recorded or {}).get("separator", SEPARATOR) if separator is None else separator
-    field = field or (recorded or {}).get("field", FIELD)
-    return encode_text(list(map(os.fsdecode, sources)), os.fsdecode(tokenizer), str(separator), str(field))
+    recorded = recorded or {}
+    separator = str(recorded.get("separator", SEPARATOR) if separator is None else separator)
+    field = str(field or recorded.get("field", FIELD))
+    return encode_text(paths, os.fsdecode(tokenizer), separator, field)
