@@ -10,7 +10,7 @@ import torch
 from support import SCHEMES, kinds, weights
 
 from rxhash import MismatchError, diff, digest, verify
-from rxhash._diff import links
+from rxhash._diff.pairing import links
 
 
 def passes(expected, actual, **options):

@@ -1,4 +1,4 @@
-"""`rxhash.diff` and `rxhash.verify`."""
+"""`rxhash.diff` and `rxhash.verify`, which open two sides, compare them and return a `Diff`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from .._errors import FormatError, MismatchError
 from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
+from .allow import parse_allow, with_allowed
 from .bare import bare_digest, verify_bare
 from .compare import compare, over_ranks
-from .findings import passes
 from .opening import side_pairs
-from .result import Diff, parse_allow, with_allowed
+from .result import Diff, passes
 
 
 def _compare(expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool) -> Diff:
@@ -19,7 +19,8 @@ def _compare(expected: object, actual: object, options: DigestOptions, allow: Gl
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
     with side_pairs(expected, actual, Digester(options)) as pairs:
-        return with_allowed(over_ranks([compare(*pair, values) for pair in pairs]), rules)
+        summary = over_ranks([compare(*pair, values) for pair in pairs])
+    return Diff(with_allowed(summary, rules))
 
 
 def diff(
@@ -80,7 +81,7 @@ def verify(
     """
     options = DigestOptions.among(locals())
     if bare := bare_digest(against):
-        parse_allow(allow)  # A mistake in it is an error here too.
+        parse_allow(allow)  # A bare digest has no findings to allow, but a mistyped rule is still an error.
         return verify_bare(source, *bare, options)
     result = _compare(against, source, options, allow, values)
     if not passes(result):

@@ -14,20 +14,23 @@ from .beside import outside_the_digest
 from .compare import in_report_order
 from .findings import Unchecked
 from .result import Diff
+from .summary import Summary
 
 _BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
 
 
 def bare_digest(value: object) -> tuple[str, str] | None:
+    """The scheme and the hex digits, if `value` is a digest and no file has that name."""
     match = _BARE.fullmatch(value) if isinstance(value, str) and not os.path.exists(value) else None
     if not match:
         return None
-    if match[3]:
+    scheme, digits, without_scheme = match.groups()
+    if without_scheme:
         raise FormatError(
-            f"The digest {match[3]} has no scheme. Write it as tree:<hex>, flat:<hex> or strict:<hex>; "
+            f"The digest {without_scheme} has no scheme. Write it as tree:<hex>, flat:<hex> or strict:<hex>; "
             "for the SHA-256 of a whole file, use sha256_file or `rxhash sum -c`."
         )
-    return match[1].lower(), hex_digest(match[2], "The expected digest")
+    return scheme.lower(), hex_digest(digits, "The expected digest")
 
 
 def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions) -> Diff:
@@ -48,13 +51,13 @@ def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions)
             "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
         )
     unchecked = in_report_order(each for each in outside_the_digest(actual) if isinstance(each, Unchecked))
-    recorded = {"expected": {}, "actual": actual.options}
-    return Diff(
-        [],
-        str(actual),
-        str(actual),
-        tensor_count(actual),
-        len(unchecked),
-        recorded,
-        _unchecked_entries=unchecked,
+    summary = Summary(
+        findings=[],
+        expected=str(actual),
+        actual=str(actual),
+        compared=tensor_count(actual),
+        unchecked=len(unchecked),
+        options={"expected": {}, "actual": actual.options},
+        unchecked_entries=unchecked,
     )
+    return Diff(summary)

@@ -15,12 +15,13 @@ from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of
 from .._tensor.views import before_cast
 from .findings import Finding, Unchecked, Weight
-from .measure import describe_buffer
-from .rules import Rule
-from .sides import Side, SideTensor
+from .measure import describe_change, value_statistics
+from .pairing.rules import Rule
+from .sides import Side, SideTensor, content_of
 
 Outcome: TypeAlias = Finding | Unchecked
 
+#: The settings that change what an adapter's weights do. A difference in one is a finding.
 _ADAPTER_SCALE = re.compile(
     r"(adapter_config\.json/|__metadata__/lora_adapter_metadata/(\w+\.)?)"
     r"((lora_alpha|alpha|r|use_rslora|use_dora|fan_in_fan_out|scaling|lora_parameters\.(scale|alpha|rank))$"
@@ -41,37 +42,39 @@ _MINOR = re.compile(
 
 
 def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
-    texts = [each and (None if is_secret(name.rpartition("/")[2]) else each.text) for each in (ours, theirs)]
+    """Says what each side has, as far as the values may be shown."""
+    is_hidden = is_secret(name.rpartition("/")[2])
+    old, new = (None if each is None or is_hidden else each.text for each in (ours, theirs))
     if ours is None or theirs is None:
-        value = texts[0] or texts[1]
+        value = old or new
         return f"only the {'expected' if ours else 'actual'} side has it" + (f", as {value}" if value else "")
-    if all(texts):
-        return f"{texts[0]} against {texts[1]}"
-    return f"it should be {texts[0]}" if texts[0] else f"it is now {texts[1]}" if texts[1] else ""
+    if old and new:
+        return f"{old} against {new}"
+    return f"it should be {old}" if old else f"it is now {new}" if new else ""
 
 
 def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
     theirs = dict(actual.manifest.buffers)
-    for name, row in expected.manifest.buffers.items():
+    for name, entry in expected.manifest.buffers.items():
         if (other := _other_name(name, rules, theirs)) is None:
             yield Unchecked(name)
             continue
         first, second = (
-            SideTensor(row, expected.data.get(name)),
+            SideTensor(entry, expected.data.get(name)),
             SideTensor(theirs.pop(other), actual.data.get(other)),
         )
-        if row[1:] == second.row[1:]:
+        if content_of(entry) == content_of(second.entry):
             continue
         # Loaders that cast a model often leave its buffers as they are, so either form is right.
         uncast = first.data and before_cast(first.data)
         if not (
             uncast
-            and (uncast.dtype, uncast.shape) == second.row[1:3]
-            and expected.digest_as(uncast, name) == second.row.digest
+            and (uncast.dtype, uncast.shape) == (second.entry.dtype, second.entry.shape)
+            and expected.digest_as(uncast, name) == second.entry.digest
         ):
-            yield Finding(
-                "buffer", name, None if other == name else other, *describe_buffer(first, second, values)
-            )
+            detail = describe_change(entry, second.entry)
+            statistics = value_statistics(first, second) if values else None
+            yield Finding("buffer", name, None if other == name else other, detail, statistics)
     yield from map(Unchecked, theirs)
 
 

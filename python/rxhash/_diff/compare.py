@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from .._base.text import quoted
 from .._manifest import Manifest, stateless_optimizers, tensor_count
 from .beside import compare_beside
-from .findings import KINDS, Finding, Unchecked
+from .findings import Finding, Unchecked
 from .measure import value_statistics
-from .pairing import Pair, Pairing
-from .result import Diff
+from .pairing.pairs import Pair, Pairing
 from .sides import Side, are_equal
+from .summary import KINDS, Summary
 
 
-def _held_otherwise(name: str, manifest: Manifest) -> str:
+def _why_unpaired(name: str, manifest: Manifest) -> str:
+    """Says so if the other side, whose manifest this is, may have the name as something other than a tensor."""
     if name in manifest.buffers:
         return "the other side has it as a non-persistent buffer"
     if name in manifest.extras:
@@ -25,7 +26,9 @@ def _held_otherwise(name: str, manifest: Manifest) -> str:
         itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}") if manifest.extras else ()
     )
     is_unread = any(manifest.extras.get(parent, "") is None for parent in parents)
-    return "the other side could not read what holds it; if that is a manifest, make it again" * is_unread
+    if is_unread:
+        return "the other side could not read what holds it; if that is a manifest, make it again"
+    return ""
 
 
 def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: bool) -> Iterator[Finding]:
@@ -35,7 +38,7 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
         ("unexpected", pairing.unexpected, expected),
     ):
         for name in names:
-            yield Finding(kind, name, detail=_held_otherwise(name, other_side.manifest))
+            yield Finding(kind, name, detail=_why_unpaired(name, other_side.manifest))
     for pair in pairing.pairs:
         if not are_equal(expected, pair.name, actual, pair.other):
             differing.append(pair)
@@ -43,22 +46,21 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
             yield Finding("renamed", pair.name, pair.other, str(pair.rule or ""))
     if not differing:
         return
-    from .causes import Examiner
+    # The causes load NumPy, which a match should not wait for.
+    from .causes.search import find_causes
 
-    examiner = Examiner(expected, actual, differing, missing)
-    for pair in differing:
-        kind, detail, other = examiner.cause(pair)
+    for pair, cause, (detail, other) in find_causes(expected, actual, differing, missing):
         if pair.rule:
             detail = f"{detail}; {pair.rule}".removeprefix("; ")
         if other is None and pair.other != pair.name:
             other = pair.other
-        wanted = values and kind not in ("widened", "reshaped")
+        is_measured = values and not cause.keeps_values
         yield Finding(
-            kind,
+            cause.kind,
             pair.name,
             other,
             detail,
-            value_statistics(expected.held(pair.name), actual.held(pair.other)) if wanted else None,
+            value_statistics(expected.tensor(pair.name), actual.tensor(pair.other)) if is_measured else None,
         )
 
 
@@ -84,14 +86,14 @@ def _by_kind(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (KINDS.index(finding.kind), finding.name))
 
 
-def compare(expected: Side, actual: Side, values: bool) -> Diff:
+def compare(expected: Side, actual: Side, values: bool) -> Summary:
     ours, theirs = expected.manifest, actual.manifest
     findings, pairing, compared, compared_values = [], None, tensor_count(ours), True
     if ours != theirs or ours.aliases != theirs.aliases:
         pairing = Pairing(expected, actual)
         findings, compared = list(_tensor_findings(expected, actual, pairing, values)), len(pairing.pairs)
         compared_values = any(
-            expected.row(pair.name).nbytes and actual.row(pair.other).nbytes for pair in pairing.pairs
+            expected.entry(pair.name).nbytes and actual.entry(pair.other).nbytes for pair in pairing.pairs
         )
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
     findings = _by_kind(findings + [each for each in beside if isinstance(each, Finding)])
@@ -99,23 +101,23 @@ def compare(expected: Side, actual: Side, values: bool) -> Diff:
     if findings:
         for side in (expected, actual):
             side.source.check_unchanged()
-    return Diff(
-        findings,
-        str(ours),
-        str(theirs),
-        compared,
-        len(unchecked),
-        {"expected": ours.options, "actual": theirs.options},
-        _names=tuple(ours.tensors) if findings else (),
-        _has_bytes=not findings or bool(expected.data and actual.data),
-        _unchecked_entries=unchecked,
-        _compared_values=compared_values,
-        _measured=values,
-        _remarks=tuple(_remarks(expected, actual)) if findings else (),
+    return Summary(
+        findings=findings,
+        expected=str(ours),
+        actual=str(theirs),
+        compared=compared,
+        unchecked=len(unchecked),
+        options={"expected": ours.options, "actual": theirs.options},
+        names=tuple(ours.tensors) if findings else (),
+        has_bytes=not findings or bool(expected.data and actual.data),
+        unchecked_entries=unchecked,
+        compared_values=compared_values,
+        measured=values,
+        remarks=tuple(_remarks(expected, actual)) if findings else (),
     )
 
 
-def over_ranks(results: Sequence[Diff]) -> Diff:
+def over_ranks(results: Sequence[Summary]) -> Summary:
     """One result from those of all ranks, in which each finding names its rank."""
     if len(results) == 1:
         return results[0]
@@ -127,6 +129,6 @@ def over_ranks(results: Sequence[Diff]) -> Diff:
     return dataclasses.replace(
         next((each for each in results if each.findings), results[0]),
         findings=_by_kind(findings),
-        _compared=sum(each._compared for each in results),
-        _compared_values=all(each._compared_values for each in results),
+        compared=sum(each.compared for each in results),
+        compared_values=all(each.compared_values for each in results),
     )

@@ -1,4 +1,4 @@
-"""Questions about the bytes of two tensors, answered a bounded piece at a time."""
+"""Answers questions about the bytes of tensors, a piece at a time so that memory stays bounded."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import hashlib
 import math
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .. import _native
 from .._base.dtypes import BITS
@@ -16,6 +16,7 @@ from .._hashing.workers import Workers
 from .._tensor.base import PIECE, Tensor
 from .._tensor.numbers import Array, numbers
 from .._tensor.views import Permuted
+from .findings import Statistics
 
 #: The most rows that may have moved for a reordering to be proved.
 MAX_MOVED_ROWS = 4_000_000
@@ -29,7 +30,7 @@ def pieces(start: int, stop: int, unit: int = 1, most: int = PIECE) -> Iterator[
         start, size = start + size, unit * max(most // unit, 1)
 
 
-def _array(tensor: Tensor, start: int, stop: int, dtype: Any = np.uint8) -> Array:
+def _array(tensor: Tensor, start: int, stop: int, dtype: DTypeLike = np.uint8) -> Array:
     return np.frombuffer(tensor.read(start, stop), dtype)
 
 
@@ -68,7 +69,7 @@ def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
     return True
 
 
-def differing_ranges(ours: Tensor, theirs: Tensor, work: Workers) -> list[tuple[int, int]]:
+def differing_ranges(ours: Tensor, theirs: Tensor, workers: Workers) -> list[tuple[int, int]]:
     """For tensors of one dtype and shape: ranges of whole rows, outside which they are equal."""
     size, leaf = ours.nbytes, _native.LEAF
     row = size // ours.shape[0] or 1 if ours.shape else size
@@ -80,7 +81,7 @@ def differing_ranges(ours: Tensor, theirs: Tensor, work: Workers) -> list[tuple[
         or all(ours.read(*end) != theirs.read(*end) for end in ends)
     ):
         return [(0, size)]
-    first, second = np.frombuffer(_native.leaves(spans, work.run), np.uint8).reshape(2, -1, 32)
+    first, second = np.frombuffer(_native.leaves(spans, workers.run), np.uint8).reshape(2, -1, 32)
     ranges: list[tuple[int, int]] = []
     for number in np.flatnonzero((first != second).any(axis=1)).tolist():
         start, stop = number * leaf // row * row, min(-(-(number + 1) * leaf // row) * row, size)
@@ -94,13 +95,14 @@ def moved_rows(ours: Tensor, theirs: Tensor, ranges: list[tuple[int, int]]) -> i
     if odd:
         return 0
     word = np.dtype(f"<u{math.gcd(row, 8)}")
-    # A sum ignores order, and tells nearly every other kind of change at once.
+    # Reordering leaves a sum as it is, while nearly every other change alters it. So it is a cheap first test.
     balance = 0
     for piece in (piece for each in ranges for piece in pieces(*each, unit=16)):
         first, second = (int(_array(tensor, *piece, word).sum(dtype=np.uint64)) for tensor in (ours, theirs))
         balance += first - second
     if balance % (1 << 64):
         return 0
+    # The proof is that the digests of the rows that left add up to those of the rows that arrived.
     balance = moved = 0
     for start, stop in (piece for each in ranges for piece in pieces(*each, unit=row)):
         for sign, digest in _digests_of_unequal_rows(ours, theirs, start, stop, row):
@@ -127,7 +129,7 @@ def _digests_of_unequal_rows(
         yield from ((sign, hashlib.sha256(each).digest()) for each in rows[unequal])
 
 
-def statistics(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
+def statistics(ours: Tensor, theirs: Tensor) -> Statistics:
     """How far apart two tensors of one shape are. The errors cover the elements that are finite in both."""
     count, differing, new_nan, new_inf = math.prod(ours.shape), 0, 0, 0
     largest, worst, error_norm, norm = 0.0, None, 0.0, 0.0
@@ -138,9 +140,8 @@ def statistics(ours: Tensor, theirs: Tensor) -> dict[str, Any]:
             for each, width in zip((ours, theirs), widths, strict=True)
         ]
         old, new = numbers(ours.dtype, raw[0]), numbers(theirs.dtype, raw[1])
-        if (
-            ours.dtype == theirs.dtype
-        ):  # By their bits, so that -0.0 differs from 0.0 and a NaN equals itself.
+        if ours.dtype == theirs.dtype:
+            # The bits are compared, so that -0.0 differs from 0.0 and a NaN equals itself.
             kind = f"u{widths[0]}" if widths[0] <= 8 else "V16"
             unequal = np.frombuffer(raw[0], kind) != np.frombuffer(raw[1], kind)
         else:

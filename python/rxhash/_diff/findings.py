@@ -1,25 +1,13 @@
-"""What a comparison found, apart from how it is shown."""
+"""The items that a comparison lists: a `Finding` for what differs, an `Unchecked` for what it leaves out."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-KINDS = (
-    "missing",
-    "unexpected",
-    "renamed",
-    "widened",
-    "rounded",
-    "reshaped",
-    "zeroed",
-    "swapped",
-    "reordered",
-    "changed",
-    "buffer",
-    "extra",
-)
+#: What `values=True` measures. Users read it as plain JSON, with counts, floats, an index and nulls.
+Statistics: TypeAlias = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -35,17 +23,23 @@ class Finding:
     name: str
     other: str | None = None
     detail: str = ""
-    values: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    values: Statistics | None = dataclasses.field(default=None, hash=False)
 
 
 class Weight(enum.IntEnum):
     """How much something that was not checked may matter. The report lists them in this order."""
 
+    #: A key of a config that differs between the sides.
     DIFFERS = enum.auto()
+    #: Something that looks wrong, with a note that says why.
     SUSPECT = enum.auto()
+    #: A file that may hold weights or training state.
     STATE = enum.auto()
+    #: A buffer or plain value that could not be compared.
     VALUE = enum.auto()
+    #: Any other file.
     OTHER = enum.auto()
+    #: A README, a log, a library's version or the like.
     MINOR = enum.auto()
 
 
@@ -57,64 +51,3 @@ class Unchecked(NamedTuple):
     detail: str = ""
     #: For a key of a JSON file, that file.
     file: str = ""
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
-    """What a `Diff` holds. The report is written from this."""
-
-    findings: list[Finding]
-    _expected: str
-    _actual: str
-    _compared: int
-    _unchecked: int
-    _options: dict[str, Any]
-    #: The expected side's names, for the map of layers.
-    _names: tuple[str, ...] = ()
-    _has_bytes: bool = True
-    _allowed: frozenset[Finding] = frozenset()
-    #: A result that an earlier release pickled has only their count, in `_unchecked`.
-    _unchecked_entries: tuple[Unchecked, ...] = ()
-    #: Whether any tensor that was compared has an element.
-    _compared_values: bool = True
-    #: Whether `values=True` was given.
-    _measured: bool = False
-    #: What the report adds about the cause.
-    _remarks: tuple[str, ...] = ()
-
-    @property
-    def unchecked(self) -> list[str]:
-        """The files, keys and values that the verdict does not cover, with those that matter most first."""
-        return [entry.name for entry in self._unchecked_entries]
-
-    @property
-    def identical(self) -> bool:
-        return not self.findings
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as plain JSON values."""
-        return {
-            "identical": self.identical,
-            "passed": passes(self),
-            "expected": self._expected,
-            "actual": self._actual,
-            "compared": self._compared,
-            "unchecked": self._unchecked,
-            "unchecked_names": self.unchecked,
-            "options": self._options,
-            "findings": [
-                {
-                    "kind": f.kind,
-                    "name": f.name,
-                    "other": f.other,
-                    "detail": f.detail,
-                    "allowed": f in self._allowed,
-                }
-                | ({"values": f.values} if f.values else {})
-                for f in self.findings
-            ],
-        }
-
-
-def passes(diff: Comparison) -> bool:
-    return diff._compared > 0 and diff._compared_values and diff._allowed.issuperset(diff.findings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .._hashing.digester import Digested
 from .._hashing.digests import hash_tensors
@@ -13,22 +13,38 @@ from .._tensor.base import Tensor
 from .._tensor.source import Source
 from .._tensor.views import renamed
 
+#: A dtype, a shape and a length in bytes.
+Layout: TypeAlias = tuple[str, tuple[int, ...], int]
+#: A layout and a digest. Equal tensors have equal contents, whatever their names.
+Content: TypeAlias = tuple[str, tuple[int, ...], int, str]
+
+
+def layout_of(entry: TensorDigest) -> Layout:
+    return entry.dtype, entry.shape, entry.nbytes
+
+
+def content_of(entry: TensorDigest) -> Content:
+    return entry.dtype, entry.shape, entry.nbytes, entry.digest
+
 
 class SideTensor(NamedTuple):
-    """A tensor of one side: its digest, and its bytes if they are still at hand."""
+    """A tensor of one side: its entry in the manifest, and its bytes if they are still at hand."""
 
-    row: TensorDigest
+    entry: TensorDigest
     data: Tensor | None
 
 
 class Side:
-    def __init__(self, source: Source, digested: Digested, work: Workers) -> None:
+    """The expected or the actual source, after it has been digested."""
+
+    def __init__(self, source: Source, digested: Digested, workers: Workers) -> None:
         self.source, self.manifest, self._digested = source, digested.manifest, digested
-        #: For looking closer, which is no part of the progress that was announced.
-        self.work = Workers(work.threads)
+        #: These report no progress, because reading a tensor again is not in the total that was announced.
+        self.workers = Workers(workers.threads)
 
     @cached_property
     def data(self) -> dict[str, Tensor]:
+        """The tensors that can be read again. It is empty if the side has only digests."""
         return {tensor.name: tensor for tensor in self._digested.tensors()}
 
     @cached_property
@@ -36,31 +52,40 @@ class Side:
         """Every name and alias, with the name that its tensor is listed under."""
         return {name: name for name in self.manifest.tensors} | self.manifest.aliases
 
-    def row(self, name: str) -> TensorDigest:
+    def entry(self, name: str) -> TensorDigest:
         return self.manifest.tensors[self.names[name]]
 
-    def held(self, name: str) -> SideTensor:
-        return SideTensor(self.row(name), self.data.get(self.names[name]))
+    def tensor(self, name: str) -> SideTensor:
+        return SideTensor(self.entry(name), self.data.get(self.names[name]))
 
     def digest_as(self, tensor: Tensor, name: str) -> str:
         """The digest that a tensor would have here under this name."""
-        return hash_tensors(self.manifest.scheme, [renamed(tensor, name)], self.work).rows()[0][4]
+        (row,) = hash_tensors(self.manifest.scheme, [renamed(tensor, name)], self.workers).rows()
+        return TensorDigest(*row).digest
 
-    def contents(self, names: list[str]) -> dict[str, tuple[Any, ...]]:
-        """For each name, a key that is equal for equal tensors. Under `strict` that takes their bytes."""
+    def contents(self, names: list[str]) -> dict[str, Content]:
+        """The content of each named tensor.
+
+        A `strict` digest covers the name, so under that scheme the tensors are hashed again without it,
+        and those whose bytes are not at hand are left out.
+        """
         if self.manifest.scheme != "strict":
-            return {name: self.row(name)[1:] for name in names}
-        held = {name: data for name in names if (data := self.held(name).data)}
-        rows = hash_tensors("tree", list(held.values()), self.work).rows()
-        return {name: row[1:] for name, row in zip(held, rows, strict=True)}
+            return {name: content_of(self.entry(name)) for name in names}
+        readable = {name: data for name in names if (data := self.tensor(name).data)}
+        rows = hash_tensors("tree", list(readable.values()), self.workers).rows()
+        return {name: content_of(TensorDigest(*row)) for name, row in zip(readable, rows, strict=True)}
 
 
 def are_equal(expected: Side, name: str, actual: Side, other: str) -> bool | None:
-    """None if it can't be known: `strict` digests of different names, and the bytes of neither."""
-    ours, theirs = expected.row(name), actual.row(other)
-    if expected.manifest.scheme != "strict" or ours.name == theirs.name or ours[1:4] != theirs[1:4]:
-        return ours[1:] == theirs[1:]
-    for side, own, target in ((actual, other, ours), (expected, name, theirs)):
-        if data := side.held(own).data:
+    """Whether two tensors are equal. None if only `strict` digests of different names are at hand."""
+    ours, theirs = expected.entry(name), actual.entry(other)
+    if (
+        expected.manifest.scheme != "strict"
+        or ours.name == theirs.name
+        or layout_of(ours) != layout_of(theirs)
+    ):
+        return content_of(ours) == content_of(theirs)
+    for side, own_name, target in ((actual, other, ours), (expected, name, theirs)):
+        if data := side.tensor(own_name).data:
             return side.digest_as(data, target.name) == target.digest
     return None

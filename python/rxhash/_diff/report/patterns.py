@@ -6,16 +6,23 @@ import itertools
 import math
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from .._base.text import shortened
+from ..._base.text import shortened
 
 _NUMBER = re.compile(r"(?<![^./_])(0|[1-9][0-9]{0,8})(?![^./])")
 
 
-def template(name: str) -> tuple[tuple[str, ...], list[int]]:
-    """The text between a name's numbers, and the numbers."""
+class Template(NamedTuple):
+    """A name taken apart into its numbers and the text between them."""
+
+    text: tuple[str, ...]
+    numbers: list[int]
+
+
+def template(name: str) -> Template:
     parts = _NUMBER.split(name)
-    return tuple(parts[::2]), list(map(int, parts[1::2]))
+    return Template(tuple(parts[::2]), list(map(int, parts[1::2])))
 
 
 def _ranges(numbers: set[int]) -> str:
@@ -33,7 +40,7 @@ def fold(names: Iterable[str]) -> str:
     """One pattern for names of one template. It says so if it also covers names that are not among them."""
     parsed = [template(name) for name in names]
     columns = [set(column) for column in zip(*(numbers for _, numbers in parsed), strict=True)]
-    text = "".join(itertools.chain(*zip(parsed[0][0], [*map(_ranges, columns), ""], strict=True)))
+    text = "".join(itertools.chain(*zip(parsed[0].text, [*map(_ranges, columns), ""], strict=True)))
     return ("some of " if math.prod(map(len, columns)) > len(parsed) else "") + (
         shortened(text) or "(the tensor)"
     )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._base.text import shortened
-from .findings import Unchecked, Weight
+from ..._base.text import shortened
+from ..findings import Unchecked, Weight
 from .patterns import fold, template
 
 MAX_FILES, MAX_KEYS, MAX_NAMES = 3, 6, 14
-#: This many names that start with one folder or path are shown as that.
-CROWD = 6
+#: In a long list, a folder with this many patterns of names is shown as the folder and a count.
+MIN_FOLDED = 6
 
 
 def _joined(texts: Sequence[tuple[str, int]], most: int) -> str:
@@ -24,14 +24,14 @@ def _joined(texts: Sequence[tuple[str, int]], most: int) -> str:
 def _folded(names: Iterable[str]) -> list[tuple[str, int]]:
     patterns: dict[tuple[str, ...], list[str]] = {}
     for name in names:
-        patterns.setdefault(template(name)[0], []).append(name)
+        patterns.setdefault(template(name).text, []).append(name)
     by_folder: dict[str, list[list[str]]] = {}
     for group in patterns.values():
         folder, slash, _ = group[0].partition("/")
         by_folder.setdefault(folder + slash, []).append(group)
     texts = []
     for folder, groups in by_folder.items():
-        if len(groups) >= CROWD and len(patterns) > MAX_NAMES:
+        if len(groups) >= MIN_FOLDED and len(patterns) > MAX_NAMES:
             count = sum(map(len, groups))
             texts.append((f"{shortened(folder, 60)} ({count:,} files)", count))
             continue

@@ -23,7 +23,7 @@ from .families import (
     shared_words,
     unshared_words,
 )
-from .renumbering import counts_honestly, pairs_in_order
+from .renumbering import is_new_numbering, pairs_in_order
 
 T = TypeVar("T")
 Candidate: TypeAlias = tuple[Family, Family]
@@ -40,6 +40,8 @@ MAX_ROUNDS = 4
 
 
 class Link(NamedTuple):
+    """The claim that one family became another, with the pairs of names that follow from it."""
+
     ours: Family
     theirs: Family
     pairs: list[NamePair]
@@ -55,7 +57,7 @@ class Evidence(NamedTuple):
     equal_share: Callable[[list[NamePair], int], float]
 
 
-class _Free:
+class _Unpaired:
     """The names of one side that nothing has taken yet."""
 
     def __init__(self, families: list[Family], taken: set[str]) -> None:
@@ -126,7 +128,7 @@ def _lookalikes(ours: list[Family], theirs: list[Family], common: set[str]) -> I
 class _Round:
     """One pass over the candidates, from the most alike to the least."""
 
-    def __init__(self, ours: _Free, theirs: _Free, evidence: Evidence, renumbers: bool) -> None:
+    def __init__(self, ours: _Unpaired, theirs: _Unpaired, evidence: Evidence, renumbers: bool) -> None:
         self._renumbers = renumbers
         self._ours, self._theirs, self._evidence = ours, theirs, evidence
         self.confirmed: list[Link] = []
@@ -169,8 +171,8 @@ class _Round:
         # A family that trades one common word for another may have a rival that the look-up misses.
         # It waits for a round in which few enough families are left to rate them all.
         for first_family, second_family in list(self._hints):
-            kept, held = first_family.meanings & common, second_family.meanings & common
-            if not (kept <= held or held <= kept):
+            our_words, their_words = first_family.meanings & common, second_family.meanings & common
+            if not (our_words <= their_words or their_words <= our_words):
                 del self._hints[first_family, second_family]
         return dict.fromkeys([*self._hints, *lookalikes])
 
@@ -201,7 +203,9 @@ class _Round:
 
     def _still_free(self, pairs: list[NamePair]) -> list[NamePair]:
         return [
-            pair for pair in pairs if pair[0] in self._ours.family_of and pair[1] in self._theirs.family_of
+            (name, other)
+            for name, other in pairs
+            if name in self._ours.family_of and other in self._theirs.family_of
         ]
 
     def _take(self, pairs: list[NamePair]) -> None:
@@ -238,27 +242,36 @@ class _Round:
                 if min(tried[ours], tried[theirs]) < MAX_RIVALS:
                     tried.update((ours, theirs))
                     links += self._links(ours, theirs)
-            names, others = (Counter(pair[at] for link in links for pair in link.pairs) for at in (0, 1))
+            names = Counter(name for link in links for name, _ in link.pairs)
+            others = Counter(other for link in links for _, other in link.pairs)
             for link in links:
                 self._take(link.pairs)
-                if pairs := [pair for pair in link.pairs if names[pair[0]] == others[pair[1]] == 1]:
+                if pairs := [
+                    (name, other) for name, other in link.pairs if names[name] == others[other] == 1
+                ]:
                     self.guessed.append(link._replace(pairs=pairs))
 
 
-def _attempt(
-    ours: list[Family], theirs: list[Family], evidence: Evidence, renumbers: bool
-) -> tuple[list[Link], list[Link]]:
+class Links(NamedTuple):
+    #: Equal content supports these.
+    confirmed: list[Link]
+    #: Only the names suggest these.
+    guessed: list[Link]
+
+
+def _attempt(ours: list[Family], theirs: list[Family], evidence: Evidence, renumbers: bool) -> Links:
     confirmed: list[Link] = []
     for _ in range(MAX_ROUNDS):
-        names, others = ({pair[at] for link in confirmed for pair in link.pairs} for at in (0, 1))
-        found = _Round(_Free(ours, names), _Free(theirs, others), evidence, renumbers)
+        names = {name for link in confirmed for name, _ in link.pairs}
+        others = {other for link in confirmed for _, other in link.pairs}
+        found = _Round(_Unpaired(ours, names), _Unpaired(theirs, others), evidence, renumbers)
         confirmed += found.confirmed
         if not found.confirmed:
             break
-    return confirmed, found.guessed
+    return Links(confirmed, found.guessed)
 
 
-def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> tuple[list[Link], list[Link]]:
+def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> Links:
     """The links that equal content confirms, and those that only the names suggest."""
 
     def equal_pairs(links: list[Link]) -> float:
@@ -268,8 +281,12 @@ def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> 
     our_labels, their_labels = ({tuple(f.labels) for f in side if f.labels} for side in (ours, theirs))
     if not (our_labels and their_labels) or len(our_labels | their_labels) == 1:
         return plain
-    explained = equal_pairs(plain[0])
+    explained = equal_pairs(plain.confirmed)
     if explained == min(sum(len(family.names) for family in side) for side in (ours, theirs)):
         return plain
     renumbered = _attempt(ours, theirs, evidence, renumbers=True)
-    return renumbered if counts_honestly(renumbered[0]) and equal_pairs(renumbered[0]) > explained else plain
+    return (
+        renumbered
+        if is_new_numbering(renumbered.confirmed) and equal_pairs(renumbered.confirmed) > explained
+        else plain
+    )

@@ -1,4 +1,4 @@
-"""Tells a cast that only rounds from one that destroys values.
+"""Helps the causes that involve a cast: could there have been one, and did it only round the values?
 
 A cast keeps the order of values, so what it does to the least and the greatest shows whether any value
 overflows, saturates, wraps around or loses its sign, and whether all vanish.
@@ -8,13 +8,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import _native
-from .._base.dtypes import BITS, LIBRARY_NAME
-from .._tensor.base import Tensor
-from .._tensor.numbers import Array, numbers
-from .contents import pieces
+from ... import _native
+from ..._base.dtypes import BITS, INTEGERS, LIBRARY_NAME
+from ..._manifest import TensorDigest
+from ..._tensor.base import Tensor
+from ..._tensor.numbers import Array, numbers
+from ..contents import pieces
 
 _MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}
+
+
+def may_be_cast(old: TensorDigest, new: TensorDigest) -> bool:
+    """Whether the tensors have one shape, and are both floats or both integers."""
+    are_floats = old.dtype in _native.FLOATS and new.dtype in _native.FLOATS
+    are_integers = old.dtype in INTEGERS and new.dtype in INTEGERS
+    return old.shape == new.shape and (are_floats or are_integers)
 
 
 def _extremes(tensor: Tensor) -> Array:

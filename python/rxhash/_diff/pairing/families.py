@@ -1,4 +1,4 @@
-"""What names say about their tensors.
+"""Groups tensor names into families, and rates how alike two families are.
 
 A family is the names that differ only in their numbers, such as `layers.*.mlp.up_proj.weight`. Its words
 say what the tensors are, and the numbers say which layer or expert each belongs to.
@@ -38,7 +38,7 @@ _MEANING = {word: line.split()[0] for line in _SYNONYMS for word in line.split()
 _OPPOSITES = ({"weight", "bias"}, {"q", "k", "v"}, {"gate", "up", "down"}, {"vision", "text"})
 
 
-def _bag(words: Iterable[str]) -> list[str]:
+def _with_repeats_marked(words: Iterable[str]) -> list[str]:
     """The words with each repeat marked, so that sets of them count repeats."""
     seen: dict[str, str] = {}
     marked = []
@@ -83,11 +83,11 @@ class Family:
             fillers[at] = "*"
         pattern = "".join(piece + filler for piece, filler in zip(self._text, fillers, strict=True))
         words = [word.lower() for word in _WORD.findall(pattern)]
-        self.words = frozenset(_bag(words))
-        self.order = _bag(_MEANING.get(word, word) for word in words)
+        self.words = frozenset(_with_repeats_marked(words))
+        self.order = _with_repeats_marked(_MEANING.get(word, word) for word in words)
         # How deep a name lies in lists of modules tells a layer's norm from the final norm.
         depth = max(sum(self._stands_alone(at, "./") for at in places), bool(places))
-        self.meanings = frozenset(self.order + _bag("*" * depth))
+        self.meanings = frozenset(self.order + _with_repeats_marked("*" * depth))
         self.path = f".{pattern}.".replace(".base_layer.", ".")
 
     def text_before(self, number: int) -> tuple[str, ...]:
@@ -148,7 +148,7 @@ def are_opposed(ours: Family, theirs: Family) -> bool:
 
 def only_wraps(ours: Family, theirs: Family) -> bool:
     """Whether one has all components of the other. An adapter's factor does not wrap the weight beside it."""
-    first, second = (set(_bag(family.path.split("."))) for family in (ours, theirs))
+    first, second = (set(_with_repeats_marked(family.path.split("."))) for family in (ours, theirs))
     return (
         (first <= second or second <= first)
         and len(ours.labels) == len(theirs.labels)

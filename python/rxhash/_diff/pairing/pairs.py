@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from ..sides import Side, are_equal, layout_of
 from .families import families, only_wraps, unshared_words
 from .links import Evidence, Link, NamePair, find_links
 from .rules import Rule, RuleBook
-from .sides import Side, are_equal
 
 # Between a `strict` manifest and tensors, each test of equality hashes a tensor again. So a link is
 # judged by a sample, within these limits for one link and for all links that compete.
@@ -19,12 +19,16 @@ MAX_PROBES = 20_000
 
 
 class Pair(NamedTuple):
+    """An expected tensor's name, the actual side's name for it, and the rule that renames it, if any."""
+
     name: str
     other: str
     rule: Rule | None = None
 
 
 class Pairing:
+    """Pairs two sides when it is made. The outcome is in `pairs`, `rules`, `missing` and `unexpected`."""
+
     def __init__(self, expected: Side, actual: Side) -> None:
         self.expected, self.actual = expected, actual
         self.pairs: list[Pair] = []
@@ -45,7 +49,7 @@ class Pairing:
             if self._ours.get(name) in self._our_done and self._theirs[name] in self._their_done:
                 self._add(name, name)  # Each side ties this name to another tensor.
         if self._ours and self._theirs and crosses_names:
-            self._has_keys = not strict or bool(expected.data and actual.data)
+            self._knows_contents = not strict or bool(expected.data and actual.data)
             self._our_keys = self._keys(expected, list(self._ours))
             self._their_keys = self._keys(actual, list(self._theirs))
             self._pair_renamed()
@@ -83,14 +87,19 @@ class Pairing:
         return [n for n in ours if ours[n] in our_tied], [n for n in theirs if theirs[n] in their_tied]
 
     def _keys(self, side: Side, names: list[str]) -> Mapping[str, Hashable]:
-        return side.contents(names) if self._has_keys else {name: side.row(name)[1:4] for name in names}
+        """For each name, a key that equal tensors share: the content if it is known, or else the layout."""
+        return (
+            side.contents(names)
+            if self._knows_contents
+            else {name: layout_of(side.entry(name)) for name in names}
+        )
 
     def _equal_share(self, pairs: list[NamePair], waiting: int) -> float:
         ours, theirs = self._our_keys, self._their_keys
         alike = [(name, other) for name, other in pairs if name in ours and ours[name] == theirs.get(other)]
-        if self._has_keys or not alike:
+        if self._knows_contents or not alike:
             return len(alike) / len(pairs)
-        size = self.expected.row(alike[0][0]).nbytes
+        size = self.expected.entry(alike[0][0]).nbytes
         most = max(min(SAMPLE_BYTES // (size + 1), MAX_PROBES // waiting), 2)
         sample = alike[:: math.ceil(len(alike) / most)]
         equal = sum(bool(are_equal(self.expected, name, self.actual, other)) for name, other in sample)
@@ -101,13 +110,13 @@ class Pairing:
         confirmed, guessed = find_links(*families(self._ours, self._theirs), evidence)
         book = RuleBook()
         # The largest links come first, so that the book's limited room goes to their rules.
-        ruled = [
+        certain, uncertain = (
             [(link, book.rule_for(*link.pairs[0])) for link in sorted(links, key=lambda k: -len(k.pairs))]
             for links in (confirmed, guessed)
-        ]
+        )
         pairs = [
             Pair(name, other, rule if rule and rule.apply(name) == other else None)
-            for link, rule in ruled[0] + self._credible(ruled[1], {rule for _, rule in ruled[0] if rule})
+            for link, rule in certain + self._credible(uncertain, {rule for _, rule in certain if rule})
             for name, other in link.pairs
         ]
         self.rules = list(dict.fromkeys(pair.rule for pair in pairs if pair.rule))
@@ -121,7 +130,7 @@ class Pairing:
         """The links that are worth reporting as pairs, though no equal content supports them."""
         fits = [
             sum(
-                sorted(self.expected.row(name).shape) == sorted(self.actual.row(other).shape)
+                sorted(self.expected.entry(name).shape) == sorted(self.actual.entry(other).shape)
                 for name, other in link.pairs
             )
             for link, _ in guessed
@@ -139,7 +148,7 @@ class Pairing:
             if not fitting or not link.ours.meanings & link.theirs.meanings:
                 return False
             additions = [rest for each in known if rule and (rest := rule.beyond(each))]
-            is_shuffled = self._has_keys and any(
+            is_shuffled = self._knows_contents and any(
                 self._our_keys.get(name) in their_contents and self._their_keys.get(other) in our_contents
                 for name, other in link.pairs
             )

@@ -38,7 +38,7 @@ def pairs_in_order(
 
 
 @dataclass
-class _Counter:
+class _Numbering:
     """One number, such as the layer's, in all the names that have it and on both sides."""
 
     has_new_word: bool
@@ -47,7 +47,8 @@ class _Counter:
     our_values: set[str] = field(default_factory=set)
     their_values: set[str] = field(default_factory=set)
 
-    def is_honest(self) -> bool:
+    def keeps_its_layers(self) -> bool:
+        """Whether the number is unchanged or only counted another way, so that no layer has moved."""
         offsets = {new - old for old, new in self.changes}
         if offsets == {0}:
             return True
@@ -61,9 +62,9 @@ class _Counter:
         return offsets <= {-1, 1} and start <= 1 and not self.is_list_index
 
 
-def counts_honestly(links: Iterable[tuple[Family, Family, list[tuple[str, str]]]]) -> bool:
+def is_new_numbering(links: Iterable[tuple[Family, Family, list[tuple[str, str]]]]) -> bool:
     """Whether every number that changes stands after a new word, keeps its order, and changes alike in all."""
-    counters: dict[tuple[Hashable, Hashable], _Counter] = {}
+    numberings: dict[tuple[Hashable, Hashable], _Numbering] = {}
     for ours, theirs, pairs in links:
         our_places, their_places = aligned_numbers(ours, theirs)
         # One number may become two, as when layers are grouped into stages. Then only their order tells.
@@ -77,13 +78,13 @@ def counts_honestly(links: Iterable[tuple[Family, Family, list[tuple[str, str]]]
             has_new_word = ours.labels[i] != theirs.labels[j]
             if is_regrouped and has_new_word and len(ours.columns[i]) != len(theirs.columns[j]):
                 continue
-            counter = counters.setdefault(
+            numbering = numberings.setdefault(
                 (ours.text_before(i), theirs.text_before(j)),
-                _Counter(has_new_word, ours.is_list_index(i) and theirs.is_list_index(j)),
+                _Numbering(has_new_word, ours.is_list_index(i) and theirs.is_list_index(j)),
             )
-            counter.our_values |= ours.columns[i]
-            counter.their_values |= theirs.columns[j]
-            counter.changes |= {
+            numbering.our_values |= ours.columns[i]
+            numbering.their_values |= theirs.columns[j]
+            numbering.changes |= {
                 (as_integer(ours.names[name][i]), as_integer(theirs.names[other][j])) for name, other in pairs
             }
-    return all(counter.is_honest() for counter in counters.values())
+    return all(numbering.keeps_its_layers() for numbering in numberings.values())

@@ -6,37 +6,51 @@ import json
 import re
 import shlex
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
-from .._base.text import counted, printable, quoted, shortened
-from .findings import Comparison, Finding, passes
+from ..._base.text import counted, printable, quoted, shortened
+from ..causes.table import CAUSES
+from ..findings import Finding
+from ..summary import Summary
 from .layer_map import layer_map
 from .patterns import fold, template
 from .unchecked import unchecked_lines
 
 MAX_LINES = 12
 #: Kinds whose cause is proved on every element, so that allowing them hides no difference in values.
-_EXPLAINED = ("renamed", "widened", "rounded", "reshaped")
+_BENIGN = ("renamed", *(cause.kind for cause in CAUSES if cause.is_benign))
 _MAY_BE_TIED = re.compile(r"(^|\.)(lm_head|output|embed_out|embed_tokens|wte|shared)\.weight$")
 _FILTERS = ("include", "exclude")
 
 
-def verdict(diff: Comparison) -> str:
-    facts = f"{counted(diff._compared, 'tensor')} compared"
-    if diff._unchecked:
-        facts += f"; files and other values unchecked: {diff._unchecked:,}"
-    if diff.identical:
+class _Group(NamedTuple):
+    """The findings that share one line of the report."""
+
+    findings: list[Finding]
+    detail: str
+    #: Whether the line shows a pattern of their names, and not only a count.
+    is_folded: bool
+
+
+def verdict(summary: Summary) -> str:
+    facts = f"{counted(summary.compared, 'tensor')} compared"
+    if summary.unchecked:
+        facts += f"; files and other values unchecked: {summary.unchecked:,}"
+    if not summary.findings:
         digest = (
-            diff._actual
-            if diff._actual == diff._expected
+            summary.actual
+            if summary.actual == summary.expected
             else "the digests differ only in how tied tensors are listed"
         )
         return f"IDENTICAL: {digest} ({facts})"
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(f.kind for f in diff.findings).items())
-    return f"{'ACCEPTED' if passes(diff) else 'DIFFERENT'}: {kinds} ({facts})"
+    kinds = ", ".join(
+        f"{count:,} {kind}" for kind, count in Counter(f.kind for f in summary.findings).items()
+    )
+    return f"{'ACCEPTED' if summary.passes else 'DIFFERENT'}: {kinds} ({facts})"
 
 
-def _options(options: dict[str, Any]) -> list[str]:
+def _options(options: Mapping[str, Mapping[str, object]]) -> list[str]:
     sides = {"both sides": options["actual"]} if options["expected"] == options["actual"] else options
     texts = {
         side: ", ".join(f"{key}={shortened(json.dumps(value), 60)}" for key, value in own.items())
@@ -65,20 +79,20 @@ def _statistics(findings: list[Finding]) -> str:
 
 def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str]) -> list[str]:
     """`rules` are the renaming rules that other lines already show."""
-    by_detail: dict[str, dict[tuple[Any, ...], list[Finding]]] = {}
+    by_detail: dict[str, dict[Hashable, list[Finding]]] = {}
     for f in findings:
         shows_other = kind == "swapped" or (kind == "renamed" and not f.detail)
-        key = template(f.name)[0], template(f.other or "")[0] if shows_other else None
+        key = template(f.name).text, template(f.other or "").text if shows_other else None
         cause, _, last = f.detail.rpartition("; ")
         detail = "" if shows_other else cause if kind != "renamed" and last in rules else f.detail
         by_detail.setdefault(detail, {}).setdefault(key, []).append(f)
-    groups: list[tuple[list[Finding], str, bool]] = []
+    groups: list[_Group] = []
     for detail, patterns in by_detail.items():
-        if detail and kind in (*_EXPLAINED, "buffer") and len(patterns) > 2:  # The cause says it all.
-            groups.append(([f for group in patterns.values() for f in group], detail, False))
+        if detail and kind in (*_BENIGN, "buffer") and len(patterns) > 2:  # The cause says it all.
+            groups.append(_Group([f for group in patterns.values() for f in group], detail, is_folded=False))
         else:
-            groups += [(group, detail, True) for group in patterns.values()]
-    groups.sort(key=lambda group: -len(group[0]))
+            groups += [_Group(group, detail, is_folded=True) for group in patterns.values()]
+    groups.sort(key=lambda group: -len(group.findings))
     shown = groups if len(groups) <= most else groups[: max(most - 1, 1)]
     lines = []
     for group, detail, is_folded in shown:
@@ -89,7 +103,7 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
         lines.append(
             f"  {kind:<11} {text}{count}{f': {shortened(detail)}' if detail else ''}{_statistics(group)}"
         )
-    if rest := sum(len(group) for group, *_ in groups[len(shown) :]):
+    if rest := sum(len(group.findings) for group in groups[len(shown) :]):
         lines.append(f"  {kind:<11} and {rest:,} more; --json or .findings lists them all")
     return lines
 
@@ -99,35 +113,35 @@ def _can_be_measured(finding: Finding) -> bool:
     return "] to [" not in finding.detail and not finding.detail.startswith("equal bytes")
 
 
-def _advice(diff: Comparison) -> list[str]:
-    failing = [f for f in diff.findings if f not in diff._allowed]
-    if diff._remarks:
-        return list(diff._remarks)
-    if not diff._compared or not diff._compared_values:
+def _advice(summary: Summary) -> list[str]:
+    failing = [f for f in summary.findings if f not in summary.allowed]
+    if summary.remarks:
+        return list(summary.remarks)
+    if not summary.compared or not summary.compared_values:
         return [
-            f"No {'value' if diff._compared else 'tensor'} was compared, so nothing can pass. "
+            f"No {'value' if summary.compared else 'tensor'} was compared, so nothing can pass. "
             "If the names differ by design, use "
             "--rename (rename=)."
         ]
     lines, rules, unexplained = [], [], False
     # A tensor that is missing and one that is unexpected may be one tensor with other values.
-    unpaired = [f for f in diff.findings if f.kind in ("missing", "unexpected")]
+    unpaired = [f for f in summary.findings if f.kind in ("missing", "unexpected")]
     # So may one that the other side holds in another way, such as an output head that it ties.
     is_one_sided = len({f.kind for f in unpaired}) == 1 and not any(
         f.detail or _MAY_BE_TIED.search(f.name) for f in unpaired
     )
     if options := [
-        key for key in _FILTERS if key in diff._options["expected"].keys() - diff._options["actual"]
+        key for key in _FILTERS if key in summary.options["expected"].keys() - summary.options["actual"]
     ]:
         lines.append(f"The expected manifest was made with {' and '.join(options)}. Give the same here.")
         is_one_sided = False
     for kind in dict.fromkeys(f.kind for f in failing):
         globs = (
-            {"*".join(template(f.name)[0]) for f in failing if f.kind == kind}
+            {"*".join(template(f.name).text) for f in failing if f.kind == kind}
             if kind in ("missing", "unexpected") and is_one_sided
             else set()
         )
-        if kind in _EXPLAINED:
+        if kind in _BENIGN:
             rules.append(kind)
         elif 0 < len(globs) <= 2 and all(
             len(each) < 100 and each.isprintable() and "," not in each for each in globs
@@ -136,12 +150,12 @@ def _advice(diff: Comparison) -> list[str]:
         else:
             unexplained = True
     if any(f.kind == "changed" and not f.values for f in failing):
-        if not diff._has_bytes:
+        if not summary.has_bytes:
             lines.append(
                 "A side has only digests, which show little of a cause. Compare the weights "
                 "themselves to learn more."
             )
-        elif not diff._measured and any(f.kind == "changed" and _can_be_measured(f) for f in failing):
+        elif not summary.measured and any(f.kind == "changed" and _can_be_measured(f) for f in failing):
             lines.append("To see how far the values moved: --values (values=True)")
     if any(f.kind == "unexpected" and ("qkv_proj" in f.name or "gate_up_proj" in f.name) for f in failing):
         lines.append(
@@ -153,14 +167,14 @@ def _advice(diff: Comparison) -> list[str]:
     return lines
 
 
-def render(diff: Comparison, with_map: bool = False) -> str:
+def report_text(summary: Summary, with_map: bool) -> str:
     by_kind: dict[str, list[Finding]] = {}
-    for finding in diff.findings:
+    for finding in summary.findings:
         by_kind.setdefault(finding.kind, []).append(finding)
-    lines = [verdict(diff), *_options(diff._options)]
+    lines = [verdict(summary), *_options(summary.options)]
     rules = {finding.detail for finding in by_kind.get("renamed", ())}
     for kind, findings in by_kind.items():
         most = MAX_LINES // len(by_kind) // (2 if findings[0].values else 1)
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
-    lines += unchecked_lines(diff._unchecked_entries)
-    return "\n".join([*lines, *(layer_map(diff) if with_map else ()), *_advice(diff)])
+    lines += unchecked_lines(summary.unchecked_entries)
+    return "\n".join([*lines, *(layer_map(summary) if with_map else ()), *_advice(summary)])

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from .._base.text import shortened
-from .findings import Comparison
+from ..._base.text import shortened
+from ..causes.table import BY_KIND
+from ..summary import Summary
 from .patterns import template
 
-_MARKS = {
-    "missing": "-",
-    "unexpected": "+",
-    "rounded": "~",
-    "reshaped": "T",
-    "zeroed": "0",
-    "swapped": "S",
-    "reordered": "R",
-    "changed": "#",
+_MARKS = {"missing": "-", "unexpected": "+"} | {
+    kind: cause.mark for kind, cause in BY_KIND.items() if cause.mark
 }
 MAX_ROWS, MAX_COLUMNS = 12, 64
 
@@ -25,11 +19,11 @@ def _cell(name: str) -> tuple[str, int] | None:
     return ("*".join(parts).removesuffix(".weight"), numbers[0]) if numbers else None
 
 
-def layer_map(diff: Comparison) -> list[str]:
-    damage = {cell: f.kind for f in diff.findings if f.kind in _MARKS and (cell := _cell(f.name))}
+def layer_map(summary: Summary) -> list[str]:
+    damage = {cell: f.kind for f in summary.findings if f.kind in _MARKS and (cell := _cell(f.name))}
     if len(damage) < 2:
         return []
-    cells = {cell for name in diff._names if (cell := _cell(name))} | damage.keys()
+    cells = {cell for name in summary.names if (cell := _cell(name))} | damage.keys()
     damaged, modules = sorted({module for module, _ in damage}), sorted({module for module, _ in cells})
     shown = modules if len(modules) <= MAX_ROWS else damaged[:MAX_ROWS]
     layers = 1 + max(layer for module, layer in cells if module in shown)

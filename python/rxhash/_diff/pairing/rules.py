@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from typing import NamedTuple
 
-from .._base.text import quoted
+from ..._base.text import quoted
 
 # A name is matched between two marks, so that an edit can hold on to its start or its end.
 _START, _END = "\x02", "\x03"

@@ -1,0 +1,38 @@
+"""The `allow` option, which names the findings that don't fail a check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._base.globs import Globs, glob, strings
+from .._base.text import quoted
+from .._errors import FormatError
+from .findings import Finding
+from .summary import KINDS, Summary
+
+
+class AllowRule(NamedTuple):
+    kind: str
+    matches_name: Callable[[str], object]
+
+    def accepts(self, finding: Finding) -> bool:
+        return finding.kind == self.kind and bool(self.matches_name(finding.name))
+
+
+def parse_allow(allow: Globs) -> list[AllowRule]:
+    rules = []
+    for rule in strings(allow, "allow"):
+        kind, colon, pattern = rule.strip().partition(":")
+        if kind not in KINDS:
+            raise FormatError(
+                f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}."
+            )
+        rules.append(AllowRule(kind, glob(pattern if colon else "*")))
+    return rules
+
+
+def with_allowed(summary: Summary, rules: list[AllowRule]) -> Summary:
+    allowed = (finding for finding in summary.findings if any(rule.accepts(finding) for rule in rules))
+    return dataclasses.replace(summary, allowed=frozenset(allowed))

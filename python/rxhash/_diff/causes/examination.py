@@ -1,0 +1,113 @@
+"""What a cause is given, which is an `ExaminedPair`, and what it returns, which is an `Explanation`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from ..._tensor.base import Tensor
+from .. import contents
+from ..pairing.pairs import Pair
+from ..sides import Content, Side, SideTensor, layout_of
+
+
+class Explanation(NamedTuple):
+    """What a cause that fits has to say about the pair."""
+
+    detail: str = ""
+    #: A third tensor that is involved, which the finding then names as its `other`.
+    other: str | None = None
+
+
+class Budget:
+    """Limits the bytes that one comparison hashes for guesses that turn out wrong.
+
+    Where a side has only digests, a wrong guess can't be dropped at its first unequal byte: each costs
+    a whole pass over the tensor. Once the budget is spent, unlikely guesses are no longer tried.
+    """
+
+    LIMIT = 1 << 30
+
+    def __init__(self) -> None:
+        self._wasted = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._wasted > self.LIMIT
+
+    def charge(self, nbytes: int) -> None:
+        self._wasted += nbytes
+
+
+class Examination:
+    """What all differing pairs of one comparison share. Each look-up is built when a cause first needs it."""
+
+    def __init__(self, expected: Side, actual: Side, differing: list[Pair], missing: list[str]) -> None:
+        self.expected, self.actual = expected, actual
+        self._differing, self._missing = differing, missing
+        self.scheme = expected.manifest.scheme
+        self.budget = Budget()
+        #: The digests of runs of zero bytes that are known so far, by their length.
+        self.zero_digests: dict[int, str] = {}
+
+    @cached_property
+    def displaced(self) -> dict[str, None]:
+        """The expected tensors that the actual side does not have in their place, as an ordered set."""
+        return dict.fromkeys([pair.name for pair in self._differing] + self._missing)
+
+    @cached_property
+    def expected_by_content(self) -> dict[Content, list[str]]:
+        """The names of the expected tensors that have each content, with the displaced ones first."""
+        # Under `strict` a content takes another pass over the tensor, so only the displaced are listed.
+        names = [*self.displaced, *(() if self.scheme == "strict" else self.expected.manifest.tensors)]
+        by_content: dict[Content, list[str]] = {}
+        for name, content in self.expected.contents(names).items():
+            by_content.setdefault(content, []).append(name)
+        return by_content
+
+    @cached_property
+    def actual_contents(self) -> dict[str, Content]:
+        """The content of each differing tensor of the actual side."""
+        return self.actual.contents([pair.other for pair in self._differing])
+
+
+class ExaminedPair:
+    """Two paired tensors whose digests differ. `ours` is the expected one, and `theirs` the actual one."""
+
+    def __init__(self, names: Pair, shared: Examination) -> None:
+        self.names, self.shared = names, shared
+        self.ours = shared.expected.tensor(names.name)
+        self.theirs = shared.actual.tensor(names.other)
+
+    @property
+    def has_one_layout(self) -> bool:
+        return layout_of(self.ours.entry) == layout_of(self.theirs.entry)
+
+    @property
+    def readable_first(self) -> tuple[SideTensor, SideTensor]:
+        """Both tensors, starting with one whose bytes are at hand, if either's are."""
+        return (self.ours, self.theirs) if self.ours.data is not None else (self.theirs, self.ours)
+
+    @cached_property
+    def differing_ranges(self) -> list[tuple[int, int]]:
+        """The bytes outside which the two are equal. It is empty unless both have bytes in one layout."""
+        ours, theirs = self.ours.data, self.theirs.data
+        if ours is None or theirs is None or not self.has_one_layout or not ours.nbytes:
+            return []
+        return contents.differing_ranges(ours, theirs, self.shared.expected.workers)
+
+    def confirms(self, guess: Tensor, target: SideTensor, *, is_likely: bool = True) -> bool:
+        """Whether `guess`, which was made from one tensor of the pair, has the bytes of `target`.
+
+        An unlikely guess is charged to the budget if it is wrong, and is not tried once that is spent.
+        """
+        if target.data is not None:
+            # A wrong guess fails soonest where the two tensors differ, so that range is read first.
+            suspects = [each for each in self.differing_ranges[:1] if each != (0, guess.nbytes)]
+            return all(contents.same_bytes(guess, target.data, within) for within in (*suspects, None))
+        if not is_likely and self.shared.budget.is_spent:
+            return False
+        is_equal = self.shared.expected.digest_as(guess, target.entry.name) == target.entry.digest
+        if not (is_equal or is_likely):
+            self.shared.budget.charge(guess.nbytes)
+        return is_equal

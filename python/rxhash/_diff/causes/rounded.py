@@ -1,0 +1,35 @@
+"""The actual tensor is the expected one cast to a narrower dtype, and perhaps cast back again."""
+
+from __future__ import annotations
+
+from ... import _native
+from ..._base.dtypes import BITS
+from ..._tensor.views import cast_to
+from ..measure import describe_cast, describe_dtype
+from .casts import may_be_cast, only_rounds
+from .examination import ExaminedPair, Explanation
+
+#: The dtypes that a tensor may have passed through on its way, with the likeliest first.
+_DETOURS = ("BF16", "F16", "F32", "F8_E4M3", "F8_E5M2")
+
+
+def explain(pair: ExaminedPair) -> Explanation | None:
+    original, theirs = pair.ours.data, pair.theirs
+    if original is None or not may_be_cast(pair.ours.entry, theirs.entry):
+        return None
+    old, new = pair.ours.entry.dtype, theirs.entry.dtype
+    is_float = old in _native.FLOATS
+    # Floats of one width, such as F16 and BF16, round each other's values. Integers of one width don't.
+    can_round = BITS[new] < BITS[old] or (is_float and old != new and BITS[new] == BITS[old])
+    if can_round and pair.confirms(cast_to(original, new), theirs):
+        return Explanation(describe_cast(old, new)) if only_rounds(original, new) else None
+    for detour in _DETOURS if is_float else ():
+        if detour in (old, new) or BITS[detour] > min(BITS[old], BITS[new]):
+            continue
+        guess = cast_to(cast_to(original, detour), new)
+        if pair.confirms(guess, theirs, is_likely=False) and only_rounds(original, new, detour):
+            through = f"through {describe_dtype(detour)}"
+            return Explanation(
+                f"{through} and back" if old == new else f"{describe_cast(old, new)} {through}"
+            )
+    return None
