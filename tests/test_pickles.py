@@ -30,7 +30,10 @@ def test_a_mismatch_and_its_diff():
     error = released("mismatch")
     assert isinstance(error, rxhash.MismatchError)
     assert isinstance(error.diff, rxhash.Diff)
-    assert (error.names, kinds(error.diff)) == (["a", "w", "lr"], {"a": "renamed", "w": "changed", "lr": "extra"})
+    assert (error.names, kinds(error.diff)) == (
+        ["a", "w", "lr"],
+        {"a": "renamed", "w": "changed", "lr": "extra"},
+    )
     assert str(error.diff).startswith("DIFFERENT: 1 renamed, 1 changed, 1 extra (2 tensors compared")
     facts = error.diff.to_dict()
     assert (facts["unchecked"], [each["allowed"] for each in facts["findings"]]) == (1, [True, False, False])

@@ -6,23 +6,31 @@ import os
 
 from ._formats.opening import open_stored
 from ._formats.table import read_shard
-from ._frameworks.opening import open_object
-from ._frameworks.walk import flatten
 from ._io.inputs import Input
 from ._manifest import Manifest, Recorded
 from ._tensor.base import Tensor
-from ._tensor.source import Reading, Source
+from ._tensor.source import Group, Reading, Source
+
+
+def walk(value: object, label: str) -> Group:
+    """Name all that a Python object holds. A digest of safetensors need not load the means for that."""
+    from ._frameworks.walk import flatten
+
+    return flatten(value, label)
 
 
 def open_source(given: object, reading: Reading) -> Source:
     """The caller closes the source."""
+    if isinstance(given, str | os.PathLike):
+        return open_stored(given, reading)
     if isinstance(given, Manifest):
         return Recorded(given)
-    live = None if isinstance(given, str | os.PathLike) else open_object(given, reading)
-    return live or open_stored(given, reading)
+    from ._frameworks.opening import open_object
+
+    return open_object(given, reading) or open_stored(given, reading)
 
 
 def values_in(opened: Input) -> tuple[dict[str, Tensor], list[str]]:
     """One file's tensors by name, and the names of its other values, for commands that pick by `--key`."""
-    group = read_shard(opened, Reading(flatten)).group()
+    group = read_shard(opened, Reading(walk)).group()
     return {tensor.name: tensor for tensor in group.tensors}, list(group.extras)

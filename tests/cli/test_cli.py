@@ -207,3 +207,13 @@ def test_sum_of_standard_input_and_a_folder():
         2,
         {"file": "-", "sha256": hashlib.sha256(b"abc").hexdigest()},
     )
+
+
+def test_hashing_safetensors_loads_no_heavy_module():
+    code = f"""
+import atexit, sys, rxhash._cli
+atexit.register(lambda: print({{"numpy", "torch", "hashlib", "ssl", "logging", "zipfile", "tarfile"}} & set(sys.modules)))
+sys.argv[1:] = ["hash", {str(VECTORS / "mixed.safetensors")!r}]
+rxhash._cli.main()
+"""
+    assert python("-c", code).stdout.splitlines()[1:] == ["set()"]

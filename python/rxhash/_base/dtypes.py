@@ -1,7 +1,5 @@
 """Element types, by their safetensors names."""
 
-from typing import Any
-
 from .._native import DTYPES
 
 BITS = {name: bits for name, bits, _ in DTYPES}
@@ -16,7 +14,7 @@ RAW_TORCH = frozenset(
 INTEGERS = tuple(f"{sign}{bits}" for sign in "UI" for bits in (8, 16, 32, 64))
 
 
-def dtype_named(dtype: Any) -> str:
+def dtype_named(dtype: object) -> str:
     """The safetensors name of a dtype given by that name, by torch's or NumPy's, or as their object."""
     text = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     return FROM_LIBRARY.get(text.lower(), text.upper())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-import hashlib
 import json
-import pathlib
 import re
 import sys
 from typing import Any, NamedTuple
 
+from .. import _native
+from .libraries import is_instance
 from .text import redacted, shortened
 
 #: Types whose `repr` shows all of a value and nothing else, by module and name.
@@ -22,8 +22,8 @@ _SHOWN_IN_FULL = {
     "uuid": ("UUID",),
 }
 _MAX_DEPTH = 20
-_SECRET = re.compile(
-    r'secret|passw|credential|(api|access|private)_?key|(^|[."]|auth_|access_|hf_|hub_|api_)token("|$)', re.I
+_SECRET = (
+    r'(?i)secret|passw|credential|(api|access|private)_?key|(^|[."]|auth_|access_|hf_|hub_|api_)token("|$)'
 )
 
 
@@ -85,7 +85,7 @@ def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
         return f"<bytes {value.hex()}>"
     if isinstance(value, enum.Enum):
         return f"<{kind.__qualname__}.{value.name} {_canonical_text(value.value, depth - 1)}>"
-    if isinstance(value, pathlib.PurePath):
+    if is_instance(value, "pathlib", "PurePath"):
         return f"<path {value.as_posix()!r}>"
     if isinstance(value, type):  # np.float32 and jnp.bfloat16 are classes.
         return f"<class {value.__module__}.{value.__qualname__}>"
@@ -96,11 +96,12 @@ def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
 
 def is_secret(text: str) -> bool:
     """Whether a key's name, or a key inside a JSON text, suggests a credential."""
-    return bool(_SECRET.search(text))
+    return bool(re.search(_SECRET, text))
 
 
 def extra_of_text(text: str) -> Extra:
-    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    (state := _native.Sha256()).update(text.encode(errors="backslashreplace"))
+    digest = state.hexdigest()
     return Extra(digest, None if is_secret(text[:80]) else shortened(redacted(text[:2000]), 60))
 
 

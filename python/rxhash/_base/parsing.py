@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from .._errors import FormatError
@@ -71,7 +72,7 @@ def hex_digest(value: object, what: str) -> str:
     return text
 
 
-def check_version(data: dict[str, Any], newest: int, label: str) -> None:
+def check_version(data: Mapping[str, object], newest: int, label: str) -> None:
     version = data.get("version")
     if not is_count(version) or version < 1:
         raise FormatError(f"{label}: its version is {shown(version)}. Restore the file, or write it again.")

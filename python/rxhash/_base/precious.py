@@ -8,34 +8,33 @@ import re
 #: Text that is longer than this is data, such as a corpus or a vocabulary, and not a scratch file.
 SMALL_TEXT = 64 << 10
 
-_WEIGHTS_NAME = re.compile(
-    r".*\.(safetensors|sft|bin|pt|pth|pt2|ckpt|npy|npz|gguf|ggml|onnx|onnx_data|h5|hdf5|keras|pb|tflite"
-    r"|msgpack|nemo|distcp|pkl|pickle|mlmodel|pdparams|model|tar|tar\.gz|tgz)(\.index(\.[\w-]+)?\.json)?",
-    re.I | re.S,
+# The patterns are compiled on first use, which keeps them out of every command's start-up.
+_WEIGHTS_NAME = (
+    r"(?is).*\.(safetensors|sft|bin|pt|pth|pt2|ckpt|npy|npz|gguf|ggml|onnx|onnx_data|h5|hdf5|keras|pb|tflite"
+    r"|msgpack|nemo|distcp|pkl|pickle|mlmodel|pdparams|model|tar|tar\.gz|tgz)(\.index(\.[\w-]+)?\.json)?"
 )
-_CHECKPOINT_NAME = re.compile(
-    r"(.*[_-])?config\.(json|ya?ml)|(tokenizer|vocab|merges|added_tokens|special_tokens_map)\.(json|txt|bpe)"
+_CHECKPOINT_NAME = (
+    r"(?is)(.*[_-])?config\.(json|ya?ml)|(tokenizer|vocab|merges|added_tokens|special_tokens_map)\.(json|txt|bpe)"
     r"|(model_index|params|modules|trainer_state)\.json|chat_template\.\w+|.*\.tiktoken|latest"
-    r"|[0-9a-f]{40}|[0-9a-f]{64}",  # The Hugging Face cache names each file by its digest.
-    re.I | re.S,
+    r"|[0-9a-f]{40}|[0-9a-f]{64}"  # The Hugging Face cache names each file by its digest.
 )
-_CHECKPOINT_KEY = re.compile(
+_CHECKPOINT_KEY = (
     r'"(weight_map|model_type|architectures|hidden_size|_class_name|peft_type|added_tokens|vocab'
     r'|tokenizer_class|transformers_version)"\s*:'
 )
-_OUR_FORMAT = re.compile(r'\s*\{\s*"format"\s*:\s*"(rxhash-[\w-]+)"')
+_OUR_FORMAT = r'\s*\{\s*"format"\s*:\s*"(rxhash-[\w-]+)"'
 #: These can be made again. A watch log, an init record and a preflight's batch can't.
 _RESULTS = ("rxhash-manifest", "rxhash-windows", "rxhash-preflight-report")
 
 
 def has_weights_suffix(name: str) -> bool:
     """Whether it is named as weights, in any format, whether or not rxhash reads that."""
-    return bool(_WEIGHTS_NAME.fullmatch(name))
+    return bool(re.fullmatch(_WEIGHTS_NAME, name))
 
 
 def is_result(text: str) -> bool:
     """Whether this is a manifest or a report, even one that is cut short or was formatted anew."""
-    if found := _OUR_FORMAT.match(text):
+    if found := re.match(_OUR_FORMAT, text):
         return found[1] in _RESULTS
     try:
         data = json.loads(text)
@@ -54,9 +53,9 @@ def what_is_lost(names: set[str], text: str | None) -> str | None:
         return "weights"
     if text is None or re.search(r"[\x00-\x08\x0e-\x1a]", text):
         return "binary data, which may be weights"
-    if any(map(_CHECKPOINT_NAME.fullmatch, names)) or _CHECKPOINT_KEY.search(text):
+    if any(re.fullmatch(_CHECKPOINT_NAME, name) for name in names) or re.search(_CHECKPOINT_KEY, text):
         return "a part of a checkpoint"
-    if _OUR_FORMAT.match(text):
+    if re.match(_OUR_FORMAT, text):
         return "a record that can't be made again"
     if len(text) > SMALL_TEXT:
         return "a large file that is no earlier result"

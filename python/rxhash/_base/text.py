@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
 
 _URL = re.compile(
     r"(?<![a-z0-9+])([a-z][a-z0-9+]{1,20}://)(?:[^/\s'\"]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?", re.I
@@ -61,7 +60,7 @@ def redacted(text: str) -> str:
     return _URL.sub(r"\1\2", text)
 
 
-def label_of(path: Any) -> str:
+def label_of(path: str | os.PathLike[str]) -> str:
     """How messages name a path or a URL."""
     return printable(redacted(os.fsdecode(path)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import sys
@@ -104,6 +105,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # Start-up makes many objects and no garbage, so collecting early is wasted.
     streams.prepare()
     warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
     status = _run(sys.argv[1:])
@@ -111,4 +113,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:  # The status already tells of an error.
         streams.discard(sys.stdout)
+    gc.freeze()  # Otherwise Python spends its last milliseconds searching everything for garbage.
     sys.exit(status)

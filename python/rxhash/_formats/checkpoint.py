@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 
 from .._io.folders import Folder
@@ -56,11 +55,9 @@ class Checkpoint(Source):
         if not prefix and not self._overruled:
             return group
         tensors = [each for each in group.tensors if (file, each.name) not in self._overruled]
-        return dataclasses.replace(
-            group,
-            tensors=[renamed(each, f"{prefix or ''}{each.name}") for each in tensors],
-            extras={f"{prefix or ''}{name}": extra for name, extra in group.extras.items()},
-        )
+        group = group.with_tensors(renamed(each, f"{prefix or ''}{each.name}") for each in tensors)
+        group.extras = {f"{prefix or ''}{name}": extra for name, extra in group.extras.items()}
+        return group
 
     def groups(self, in_bulk: bool = False) -> Iterator[Group]:
         groups = [self._group(file, in_bulk) for file in self._shards]

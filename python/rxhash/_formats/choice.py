@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base.parsing import parse_json
 from .._base.text import listed, quoted, shown
@@ -125,7 +125,7 @@ def _inside(folder: Folder, base: str, file: str, label: str, listings: dict[str
     return path
 
 
-def from_index(folder: Folder, path: str, data: Any) -> Choice:
+def from_index(folder: Folder, path: str, data: object) -> Choice:
     label, base = folder.label(path), path[: path.rfind("/") + 1]
     weight_map = data.get("weight_map") if isinstance(data, dict) else None
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):

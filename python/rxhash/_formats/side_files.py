@@ -11,7 +11,6 @@ import functools
 import json
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 from .. import _manifest, _native
 from .._base.extras import Extra, SideFile, extra_of, extra_of_text
@@ -38,7 +37,7 @@ def size_limit(path: str) -> int:
     return MAX_CONFIG if name in ("config.json", "adapter_config.json") else MAX_JSON
 
 
-def json_keys(value: Any, name: str = "") -> Iterator[tuple[str, Extra]]:
+def json_keys(value: object, name: str = "") -> Iterator[tuple[str, Extra]]:
     """The values inside nested JSON objects, by their dotted paths."""
     if name.endswith("_pattern") and isinstance(value, dict) and list(value) != sorted(value):
         yield f"the order of {name}", extra_of(list(value))  # PEFT takes the first pattern that matches.

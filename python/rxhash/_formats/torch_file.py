@@ -6,7 +6,6 @@ because touching a mapped file that has shrunk kills the process.
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import sys
 import warnings
@@ -123,7 +122,7 @@ def _read(opened: Input, reading: Reading) -> Shard:
     if isinstance(file, _native.File) and (records := _records(file, opened.label)) is not None:
         group = _load(opened.name, opened.label, reading)
         if (tensors := _in_the_file(group.tensors, file, records)) is not None:
-            return Shard(dataclasses.replace(group, tensors=tensors))
+            return Shard(group.with_tensors(tensors))
     # Unmapped, torch also checks each storage's length against the archive.
     return Shard(_load(open_seekable(file), opened.label, reading))
 

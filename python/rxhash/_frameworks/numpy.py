@@ -65,7 +65,7 @@ class _NumPy(Framework):
             return Contents(getattr(value, "bit_generator", value).state)
         return None
 
-    def tensor(self, name: str, value: Any) -> Tensor | None:
+    def tensor(self, name: str, value: object) -> Tensor | None:
         return from_array(name, value) if hasattr(type(value), "__array__") else None
 
 

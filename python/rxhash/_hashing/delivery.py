@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from .. import _native
@@ -90,6 +89,8 @@ def deliver(pieces: Sequence[Piece], receiver: Receiver, workers: Workers) -> No
 
 def deliver_stream(stream: Stream, tensors: Sequence[Tensor], receiver: Receiver, workers: Workers) -> None:
     """Give the receiver the bytes of `tensors`, which are the stream's or views of them, as they go by."""
+    from concurrent.futures import ThreadPoolExecutor  # It is slow to import, and only streams need it.
+
     users: dict[Hashable, list[tuple[int, Tensor]]] = {}
     for slot, tensor in enumerate(tensors):
         users.setdefault(origin_of(tensor), []).append((slot, tensor))

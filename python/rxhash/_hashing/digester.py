@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import _manifest, _native
 from .._base.text import shown
 from .._errors import FormatError
-from .._frameworks.walk import flatten
 from .._manifest import SCHEMES, Manifest, Recorded
-from .._sources import open_source
+from .._sources import open_source, walk
 from .._tensor.base import ZERO_3, Tensor
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import origin_of
@@ -49,7 +47,7 @@ class Digester:
     def open(self, given: object, is_expected: bool = False) -> Source:
         options = self._options
         reading = Reading(
-            flatten,
+            walk,
             options.variant,
             options.lenient,
             self.scheme == "strict",
@@ -98,7 +96,7 @@ class Digester:
         tables, whole = [], Group()
         for group, table in self._hash_groups(source):
             tables.append(table)
-            whole.extend(group if source.keeps_tensors else dataclasses.replace(group, tensors=[]))
+            whole.extend(group if source.keeps_tensors else group.with_tensors(()))
         if source.dropped:
             rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
             kept = [row for tensor, row in rows if origin_of(tensor) not in source.dropped]

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 from .._base.globs import Globs
 from .workers import Progress
 
-Rename: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]] | Callable[[str], str] | None
+Replacement: TypeAlias = str | Callable[[re.Match[str]], str]
+Rename: TypeAlias = Mapping[str, Replacement] | Callable[[str], str] | None
 Split: TypeAlias = Mapping[str, tuple[int, Sequence[tuple[str, int | None]]]] | None
 #: A dtype by its name or as a library's own object, or globs with a dtype for each.
-CastTo: TypeAlias = str | object | Mapping[str, str | object] | None
+CastTo: TypeAlias = object
 
 
 class DigestOptions(NamedTuple):

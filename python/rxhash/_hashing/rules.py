@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from .. import _native
 from .._base.dtypes import dtype_named
@@ -13,6 +13,7 @@ from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Refused, Tensor
 from .._tensor.views import part_of
+from .options import CastTo, Rename, Replacement, Split
 
 _SHORT = {"FP64": "F64", "DOUBLE": "F64", "FP32": "F32", "FLOAT": "F32", "FP16": "F16", "HALF": "F16"}
 
@@ -23,7 +24,7 @@ class LayoutPattern(str):
     layout = ""
 
 
-def compiled(pattern: Any, replacements: list[Any], option: str) -> re.Pattern[str]:
+def compiled(pattern: str, replacements: Sequence[Replacement], option: str) -> re.Pattern[str]:
     try:
         regex = re.compile(pattern)
         for replacement in replacements:
@@ -35,7 +36,7 @@ def compiled(pattern: Any, replacements: list[Any], option: str) -> re.Pattern[s
     return regex
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """How a manifest records a replacement, which may be a function."""
     return (
         value
@@ -44,7 +45,7 @@ def describe(value: Any) -> str:
     )
 
 
-def parse_rename(rename: Any) -> Callable[[str], str] | list[tuple[re.Pattern[str], Any]]:
+def parse_rename(rename: Rename) -> Callable[[str], str] | list[tuple[re.Pattern[str], Replacement]]:
     if rename is None or isinstance(rename, Mapping):
         return [(compiled(pattern, [new], "rename"), new) for pattern, new in (rename or {}).items()]
     if not callable(rename):
@@ -92,7 +93,7 @@ class SplitRule(NamedTuple):
             start += 1 if size is None else size
 
 
-def parse_split(split: Any) -> list[SplitRule]:
+def parse_split(split: Split) -> list[SplitRule]:
     rules = []
     try:
         for pattern, (axis, parts) in ({} if split is None else split).items():
@@ -112,7 +113,7 @@ def parse_split(split: Any) -> list[SplitRule]:
     return rules
 
 
-def _floating_dtype(dtype: Any) -> str:
+def _floating_dtype(dtype: object) -> str:
     name = dtype_named(dtype)
     name = _SHORT.get(name, name)
     if name not in _native.FLOATS:
@@ -122,7 +123,7 @@ def _floating_dtype(dtype: Any) -> str:
     return name
 
 
-def parse_cast(cast: Any) -> str | dict[str, str]:
+def parse_cast(cast: CastTo) -> str | dict[str, str]:
     if cast is None or isinstance(cast, Mapping):
         if not all(isinstance(pattern, str) for pattern in cast or {}):
             raise WrongTypeError(f"cast is {shown(cast)}. Give a dtype, or {{glob: dtype}}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 
 from .. import _native
@@ -67,7 +66,7 @@ class StoreInput(Input):
         """`sha256`, if the store gives one, is checked when the last byte has been read."""
         super().__init__(name, Reader(self, label, file.size), file)
         self.background = self._background = background
-        self._file, self._sha256, self._state = file, sha256, hashlib.sha256()
+        self._file, self._sha256, self._state = file, sha256, _native.Sha256()
         self._fetched, self._piece = 0, memoryview(b"")
         self._coming: Iterator[bytes] | None = None
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import Self, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +42,8 @@ class Background:
 
     def start(self, job: Callable[[], T]) -> Callable[[], T]:
         """Start the job, and return a function that waits for its result."""
+        from concurrent.futures import Future  # It loads logging, which a local digest should not wait for.
+
         future: Future[T] = Future()
 
         def run() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,9 @@ class Grid:
         last = _flat([offset + size - 1 for offset, size in zip(offsets, sizes, strict=True)], self.shape)
         return (start, last + 1) if last + 1 - start == math.prod(sizes) else None
 
-    def overlaps(self, tile: Tile, start: int, stop: int) -> Iterator[tuple[int, list[int], Any, int, int]]:
+    def overlaps(
+        self, tile: Tile, start: int, stop: int
+    ) -> Iterator[tuple[int, list[int], tuple[slice, ...], int, int]]:
         """How a tile meets a range of bytes, which is cut into blocks.
 
         For each block that it meets: the block's place in the range and its shape, the selection

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import _native
@@ -31,20 +30,31 @@ class MemoryBulk(NamedTuple):
     owners: Sequence[object]
 
 
-@dataclasses.dataclass
 class Group:
     """Tensors that can be read together, and what lies beside them."""
 
-    tensors: list[Tensor] = dataclasses.field(default_factory=list)
-    #: A module's non-persistent buffers.
-    buffers: list[Tensor] = dataclasses.field(default_factory=list)
-    extras: dict[str, Extra] = dataclasses.field(default_factory=dict)
-    #: Further names of its tensors. None if they are yet to be found, by the tensors' identities.
-    aliases: dict[str, str] | None = None
-    #: Further tensors, with no Python object for each. Thousands of small ones are much faster so.
-    bulk: list[FileBulk | MemoryBulk] = dataclasses.field(default_factory=list)
-    #: Set if the tensors' bytes arrive once, in order.
-    stream: Stream | None = None
+    def __init__(
+        self,
+        tensors: Iterable[Tensor] = (),
+        buffers: Iterable[Tensor] = (),
+        extras: Mapping[str, Extra] | None = None,
+        aliases: dict[str, str] | None = None,
+        bulk: Iterable[FileBulk | MemoryBulk] = (),
+        stream: Stream | None = None,
+    ) -> None:
+        self.tensors = list(tensors)
+        #: A module's non-persistent buffers.
+        self.buffers = list(buffers)
+        self.extras = dict(extras or {})
+        #: Further names of its tensors. None if they are yet to be found, by the tensors' identities.
+        self.aliases = aliases
+        #: Further tensors, with no Python object for each. Thousands of small ones are much faster so.
+        self.bulk = list(bulk)
+        #: Set if the tensors' bytes arrive once, in order.
+        self.stream = stream
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Group:
+        return Group(tensors, self.buffers, self.extras, self.aliases, self.bulk, self.stream)
 
     def extend(self, other: Group) -> None:
         self.tensors += other.tensors

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..._tensor.base import Tensor
@@ -15,7 +13,7 @@ from .tensors import PLAIN, from_torch, inner_tensors
 class _Torch(Framework):
     tensor_types = PLAIN
 
-    def contents(self, value: Any) -> Contents | None:
+    def contents(self, value: object) -> Contents | None:
         if isinstance(value, torch.nn.Module):
             return contents_of(value)
         if isinstance(value, torch.Generator):
@@ -23,7 +21,7 @@ class _Torch(Framework):
         inner = inner_tensors(value) if isinstance(value, torch.Tensor) else None
         return None if inner is None else Contents(inner)
 
-    def tensor(self, name: str, value: Any) -> Tensor | None:
+    def tensor(self, name: str, value: object) -> Tensor | None:
         return from_torch(name, value) if isinstance(value, torch.Tensor) else None
 
     def pytree(self, value: object) -> Contents | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,9 +45,9 @@ class _Survey:
     def __init__(self, root: torch.nn.Module) -> None:
         #: The prefixes that wrappers lengthen, each with its plain form.
         self.prefixes: dict[str, str] = {}
-        self.unsaved: dict[str, Any] = {}
+        self.unsaved: dict[str, object] = {}
         #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
-        self.entries: dict[str, Any] = {}
+        self.entries: dict[str, object] = {}
         self.is_custom = False
         #: Plain attributes that may hold tensors.
         self.attributes: dict[str, object] = {}
@@ -99,7 +99,7 @@ class _Survey:
             elif child is not None:
                 self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
 
-    def unread(self, saved: Mapping[str, Any]) -> list[str]:
+    def unread(self, saved: Mapping[str, object]) -> list[str]:
         """The names that hold tensors which are neither among `saved` nor buffers."""
         candidates = self.attributes | (self.entries if saved is not self.entries else {})
         if not candidates:
@@ -109,7 +109,7 @@ class _Survey:
 
 
 @functools.lru_cache(64)
-def _can_keep_vars(method: Any) -> bool:
+def _can_keep_vars(method: Callable[..., object]) -> bool:
     parameters = inspect.signature(method).parameters.values()
     return any(each.name == "keep_vars" or each.kind is each.VAR_KEYWORD for each in parameters)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -178,7 +177,7 @@ def from_torch(name: str, tensor: torch.Tensor) -> Tensor:
         return Refused(name, f"has no storage to read ({first_line(error)}). Pass an ordinary tensor.")
 
 
-def inner_tensors(tensor: torch.Tensor) -> dict[str, Any] | None:
+def inner_tensors(tensor: torch.Tensor) -> dict[str, object] | None:
     """What a wrapper subclass, such as one of torchao's, is made of."""
     if not hasattr(tensor, "__tensor_flatten__") or is_dtensor(tensor) or tensor.is_nested:
         return None
