@@ -12,7 +12,7 @@ import sys
 import time
 
 import pytest
-from support import cli, save, sparse_file, weights
+from support import VECTORS, cli, python, save, sparse_file, weights
 
 from rxhash import digest
 
@@ -212,7 +212,8 @@ def test_sum_of_standard_input_and_a_folder():
 def test_hashing_safetensors_loads_no_heavy_module():
     code = f"""
 import atexit, sys, rxhash._cli
-atexit.register(lambda: print({{"numpy", "torch", "hashlib", "ssl", "logging", "zipfile", "tarfile"}} & set(sys.modules)))
+heavy = {{"numpy", "torch", "hashlib", "ssl", "logging", "zipfile", "tarfile"}}
+atexit.register(lambda: print(heavy & set(sys.modules)))
 sys.argv[1:] = ["hash", {str(VECTORS / "mixed.safetensors")!r}]
 rxhash._cli.main()
 """

@@ -351,4 +351,6 @@ def test_bare_tensors_are_named_by_position():
     net = small_net()
     expected = digest({str(position): each for position, each in enumerate(net.parameters())})
     assert digest(net.parameters()) == digest(list(net.parameters())) == expected
+    with pytest.raises(FormatError, match="no order"):
+        digest(set(net.parameters()))
     assert kinds(diff([W, X], [W, X.astype("f2")])) == {"1": "rounded"}

@@ -339,10 +339,10 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
             f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
             "Convert them to safetensors, or compare whole files with `rxhash sum`."
         )
+    suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)]
     inside = f", such as one of {listed(sorted(folders))}" if folders else ""
     raise FormatError(
-        f"{folder.label(base)}: it holds no weights file (.safetensors, .bin, .pt, .pth, .ckpt, .npz "
-        "or .npy). "
+        f"{folder.label(base)}: it holds no weights file ({', '.join(suffixes[:-1])} or {suffixes[-1]}). "
         f"Give the folder that holds the weights{inside}."
     )
 

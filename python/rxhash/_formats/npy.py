@@ -18,4 +18,4 @@ def _read(opened: Input, reading: Reading) -> Shard:
     return Shard(Group([StoredArrays(opened, file, reading.lenient).plain("", opened.label, 0, file.size)]))
 
 
-FORMAT = Format(("npy",), 2, _recognises, _read)
+FORMAT = Format(("npy",), rank=2, recognises=_recognises, read=_read)

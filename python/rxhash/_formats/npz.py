@@ -31,4 +31,4 @@ def _read(opened: Input, reading: Reading) -> Shard:
     return Shard(Group(list(tensors.values())))
 
 
-FORMAT = Format(("npz",), 2, _recognises, _read)
+FORMAT = Format(("npz",), rank=2, recognises=_recognises, read=_read)

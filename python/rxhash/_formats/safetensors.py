@@ -87,4 +87,4 @@ def _read(opened: Input, reading: Reading) -> Shard:
     return StreamedFile(opened, reading.lenient)
 
 
-FORMAT = Format(("safetensors",), 0, _recognises, _read)
+FORMAT = Format(("safetensors",), rank=0, recognises=_recognises, read=_read)

@@ -127,4 +127,4 @@ def _read(opened: Input, reading: Reading) -> Shard:
     return Shard(_load(open_seekable(file), opened.label, reading))
 
 
-FORMAT = Format(("bin", "pt", "pth", "ckpt"), 1, _recognises, _read)
+FORMAT = Format(("bin", "pt", "pth", "ckpt"), rank=1, recognises=_recognises, read=_read)

@@ -50,6 +50,10 @@ def open_object(given: Any, reading: Reading) -> Source | None:
         return Source("the tensor", walk.group)
     if hasattr(given, "read") or hasattr(given, "readinto"):
         return None
+    if isinstance(given, set | frozenset) and any(walk.tensor("", each) for each in given):
+        raise WrongTypeError(
+            "A set has no order, so its tensors have no positions. Pass a list or a mapping."
+        )
     if isinstance(given, Iterable):
         return IterableSource(given)
     raise WrongTypeError(
