@@ -67,6 +67,8 @@ def engine(rank: int, size: int, folder: Path) -> None:
 def run_rank(rank: int, role: str, size: int, folder: Path) -> None:
     dist.init_process_group("gloo", init_method=(folder / role).as_uri(), rank=rank, world_size=size)
     {"trainer": trainer, "engine": engine}[role](rank, size, folder)
+    # gloo's threads free a collective's tensors after it returns, and abort a Python that is exiting by then.
+    dist.barrier()
     dist.destroy_process_group()
 
 
