@@ -40,6 +40,17 @@ def report(
     print(f"{work:<34} {figure(ours):>16} = {ratio:5.2f} x {peer_name} ({figure(peer)}){verdict}", flush=True)
 
 
+def report_cost(work: str, ours: Timing, base: Timing, base_name: str, goal: float | None) -> None:
+    """For a target that is a most: how many times as long as the base the work takes."""
+    ratio = ours.median / base.median
+    verdict = "" if goal is None else f", goal {goal}: {'met' if ratio <= goal else 'MISSED'}"
+    figure = f"{ours.median * 1000:.0f} ms ±{ours.spread:.0%}"
+    print(
+        f"{work:<34} {figure:>16} = {ratio:5.2f} x the time of {base_name} ({base.median * 1000:.0f} ms){verdict}",
+        flush=True,
+    )
+
+
 def report_limit(work: str, value: float, limit: float, unit: str) -> None:
     print(
         f"{work:<34} {value:8.0f} {unit}, limit {limit}: {'met' if value < limit else 'MISSED'}", flush=True

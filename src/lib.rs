@@ -1,6 +1,5 @@
 //! The core of rxhash. Data goes one way: byte ranges, engine, table of digests.
 
-pub mod cast;
 pub mod dtype;
 pub mod engine;
 mod error;
@@ -10,5 +9,6 @@ pub mod safetensors;
 pub mod scheme;
 pub mod sha256;
 pub mod tokens;
+pub mod values;
 
 pub use error::{Error, Result};

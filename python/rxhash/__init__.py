@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from ._diff.result import Diff
     from ._digest import digest
     from ._errors import FormatError, MismatchError, RxhashError
+    from ._hashing.hasher import Hasher
+    from ._hashing.small import sha256_many, tensor_digest
+    from ._hashing.tap import tap
     from ._hashing.whole_files import sha256_file
     from ._manifest import Manifest, TensorDigest
     from ._tokens.ids import token_digest
@@ -27,6 +30,7 @@ __all__ = [
     "Diff",
     "Finding",
     "FormatError",
+    "Hasher",
     "Manifest",
     "MismatchError",
     "RxhashError",
@@ -37,6 +41,9 @@ __all__ = [
     "digest",
     "json_digest",
     "sha256_file",
+    "sha256_many",
+    "tap",
+    "tensor_digest",
     "token_digest",
     "verify",
     "watch",
@@ -48,6 +55,9 @@ _HOMES = {
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
+    "._hashing.hasher": ("Hasher",),
+    "._hashing.small": ("sha256_many", "tensor_digest"),
+    "._hashing.tap": ("tap",),
     "._manifest": ("Manifest", "TensorDigest"),
     "._base.json_digest": ("json_digest",),
     "._hashing.whole_files": ("sha256_file",),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from ._base.globs import Globs
 from ._hashing.digester import Digester
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
@@ -41,4 +43,10 @@ def digest(
         threads: The default is `RXHASH_THREADS`, or else every core that this process may use.
         progress: Called now and then with the bytes done and the bytes known of so far.
     """
-    return Digester(DigestOptions.among(locals())).digest(source)
+    options = DigestOptions.among(locals())
+    if not isinstance(source, str | os.PathLike) and options.are_plain():
+        from ._hashing.small import digest_if_plain  # A digest of files has no need of it.
+
+        if manifest := digest_if_plain(source, scheme, threads):
+            return manifest
+    return Digester(options).digest(source)

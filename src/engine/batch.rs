@@ -13,36 +13,27 @@ pub(super) const MAX_PIECES: usize = 1024;
 const MAX_BYTES: u64 = 2 << 20;
 
 /// Decides where a batch ends.
-pub(super) struct Extent<'a> {
+pub(super) struct Extent {
     pub pieces: usize,
     pub bytes: u64,
     /// How many more full leaves fit.
     vacant: u64,
-    last: Option<Span<'a>>,
 }
 
-impl<'a> Extent<'a> {
-    pub fn new(kernel: &Kernel) -> Self {
-        Self { pieces: 0, bytes: 0, vacant: kernel.group() as u64, last: None }
+impl Extent {
+    pub fn new(leaves: usize) -> Self {
+        Self { pieces: 0, bytes: 0, vacant: leaves as u64 }
     }
 
-    /// How many leaves of `span` could join. None can if they would need a second read.
-    pub fn room(&self, span: &Span<'a>) -> u64 {
-        let follows = match (&self.last, span) {
-            (None, _) | (Some(Span::Memory(_)), Span::Memory(_)) => true,
-            (Some(last), _) => last.join(span).is_some(),
-        };
-        if !follows || self.bytes >= MAX_BYTES {
-            return 0;
-        }
-        self.vacant.min((MAX_PIECES - self.pieces) as u64)
+    /// How many more leaves could join.
+    pub fn room(&self) -> u64 {
+        if self.bytes >= MAX_BYTES { 0 } else { self.vacant.min((MAX_PIECES - self.pieces) as u64) }
     }
 
-    pub fn add(&mut self, span: Span<'a>) {
+    pub fn add(&mut self, span: Span) {
         self.pieces += span.size().div_ceil(LEAF) as usize;
         self.bytes += span.size();
         self.vacant -= span.size() / LEAF;
-        self.last = Some(span);
     }
 }
 
@@ -53,17 +44,12 @@ pub(super) fn absorb<'a, 's>(
     pieces: &[Span<'a>],
     streams: impl Iterator<Item = &'s mut Stream>,
 ) -> Result<()> {
-    let mut read: &[u8] = match pieces[0] {
-        Span::Memory(_) => &[],
-        Span::File { file, offset, .. } => {
-            reader.read(Span::File { file, offset, len: pieces.iter().map(Span::size).sum() })?
-        }
-    };
+    let mut read = reader.read_all(pieces)?;
     let mut work = ArrayVec::<_, MAX_PIECES>::new();
     for (stream, piece) in streams.zip(pieces) {
         let bytes = match piece {
             Span::Memory(bytes) => *bytes,
-            Span::File { len, .. } => read.split_off(..*len as usize).expect("the read covers every piece"),
+            _ => read.split_off(..piece.size() as usize).expect("the read covers every piece"),
         };
         work.push((stream, bytes));
     }

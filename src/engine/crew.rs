@@ -1,11 +1,11 @@
 //! Runs one loop on many threads, with progress and cancellation.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::pool::{MAX_THREADS, with_pool};
+use super::pool::{LINGER, MAX_THREADS, with_pool};
 use crate::sha256::Kernel;
 use crate::{Error, Result};
 
@@ -69,6 +69,11 @@ impl<'a> Engine<'a> {
                 step(bytes)
             };
             work(&mut step_and_poll).unwrap_or_else(fail);
+            // The others finish within one batch, which is sooner than a sleeping thread would wake.
+            let since = Instant::now();
+            while finished.try_recv() == Err(TryRecvError::Empty) && since.elapsed() < LINGER {
+                std::thread::yield_now();
+            }
             while finished.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
                 poll();
             }

@@ -1,4 +1,4 @@
-//! Byte ranges, and reading them from files that may change under us.
+//! Files that may change under us.
 //!
 //! Files are read, never mapped: a mapped file that shrinks kills the process with SIGBUS.
 
@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::SystemTime;
 
+use super::Span;
 use crate::{Error, Result};
 
 /// What a write to a file, or its replacement, would alter.
@@ -81,14 +82,14 @@ impl SourceFile {
         Error::Format(text.into()).about(&self.name())
     }
 
-    fn failed(&self, source: io::Error) -> Error {
+    pub(super) fn failed(&self, source: io::Error) -> Error {
         match source.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound => self.changed(),
             _ => Error::Io { path: self.path.clone(), source },
         }
     }
 
-    fn open(&self) -> Result<Arc<File>> {
+    pub(super) fn open(&self) -> Result<Arc<File>> {
         let mut shared = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(file) = shared.upgrade() {
             return Ok(file);
@@ -106,12 +107,12 @@ impl SourceFile {
 }
 
 #[cfg(unix)]
-fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+pub(super) fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
     std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
 }
 
 #[cfg(windows)]
-fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+pub(super) fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
     while !buffer.is_empty() {
         match std::os::windows::fs::FileExt::seek_read(file, buffer, offset)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -121,96 +122,14 @@ fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Res
     Ok(())
 }
 
-/// A range of bytes.
-#[derive(Clone, Copy)]
-pub enum Span<'a> {
-    Memory(&'a [u8]),
-    File { file: &'a SourceFile, offset: u64, len: u64 },
-}
-
-impl<'a> Span<'a> {
-    pub fn size(&self) -> u64 {
-        match self {
-            Self::Memory(bytes) => bytes.len() as u64,
-            Self::File { len, .. } => *len,
-        }
-    }
-
-    /// Cuts off and returns the first `most` bytes, or all if there are fewer.
-    #[must_use]
-    pub fn take(&mut self, most: u64) -> Self {
-        let count = most.min(self.size());
-        match self {
-            Self::Memory(bytes) => {
-                let (head, rest) = bytes.split_at(count as usize);
-                *bytes = rest;
-                Self::Memory(head)
-            }
-            Self::File { file, offset, len } => {
-                let head = Self::File { file, offset: *offset, len: count };
-                (*offset, *len) = (*offset + count, *len - count);
-                head
-            }
-        }
-    }
-
-    /// One range of a file that covers both, if `next` starts where this one ends.
-    pub(super) fn join(&self, next: &Span<'a>) -> Option<Self> {
-        match (*self, *next) {
-            (Self::File { file, offset, len }, Self::File { file: other, offset: start, len: more })
-                if std::ptr::eq(file, other) && offset + len == start =>
-            {
-                Some(Self::File { file, offset, len: len + more })
-            }
-            _ => None,
-        }
-    }
-}
-
-/// One thread's or lane's means of reading: a buffer that it reuses, and the file it read last.
-#[derive(Default)]
-pub struct Reader<'a> {
-    buffer: Vec<u8>,
-    open: Option<(&'a SourceFile, Arc<File>)>,
-}
-
-impl<'a> Reader<'a> {
-    /// The bytes of a span. Memory is not copied.
-    pub fn read(&mut self, span: Span<'a>) -> Result<&[u8]> {
-        let (file, offset, len) = match span {
-            Span::Memory(bytes) => return Ok(bytes),
-            Span::File { file, offset, len } => (file, offset, len as usize),
-        };
-        // Blocks that start on a cache line are copied and loaded faster.
-        if self.buffer.len() < len + 64 {
-            self.buffer = vec![0; (len + 64).next_multiple_of(1 << 16)];
-        }
-        let start = self.buffer.as_ptr().addr().wrapping_neg() % 64;
-        let mut buffer = std::mem::take(&mut self.buffer);
-        let outcome = self.read_into(file, offset, &mut buffer[start..start + len]);
-        self.buffer = buffer;
-        outcome.map(|()| &self.buffer[start..start + len])
-    }
-
-    pub fn read_into(&mut self, file: &'a SourceFile, offset: u64, out: &mut [u8]) -> Result<()> {
-        let handle = match &mut self.open {
-            Some((last, handle)) if std::ptr::eq(*last, file) => handle,
-            other => &mut other.insert((file, file.open()?)).1,
-        };
-        read_exact_at(handle, out, offset).map_err(|error| file.failed(error))
-    }
-}
-
 /// Checks, once each, the files that the spans were read from.
 pub(super) fn check_files<'a>(spans: impl Iterator<Item = &'a Span<'a>>) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
     let mut last = std::ptr::null();
-    for span in spans {
-        if let Span::File { file, .. } = span {
-            let address = std::ptr::from_ref(*file);
-            if std::mem::replace(&mut last, address) != address && seen.insert(address) {
-                file.check_unchanged()?;
-            }
+    for file in spans.filter_map(Span::file) {
+        let address = std::ptr::from_ref(file);
+        if std::mem::replace(&mut last, address) != address && seen.insert(address) {
+            file.check_unchanged()?;
         }
     }
     Ok(())

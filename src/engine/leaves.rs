@@ -13,7 +13,16 @@ struct Batch<'a, 'b> {
     digests: &'b mut [Digest],
 }
 
-fn plan<'a, 'b>(kernel: &Kernel, spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
+/// How many leaves make a batch. Few keep the threads evenly busy on a small job, and keep bytes that
+/// are read or cast in the cache until they are hashed. A transpose needs many rows at once.
+fn batch_size(kernel: &Kernel, span: &Span, leaves_per_thread: usize) -> usize {
+    let is_plenty = matches!(span, Span::Memory(_)) && leaves_per_thread > 16 * kernel.group();
+    if is_plenty || !span.is_sequential() { kernel.group() } else { kernel.lanes() }
+}
+
+fn plan<'a, 'b>(engine: &Engine, spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
+    let share = digests.len() / engine.threads;
+    let new_extent = |span: &Span| Extent::new(batch_size(engine.kernel, span, share));
     let mut batches = Vec::new();
     let mut close = |(first, skip): (usize, u64), extent: Extent| {
         let digests = digests.split_off_mut(..extent.pieces).expect("there is a digest for every leaf");
@@ -21,13 +30,13 @@ fn plan<'a, 'b>(kernel: &Kernel, spans: &'b [Span<'a>], mut digests: &'b mut [Di
             batches.push(Batch { spans: &spans[first..], skip, digests });
         }
     };
-    let (mut start, mut extent) = ((0, 0), Extent::new(kernel));
+    let (mut start, mut extent) = ((0, 0), Extent::new(0));
     for (index, span) in spans.iter().enumerate() {
         let mut rest = *span;
         while rest.size() > 0 {
-            match extent.room(&rest) {
+            match extent.room() {
                 0 => {
-                    close(start, std::mem::replace(&mut extent, Extent::new(kernel)));
+                    close(start, std::mem::replace(&mut extent, new_extent(span)));
                     start = (index, span.size() - rest.size());
                 }
                 room => extent.add(rest.take(room * LEAF)),
@@ -56,7 +65,7 @@ impl Engine<'_> {
         let bytes: u64 = spans.iter().map(Span::size).sum();
         let mut digests = vec![[0; 32]; count as usize];
         let kernel = self.kernel;
-        let batches: Queue<_> = plan(kernel, spans, &mut digests).into_iter().collect();
+        let batches: Queue<_> = plan(self, spans, &mut digests).into_iter().collect();
         self.run(batches.count(), bytes + 64 * count, |step| {
             let mut reader = Reader::default();
             let most = MAX_PIECES.min(count as usize);

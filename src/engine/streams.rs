@@ -84,9 +84,9 @@ fn batches<'a, 's, 'b>(
     mut short: &'b mut [Short<'a, 's>],
 ) -> impl Iterator<Item = &'b mut [Short<'a, 's>]> {
     std::iter::from_fn(move || {
-        let mut extent = Extent::new(kernel);
+        let mut extent = Extent::new(kernel.group());
         for (_, span) in short.iter() {
-            if extent.room(span) == 0 {
+            if extent.room() == 0 {
                 break;
             }
             extent.add(*span);
@@ -104,7 +104,7 @@ impl Engine<'_> {
         let (mut long, mut short, mut files, mut bytes) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (stream, span) in work {
             bytes += span.size() + 64;
-            if matches!(span, Span::File { .. }) {
+            if span.file().is_some() {
                 files.push(span);
             }
             match span.size() {

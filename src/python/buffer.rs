@@ -4,10 +4,12 @@
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyTuple};
 
 use super::files::File;
-use crate::engine::Span;
+use super::values::Recipe;
+use crate::engine::{HasSpan, Span};
 
 /// Contiguous memory that Python owns.
 pub(super) struct Memory {
@@ -44,16 +46,24 @@ impl Memory {
     }
 }
 
-/// A byte range as Python gives it: a buffer, `(address, length)` or `(File, offset, length)`.
+/// A byte range as Python gives it: a buffer, `(address, length)`, or a `File` or a `Recipe` with an
+/// offset and a length.
 pub(super) enum HeldSpan {
     Memory(Memory),
+    /// Exporting a buffer costs more than hashing a few blocks, and `bytes` needs no export.
+    Bytes(PyBackedBytes),
     File(Py<File>, u64, u64),
+    Computed(Py<Recipe>, u64, u64),
 }
 
-impl HeldSpan {
-    pub fn span(&self) -> Span<'_> {
+impl HasSpan for HeldSpan {
+    fn span(&self) -> Span<'_> {
         match self {
             Self::Memory(memory) => Span::Memory(memory.bytes()),
+            Self::Bytes(bytes) => Span::Memory(bytes),
+            Self::Computed(recipe, offset, len) => {
+                Span::Computed { recipe: &*recipe.get().computed, offset: *offset, len: *len }
+            }
             Self::File(file, offset, len) => Span::File { file: &file.get().0, offset: *offset, len: *len },
         }
     }
@@ -72,8 +82,16 @@ impl<'py> FromPyObject<'_, 'py> for HeldSpan {
                 Ok(Self::Memory(Memory { address, len, _export: None }))
             }
             Ok(_) => {
-                let (file, offset, len): (Bound<File>, _, _) = object.extract()?;
-                Ok(Self::File(file.unbind(), offset, len))
+                let (source, offset, len): (Bound<PyAny>, u64, u64) = object.extract()?;
+                if let Ok(file) = source.cast::<File>() {
+                    return Ok(Self::File(file.clone().unbind(), offset, len));
+                }
+                let recipe = source.cast_into::<Recipe>()?;
+                recipe.get().check_range(offset, len)?;
+                Ok(Self::Computed(recipe.unbind(), offset, len))
+            }
+            Err(_) if object.is_exact_instance_of::<PyBytes>() => {
+                object.extract().map(Self::Bytes).map_err(Into::into)
             }
             Err(_) => Memory::exported(&object).map(Self::Memory),
         }

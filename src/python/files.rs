@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
-use crate::engine::{Reader, SourceFile};
+use crate::engine::{Reader, SourceFile, Span};
 use crate::safetensors;
 
 #[pyclass(frozen)]
@@ -26,7 +26,7 @@ impl File {
     fn read<'py>(&self, py: Python<'py>, offset: u64, len: usize) -> PyResult<Bound<'py, PyBytes>> {
         PyBytes::new_with(py, len, |out| {
             Ok(py.detach(|| {
-                Reader::default().read_into(&self.0, offset, out)?;
+                Reader::default().read_into(Span::File { file: &self.0, offset, len: len as u64 }, out)?;
                 self.0.check_unchanged()
             })?)
         })

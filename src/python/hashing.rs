@@ -9,7 +9,7 @@ use super::Run;
 use super::buffer::{HeldSpan, Memory};
 use super::files::{File, Header};
 use crate::dtype;
-use crate::engine::Span;
+use crate::engine::{HasSpan, LEAF, Span};
 use crate::scheme::{self, Scheme, Tensor, hex};
 use crate::sha256::{self, Stream};
 use crate::tokens::{self, IdType};
@@ -163,6 +163,34 @@ fn sha256_each(py: Python, spans: Vec<HeldSpan>, run: Run) -> PyResult<Vec<Strin
     })
 }
 
+/// The digest of one span under `tree`, or else its plain SHA-256.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn digest_one(py: Python, span: HeldSpan, is_tree: bool) -> PyResult<String> {
+    let (span, mut stream) = (span.span(), Stream::default());
+    match span {
+        // Releasing the interpreter and planning for threads would take longer than hashing this.
+        Span::Memory(bytes) if span.size() <= LEAF => {
+            stream.update(bytes);
+            if is_tree && !bytes.is_empty() {
+                let leaf = std::mem::take(&mut stream).digest();
+                stream.update(&leaf);
+            }
+        }
+        _ => Run(crate::engine::default_threads()?, None).job(py, |engine| {
+            if is_tree {
+                stream.update(engine.leaves(&[span])?.as_flattened());
+                return Ok(());
+            }
+            engine.absorb([(&mut stream, span)])
+        })?,
+    }
+    if is_tree {
+        stream.update(&span.size().to_le_bytes());
+    }
+    Ok(hex(&stream.digest()))
+}
+
 /// The digests of the spans' leaves, end to end.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value)]
@@ -219,6 +247,10 @@ impl Sha256 {
         Ok(ids.span().size())
     }
 
+    fn copy(&self) -> Self {
+        Self(self.0.clone())
+    }
+
     fn hexdigest(&self) -> String {
         hex(&self.0.digest())
     }
@@ -228,6 +260,7 @@ pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Sha256>()?;
     module.add_class::<Table>()?;
     module.add_class::<Hasher>()?;
+    module.add_function(wrap_pyfunction!(digest_one, module)?)?;
     module.add_function(wrap_pyfunction!(digest_files, module)?)?;
     module.add_function(wrap_pyfunction!(sha256_each, module)?)?;
     module.add_function(wrap_pyfunction!(leaves, module)?)

@@ -1,26 +1,106 @@
-//! Work on the values of tensors, where the rest of the core sees only bytes.
+//! Casts, gathers and statistics, and the widening of token ids.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::Run;
-use super::buffer::{HeldSpan, Memory};
-use crate::cast::Float;
+use super::buffer::HeldSpan;
+use crate::engine::{Cast, Computed, Elements, Gather, HasSpan, Reader};
 use crate::scheme::hex;
 use crate::tokens::{self, IdType};
+use crate::values::{Float, Layout, Number};
 
+/// How to make bytes from others. With an offset and a length, it is a span.
+#[pyclass(frozen)]
+pub(super) struct Recipe {
+    pub computed: Box<dyn Computed + Send>,
+    size: u64,
+    width: u64,
+}
+
+impl Recipe {
+    pub fn check_range(&self, offset: u64, len: u64) -> PyResult<()> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.size);
+        if is_inside && offset.is_multiple_of(self.width) && len.is_multiple_of(self.width) {
+            return Ok(());
+        }
+        Err(PyValueError::new_err("the range is not one of whole elements of the recipe"))
+    }
+}
+
+#[pymethods]
+impl Recipe {
+    #[staticmethod]
+    fn cast(source: HeldSpan, dtype: &str, to: &str) -> PyResult<Self> {
+        let (from, to) = (Float::named(dtype)?, Float::named(to)?);
+        let (count, width) = (source.span().size() / from.width() as u64, to.width() as u64);
+        Ok(Self { computed: Box::new(Cast { source, from, to }), size: count * width, width })
+    }
+
+    /// Each axis is a length and a step in bytes. The last one is an element's own bytes.
+    #[staticmethod]
+    fn gather(storage: HeldSpan, first: usize, mut axes: Vec<(usize, isize)>) -> PyResult<Self> {
+        let width = axes.pop().map_or(0, |(width, _)| width);
+        let layout = Layout::new(first, &axes, width, storage.span().size() as usize)?;
+        Ok(Self { size: layout.size(), computed: Box::new(Gather { storage, layout }), width: width as u64 })
+    }
+}
+
+/// A copy of the bytes of a span.
 #[pyfunction]
-fn cast<'py>(py: Python<'py>, values: &Bound<PyAny>, dtype: &str, to: &str) -> PyResult<Bound<'py, PyBytes>> {
-    let (values, dtype, to) = (Memory::exported(values)?, Float::named(dtype)?, Float::named(to)?);
-    let input = values.bytes();
-    PyBytes::new_with(py, input.len() / dtype.width() * to.width(), |output| {
-        py.detach(|| dtype.cast(input, to, output));
-        Ok(())
+#[allow(clippy::needless_pass_by_value)] // PyO3 builds the arguments and hands them over.
+fn read(py: Python<'_>, span: HeldSpan) -> PyResult<Bound<'_, PyBytes>> {
+    let span = span.span();
+    PyBytes::new_with(py, span.size() as usize, |out| {
+        Ok(py.detach(|| Reader::default().read_into(span, out))?)
     })
 }
 
+fn elements<'a>((span, dtype): &'a (HeldSpan, String)) -> crate::Result<Elements<'a>> {
+    Ok(Elements { dtype: Number::named(dtype)?, span: span.span() })
+}
+
+/// The count of differing elements, of new NaNs and of new infinities; the largest error and its
+/// index; and the norms of the errors and of the expected values.
+type Comparison = (u64, u64, u64, f64, Option<u64>, f64, f64);
+
+/// Each side is a span and its dtype.
 #[pyfunction]
-#[allow(clippy::needless_pass_by_value)] // PyO3 builds the arguments and hands them over.
+#[allow(clippy::needless_pass_by_value)]
+fn compare(
+    py: Python,
+    expected: (HeldSpan, String),
+    actual: (HeldSpan, String),
+    run: Run,
+) -> PyResult<Comparison> {
+    let (expected, actual) = (elements(&expected)?, elements(&actual)?);
+    let found = run.job(py, |engine| engine.compare(expected, actual))?;
+    Ok((
+        found.differing,
+        found.new_nan,
+        found.new_infinite,
+        found.largest,
+        found.worst,
+        found.error_norm,
+        found.norm,
+    ))
+}
+
+/// The counts of NaN, infinity and zeros, and the largest magnitude and the norm of the rest.
+type Survey = (u64, u64, u64, f64, f64);
+
+/// Each tensor is a span and its dtype.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn survey(py: Python, tensors: Vec<(HeldSpan, String)>, run: Run) -> PyResult<Vec<Survey>> {
+    let tensors = tensors.iter().map(elements).collect::<crate::Result<Vec<_>>>()?;
+    let found = run.job(py, |engine| engine.survey(&tensors))?;
+    Ok(found.iter().map(|each| (each.nan, each.infinite, each.zeros, each.largest, each.norm)).collect())
+}
+
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
 fn window_digests(
     py: Python,
     ids: HeldSpan,
@@ -38,5 +118,8 @@ fn window_digests(
 pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(window_digests, module)?)?;
     module.add("FLOATS", Float::NAMES)?;
-    module.add_function(wrap_pyfunction!(cast, module)?)
+    module.add_class::<Recipe>()?;
+    module.add_function(wrap_pyfunction!(read, module)?)?;
+    module.add_function(wrap_pyfunction!(compare, module)?)?;
+    module.add_function(wrap_pyfunction!(survey, module)?)
 }

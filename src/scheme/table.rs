@@ -12,12 +12,16 @@ pub struct Table {
 }
 
 fn hex_digits(digest: &Digest) -> [u8; 64] {
-    let digit = |at: usize| b"0123456789abcdef"[usize::from(digest[at / 2] >> (4 - at % 2 * 4) & 15)];
-    std::array::from_fn(digit)
+    let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
+    let mut digits = [0; 64];
+    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(digest) {
+        *pair = [digit(byte >> 4), digit(byte & 15)];
+    }
+    digits
 }
 
 pub fn hex(digest: &Digest) -> String {
-    String::from_utf8_lossy(&hex_digits(digest)).into_owned()
+    String::from_utf8(hex_digits(digest).into()).expect("hex digits are ASCII")
 }
 
 pub fn from_hex(text: &str) -> Option<Digest> {

@@ -6,10 +6,15 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .. import _native
 from .._tensor.base import Tensor
 
 #: Values by their names or positions.
 Children: TypeAlias = Mapping[Any, object] | Sequence[object]
+
+
+#: A tensor's span, its dtype, and whatever keeps its memory alive. A plain tuple is the quickest to make.
+Contiguous: TypeAlias = tuple["_native.Span", str, object]
 
 
 class Contents(NamedTuple):
@@ -29,6 +34,10 @@ class Framework:
 
     #: The commonest types of its tensors. A value of exactly such a type skips all other tests.
     tensor_types: tuple[type, ...] = ()
+
+    def contiguous(self, value: Any) -> Contiguous | None:
+        """The quick way to a value of one of `tensor_types`, if it needs no care of any kind."""
+        return None
 
     def contents(self, value: Any) -> Contents | None:
         """What one of the library's own containers holds."""

@@ -6,33 +6,39 @@ from typing import Any
 
 import numpy as np
 
+from .. import _native
 from .._base.libraries import is_instance
 from .._base.text import first_line
-from .._tensor.base import Refused, Tensor
-from .._tensor.boxes import boxes
+from .._tensor.base import Placement, Refused, Tensor
 from .._tensor.numpy_dtypes import as_bytes, dtype_name, refusal
 from .._tensor.stored import BytesTensor
-from .framework import Contents, Framework
+from .._tensor.views import ByteSwapped
+from .framework import Contents, Contiguous, Framework
+
+_LITTLE_ENDIAN = {(kind := np.dtype(f"<{code}")): dtype_name(kind) for code in "?bBhHiIqQefdFD"}
 
 
 class StridedArray(Tensor):
-    """An array that is not row-major or not little-endian."""
+    """An array that is not row-major."""
 
-    __slots__ = ("array",)
+    __slots__ = ("_placement", "array")
 
     def __init__(self, name: str, dtype: str, array: np.ndarray[Any, Any]) -> None:
         super().__init__(name, dtype, array.shape, array.nbytes, from_numpy=True)
+        #: Held so that its memory stays alive.
         self.array = array
+        axes = tuple(zip(array.shape, array.strides, strict=True))
+        reaches = [(size - 1) * step for size, step in axes]
+        before = -sum(reach for reach in reaches if reach < 0)
+        size = sum(map(abs, reaches)) + array.itemsize
+        address = array.__array_interface__["data"][0] - before
+        self._placement = Placement(address, size, before, (*axes, (array.itemsize, 1)))
+
+    def span(self, start: int, stop: int) -> _native.Span:
+        return self._placement.span(start, stop)
 
     def read(self, start: int, stop: int) -> memoryview:
-        array, filled = self.array, 0
-        dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
-        out = np.empty((stop - start) // array.itemsize, dtype)
-        for box in boxes(array.shape, start // array.itemsize, stop // array.itemsize):
-            part = array[box] if box else array
-            out[filled : filled + part.size].reshape(part.shape)[...] = part
-            filled += part.size
-        return as_bytes(out)
+        return memoryview(_native.read(self.span(start, stop)))
 
 
 def from_array(name: str, value: object) -> Tensor:
@@ -48,13 +54,22 @@ def from_array(name: str, value: object) -> Tensor:
     dtype = dtype_name(value.dtype)
     if dtype is None:
         return refusal(name, value.dtype)
-    if value.flags.c_contiguous and value.dtype.byteorder != ">":
-        return BytesTensor(name, dtype, value.shape, as_bytes(value), from_numpy=True)
-    return StridedArray(name, dtype, value)
+    if value.flags.c_contiguous:
+        tensor: Tensor = BytesTensor(name, dtype, value.shape, as_bytes(value), from_numpy=True)
+    else:
+        tensor = StridedArray(name, dtype, value)
+    return ByteSwapped(tensor) if value.dtype.byteorder == ">" else tensor
 
 
 class _NumPy(Framework):
     tensor_types = (np.ndarray,)
+
+    def contiguous(self, value: np.ndarray[Any, Any]) -> Contiguous | None:
+        dtype = _LITTLE_ENDIAN.get(kind := value.dtype) or (kind.byteorder != ">" and dtype_name(kind))
+        if not dtype or not value.flags.c_contiguous:
+            return None
+        # Only NumPy's own dtypes can be exported as they are.
+        return value if value.ndim and kind in _LITTLE_ENDIAN else as_bytes(value), dtype, value
 
     def contents(self, value: Any) -> Contents | None:
         if is_instance(value, "numpy.random", "RandomState"):

@@ -23,6 +23,12 @@ def _load(module: str) -> Framework:
     return framework
 
 
+@functools.lru_cache(64)
+def framework_of(kind: type) -> Framework | None:
+    """The framework that has this among its commonest types of tensor."""
+    return next((each for each in frameworks() if kind in each.tensor_types), None)
+
+
 def frameworks() -> list[Framework]:
     """Those whose libraries the program has imported. No object can belong to any other."""
     return [_load(module) for library, module in _MODULES.items() if sys.modules.get(library)]

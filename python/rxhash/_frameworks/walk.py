@@ -58,6 +58,17 @@ class Walk:
             )
         return found
 
+    def knows(self, value: object) -> bool:
+        return type(value) in self._by_type
+
+    def alone(self, name: str, value: object, depth: int) -> Group:
+        """What one value holds. Nothing of it or of earlier values is kept."""
+        self.add(name, value, depth)
+        found, self.group = self.group, Group()
+        self._names.clear()
+        self._visited.clear()
+        return found
+
     def add(self, name: str, value: object, depth: int) -> None:
         prefix, tensor = f"{name}." if depth else "", None
         if (contents := self.contents(value)) is None:

@@ -93,22 +93,10 @@ class Digester:
     def read(self, source: Source) -> Digested:
         if isinstance(source, Recorded):
             return Digested(self._from_record(source.manifest))
-        tables, whole = [], Group()
+        tally = Tally(self, source)
         for group, table in self._hash_groups(source):
-            tables.append(table)
-            whole.extend(group if source.keeps_tensors else group.with_tensors(()))
-        if source.dropped:
-            rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
-            kept = [row for tensor, row in rows if origin_of(tensor) not in source.dropped]
-            tables = [_native.Table(self.scheme, kept)]
-        manifest = self.manifest(tables, whole, self.hash(whole.buffers), source)
-        source.check_unchanged()
-
-        def tensors() -> list[Tensor]:
-            listed = self.whole(source) if whole.bulk else whole
-            return listed.tensors + listed.buffers
-
-        return Digested(manifest, tensors) if source.rereadable else Digested(manifest)
+            tally.add(group, table)
+        return tally.finish()
 
     def _from_record(self, manifest: Manifest) -> Manifest:
         if manifest.scheme != self.scheme:
@@ -118,22 +106,51 @@ class Digester:
             )
         return self.transforms.apply_to_manifest(manifest)
 
-    def _announce(self, group: Group) -> Group:
+    def announce(self, group: Group) -> Group:
+        """Apply the options to a group, and count its bytes among those to be hashed."""
         group = self.transforms.apply(group)
         self.workers.expect(size_of_group(group))
         return group
 
-    def _hash_groups(self, source: Source) -> Iterator[tuple[Group, _native.Table]]:
-        def hashed(group: Group) -> tuple[Group, _native.Table]:
-            return group, hash_group(self.scheme, group, self.workers)
+    def hashed(self, group: Group) -> tuple[Group, _native.Table]:
+        return group, hash_group(self.scheme, group, self.workers)
 
-        groups = map(self._announce, source.groups(in_bulk=not self.transforms.record()))
+    def _hash_groups(self, source: Source) -> Iterator[tuple[Group, _native.Table]]:
+        groups = map(self.announce, source.groups(in_bulk=not self.transforms.record()))
         if source.parallel is None:
-            yield from map(hashed, groups)
+            yield from map(self.hashed, groups)
             return
         background, count = source.parallel
         try:
-            yield from background.map(hashed, list(groups), count)
+            yield from background.map(self.hashed, list(groups), count)
         except BaseException:
             self.workers.abandoned = True
             raise
+
+
+class Tally:
+    """The digests of a source's groups so far."""
+
+    def __init__(self, digester: Digester, source: Source) -> None:
+        self._digester, self._source = digester, source
+        self._tables: list[_native.Table] = []
+        self._whole = Group()
+
+    def add(self, group: Group, table: _native.Table) -> None:
+        self._tables.append(table)
+        self._whole.extend(group if self._source.keeps_tensors else group.with_tensors(()))
+
+    def finish(self) -> Digested:
+        digester, source, whole, tables = self._digester, self._source, self._whole, self._tables
+        if source.dropped:
+            rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
+            kept = [row for tensor, row in rows if origin_of(tensor) not in source.dropped]
+            tables = [_native.Table(digester.scheme, kept)]
+        manifest = digester.manifest(tables, whole, digester.hash(whole.buffers), source)
+        source.check_unchanged()
+
+        def tensors() -> list[Tensor]:
+            listed = digester.whole(source) if whole.bulk else whole
+            return listed.tensors + listed.buffers
+
+        return Digested(manifest, tensors) if source.rereadable else Digested(manifest)

@@ -18,7 +18,7 @@ from .workers import Workers
 _Row: TypeAlias = tuple[str, str, tuple[int, ...], int, str | None]
 
 
-def _new_hasher(scheme: str, rows: Iterable[_Row]) -> _native.Hasher:
+def new_hasher(scheme: str, rows: Iterable[_Row]) -> _native.Hasher:
     try:
         return _native.Hasher(scheme, rows)
     except UnicodeEncodeError as error:
@@ -38,7 +38,7 @@ class TensorHasher:
     def __init__(self, scheme: str, tensors: Sequence[Tensor]) -> None:
         self.is_serial, strict = scheme != "tree", scheme == "strict"
         rows = ((t.name, t.dtype, t.shape, t.nbytes, _dtype_text(t) if strict else None) for t in tensors)
-        self._hasher = _new_hasher(scheme, rows)
+        self._hasher = new_hasher(scheme, rows)
 
     def take(self, batch: Batch, run: _native.Run) -> None:
         self._hasher.update(zip((piece.slot for piece in batch[0]), batch[1], strict=True), run)
@@ -80,7 +80,7 @@ def _hash_bulk(
         workers.advance(sum(each.header.data_len for each in files))
     for each in bulk:
         if isinstance(each, MemoryBulk):
-            hasher = _new_hasher(scheme, each.rows)
+            hasher = new_hasher(scheme, each.rows)
             workers.advance(hasher.update(enumerate(each.spans), workers.run))
             yield hasher.finish(workers.run)
 

@@ -31,7 +31,14 @@ class DigestOptions(NamedTuple):
     threads: int | None = None
     progress: Progress | None = None
 
+    def are_plain(self) -> bool:
+        """Whether they leave the tensors as they are, and ask for nothing but digests."""
+        return (
+            self.rename is self.split is self.include is self.exclude is self.cast is self.progress is None
+            and not self.on_device
+        )
+
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> DigestOptions:
         """Pick them from a public function's `locals()`, which saves it from listing them a second time."""
-        return cls(*(arguments[name] for name in cls._fields))
+        return cls._make(map(arguments.__getitem__, cls._fields))

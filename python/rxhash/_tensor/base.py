@@ -44,6 +44,10 @@ class Placement(NamedTuple):
     #: For each axis, its length and the bytes from one index to the next. The last is an element's bytes.
     axes: tuple[tuple[int, int], ...]
 
+    def span(self, start: int, stop: int) -> _native.Span:
+        """A range of the elements in row-major order, which the core gathers as it reads them."""
+        return _native.Recipe.gather((self.address, self.size), self.first, self.axes), start, stop - start
+
 
 class Tensor(abc.ABC):
     """A named tensor, wherever it lives. Its bytes are row-major and little-endian."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
-import numpy as np
-
+from .. import _native
 from .base import PIECE, Tensor
 from .boxes import boxes
 
@@ -16,39 +15,44 @@ _GAP = 8 << 10
 #: About what Python spends in memory on each read, besides its bytes.
 _READ_OVERHEAD = 128
 
+#: Each axis's length and step in bytes, as in a `Placement`.
+Axes: TypeAlias = Sequence[tuple[int, int]]
 
-def _fill(out: np.ndarray[Any, Any], base: Tensor, corner: int, steps: Sequence[int]) -> None:
-    """Fill `out` from the block that starts at the byte `corner`. The axes are ordered by step, widest first."""
-    # One read of `length` bytes covers the inner axes, as long as the gaps between their items are small.
-    outer, length = out.ndim, out.itemsize
-    while outer and (out.shape[outer - 1] == 1 or steps[outer - 1] - length <= _GAP):
-        outer -= 1
-        length += (out.shape[outer] - 1) * steps[outer]
-    if math.prod(out.shape[:outer]) * (length + _READ_OVERHEAD) > PIECE:
-        axis = next(axis for axis, size in enumerate(out.shape) if size > 1)
-        first, second = np.array_split(out, 2, axis)
-        _fill(first, base, corner, steps)
-        _fill(second, base, corner + first.shape[axis] * steps[axis], steps)
-        return
-    offsets = [corner]
-    for size, step in zip(out.shape[:outer], steps, strict=False):
-        offsets = [offset + index * step for offset in offsets for index in range(size)]
+
+def _block(base: Tensor, corner: int, axes: Axes) -> list[bytes]:
+    """The bytes of a rectangular block that starts at the byte `corner`, in pieces."""
+    # One read of `length` bytes covers the axes with small steps, as long as the gaps in them are small.
+    far, length = (
+        sorted((axis for axis, (size, _) in enumerate(axes) if size > 1), key=lambda axis: axes[axis][1]),
+        1,
+    )
+    while far and axes[far[0]][1] - length <= _GAP:
+        size, step = axes[far.pop(0)]
+        length += (size - 1) * step
+    nbytes = math.prod(size for size, _ in axes)
+    # A block with wide gaps is halved until what is read is little, or not much more than what is wanted.
+    if math.prod(axes[axis][0] for axis in far) * (length + _READ_OVERHEAD) > max(PIECE, 2 * nbytes):
+        axis = next(axis for axis, (size, _) in enumerate(axes) if size > 1)
+        (size, step), half = axes[axis], axes[axis][0] // 2
+        return [
+            *_block(base, corner, [*axes[:axis], (half, step), *axes[axis + 1 :]]),
+            *_block(base, corner + half * step, [*axes[:axis], (size - half, step), *axes[axis + 1 :]]),
+        ]
+    offsets, packed = [corner], list(axes)
+    for axis in far:
+        size, step = axes[axis]
+        packed[axis] = size, length * len(offsets)
+        offsets = [offset + index * step for index in range(size) for offset in offsets]
     parts = [base.read(offset, offset + length) for offset in offsets]
-    packed = [length * math.prod(out.shape[axis + 1 : outer]) for axis in range(outer)]
     data = b"".join(parts) if len(parts) > 1 else parts[0]
-    out[...] = np.ndarray(out.shape, out.dtype, data, strides=(*packed, *steps[outer:]))
+    return [_native.read((_native.Recipe.gather(data, 0, packed), 0, nbytes))]
 
 
-def gather(base: Tensor, first: int, axes: Sequence[tuple[int, int]], start: int, stop: int) -> memoryview:
+def gather(base: Tensor, first: int, axes: Axes, start: int, stop: int) -> memoryview:
     """A range of the bytes of a view. `first` and `axes` are as in a `Placement`."""
-    *outer, (width, _) = axes
-    shape, steps = [size for size, _ in outer], [step for _, step in outer]
-    order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
-    out, filled = np.empty((stop - start) // width, f"u{width}" if width <= 8 else f"V{width}"), 0
-    for box in boxes(shape, start // width, stop // width):
-        sizes = [*(each.stop - each.start for each in box), *shape[len(box) :]]
-        corner = first + sum(each.start * step for each, step in zip(box, steps, strict=False))
-        block = out[filled : filled + math.prod(sizes)].reshape(sizes)
-        _fill(block.transpose(order), base, corner, [steps[axis] for axis in order])
-        filled += block.size
-    return out.view(np.uint8).data
+    pieces, width = [], axes[-1][0]
+    for box in boxes([size for size, _ in axes[:-1]], start // width, stop // width):
+        own = [(each.stop - each.start, step) for each, (_, step) in zip(box, axes, strict=False)]
+        corner = first + sum(each.start * step for each, (_, step) in zip(box, axes, strict=False))
+        pieces += _block(base, corner, [*own, *axes[len(box) :]])
+    return memoryview(b"".join(pieces))

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._base.dtypes import LIBRARY_NAME
+from .views import cast_bytes
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -21,5 +22,5 @@ def has_numbers(dtype: str) -> bool:
 def numbers(dtype: str, data: memoryview) -> Array:
     """Flat values: float64 for every floating dtype, and otherwise the dtype itself."""
     if dtype in _native.FLOATS:
-        return np.frombuffer(_native.cast(data, dtype, "F64"), "<f8")
+        return np.frombuffer(cast_bytes(data, dtype, "F64"), "<f8")
     return np.frombuffer(data, np.dtype(LIBRARY_NAME[dtype]).newbyteorder("<"))

@@ -15,7 +15,13 @@ from .._base.dtypes import BITS, LIBRARY_NAME
 from .._base.text import quoted
 from .._errors import FormatError
 from .base import Access, Tensor
+from .gather import gather
 from .stored import FileTensor
+
+
+def cast_bytes(data: bytes | memoryview, dtype: str, to: str) -> bytes:
+    """Values of one floating dtype in another."""
+    return _native.read((_native.Recipe.cast(data, dtype, to), 0, len(data) * BITS[to] // BITS[dtype]))
 
 
 class View(Tensor):
@@ -56,12 +62,24 @@ class Cast(View):
         """Its bytes for some bytes of its base."""
         old, new = self.base.dtype, self.dtype
         if new in _native.FLOATS:
-            return memoryview(_native.cast(data, old, new))
+            return memoryview(cast_bytes(data, old, new))
         import numpy as np
 
         return np.frombuffer(data, LIBRARY_NAME[old]).astype(LIBRARY_NAME[new]).view(np.uint8).data
 
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        source = (
+            self.base.span(self.in_base(start), self.in_base(stop)) if self.dtype in _native.FLOATS else None
+        )
+        return (
+            None
+            if source is None
+            else (_native.Recipe.cast(source, self.base.dtype, self.dtype), 0, stop - start)
+        )
+
     def read(self, start: int, stop: int) -> memoryview:
+        if (span := self.span(start, stop)) is not None:
+            return memoryview(_native.read(span))
         return self.convert(self.base.read(self.in_base(start), self.in_base(stop)))
 
 
@@ -87,7 +105,7 @@ class Strided(View):
 
     __slots__ = ("_identity", "axes", "first", "is_one_range")
     #: A batch of a transposed view takes a read from every row of its base, so few batches are best.
-    BATCH = 64 << 20
+    BATCH = 32 << 20
 
     def __init__(
         self,
@@ -114,15 +132,21 @@ class Strided(View):
         return self._identity
 
     def span(self, start: int, stop: int) -> _native.Span | None:
-        return self.base.span(self.first + start, self.first + stop) if self.is_one_range else None
+        if self.is_one_range:
+            return self.base.span(self.first + start, self.first + stop)
+        storage = self.base.span(0, self.base.nbytes)
+        # The core gathers only from memory: a buffer, or an address with a length.
+        if isinstance(storage, memoryview) or (storage is not None and len(storage) == 2):
+            return _native.Recipe.gather(storage, self.first, self.axes), start, stop - start
+        return None
 
     def read(self, start: int, stop: int) -> memoryview:
         if start == stop:
             return memoryview(b"")
         if self.is_one_range:
             return self.base.read(self.first + start, self.first + stop)
-        from .gather import gather
-
+        if (span := self.span(start, stop)) is not None:
+            return memoryview(_native.read(span))
         return gather(self.base, self.first, self.axes, start, stop)
 
 

@@ -13,6 +13,7 @@ from ..._base.dtypes import BITS, INTEGERS, LIBRARY_NAME
 from ..._manifest import TensorDigest
 from ..._tensor.base import Tensor
 from ..._tensor.numbers import Array, numbers
+from ..._tensor.views import cast_bytes
 from ..contents import pieces
 
 _MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}
@@ -42,7 +43,7 @@ def _extremes(tensor: Tensor) -> Array:
 
 
 def _cast(values: Array, dtype: str) -> Array:
-    return numbers(dtype, memoryview(_native.cast(values.astype("<f8").tobytes(), "F64", dtype)))
+    return numbers(dtype, memoryview(cast_bytes(values.astype("<f8").tobytes(), "F64", dtype)))
 
 
 def _survives(old: Array, new: Array, dtype: str) -> bool:

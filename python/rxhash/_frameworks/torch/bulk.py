@@ -15,7 +15,7 @@ from ..._base.dtypes import RAW_TORCH
 from ..._tensor.source import MemoryBulk
 from .tensors import DTYPE_NAMES, PLAIN
 
-_SIMPLE_DTYPES = {
+SIMPLE_DTYPES = {
     dtype: name
     for dtype, name in DTYPE_NAMES.items()
     if not (dtype.is_complex or name == "F4" or name in RAW_TORCH)
@@ -35,9 +35,11 @@ def _keep(passed: Iterable[object], *columns: list[Any]) -> None:
             column[:] = compress(column, mask)
 
 
-def _are_harmless(attributes: Mapping[str, object]) -> bool:
+def are_harmless(attributes: Mapping[str, object]) -> bool:
     """Whether a tensor's attributes neither mark it as a shard nor could hold further tensors."""
-    return _SHARD_MARKS.isdisjoint(attributes) and _INERT.issuperset(map(type, attributes.values()))
+    return not attributes or (
+        _SHARD_MARKS.isdisjoint(attributes) and _INERT.issuperset(map(type, attributes.values()))
+    )
 
 
 def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
@@ -51,8 +53,8 @@ def _simple(names: list[str], tensors: list[Any]) -> tuple[list[Any], ...]:
     _keep(map(kind.is_contiguous, tensors), *both)
     _keep(map(not_, map(kind.is_neg, tensors)), *both)
     if any(attributes := list(map(vars, tensors))):
-        _keep(map(_are_harmless, attributes), *both)
-    dtypes = list(map(_SIMPLE_DTYPES.get, map(attrgetter("dtype"), tensors)))
+        _keep(map(are_harmless, attributes), *both)
+    dtypes = list(map(SIMPLE_DTYPES.get, map(attrgetter("dtype"), tensors)))
     _keep(dtypes, *both, dtypes)
     ends = sizes = list(map(attrgetter("nbytes"), tensors))
     if any(offsets := list(map(kind.storage_offset, tensors))):

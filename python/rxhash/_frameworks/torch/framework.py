@@ -5,13 +5,28 @@ from __future__ import annotations
 import torch
 
 from ..._tensor.base import Tensor
-from ..framework import Contents, Framework, pytree_node
+from ..framework import Contents, Contiguous, Framework, pytree_node
+from .bulk import SIMPLE_DTYPES, are_harmless
 from .modules import contents_of
 from .tensors import PLAIN, from_torch, inner_tensors
 
 
 class _Torch(Framework):
     tensor_types = PLAIN
+
+    def contiguous(self, value: torch.Tensor) -> Contiguous | None:
+        dtype = SIMPLE_DTYPES.get(value.dtype)
+        if not (dtype and value.is_cpu and are_harmless(value.__dict__)):
+            return None
+        try:
+            storage, address, nbytes = value.untyped_storage(), value.data_ptr(), value.nbytes
+        except RuntimeError:  # It is sparse, or has no storage for some other reason.
+            return None
+        is_plain = not value.is_nested and value.is_contiguous() and not value.is_neg()
+        # A storage that was freed is shorter than its tensor.
+        if is_plain and address and 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes:
+            return (address, nbytes), dtype, storage
+        return None
 
     def contents(self, value: object) -> Contents | None:
         if isinstance(value, torch.nn.Module):

@@ -62,9 +62,12 @@ class TorchTensor(Tensor):
         return _ON_THE_HOST if self.tensor.is_cpu else Access(device=str(self.tensor.device))
 
     def span(self, start: int, stop: int) -> _native.Span | None:
-        if start == stop or not self.tensor.is_cpu or not self.is_as_stored():
+        if start == stop or not self.tensor.is_cpu:
             return None
-        return self.storage.data_ptr() + start + self.check_storage(self.tensor.numel()), stop - start
+        if self.is_as_stored():
+            return self.storage.data_ptr() + start + self.check_storage(self.tensor.numel()), stop - start
+        placement = self.placement()
+        return placement and placement.span(start, stop)
 
     def placement(self) -> Placement | None:
         tensor = self.tensor
@@ -113,6 +116,8 @@ class TorchTensor(Tensor):
             filled += part.numel()
 
     def read(self, start: int, stop: int) -> memoryview:
+        if (span := self.span(start, stop)) is not None:
+            return memoryview(_native.read(span))
         out = torch.empty(stop - start, dtype=torch.uint8, device=self.tensor.device)
         if start < stop:
             self.copy_to(out, start, stop)

@@ -3,11 +3,12 @@
 //! torch goes through float32 and rounds to nearest, ties to even. The bits of a NaN differ among
 //! torch's own back ends; these are the bits of its vectorised x86 code.
 
+use super::Vectors;
 use crate::error::quoted;
 use crate::{Error, Result};
 
 /// A binary float of at most 16 bits.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Small {
     exponent_bits: u32,
     mantissa_bits: u32,
@@ -93,7 +94,7 @@ fn round_off(bits: u32, dropped: u32) -> u32 {
     bits.wrapping_add((1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Format {
     F64,
     F32,
@@ -104,7 +105,7 @@ enum Format {
     E8M0,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Float(Format);
 
 impl Float {
@@ -138,12 +139,20 @@ impl Float {
         }
     }
 
-    fn decode(self, input: &[u8], singles: &mut [u32]) {
-        fn each<const N: usize>(input: &[u8], singles: &mut [u32], decode: impl Fn([u8; N]) -> u32) {
-            for (single, bytes) in singles.iter_mut().zip(input.as_chunks().0) {
-                *single = decode(*bytes);
+    /// Writes what `finish` makes of the bits of each value as a float32.
+    #[inline(always)]
+    pub(super) fn decode<T>(self, input: &[u8], out: &mut [T], finish: impl Fn(u32) -> T) {
+        #[inline(always)]
+        fn each<T, const N: usize>(
+            input: &[u8],
+            (out, finish): (&mut [T], impl Fn(u32) -> T),
+            decode: impl Fn([u8; N]) -> u32,
+        ) {
+            for (value, bytes) in out.iter_mut().zip(input.as_chunks().0) {
+                *value = finish(decode(*bytes));
             }
         }
+        let singles = (out, finish);
         match self.0 {
             Format::F64 => each(input, singles, |bytes| (f64::from_le_bytes(bytes) as f32).to_bits()),
             Format::F32 => each(input, singles, u32::from_le_bytes),
@@ -158,10 +167,12 @@ impl Float {
         }
     }
 
-    fn encode(self, singles: &[u32], output: &mut [u8], bf16_nan: u16) {
-        fn each<const N: usize>(singles: &[u32], output: &mut [u8], encode: impl Fn(u32) -> [u8; N]) {
+    #[inline(always)]
+    fn encode(self, singles: &[[u8; 4]], output: &mut [u8], bf16_nan: u16) {
+        #[inline(always)]
+        fn each<const N: usize>(singles: &[[u8; 4]], output: &mut [u8], encode: impl Fn(u32) -> [u8; N]) {
             for (bytes, single) in output.as_chunks_mut().0.iter_mut().zip(singles) {
-                *bytes = encode(*single);
+                *bytes = encode(u32::from_le_bytes(*single));
             }
         }
         match self.0 {
@@ -182,17 +193,24 @@ impl Float {
     }
 
     /// Writes `input`, which holds values of this dtype, to `output` as values of dtype `to`.
-    pub fn cast(self, input: &[u8], to: Self, output: &mut [u8]) {
-        const STEP: usize = 2048;
+    pub fn cast(self, vectors: Vectors, input: &[u8], to: Self, output: &mut [u8]) {
+        const STEP: usize = 1024;
         assert_eq!(input.len() * to.width(), output.len() * self.width());
-        if matches!((self.0, to.0), (Format::F64, Format::F64)) {
-            return output.copy_from_slice(input);
-        }
         let bf16_nan = if matches!(self.0, Format::F32 | Format::F64) { 0xffff } else { 0x7fc0 };
-        let mut singles = [0; STEP];
-        for (input, output) in input.chunks(STEP * self.width()).zip(output.chunks_mut(STEP * to.width())) {
-            self.decode(input, &mut singles);
-            to.encode(&singles, output, bf16_nan);
-        }
+        vectors.run(
+            #[inline(always)]
+            || match (self.0, to.0) {
+                (Format::F64, Format::F64) => output.copy_from_slice(input),
+                (Format::F32, _) => to.encode(input.as_chunks().0, output, bf16_nan),
+                _ => {
+                    let mut singles = [[0; 4]; STEP];
+                    let outputs = output.chunks_mut(STEP * to.width());
+                    for (input, output) in input.chunks(STEP * self.width()).zip(outputs) {
+                        self.decode(input, &mut singles, u32::to_le_bytes);
+                        to.encode(&singles, output, bf16_nan);
+                    }
+                }
+            },
+        );
     }
 }

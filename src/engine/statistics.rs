@@ -1,0 +1,81 @@
+//! Runs the comparison or the survey of whole tensors on all threads, a piece at a time.
+
+use super::file::check_files;
+use super::{Engine, LEAF, Queue, Reader, Span};
+use crate::Result;
+use crate::values::{self, Comparison, Number, Survey, Vectors};
+
+/// The elements in one piece. Results are added up in the order of the pieces, so that no sum
+/// depends on the number of threads.
+const PIECE: u64 = LEAF;
+
+/// Elements of one dtype.
+#[derive(Clone, Copy)]
+pub struct Elements<'a> {
+    pub dtype: Number,
+    pub span: Span<'a>,
+}
+
+impl<'a> Elements<'a> {
+    fn pieces(self) -> impl Iterator<Item = Span<'a>> {
+        let (mut rest, size) = (self.span, PIECE * self.dtype.width as u64);
+        std::iter::from_fn(move || (rest.size() > 0).then(|| rest.take(size)))
+    }
+}
+
+impl Engine<'_> {
+    /// The result of `work` for each task. It gets two readers, and says how many bytes it has read.
+    fn each_piece<'a, T: Send, R: Default + Clone + Send>(
+        &mut self,
+        tasks: Vec<T>,
+        bytes: u64,
+        work: impl Fn(T, &mut [Reader<'a>; 2]) -> Result<(R, u64)> + Sync,
+    ) -> Result<Vec<R>> {
+        let mut results = vec![R::default(); tasks.len()];
+        let queue: Queue<_> = tasks.into_iter().zip(&mut results).collect();
+        self.run(queue.count(), bytes, |step| {
+            let mut readers = Default::default();
+            while let Some((task, result)) = queue.pop() {
+                let read;
+                (*result, read) = work(task, &mut readers)?;
+                step(read)?;
+            }
+            Ok(())
+        })?;
+        drop(queue);
+        Ok(results)
+    }
+
+    /// Compares two tensors that have equally many elements.
+    pub fn compare<'a>(&mut self, expected: Elements<'a>, actual: Elements<'a>) -> Result<Comparison> {
+        let tasks = expected.pieces().zip(actual.pieces()).collect();
+        let pieces = self.each_piece(tasks, expected.span.size(), |(old, new), [first, second]| {
+            let sides = ((expected.dtype, first.read(old)?), (actual.dtype, second.read(new)?));
+            Ok((values::compare(Vectors::best(), sides.0, sides.1), old.size()))
+        })?;
+        check_files([expected.span, actual.span].iter())?;
+        let mut whole = Comparison::default();
+        for (number, piece) in pieces.into_iter().enumerate() {
+            whole.add(piece, number as u64 * PIECE);
+        }
+        Ok(whole)
+    }
+
+    pub fn survey(&mut self, tensors: &[Elements]) -> Result<Vec<Survey>> {
+        let numbered = tensors.iter().enumerate();
+        let tasks = numbered.flat_map(|(slot, each)| each.pieces().map(move |piece| (slot, piece))).collect();
+        let bytes = tensors.iter().map(|each| each.span.size()).sum();
+        let pieces = self.each_piece(tasks, bytes, |(slot, piece), [reader, _]| {
+            Ok((
+                (slot, values::survey(Vectors::best(), tensors[slot].dtype, reader.read(piece)?)),
+                piece.size(),
+            ))
+        })?;
+        check_files(tensors.iter().map(|each| &each.span))?;
+        let mut found = vec![Survey::default(); tensors.len()];
+        for (slot, piece) in pieces {
+            found[slot].add(piece);
+        }
+        Ok(found)
+    }
+}

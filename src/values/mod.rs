@@ -1,0 +1,18 @@
+//! Work on the values of tensors, where the rest of the core sees only bytes.
+//!
+//! Each loop is written once, and runs either as it is or compiled for wider vectors: see [`Vectors`].
+
+mod cast;
+mod compare;
+mod decode;
+mod gather;
+mod survey;
+mod transpose;
+mod vectors;
+
+pub use cast::Float;
+pub use compare::{Comparison, compare};
+pub use decode::Number;
+pub use gather::Layout;
+pub use survey::{Survey, survey};
+pub use vectors::Vectors;

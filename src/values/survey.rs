@@ -1,0 +1,70 @@
+//! What one tensor holds: its counts of NaN, infinity and zeros, and the size of its values.
+
+use super::Vectors;
+use super::decode::{CHUNK, LANES, Number};
+
+#[derive(Clone, Copy, Default, Debug, PartialEq)]
+pub struct Survey {
+    pub nan: u64,
+    pub infinite: u64,
+    /// Of either sign.
+    pub zeros: u64,
+    /// The largest magnitude and the L2 norm of the finite values.
+    pub largest: f64,
+    pub norm: f64,
+}
+
+impl Survey {
+    pub fn add(&mut self, other: Self) {
+        self.nan += other.nan;
+        self.infinite += other.infinite;
+        self.zeros += other.zeros;
+        self.largest = self.largest.max(other.largest);
+        self.norm = self.norm.hypot(other.norm);
+    }
+}
+
+#[inline(always)]
+fn narrow(dtype: Number, input: &[u8]) -> Survey {
+    let (mut found, mut values) = (Survey::default(), [0.0; CHUNK]);
+    let (mut squares, mut largest) = ([0.0; LANES], [0.0; LANES]);
+    for bytes in input.chunks(CHUNK * dtype.width) {
+        dtype.decode(bytes, &mut values);
+        let own = &mut values[..bytes.len() / dtype.width];
+        found.zeros += own.iter().map(|value| u64::from(*value == 0.0)).sum::<u64>();
+        // Values that are not finite are rare, so they are set aside only where there are any.
+        if own.iter().fold(false, |any, value| any | !value.is_finite()) {
+            for value in own.iter_mut().filter(|value| !value.is_finite()) {
+                *(if value.is_nan() { &mut found.nan } else { &mut found.infinite }) += 1;
+                *value = 0.0;
+            }
+        }
+        for group in values.as_chunks::<LANES>().0 {
+            for lane in 0..LANES {
+                let size = group[lane].abs();
+                squares[lane] += size * size;
+                largest[lane] = if size > largest[lane] { size } else { largest[lane] };
+            }
+        }
+    }
+    found.norm = squares.iter().sum::<f64>().sqrt();
+    found.largest = largest.into_iter().fold(0.0, f64::max);
+    found
+}
+
+pub fn survey(vectors: Vectors, dtype: Number, input: &[u8]) -> Survey {
+    if dtype.is_narrow() {
+        return vectors.run(
+            #[inline(always)]
+            || narrow(dtype, input),
+        );
+    }
+    let mut found = Survey::default();
+    for value in input.chunks(dtype.width).map(|bytes| dtype.exact(bytes)) {
+        let (nan, infinite) = (value.is_nan(), value.is_infinite() && !value.is_nan());
+        let size = if nan || infinite { 0.0 } else { value.magnitude() };
+        let zeros = (size == 0.0 && !nan && !infinite).into();
+        found.add(Survey { nan: nan.into(), infinite: infinite.into(), zeros, largest: size, norm: size });
+    }
+    found
+}
