@@ -73,7 +73,7 @@ def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) 
             and expected.digest_as(uncast, name) == second.entry.digest
         ):
             detail = describe_change(entry, second.entry)
-            statistics = value_statistics(first, second) if values else None
+            statistics = value_statistics(first, second, expected.workers) if values else None
             yield Finding("buffer", name, None if other == name else other, detail, statistics)
     yield from map(Unchecked, theirs)
 

@@ -54,14 +54,11 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
             detail = f"{detail}; {pair.rule}".removeprefix("; ")
         if other is None and pair.other != pair.name:
             other = pair.other
-        is_measured = values and not cause.keeps_values
-        yield Finding(
-            cause.kind,
-            pair.name,
-            other,
-            detail,
-            value_statistics(expected.tensor(pair.name), actual.tensor(pair.other)) if is_measured else None,
-        )
+        statistics = None
+        if values and not cause.keeps_values:
+            ours, theirs = expected.tensor(pair.name), actual.tensor(pair.other)
+            statistics = value_statistics(ours, theirs, expected.workers)
+        yield Finding(cause.kind, pair.name, other, detail, statistics)
 
 
 def _remarks(expected: Side, actual: Side) -> Iterator[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,12 +13,20 @@ from .. import _native
 from .._base.dtypes import BITS
 from .._hashing.workers import Workers
 from .._tensor.base import PIECE, Tensor
-from .._tensor.numbers import Array, numbers
-from .._tensor.views import Permuted
-from .findings import Statistics
+from .._tensor.numbers import Array
+from .._tensor.stored import BytesTensor
+from .._tensor.views import Cast, Outline, Permuted, Strided
 
 #: The most rows that may have moved for a reordering to be proved.
 MAX_MOVED_ROWS = 4_000_000
+#: Up to this many bytes, a read or a call of NumPy costs more than the bytes themselves.
+SMALL = 4096
+#: A guess is first tried on this many bytes. They hold whole elements of every dtype that can be cast.
+HEAD = 256
+#: In a file, skipping the rest of each row saves time only if a row has this many bytes.
+_WIDE_ROW = 16 << 10
+#: Multiples of this number, divided by 2 ** 64, spread evenly between 0 and 1 with no period.
+_GOLDEN_RATIO = 0x9E37_79B9_7F4A_7C15
 
 
 def pieces(start: int, stop: int, unit: int = 1, most: int = PIECE) -> Iterator[tuple[int, int]]:
@@ -32,6 +39,19 @@ def pieces(start: int, stop: int, unit: int = 1, most: int = PIECE) -> Iterator[
 
 def _array(tensor: Tensor, start: int, stop: int, dtype: DTypeLike = np.uint8) -> Array:
     return np.frombuffer(tensor.read(start, stop), dtype)
+
+
+def held(tensor: Tensor) -> Tensor:
+    """The tensor or, if it is small, a copy in memory that is cheap to read many times."""
+    if type(tensor) is BytesTensor or not 0 < tensor.nbytes <= SMALL:
+        return tensor
+    data = tensor.read(0, tensor.nbytes)
+    return BytesTensor(tensor.name, tensor.dtype, tensor.shape, data, tensor.from_numpy)
+
+
+def head(tensor: Tensor, nbytes: int = HEAD) -> bytes:
+    """Its first bytes, or all of them if it has no more."""
+    return bytes(tensor.read(0, min(nbytes, tensor.nbytes))) if tensor.nbytes else b""
 
 
 def same_bytes(ours: Tensor, theirs: Tensor, within: tuple[int, int] | None = None) -> bool:
@@ -55,16 +75,14 @@ def is_constant(tensor: Tensor) -> bool:
 
 def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
     """Compare a few single elements, which is far cheaper than permuting."""
-    width, base, rng = BITS[theirs.dtype] // 8, permuted.base, random.Random(0)
-    for _ in range(16):
-        at = rng.randrange(theirs.nbytes // width)
-        index = np.unravel_index(at, theirs.shape)
-        origin = int(
-            np.ravel_multi_index(
-                [index[permuted.order.index(axis)] for axis in range(len(index))], base.shape
-            )
-        )
-        if base.read(origin * width, (origin + 1) * width) != theirs.read(at * width, (at + 1) * width):
+    width, base = BITS[theirs.dtype] // 8, permuted.base
+    for sample in range(1, 17):
+        at = rest = (sample * _GOLDEN_RATIO % (1 << 64)) * (theirs.nbytes // width) >> 64
+        origin = 0
+        for size, step in reversed(permuted.axes[:-1]):
+            rest, index = divmod(rest, size)
+            origin += index * step
+        if base.read(origin, origin + width) != theirs.read(at * width, (at + 1) * width):
             return False
     return True
 
@@ -73,13 +91,10 @@ def differing_ranges(ours: Tensor, theirs: Tensor, workers: Workers) -> list[tup
     """For tensors of one dtype and shape: ranges of whole rows, outside which they are equal."""
     size, leaf = ours.nbytes, _native.LEAF
     row = size // ours.shape[0] or 1 if ours.shape else size
-    spans = [each.span(0, size) for each in (ours, theirs)]
-    ends = ((0, min(leaf, size)), (size - min(leaf, size), size))
-    if (
-        size <= PIECE
-        or any(span is None for span in spans)
-        or all(ours.read(*end) != theirs.read(*end) for end in ends)
-    ):
+    if size <= PIECE:
+        return [(0, size)]
+    spans, ends = [each.span(0, size) for each in (ours, theirs)], ((0, leaf), (size - leaf, size))
+    if any(span is None for span in spans) or not any(same_bytes(ours, theirs, end) for end in ends):
         return [(0, size)]
     first, second = np.frombuffer(_native.leaves(spans, workers.run), np.uint8).reshape(2, -1, 32)
     ranges: list[tuple[int, int]] = []
@@ -87,6 +102,35 @@ def differing_ranges(ours: Tensor, theirs: Tensor, workers: Workers) -> list[tup
         start, stop = number * leaf // row * row, min(-(-(number + 1) * leaf // row) * row, size)
         ranges.append((ranges.pop()[0] if ranges and start <= ranges[-1][1] else start, stop))
     return ranges
+
+
+def _row_starts(tensor: Tensor, count: int) -> memoryview | None:
+    """The first `count` elements of each row. None if that is no cheaper than reading everything."""
+    if isinstance(tensor, Cast):
+        data = _row_starts(tensor.base, count)
+        return None if data is None else tensor.convert(data)
+    rows, width = tensor.shape[0], max(BITS.get(tensor.dtype, 8) // 8, 1)
+    row, size = tensor.nbytes // rows, rows * count * width
+    if row < 4 * count * width or size > 4 * PIECE:
+        return None
+    outline = Outline(tensor.name, tensor.dtype, (rows, count), size)
+    starts = Strided(tensor, outline, 0, [(rows, row), (count, width), (width, 1)])
+    return starts.read(0, size) if row >= _WIDE_ROW or starts.span(0, size) is not None else None
+
+
+def may_be_reordered(ours: Tensor, theirs: Tensor) -> bool:
+    """Compare sums that no order of the rows can change, over as few bytes as possible."""
+    if ours.nbytes <= SMALL:
+        return sum(head(ours, SMALL)) == sum(head(theirs, SMALL))
+    if ours.nbytes % ours.shape[0]:
+        return False
+    sums = []
+    for tensor in (ours, theirs):
+        starts = _row_starts(tensor, max(8 // max(BITS.get(tensor.dtype, 8) // 8, 1), 1))
+        if starts is None:
+            return True
+        sums.append(np.frombuffer(starts, "<u8").sum())
+    return bool(sums[0] == sums[1])
 
 
 def moved_rows(ours: Tensor, theirs: Tensor, ranges: list[tuple[int, int]]) -> int:
@@ -127,50 +171,3 @@ def _digests_of_unequal_rows(
     unequal = (first != second).any(axis=1)
     for sign, rows in ((1, first), (-1, second)):
         yield from ((sign, hashlib.sha256(each).digest()) for each in rows[unequal])
-
-
-def statistics(ours: Tensor, theirs: Tensor) -> Statistics:
-    """How far apart two tensors of one shape are. The errors cover the elements that are finite in both."""
-    count, differing, new_nan, new_inf = math.prod(ours.shape), 0, 0, 0
-    largest, worst, error_norm, norm = 0.0, None, 0.0, 0.0
-    widths = [BITS[tensor.dtype] // 8 for tensor in (ours, theirs)]
-    for start in range(0, count, step := PIECE // 16):
-        raw = [
-            each.read(start * width, min(start + step, count) * width)
-            for each, width in zip((ours, theirs), widths, strict=True)
-        ]
-        old, new = numbers(ours.dtype, raw[0]), numbers(theirs.dtype, raw[1])
-        if ours.dtype == theirs.dtype:
-            # The bits are compared, so that -0.0 differs from 0.0 and a NaN equals itself.
-            kind = f"u{widths[0]}" if widths[0] <= 8 else "V16"
-            unequal = np.frombuffer(raw[0], kind) != np.frombuffer(raw[1], kind)
-        else:
-            unequal = (old != new) & ~(np.isnan(old) & np.isnan(new))
-        differing += int(unequal.sum())
-        new_nan += int((np.isnan(new) & ~np.isnan(old)).sum())
-        new_inf += int((np.isinf(new) & ~np.isinf(old)).sum())
-        finite = np.isfinite(old) & np.isfinite(new)
-        with np.errstate(all="ignore"):
-            old, new = (
-                np.where(finite, each.astype(np.result_type(each, np.float64), copy=False), 0)
-                for each in (old, new)
-            )
-            error = np.abs(new - old)
-            error_norm, norm = (
-                math.hypot(error_norm, np.linalg.norm(error)),
-                math.hypot(norm, np.linalg.norm(old)),
-            )
-        if (top := float(error.max())) > largest:
-            largest, worst = top, start + int(error.argmax())
-        elif worst is None and unequal.any():
-            worst = start + int(unequal.argmax())
-    relative = error_norm / norm if norm else math.inf if error_norm else 0.0
-    return {
-        "fraction": differing / count,
-        "differing": differing,
-        "max_abs": largest if math.isfinite(largest) else None,
-        "index": None if worst is None else list(map(int, np.unravel_index(worst, ours.shape))),
-        "rel_l2": relative if math.isfinite(relative) else None,
-        "new_nan": new_nan,
-        "new_inf": new_inf,
-    }

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from .._base.text import printable
+from .._hashing.statistics import compare
+from .._hashing.workers import Workers
 from .._manifest import TensorDigest
 from .findings import Statistics
 from .sides import SideTensor
@@ -26,14 +30,26 @@ def describe_change(old: TensorDigest, new: TensorDigest) -> str:
     return ", ".join(details)
 
 
-def value_statistics(ours: SideTensor, theirs: SideTensor) -> Statistics | None:
+def value_statistics(ours: SideTensor, theirs: SideTensor, workers: Workers) -> Statistics | None:
     """What `values=True` reports. It is None unless both tensors have numbers at hand, in one shape."""
-    # These modules load NumPy, which a match should not wait for.
+    # A match should not wait for NumPy to load.
+    import numpy as np
+
     from .._tensor.numbers import has_numbers
-    from .contents import statistics
 
     old, new = ours.entry, theirs.entry
     if ours.data is None or theirs.data is None or old.shape != new.shape or not old.nbytes:
         return None
-    is_numeric = has_numbers(old.dtype) and has_numbers(new.dtype)
-    return statistics(ours.data, theirs.data) if is_numeric else None
+    if not (has_numbers(old.dtype) and has_numbers(new.dtype)):
+        return None
+    found = compare(ours.data, theirs.data, workers)
+    relative = found.error_norm / found.norm if found.norm else math.inf if found.error_norm else 0.0
+    return {
+        "fraction": found.differing / math.prod(old.shape),
+        "differing": found.differing,
+        "max_abs": found.largest if math.isfinite(found.largest) else None,
+        "index": None if found.worst is None else list(map(int, np.unravel_index(found.worst, old.shape))),
+        "rel_l2": relative if math.isfinite(relative) else None,
+        "new_nan": found.new_nan,
+        "new_inf": found.new_infinite,
+    }

@@ -58,8 +58,9 @@ class Examination:
     @cached_property
     def expected_by_content(self) -> dict[Content, list[str]]:
         """The names of the expected tensors that have each content, with the displaced ones first."""
-        # Under `strict` a content takes another pass over the tensor, so only the displaced are listed.
-        names = [*self.displaced, *(() if self.scheme == "strict" else self.expected.manifest.tensors)]
+        # Under `strict` a content takes another pass over the tensor, so only the suspects are listed.
+        is_strict = self.scheme == "strict"
+        names = self._lookalikes[0] if is_strict else [*self.displaced, *self.expected.manifest.tensors]
         by_content: dict[Content, list[str]] = {}
         for name, content in self.expected.contents(names).items():
             by_content.setdefault(content, []).append(name)
@@ -67,8 +68,28 @@ class Examination:
 
     @cached_property
     def actual_contents(self) -> dict[str, Content]:
-        """The content of each differing tensor of the actual side."""
-        return self.actual.contents([pair.other for pair in self._differing])
+        """The content of each differing tensor of the actual side that may be an expected one's."""
+        is_strict = self.scheme == "strict"
+        return self.actual.contents(
+            self._lookalikes[1] if is_strict else [pair.other for pair in self._differing]
+        )
+
+    @cached_property
+    def _lookalikes(self) -> tuple[list[str], list[str]]:
+        """The displaced and the differing tensors whose layout and first bytes both sides have."""
+        ours, theirs = (
+            {
+                name: (layout_of(side.entry(name)), contents.head(data))
+                for name in names
+                if (data := side.tensor(name).data) is not None
+            }
+            for side, names in (
+                (self.expected, list(self.displaced)),
+                (self.actual, [pair.other for pair in self._differing]),
+            )
+        )
+        common = set(ours.values()) & set(theirs.values())
+        return [n for n in ours if ours[n] in common], [n for n in theirs if theirs[n] in common]
 
 
 class ExaminedPair:
@@ -76,12 +97,12 @@ class ExaminedPair:
 
     def __init__(self, names: Pair, shared: Examination) -> None:
         self.names, self.shared = names, shared
-        self.ours = shared.expected.tensor(names.name)
-        self.theirs = shared.actual.tensor(names.other)
-
-    @property
-    def has_one_layout(self) -> bool:
-        return layout_of(self.ours.entry) == layout_of(self.theirs.entry)
+        ours, theirs = shared.expected.tensor(names.name), shared.actual.tensor(names.other)
+        if ours.data is not None and theirs.data is not None:
+            ours = SideTensor(ours.entry, contents.held(ours.data))
+            theirs = SideTensor(theirs.entry, contents.held(theirs.data))
+        self.ours, self.theirs = ours, theirs
+        self.has_one_layout = layout_of(ours.entry) == layout_of(theirs.entry)
 
     @property
     def readable_first(self) -> tuple[SideTensor, SideTensor]:
@@ -102,7 +123,9 @@ class ExaminedPair:
         An unlikely guess is charged to the budget if it is wrong, and is not tried once that is spent.
         """
         if target.data is not None:
-            # A wrong guess fails soonest where the two tensors differ, so that range is read first.
+            if contents.head(guess) != contents.head(target.data):
+                return False
+            # A wrong guess fails soonest where the two tensors differ, so that range is read next.
             suspects = [each for each in self.differing_ranges[:1] if each != (0, guess.nbytes)]
             return all(contents.same_bytes(guess, target.data, within) for within in (*suspects, None))
         if not is_likely and self.shared.budget.is_spent:

@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from ... import _native
 from ..._base.dtypes import BITS
-from ..._tensor.views import cast_to
+from ..._tensor.base import Tensor
+from ..._tensor.views import cast_bytes, cast_to
+from ..contents import head
 from ..measure import describe_cast, describe_dtype
 from .casts import may_be_cast, only_rounds
 from .examination import ExaminedPair, Explanation
 
 #: The dtypes that a tensor may have passed through on its way, with the likeliest first.
 _DETOURS = ("BF16", "F16", "F32", "F8_E4M3", "F8_E5M2")
+#: A detour is first tried on this many elements.
+_SAMPLE = 64
+
+
+@functools.cache
+def _detours(old: str, new: str) -> tuple[str, ...]:
+    narrowest = min(BITS[old], BITS[new])
+    return tuple(each for each in _DETOURS if each not in (old, new) and BITS[each] <= narrowest)
+
+
+def _possible_detours(original: Tensor, result: Tensor | None, new: str) -> Sequence[str]:
+    """The detours that the first elements don't rule out."""
+    old = original.dtype
+    if result is None or not original.nbytes:
+        return _detours(old, new)
+    before, after = head(original, _SAMPLE * BITS[old] // 8), head(result, _SAMPLE * BITS[new] // 8)
+    return [
+        each for each in _detours(old, new) if cast_bytes(cast_bytes(before, old, each), each, new) == after
+    ]
 
 
 def explain(pair: ExaminedPair) -> Explanation | None:
@@ -23,9 +47,7 @@ def explain(pair: ExaminedPair) -> Explanation | None:
     can_round = BITS[new] < BITS[old] or (is_float and old != new and BITS[new] == BITS[old])
     if can_round and pair.confirms(cast_to(original, new), theirs):
         return Explanation(describe_cast(old, new)) if only_rounds(original, new) else None
-    for detour in _DETOURS if is_float else ():
-        if detour in (old, new) or BITS[detour] > min(BITS[old], BITS[new]):
-            continue
+    for detour in _possible_detours(original, theirs.data, new) if is_float else ():
         guess = cast_to(cast_to(original, detour), new)
         if pair.confirms(guess, theirs, is_likely=False) and only_rounds(original, new, detour):
             through = f"through {describe_dtype(detour)}"
