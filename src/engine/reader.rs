@@ -51,7 +51,7 @@ impl<'a> Reader<'a> {
         match span {
             Span::Memory(bytes) => out.copy_from_slice(bytes),
             Span::Computed { recipe, offset, .. } => {
-                recipe.fill(offset, out, self.inner.get_or_insert_default())?
+                recipe.fill(offset, out, self.inner.get_or_insert_default())?;
             }
             Span::File { file, offset, .. } => {
                 let handle = match &mut self.open {

@@ -57,7 +57,7 @@ fn read(py: Python<'_>, span: HeldSpan) -> PyResult<Bound<'_, PyBytes>> {
     })
 }
 
-fn elements<'a>((span, dtype): &'a (HeldSpan, String)) -> crate::Result<Elements<'a>> {
+fn elements((span, dtype): &(HeldSpan, String)) -> crate::Result<Elements<'_>> {
     Ok(Elements { dtype: Number::named(dtype)?, span: span.span() })
 }
 

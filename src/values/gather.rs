@@ -73,7 +73,7 @@ impl Layout {
             _ => block::<16, 1>,
         };
         range(&self.axes, self.first, offset, out, &mut |axes, at, out| {
-            copy(vectors, axes, storage, at, out)
+            copy(vectors, axes, storage, at, out);
         });
     }
 }

@@ -118,7 +118,7 @@ proptest! {
 
 #[test]
 fn a_cast_of_a_transpose_is_hashed_and_compared_as_its_bytes() {
-    let (rows, columns) = (701, 1013);
+    let (rows, columns) = (701_usize, 1013_usize);
     let storage = floats(&(0..rows * columns).map(|index| index as f32).collect::<Vec<_>>());
     let axes = [(columns, 4), (rows, 4 * columns.cast_signed())];
     let bytes = cast(Vectors::PORTABLE, "F32", &gathered_one_by_one(&storage, 0, &axes, 4), "F16");

@@ -13,6 +13,7 @@ from torch_support import small_llama
 
 from rxhash import FormatError, Manifest, _native, diff, digest, layouts
 from rxhash._frameworks.torch.tensors import DTYPE_NAMES
+from rxhash._tensor.views import cast_bytes
 
 FLOATS = {name: dtype for dtype, name in DTYPE_NAMES.items() if name in _native.FLOATS}
 A = weights("a.w", "b.w")
@@ -76,7 +77,7 @@ def test_the_core_casts_as_torch_does(source):
         if name == source:
             continue
         expected = values.to(dtype)
-        data = _native.cast(values.view(torch.uint8).numpy().data, source, name)
+        data = cast_bytes(values.view(torch.uint8).numpy().data, source, name)
         actual = torch.frombuffer(bytearray(data), dtype=dtype)
         unequal = (actual.view(torch.uint8) != expected.view(torch.uint8)).view(len(values), -1).any(1)
         # torch's own bits for a NaN depend on the CPU, and on where in a tensor it stands.

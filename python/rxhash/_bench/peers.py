@@ -85,10 +85,11 @@ def ours(
     scheme: str = "tree",
     threads: int | None = None,
     on_device: bool = False,
+    cast: str | None = None,
 ) -> Contender:
     """rxhash as a contender, which must give each tensor the digest in `answer`."""
     return Contender(
-        lambda: digest(source, scheme=scheme, threads=threads, on_device=on_device), lists(answer)
+        lambda: digest(source, scheme=scheme, threads=threads, on_device=on_device, cast=cast), lists(answer)
     )
 
 

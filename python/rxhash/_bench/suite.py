@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
 import json
 import os
@@ -15,19 +16,20 @@ from .. import _native
 from .._errors import FormatError
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
+from .._hashing.small import sha256_many
 from .._manifest import SCHEMES
-from . import peers
+from . import peers, training
 from .peers import Arrays
 from .timing import Contender, Timing, race
 
 if TYPE_CHECKING:
     import torch
 
-POOL, USUAL = "hashlib pool", "usual checker"
+POOL, USUAL, LOOP = "hashlib pool", "usual checker", "hashlib loop"
 #: The most of a source that is loaded.
 MAX_BYTES = 1 << 30
 #: The time allowed is shared among this many sections.
-_SECTIONS = 7
+_SECTIONS = 9
 
 
 class ContenderReport(TypedDict):
@@ -59,7 +61,7 @@ class Section(NamedTuple):
     timings: dict[str, Timing]
 
     def to_dict(self) -> SectionReport:
-        baseline = POOL if POOL in self.timings else USUAL
+        baseline = next(name for name in (POOL, USUAL, LOOP, training.PLAIN) if name in self.timings)
         rows: list[ContenderReport] = [
             {
                 "name": name,
@@ -127,6 +129,17 @@ def _with_kernel(kernel: str, contender: Contender) -> Contender:
     return contender._replace(run=run)
 
 
+def _buffers(count: int) -> tuple[dict[str, Contender], int]:
+    buffers = [array.tobytes() for array in _cut([4096] * count).values()]
+
+    def loop() -> list[str]:
+        return [hashlib.sha256(each).hexdigest() for each in buffers]
+
+    is_right = peers.equals(loop())
+    many = Contender(lambda: sha256_many(buffers), is_right)
+    return {"sha256_many": many, LOOP: Contender(loop, is_right)}, 4096 * count
+
+
 def _gpu() -> torch.device | None:
     """A GPU, if there is one. torch is slow to import, so it is asked only if a driver is present."""
     has_driver = (
@@ -188,6 +201,8 @@ def measure(source: str | None, threads: int, seconds: float) -> Iterator[Sectio
             POOL: pool(own, peers.expected(own, "flat")),
         }
         yield section(title, contenders, each * count)
+    yield section("In a training loop", *training.contenders(_generated(size // 2), threads))
+    yield section("Buffers of 4 KiB", *_buffers(size >> 15))
     if (device := _gpu()) is not None:
         from . import gpu
 
