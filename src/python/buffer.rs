@@ -34,8 +34,9 @@ impl Memory {
             return &[];
         }
         // SAFETY: the memory is `len` readable bytes, and lives as long as `self`. An export
-        // guarantees that. A bare address comes only from rxhash's torch source, which checks it
-        // against the storage's size and holds the tensor. torch has no export that pins a storage
+        // guarantees that. A bare address comes from a strided NumPy array that is held, or from
+        // the torch source, which checks it against the storage's size and holds the tensor.
+        // torch has no export that pins a storage
         // for a while only, so the docs forbid freeing a storage during a digest.
         //
         // The interpreter is released while we read, so another thread can write to the memory.

@@ -1,7 +1,7 @@
 //! How far apart the elements of two tensors are.
 
 use super::Vectors;
-use super::decode::{CHUNK, Exact, LANES, Number};
+use super::decode::{CHUNK, Exact, LANES, Number, TINY};
 
 /// The errors cover the elements that are finite on both sides.
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
@@ -51,10 +51,11 @@ fn one_by_one((old_type, old): Side, (new_type, new): Side) -> Comparison {
         } else {
             error > 0.0 || (before.parts() != after.parts() && !(before.is_nan() && after.is_nan()))
         };
+        let is_flipped = before.parts().0 * after.parts().0 < 0.0;
         let one = Comparison {
             differing: differs.into(),
             new_nan: (after.is_nan() && !before.is_nan()).into(),
-            new_infinite: (after.is_infinite() && !before.is_infinite()).into(),
+            new_infinite: (after.is_infinite() && (!before.is_infinite() || is_flipped)).into(),
             largest: error,
             worst: differs.then_some(0),
             error_norm: error,
@@ -93,15 +94,19 @@ fn narrow((old_type, old): Side, (new_type, new): Side) -> Comparison {
                 _ if old_type != new_type => before.iter().zip(&after).map(|(a, b)| u64::from(a != b)).sum(),
                 1 => count_unequal::<1>(old, new),
                 2 => count_unequal::<2>(old, new),
-                _ => count_unequal::<4>(old, new),
+                4 => count_unequal::<4>(old, new),
+                _ => count_unequal::<8>(old, new),
             },
             largest: largest.into_iter().fold(0.0, f64::max),
             error_norm: errors.iter().sum::<f64>().sqrt(),
             norm: squares.iter().sum::<f64>().sqrt(),
             ..Comparison::default()
         };
-        // A sum that is not finite shows a value that is not, and those are rare enough for the slow way.
-        if !chunk.error_norm.is_finite()
+        // A sum that is not finite shows a value that is not, or a square that overflows.
+        // Those are rare enough for the slow way.
+        if !(chunk.error_norm + chunk.norm).is_finite()
+            || (0.0 < chunk.largest && chunk.largest < TINY)
+            || (chunk.norm < TINY && before.iter().any(|value| *value != 0.0))
             || (chunk.largest == 0.0 && chunk.differing > 0 && found.worst.is_none())
         {
             chunk = one_by_one((old_type, old), (new_type, new));

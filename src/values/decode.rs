@@ -8,6 +8,8 @@ use crate::{Error, Result};
 pub(super) const CHUNK: usize = 1024;
 /// How many sums run side by side, so that they fill vectors.
 pub(super) const LANES: usize = 8;
+/// The squares of smaller values may underflow, so those take the slow way.
+pub(super) const TINY: f64 = 1e-140;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -82,9 +84,13 @@ impl Number {
         Ok(Self { kind, width })
     }
 
-    /// Whether float64 holds each value and its square, which the vector loops rely on.
+    /// Whether float64 holds each value exactly, which the vector loops rely on.
     pub(super) fn is_narrow(self) -> bool {
-        self.width <= 4 && !matches!(self.kind, Kind::Complex(_))
+        match self.kind {
+            Kind::Float(_) => true,
+            Kind::Signed | Kind::Unsigned => self.width <= 4,
+            Kind::Complex(_) => false,
+        }
     }
 
     /// Writes the values of a narrow dtype to the start of `out`, and zeros to the rest.
@@ -97,6 +103,7 @@ impl Number {
             }
         }
         match (self.kind, self.width) {
+            (Kind::Float(_), 8) => each(input, out, f64::from_le_bytes),
             (Kind::Float(float), _) => float.decode(input, out, |bits| f32::from_bits(bits).into()),
             (Kind::Signed, 1) => each(input, out, |bytes| i8::from_le_bytes(bytes).into()),
             (Kind::Signed, 2) => each(input, out, |bytes| i16::from_le_bytes(bytes).into()),

@@ -1,7 +1,7 @@
 //! What one tensor holds: its counts of NaN, infinity and zeros, and the size of its values.
 
 use super::Vectors;
-use super::decode::{CHUNK, LANES, Number};
+use super::decode::{CHUNK, LANES, Number, TINY};
 
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
 pub struct Survey {
@@ -54,10 +54,14 @@ fn narrow(dtype: Number, input: &[u8]) -> Survey {
 
 pub fn survey(vectors: Vectors, dtype: Number, input: &[u8]) -> Survey {
     if dtype.is_narrow() {
-        return vectors.run(
+        let found = vectors.run(
             #[inline(always)]
             || narrow(dtype, input),
         );
+        // Only the squares of float64 values can overflow or underflow.
+        if found.norm.is_finite() && (found.largest == 0.0 || found.largest >= TINY) {
+            return found;
+        }
     }
     let mut found = Survey::default();
     for value in input.chunks(dtype.width).map(|bytes| dtype.exact(bytes)) {

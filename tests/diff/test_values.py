@@ -64,7 +64,7 @@ def reference(ours, theirs):
         "index": list(np.unravel_index((error if error.any() else unequal).argmax(), error.shape)),
         "rel_l2": pytest.approx(np.linalg.norm(error) / np.linalg.norm(before), rel=1e-6),
         "new_nan": (np.isnan(new) & ~np.isnan(old)).sum(),
-        "new_inf": (np.isinf(new) & ~np.isinf(old)).sum(),
+        "new_inf": (np.isinf(new) & (~np.isinf(old) | (np.sign(old.real) * np.sign(new.real) < 0))).sum(),
     }
 
 
@@ -97,3 +97,15 @@ def test_buffers_are_measured_too():
         layer.register_buffer("cache", torch.tensor([3.0, last]), persistent=False)
     (finding,) = diff(*layers, values=True).findings
     assert (finding.kind, finding.values["max_abs"], finding.values["index"]) == ("buffer", 2, [1])
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1e300])
+def test_float64_values_whose_squares_are_out_of_range(scale):
+    old, new = (np.array(each) * scale for each in ([3.0, 4.0], [3.0, 5.0]))
+    (finding,) = diff({"w": old}, {"w": new}, values=True).findings
+    assert finding.values["rel_l2"] == pytest.approx(0.2)
+
+
+def test_an_infinity_of_the_other_sign_is_new():
+    (finding,) = diff({"w": np.array([np.inf, 2])}, {"w": np.array([-np.inf, 2])}, values=True).findings
+    assert finding.values["new_inf"] == 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import operator
 import random
 import weakref
 
@@ -11,7 +12,7 @@ import torch
 from support import SCHEMES, reference_digest, weights
 from support import tensor_digest as reference
 
-from rxhash import FormatError, Hasher, digest, sha256_many, tap, tensor_digest
+from rxhash import FormatError, Hasher, diff, digest, sha256_many, tap, tensor_digest
 from rxhash._manifest import to_json
 
 SIZES = (0, 1, 55, 56, 64, 4096, 65535, 65536, 65537, 3_000_001)
@@ -22,7 +23,10 @@ def awkward_values():
     """Pairs of a value and its bytes."""
     array = np.frombuffer(DATA[:4800], np.int32).reshape(30, 40).copy()
     tensor, pairs = torch.from_numpy(array), torch.tensor([1 + 2j, 3 - 4j])
-    yield from ((each, array.tobytes()) for each in (array, tensor, array.astype(">i4"), array.data))
+    yield from (
+        (each, array.tobytes())
+        for each in (array, tensor, array.astype(">i4"), array.data, array.astype(">i4").data)
+    )
     yield from ((each, array.T.tobytes()) for each in (array.T, tensor.t()))
     yield array[::-1, ::3], array[::-1, ::3].tobytes()
     yield tensor[3:5], array[3:5].tobytes()
@@ -58,7 +62,15 @@ def test_sha256_many():
 def test_what_has_no_bytes_is_refused(call):
     freed = torch.ones(9)
     freed.untyped_storage().resize_(0)
-    for value in (freed, torch.ones(2, device="meta"), torch.eye(2).to_sparse(), np.array([{}]), None):
+    for value in (
+        freed,
+        torch._efficientzerotensor(5),
+        np.array([{}]).data,
+        torch.ones(2, device="meta"),
+        torch.eye(2).to_sparse(),
+        np.array([{}]),
+        None,
+    ):
         with pytest.raises(FormatError):
             call(value)
 
@@ -109,7 +121,7 @@ def test_a_tap_lets_go_of_a_tensor_before_it_asks_for_the_next():
             del tensor
             assert alive() is None
 
-    assert list(map(lambda pair: pair[0], tap(send()))) == list("abc")
+    assert list(map(operator.itemgetter(0), tap(send()))) == list("abc")
 
 
 def test_a_taps_options_shape_only_its_manifest():
@@ -146,3 +158,15 @@ def test_the_quick_path_gives_the_manifest_of_the_general_one(scheme):
     for source in (*values, *({"w": each} for each in values), *({"b": b, "a": a} for a, b in pairs)):
         quick, general = (digest(source, scheme=scheme, progress=each) for each in (None, min))
         assert to_json(quick) == to_json(general)
+
+
+def test_a_hasher_refuses_what_is_no_bytes():
+    for value in ("text", torch.ones(2), np.array([[1], None], object)):
+        with pytest.raises(TypeError, match="ive a"):
+            Hasher(value)
+
+
+def test_a_tap_given_for_its_manifest():
+    list(passing := tap(weights().items()))
+    with pytest.raises(FormatError, match=r"its \.manifest"):
+        diff(passing, weights())

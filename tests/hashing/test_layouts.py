@@ -200,3 +200,18 @@ def test_the_flags_and_what_a_manifest_records(tmp_path):
         "exclude": ["b"],
         "cast": {"q": "F16"},
     }
+
+
+def test_a_cast_manifest_against_a_loader_that_leaves_buffers_wide():
+    def module(dtype, step):
+        layer = torch.nn.Module()
+        layer.weight = torch.nn.Parameter(torch.ones(3, dtype=dtype))
+        layer.register_buffer("inv_freq", torch.arange(4) * step, persistent=False)
+        return layer
+
+    manifest = digest(module(torch.float32, 0.1), cast="bf16")
+    for engine in (module(torch.bfloat16, 0.1), digest(module(torch.bfloat16, 0.1))):
+        result = diff(manifest, engine)
+        assert not result.findings
+        assert "inv_freq" in str(result)
+    assert [each.kind for each in diff(manifest, module(torch.bfloat16, 0.2)).findings] == ["buffer"]

@@ -10,12 +10,14 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from .. import _native
+from .._base.dtypes import BITS
 from .._base.extras import UNREAD, Extra, SideFile, extra_of, is_secret
 from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of
-from .._tensor.views import before_cast
+from .._tensor.views import before_cast, cast_to
 from .findings import Finding, Unchecked, Weight
-from .measure import describe_change, value_statistics
+from .measure import describe_change, describe_dtype, value_statistics
 from .pairing.rules import Rule
 from .sides import Side, SideTensor, content_of
 
@@ -67,7 +69,9 @@ def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) 
             continue
         # Loaders that cast a model often leave its buffers as they are, so either form is right.
         uncast = first.data and before_cast(first.data)
-        if not (
+        if uncast is None and _may_be_uncast(expected, first, second):
+            yield Unchecked(name, detail=f"the manifest has it only as {describe_dtype(entry.dtype)}")
+        elif not (
             uncast
             and (uncast.dtype, uncast.shape) == (second.entry.dtype, second.entry.shape)
             and expected.digest_as(uncast, name) == second.entry.digest
@@ -76,6 +80,17 @@ def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) 
             statistics = value_statistics(first, second, expected.workers) if values else None
             yield Finding("buffer", name, None if other == name else other, detail, statistics)
     yield from map(Unchecked, theirs)
+
+
+def _may_be_uncast(expected: Side, ours: SideTensor, theirs: SideTensor) -> bool:
+    """Whether their buffer may be what a manifest's was before `cast` narrowed it, which can't be proved."""
+    old, new = ours.entry, theirs.entry
+    are_floats = old.dtype in _native.FLOATS and new.dtype in _native.FLOATS
+    if not (are_floats and "cast" in expected.manifest.options and old.shape == new.shape):
+        return False
+    if BITS[old.dtype] >= BITS[new.dtype]:
+        return False
+    return theirs.data is None or expected.digest_as(cast_to(theirs.data, old.dtype), old.name) == old.digest
 
 
 def _other_name(name: str, rules: Sequence[Rule], others: Container[str]) -> str | None:

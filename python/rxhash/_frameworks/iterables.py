@@ -10,7 +10,7 @@ from .._base.extras import is_numpy_scalar
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Refused, Tensor
-from .._tensor.source import Group, Source
+from .._tensor.source import ITERABLE, Group, Source
 from .._tensor.stored import BytesTensor
 from .walk import Walk, as_tensor
 
@@ -30,7 +30,7 @@ class IterableSource(Source):
     rereadable = keeps_tensors = False
 
     def __init__(self, items: Iterable[object]) -> None:
-        super().__init__("the iterable")
+        super().__init__(ITERABLE)
         self._items, self._walk = items, Walk("The iterable")
         self._position, self._has_names = 0, False
         self._names: set[str] = set()

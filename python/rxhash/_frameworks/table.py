@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 
 from .framework import Framework
 
@@ -23,10 +24,12 @@ def _load(module: str) -> Framework:
     return framework
 
 
-@functools.lru_cache(64)
-def framework_of(kind: type) -> Framework | None:
+def _framework_of(kind: type) -> Framework | None:
     """The framework that has this among its commonest types of tensor."""
     return next((each for each in frameworks() if kind in each.tensor_types), None)
+
+
+framework_of: Callable[[type], Framework | None] = functools.lru_cache(64)(_framework_of)
 
 
 def frameworks() -> list[Framework]:

@@ -11,7 +11,7 @@ from .._errors import FormatError
 from .._manifest import SCHEMES, Manifest, Recorded
 from .._sources import open_source, walk
 from .._tensor.base import ZERO_3, Tensor
-from .._tensor.source import Group, Reading, Source
+from .._tensor.source import ITERABLE, Group, Reading, Source
 from .._tensor.views import origin_of
 from .digests import hash_group, hash_tensors, joined, size_of_group
 from .options import DigestOptions
@@ -60,6 +60,8 @@ class Digester:
         if _manifest.tensor_count(manifest):
             return
         remedy = "Widen include or exclude." if self.transforms.filters else "Check that it is the right one."
+        if label == ITERABLE and not self.transforms.filters:
+            remedy = "An iterator can be read only once. For a tap that has ended, give its .manifest."
         if _manifest.stateless_optimizers(manifest):
             remedy = "It has no optimizer state, as before the first step or when a restore is missed."
         raise FormatError(f"There are no tensors in {label}, and a check of nothing never passes. {remedy}")

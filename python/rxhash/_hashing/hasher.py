@@ -6,6 +6,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from .. import _native
+from .._errors import WrongTypeError
 from .workers import Workers
 
 if TYPE_CHECKING:
@@ -35,7 +36,15 @@ class Hasher:
         self.update(data)
 
     def update(self, data: ReadableBuffer, /) -> None:
-        view = memoryview(data)
+        try:
+            view = memoryview(data)
+        except TypeError:
+            raise WrongTypeError(
+                f"A Hasher takes bytes, and not a {type(data).__name__}. Encode text, "
+                "and give a tensor to tensor_digest."
+            ) from None
+        if view.format == "O":
+            raise WrongTypeError("An array of objects holds only their addresses. Give an array of numbers.")
         if not view.nbytes:
             return
         view = view.cast("B") if view.c_contiguous else memoryview(view.tobytes())

@@ -33,10 +33,8 @@ class DigestOptions(NamedTuple):
 
     def are_plain(self) -> bool:
         """Whether they leave the tensors as they are, and ask for nothing but digests."""
-        return (
-            self.rename is self.split is self.include is self.exclude is self.cast is self.progress is None
-            and not self.on_device
-        )
+        given = self.rename, self.split, self.include, self.exclude, self.cast, self.progress
+        return all(each is None for each in given) and not self.on_device
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> DigestOptions:

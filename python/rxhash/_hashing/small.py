@@ -72,7 +72,9 @@ def sha256_many(buffers: Iterable[object]) -> list[str]:
     found = [(framework := framework_of(type(each))) and framework.contiguous(each) for each in items]
     if all(found):
         return _native.sha256_each([each[0] for each in found if each], workers.run)
-    if all(type(each) is memoryview and each.c_contiguous and each.ndim for each in items):
+    if all(
+        type(each) is memoryview and each.format == "B" and each.c_contiguous and each.ndim for each in items
+    ):
         return _native.sha256_each(items, workers.run)
     tensors = [_one_tensor(each, f"Item {number}") for number, each in enumerate(items)]
     return [row[4] for row in hash_tensors("flat", tensors, workers).rows()]

@@ -12,6 +12,9 @@ from .._io.read_ahead import Background
 from .base import Tensor
 from .stream import Stream
 
+#: What messages call a source that is an iterable.
+ITERABLE = "the iterable"
+
 
 class FileBulk(NamedTuple):
     """All tensors of a local safetensors file, which the core can list by itself."""

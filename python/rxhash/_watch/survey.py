@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import torch
 
 from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
-from .._tensor.base import PIECE, Tensor
-from .._tensor.float_bits import INFINITY, NAN, summarize
+from .._hashing import statistics
+from .._hashing.workers import Workers
+from .._tensor.base import Tensor
+from .._tensor.float_bits import INFINITY, NAN
+from .._tensor.numbers import has_numbers
 from .._tensor.views import before_cast
 
 if TYPE_CHECKING:
@@ -57,15 +60,15 @@ def _buffer_storages(model: object) -> set[int]:
 def _flaws(tensor: Tensor) -> set[str]:
     if not tensor.nbytes:
         return set()
-    if isinstance(tensor, TorchTensor) and tensor.tensor.dtype in _HAS_AMINMAX:
+    if isinstance(tensor, TorchTensor) and not tensor.tensor.is_cpu and tensor.tensor.dtype in _HAS_AMINMAX:
         tensor.check_storage()
         # This runs on the tensor's own device, and a NaN anywhere makes both ends NaN.
         ends = [end.item() for end in torch.aminmax(tensor.tensor.detach())]
         return {NAN if math.isnan(end) else INFINITY for end in ends if not math.isfinite(end)}
-    if not tensor.dtype.startswith(("F", "BF", "C")):
+    if not tensor.dtype.startswith(("F", "BF", "C")) or not has_numbers(tensor.dtype):
         return set()
-    pieces = (tensor.read(at, min(at + PIECE, tensor.nbytes)) for at in range(0, tensor.nbytes, PIECE))
-    return {flaw for piece in pieces if (flaw := summarize(tensor.dtype, piece).flaw)}
+    (found,) = statistics.survey([tensor], Workers())
+    return {flaw for flaw, count in ((NAN, found.nan), (INFINITY, found.infinite)) if count}
 
 
 def survey(

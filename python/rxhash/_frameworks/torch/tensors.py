@@ -13,6 +13,8 @@ from ..._base.text import first_line
 from ..._tensor.base import Access, Placement, Refused, Tensor
 from ..._tensor.boxes import boxes
 from ..._tensor.views import part_of
+from .devices import reading
+from .driver import is_unmapped
 
 DTYPE_NAMES: dict[torch.dtype, str] = {
     getattr(torch, library): name
@@ -52,11 +54,23 @@ class TorchTensor(Tensor):
             raise Refused(
                 self.name, "has had its storage freed or offloaded. Bring it back before taking a digest."
             ).error
+        # An engine that sleeps, as vLLM can, unmaps its weights and keeps their addresses and sizes.
+        if tensor.is_cuda and any(
+            is_unmapped(tensor.device, tensor.data_ptr() + at) for at in (0, elements * width - 1)
+        ):
+            raise Refused(
+                self.name, "lies in GPU memory that is not mapped. Wake the engine before taking a digest."
+            ).error
         return int(first * width)
 
     def is_as_stored(self) -> bool:
         """Whether its bytes are simply one range of its storage."""
         return self.tensor.is_contiguous() and not self.tensor.is_conj() and not self.tensor.is_neg()
+
+    def as_bytes(self) -> torch.Tensor:
+        """That range as a byte tensor."""
+        first, empty = self.check_storage(), torch.empty(0, dtype=torch.uint8, device=self.tensor.device)
+        return empty.set_(self.storage, first, (self.nbytes,), (1,))
 
     def access(self) -> Access:
         return _ON_THE_HOST if self.tensor.is_cpu else Access(device=str(self.tensor.device))
@@ -65,7 +79,7 @@ class TorchTensor(Tensor):
         if start == stop or not self.tensor.is_cpu:
             return None
         if self.is_as_stored():
-            return self.storage.data_ptr() + start + self.check_storage(self.tensor.numel()), stop - start
+            return self.check_storage(self.tensor.numel()) + self.storage.data_ptr() + start, stop - start
         placement = self.placement()
         return placement and placement.span(start, stop)
 
@@ -118,10 +132,11 @@ class TorchTensor(Tensor):
     def read(self, start: int, stop: int) -> memoryview:
         if (span := self.span(start, stop)) is not None:
             return memoryview(_native.read(span))
-        out = torch.empty(stop - start, dtype=torch.uint8, device=self.tensor.device)
-        if start < stop:
-            self.copy_to(out, start, stop)
-        return out.cpu().numpy().data
+        with reading(self.tensor.device):
+            out = torch.empty(stop - start, dtype=torch.uint8, device=self.tensor.device)
+            if start < stop:
+                self.copy_to(out, start, stop)
+            return out.cpu().numpy().data
 
 
 @part_of.register
