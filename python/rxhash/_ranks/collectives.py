@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .._base.text import first_line
 from .._errors import RxhashError, StateError
+from .host_group import host_group
 
 T = TypeVar("T")
 Kept = TypeVar("Kept")
@@ -22,7 +23,11 @@ Kept = TypeVar("Kept")
 def _communicating() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as raised:
+        # torch logs a failed collective, and that raises a ValueError for a group that it did not make.
+        error = raised if isinstance(raised, RuntimeError) else raised.__context__
+        if not isinstance(error, RuntimeError):
+            raise
         raise StateError(
             f"A rank stopped answering, so there is no digest ({first_line(error)}). See its log, and "
             "run again."
@@ -49,12 +54,14 @@ class Ranks:
                 "There is no process group. Call torch.distributed.init_process_group first, or use "
                 "rxhash.digest."
             )
-        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise StateError("This rank is not in the group. Call it only on the group's members.")
         self.global_ranks: list[int] = dist.get_process_group_ranks(group or dist.group.WORLD)
-        on_cpu = "cpu:" in dist.get_backend_config(group)
-        self._device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
+        with _communicating():
+            on_hosts = host_group(group or cast(dist.ProcessGroup, dist.group.WORLD))
+        self._group = on_hosts or group
+        self._device = torch.device("cpu") if on_hosts else torch.accelerator.current_accelerator()
 
     def _raise(self, errors: list[Exception | None], own: Exception | None) -> None:
         failed = [(rank, error) for rank, error in zip(self.global_ranks, errors, strict=True) if error]
@@ -75,7 +82,7 @@ class Ranks:
             error = raised
         outcomes: list[tuple[T | None, Exception | None]] = [(None, None)] * self.size
         with _communicating():
-            dist.all_gather_object(outcomes, (result, error and _portable(error)), self.group)
+            dist.all_gather_object(outcomes, (result, error and _portable(error)), self._group)
         self._raise([each for _, each in outcomes], error)
         return [cast(T, each) for each, _ in outcomes]
 
@@ -102,7 +109,7 @@ class Ranks:
             error, sizes = raised, [-1] * self.size
         with _communicating():
             counts = torch.empty(self.size, dtype=torch.int64, device=self._device)
-            dist.all_to_all_single(counts, torch.tensor(sizes, device=self._device), group=self.group)
+            dist.all_to_all_single(counts, torch.tensor(sizes, device=self._device), group=self._group)
             expected = counts.tolist()
         if min(expected) < 0:  # A negative size says that a rank failed, and `gather` raises its error.
 
@@ -113,6 +120,6 @@ class Ranks:
             self.gather(fail)
         with _communicating():
             received = torch.empty(sum(expected), dtype=torch.uint8, device=self._device)
-            dist.all_to_all_single(received, sent, expected, sizes, group=self.group)
+            dist.all_to_all_single(received, sent, expected, sizes, group=self._group)
         data = received.cpu().numpy().data
         return [pickle.loads(data[a:b]) for a, b in itertools.pairwise([0, *itertools.accumulate(expected)])]
