@@ -1,45 +1,71 @@
 """Runs the GPU checks, then times the usual checker, the pull path and the leaf kernel on a 16 GB model.
 
 It needs this folder, tests/ and docs/, an installed rxhash wheel, and torch. It needs no network and no Rust.
+It exits with 1 if a check fails. The goals are for an H100.
 
     python benches/gpu.py [GIGABYTES]
 """
 
 import sys
 import time
+import traceback
+import warnings
 from pathlib import Path
 
+import sass
 import torch
 from common import report, title
 
 from rxhash._bench import gpu
 from rxhash._bench.timing import race
-from rxhash._hashing.gpu import cuda
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+PULLED_GOAL, ON_DEVICE_GOAL = 15, 700
+
+
+def passes_the_checks() -> bool:
+    from gpu_checks import CHECKS, NotHere
+
+    failures = 0
+    for check in CHECKS:
+        try:
+            check()
+            print(f"passed: {check.__name__}", flush=True)
+        except NotHere as reason:
+            print(f"NOT RUN: {check.__name__}, as {reason}", flush=True)
+        except Exception:  # Time on a GPU is scarce, so one run shows every failure.
+            failures += 1
+            print(f"FAILED: {check.__name__}\n{traceback.format_exc()}", flush=True)
+    return not failures
+
+
+def time_all(contenders, nbytes):
+    """The usual checker takes most of the time, so it runs once."""
+    times = race({gpu.USUAL: contenders.pop(gpu.USUAL)}, 1)
+    race(contenders, 1)  # This pins the buffers.
+    for name, timing in race(contenders, 5).items():
+        goal = PULLED_GOAL if name == gpu.PULLED else None
+        report(name, timing, times[gpu.USUAL], "the usual checker", goal, nbytes)
+        if name == gpu.ON_DEVICE:
+            is_met = nbytes / timing.median >= ON_DEVICE_GOAL * 1e9
+            print(f"{name}, goal {ON_DEVICE_GOAL} GB/s: {'met' if is_met else 'MISSED'}")
+
+
 if __name__ == "__main__":
     started = time.perf_counter()
-    cuda.compile_for(torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0))
-    print(f"The kernel compiles in {time.perf_counter() - started:.2f} s.")
+    if not sass.disassembler():
+        print("NOT RUN: the count of instructions, as there is no cuobjdump")
+    is_lean = not sass.disassembler() or sass.main()
     if not torch.cuda.is_available():
         sys.exit("There is no CUDA device, so nothing else can run.")
     title(torch.cuda.get_device_name())
-    from gpu_checks import CHECKS
-
-    for check in CHECKS:
-        check()
-        print(f"passed: {check.__name__}", flush=True)
-    contenders, nbytes = gpu.contenders(
-        int(float(sys.argv[1] if len(sys.argv) > 1 else 16) * 1e9), torch.device("cuda")
-    )
-    times = race(contenders, 3)
-    report("Pulled to the host", times[gpu.PULLED], times[gpu.USUAL], "the usual checker", 15, nbytes)
-    report(
-        "On the device (goal: 300 GB/s)",
-        times[gpu.ON_DEVICE],
-        times[gpu.USUAL],
-        "the usual checker",
-        None,
-        nbytes,
-    )
+    has_passed = passes_the_checks()
+    # The time of a fallback to pulling must not pass for the kernel's.
+    warnings.filterwarnings("error", "The leaf kernel is not used")
+    size, device = int(float(sys.argv[1] if len(sys.argv) > 1 else 16) * 1e9), torch.device("cuda")
+    time_all(*gpu.contenders(size, device))
+    title("What a training loop does")
+    time_all(*gpu.training_contenders(size // 4, device))
+    print(f"\nAll of it took {time.perf_counter() - started:.0f} s.")
+    sys.exit(0 if is_lean and has_passed else 1)

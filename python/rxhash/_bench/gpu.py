@@ -10,6 +10,14 @@ from . import peers
 from .timing import Contender
 
 USUAL, PULLED, ON_DEVICE = "usual checker", "tree, pulled", "tree, on the device"
+FLAT = "flat, pulled"
+
+
+def _usual(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(each.cpu().view(torch.uint8).numpy().tobytes()).hexdigest()
+        for name, each in tensors.items()
+    }
 
 
 def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender], int]:
@@ -24,14 +32,26 @@ def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender],
         flat |= peers.expected(host, "flat")
         total += tensors[name].nbytes
 
-    def usual() -> dict[str, str]:
-        return {
-            name: hashlib.sha256(each.cpu().view(torch.uint8).numpy().tobytes()).hexdigest()
-            for name, each in tensors.items()
-        }
-
-    found = {USUAL: Contender(usual, peers.equals(flat)), PULLED: peers.ours(tensors, tree)}
+    found = {USUAL: Contender(lambda: _usual(tensors), peers.equals(flat)), PULLED: peers.ours(tensors, tree)}
     if device.type == "cuda":
         found[ON_DEVICE] = peers.ours(tensors, tree, on_device=True)
         found[ON_DEVICE].run()  # The first run compiles the kernel, which must not be timed.
     return found, total
+
+
+def training_contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender], int]:
+    """The other paths, on float32 master weights that come to about `nbytes` as bf16, and that exact size."""
+    count = max(nbytes // (2 * 4096 * 4096), 1)
+    masters = {f"w{number}": torch.randn(4096, 4096, device=device) for number in range(count)}
+    halves = {name: tensor.bfloat16() for name, tensor in masters.items()}
+    turned = {name: tensor.T.contiguous().T for name, tensor in halves.items()}
+    host = {name: tensor.cpu().view(torch.uint8).numpy() for name, tensor in halves.items()}
+    tree, flat = peers.expected(host, "tree"), peers.expected(host, "flat")
+    return {
+        USUAL: Contender(lambda: _usual(halves), peers.equals(flat)),
+        FLAT: peers.ours(halves, flat, scheme="flat"),
+        "float32 as bf16, pulled": peers.ours(masters, tree, cast="bf16"),
+        "float32 as bf16, on the device": peers.ours(masters, tree, cast="bf16", on_device=True),
+        "transposed, pulled": peers.ours(turned, tree),
+        "transposed, on the device": peers.ours(turned, tree, on_device=True),
+    }, sum(tensor.nbytes for tensor in halves.values())

@@ -43,11 +43,17 @@ def _read(pieces: Sequence[Piece]) -> Batch:
     return pieces, spans
 
 
-def _staged(pieces: list[Piece], access: Access, width: int) -> Generator[Batch, None, None]:
+def _staged(
+    pieces: list[Piece], access: Access, receiver: Receiver, workers: Workers
+) -> Generator[Batch, None, None]:
+    width = 1
+    if receiver.is_serial:
+        width = min(workers.threads * _native.kernel()[1], 256)
+        pieces.sort(key=lambda piece: piece.start - piece.stop)
     if access.device:
-        from .gpu.pull import pulled
+        from .gpu.arrivals import from_device  # It imports torch.
 
-        yield from pulled(pieces, access.device, width)
+        yield from from_device(pieces, access.device, width, receiver.take_leaves, workers)
     elif access.background:
         yield from access.background.map(_read, batches(pieces, access.batch, width), access.depth)
     else:
@@ -73,15 +79,8 @@ def deliver(pieces: Sequence[Piece], receiver: Receiver, workers: Workers) -> No
     if in_place:
         receiver.take((in_place, spans), workers.run)
         workers.advance(size_of_pieces(in_place))
-    width = min(workers.threads * _native.kernel()[1], 256) if receiver.is_serial else 1
     for access, own in staged.items():
-        if access.device and workers.on_device:
-            from .gpu.leaves import hash_on_device
-
-            own = hash_on_device(own, access.device, receiver.take_leaves, workers.advance)
-        if receiver.is_serial:
-            own.sort(key=lambda piece: piece.start - piece.stop)
-        with contextlib.closing(_staged(own, access, width)) as arriving:
+        with contextlib.closing(_staged(own, access, receiver, workers)) as arriving:
             for batch in arriving:
                 receiver.take(batch, (workers.threads, None))
                 workers.advance(size_of_pieces(batch[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import TypeAlias
 
 from .. import _native
@@ -41,7 +42,7 @@ class TensorHasher:
         self._hasher = new_hasher(scheme, rows)
 
     def take(self, batch: Batch, run: _native.Run) -> None:
-        self._hasher.update(zip((piece.slot for piece in batch[0]), batch[1], strict=True), run)
+        self._hasher.update(zip(map(attrgetter("slot"), batch[0]), batch[1], strict=True), run)
 
     def take_leaves(self, piece: Piece, digests: bytes) -> None:
         self._hasher.add_leaves(piece.slot, digests, piece.stop - piece.start)

@@ -9,10 +9,10 @@ import torch
 
 from .._base.text import listed
 from .._errors import StateError
+from .._frameworks.torch.devices import after_queued_work
 from .._frameworks.torch.source import has_dtensors
 from .._frameworks.torch.tensors import TorchTensor
 from .._hashing.digester import Digester
-from .._hashing.gpu.pull import on_callers_streams
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
 from .._ranks.collectives import Ranks
@@ -96,10 +96,10 @@ class Capture:
                 at_once.append(tensor)
         taken, buffers = digester.hash(at_once), digester.hash(group.buffers)
         versions = list(map(_version, stored))
-        streams = on_callers_streams({tensor.tensor.device for tensor in stored})
+        in_background = after_queued_work({tensor.tensor.device for tensor in stored})
 
         def finish() -> Manifest:
-            with streams():
+            with in_background():
                 table = digester.hash(later)
             # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
             if changed := [

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
+from .._frameworks.torch.devices import reading
 from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
 from .._hashing import statistics
 from .._hashing.workers import Workers
@@ -63,7 +64,8 @@ def _flaws(tensor: Tensor) -> set[str]:
     if isinstance(tensor, TorchTensor) and not tensor.tensor.is_cpu and tensor.tensor.dtype in _HAS_AMINMAX:
         tensor.check_storage()
         # This runs on the tensor's own device, and a NaN anywhere makes both ends NaN.
-        ends = [end.item() for end in torch.aminmax(tensor.tensor.detach())]
+        with reading(tensor.tensor.device):
+            ends = [end.item() for end in torch.aminmax(tensor.tensor.detach())]
         return {NAN if math.isnan(end) else INFINITY for end in ends if not math.isfinite(end)}
     if not tensor.dtype.startswith(("F", "BF", "C")) or not has_numbers(tensor.dtype):
         return set()

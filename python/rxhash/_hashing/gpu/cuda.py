@@ -1,114 +1,71 @@
-"""NVRTC and the CUDA driver through ctypes. torch's CUDA wheels bring NVRTC, so no compiler is needed."""
+"""Compiles and launches the kernels. torch's CUDA wheels bring NVRTC, so no compiler is needed."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import glob
+import importlib
 import importlib.resources
-import os
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
+import numpy as np
 import torch
 
+from ..._frameworks.torch.driver import call, driver
+
+#: Small blocks spread a modest number of leaves over all multiprocessors.
 THREADS = 64
+_FILES = ("leaves.cu", "casts.cu")
+_FUNCTIONS = ("hash_leaves", "hash_leaves_as_bf16", "cast_values")
 
 
 def source() -> bytes:
-    return importlib.resources.files(__package__).joinpath("leaves.cu").read_bytes()
-
-
-def _call(library: ctypes.CDLL, name: str, *arguments: object) -> None:
-    if status := getattr(library, name)(*arguments):
-        raise RuntimeError(f"{name} failed with status {status}")
-
-
-def _nvrtc() -> ctypes.CDLL:
-    major, package = (torch.version.cuda or "").partition(".")[0], os.path.dirname(torch.__file__)
-    bundled = glob.glob(
-        os.path.join(glob.escape(package), "..", "nvidia", "*", "lib", f"libnvrtc.so.{major}*")
-    )
-    bundled += glob.glob(os.path.join(glob.escape(package), "lib", "nvrtc64_*_0.dll"))
-    # NVRTC looks for its built-ins by name alone, so they must be loaded already.
-    for path in (
-        glob.glob(os.path.join(glob.escape(os.path.dirname(bundled[0])), "libnvrtc-builtins.so.*"))
-        if bundled
-        else ()
-    ):
-        ctypes.CDLL(path)
-    return ctypes.CDLL(bundled[0] if bundled else f"libnvrtc.so.{major}")
+    return b"".join(importlib.resources.files(__package__).joinpath(name).read_bytes() for name in _FILES)
 
 
 def compile_for(capability: tuple[int, int]) -> bytes:
-    """The kernel's machine code for one architecture."""
-    nvrtc, program, size = _nvrtc(), c_void_p(), c_size_t()
-    _call(nvrtc, "nvrtcCreateProgram", byref(program), source(), b"leaves.cu", 0, None, None)
+    """The kernels' machine code for one architecture."""
+    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    program = call(nvrtc, "nvrtcCreateProgram", source(), b"rxhash.cu", 0, [], [])
     try:
-        _call(
-            nvrtc,
-            "nvrtcCompileProgram",
-            program,
-            1,
-            (c_char_p * 1)(b"--gpu-architecture=sm_%d%d" % capability),
-        )
-        _call(nvrtc, "nvrtcGetCUBINSize", program, byref(size))
-        image = ctypes.create_string_buffer(size.value)
-        _call(nvrtc, "nvrtcGetCUBIN", program, image)
-        return image.raw
+        call(nvrtc, "nvrtcCompileProgram", program, 1, [b"--gpu-architecture=sm_%d%d" % capability])
+        image = bytearray(call(nvrtc, "nvrtcGetCUBINSize", program))
+        call(nvrtc, "nvrtcGetCUBIN", program, image)
+        return bytes(image)
     finally:
-        nvrtc.nvrtcDestroyProgram(byref(program))
+        nvrtc.nvrtcDestroyProgram(program)
 
 
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-
-
-class Kernel:
-    """The leaf kernel, loaded into the context that torch uses on one device."""
+class Kernels:
+    """The kernels, loaded into the context that torch uses on one device."""
 
     def __init__(self, device: torch.device) -> None:
+        if (api := driver()) is None:
+            raise RuntimeError("it needs NVIDIA's cuda-bindings package, in the version of torch's CUDA")
         image = compile_for(torch.cuda.get_device_capability(device))
-        self._device, self._driver, self._context, self._function = device, _driver(), c_void_p(), c_void_p()
-        handle, module = c_int(), c_void_p()
-        _call(self._driver, "cuInit", 0)
-        _call(self._driver, "cuDeviceGet", byref(handle), device.index or 0)
-        _call(self._driver, "cuDevicePrimaryCtxRetain", byref(self._context), handle)
+        self.device, self._api = device, api
+        call(api, "cuInit", 0)
+        self._context = call(api, "cuDevicePrimaryCtxRetain", call(api, "cuDeviceGet", device.index or 0))
         with self._current():
-            _call(self._driver, "cuModuleLoadData", byref(module), image)
-            _call(self._driver, "cuModuleGetFunction", byref(self._function), module, b"hash_leaves")
+            module = call(api, "cuModuleLoadData", image)
+            self._functions = {
+                name: call(api, "cuModuleGetFunction", module, name.encode()) for name in _FUNCTIONS
+            }
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        _call(self._driver, "cuCtxPushCurrent_v2", self._context)
+        call(self._api, "cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
-            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+            self._api.cuCtxPopCurrent()
 
-    def launch(self, ranges: torch.Tensor, digests: torch.Tensor) -> None:
-        """Queue the kernel on the current stream, after the caller's own work."""
-        values = [
-            c_uint64(value) for value in (ranges.data_ptr(), len(ranges), len(digests), digests.data_ptr())
-        ]
-        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream, blocks = (
-            c_void_p(torch.cuda.current_stream(self._device).cuda_stream),
-            -(-len(digests) // THREADS),
-        )
+    def launch(self, name: str, threads: int, *arguments: int) -> None:
+        """Queue a kernel on the current stream. Each of its arguments is 64 bits wide."""
+        values = np.array(arguments, np.uint64)
+        pointers = np.array([values.ctypes.data + 8 * at for at in range(len(values))], np.uint64)
+        stream = self._api.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        shape = (-(-threads // THREADS), 1, 1, THREADS, 1, 1)
         with self._current():
-            _call(
-                self._driver,
-                "cuLaunchKernel",
-                self._function,
-                blocks,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                stream,
-                pointers,
-                None,
+            call(
+                self._api, "cuLaunchKernel", self._functions[name], *shape, 0, stream, pointers.ctypes.data, 0
             )

@@ -1,12 +1,14 @@
 // SHA-256 of the leaves of many byte ranges, one leaf for each thread.
-// It includes nothing and uses no intrinsics, so NVRTC and a host compiler both take it as it is.
+// It includes nothing, and each intrinsic has a plain twin, so that a host compiler takes it too.
 
 typedef unsigned char u8;
+typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define LEAF 65536u
 
+// `length` counts the bytes that are hashed, which after a cast are fewer than those at `address`.
 struct Range {
     u64 address, length, first_leaf;
 };
@@ -28,85 +30,162 @@ __constant__ u32 K[64] = {
 
 static __device__ inline u32 rotate(u32 x, int bits) { return x >> bits | x << (32 - bits); }
 
-static __device__ inline u32 swap_bytes(u32 x) { return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24; }
+#ifdef __CUDA_ARCH__
+static __device__ inline u32 swap_bytes(u32 x) { return __byte_perm(x, 0, 0x0123); }
 
-static __device__ inline void load_whole_block(const u8 *bytes, u32 *w) {
-    const u32 skew = (u64)bytes & 3;
-    if (((u64)bytes & 15) == 0) {
+// The upper halves of two words, as SHA-256 reads them when they lie in memory one after the other.
+static __device__ inline u32 upper_halves(u32 x, u32 y) { return __byte_perm(x, y, 0x2367); }
+
+// Rotations and logic keep the integer ALU full while the multiply pipe is idle. Multiplying by a 1
+// that the compiler can't see moves an addition over there.
+static __device__ inline u32 add(u32 x, u32 y, u32 one) {
+    u32 sum;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(x), "r"(one), "r"(y));
+    return sum;
+}
+#else
+static inline u32 swap_bytes(u32 x) { return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24; }
+static inline u32 upper_halves(u32 x, u32 y) { return swap_bytes(x >> 16 | (y & 0xffff0000)); }
+static inline u32 add(u32 x, u32 y, u32 one) { return x * one + y; }
+#endif
+
+// A leaf whose bytes are hashed as they lie in memory.
+struct Stored {
+    static const u32 GROWTH = 1;
+    const u8 *bytes;
+
+    __device__ u32 byte(u32 at) const { return bytes[at]; }
+
+    __device__ void load_aligned_block(u32 start, u32 *w, u32) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const Quad quad = ((const Quad *)bytes)[i];
+            const Quad quad = ((const Quad *)(bytes + start))[i];
 #pragma unroll
             for (int j = 0; j < 4; j++) w[4 * i + j] = swap_bytes(quad.words[j]);
         }
-        return;
     }
+
     // Only aligned words are read, and each holds at least one byte of the block.
-    const u32 *words = (const u32 *)(bytes - skew);
-    u32 low = words[0];
+    __device__ void load_block(u32 start, u32 *w) const {
+        const u32 skew = (u64)bytes & 3;
+        const u32 *words = (const u32 *)(bytes + start - skew);
+        u32 low = words[0];
 #pragma unroll
-    for (int i = 0; i < 16; i++) {
-        const u32 high = i < 15 || skew ? words[i + 1] : 0;
-        w[i] = swap_bytes((u32)(((u64)high << 32 | low) >> 8 * skew));
-        low = high;
+        for (int i = 0; i < 16; i++) {
+            const u32 high = i < 15 || skew ? words[i + 1] : 0;
+            w[i] = swap_bytes((u32)(((u64)high << 32 | low) >> 8 * skew));
+            low = high;
+        }
     }
-}
+};
+
+// A leaf of bfloat16 values that lie in memory as float32, as a trainer's master weights do.
+struct AsBf16 {
+    static const u32 GROWTH = 2;
+    const u8 *bytes;
+
+    // The upper half of the result is the value, rounded to even. The core gives every NaN all ones.
+    static __device__ u32 rounded(u32 bits, u32 one) {
+        return (bits & 0x7fffffff) > 0x7f800000 ? 0xffffffff : add(bits >> 16 & 1, add(bits, 0x7fff, one), one);
+    }
+
+    __device__ u32 value(u32 index) const { return rounded(((const u32 *)bytes)[index], 1); }
+
+    __device__ u32 byte(u32 at) const { return value(at / 2) >> (at & 1 ? 24 : 16) & 0xff; }
+
+    __device__ void load_aligned_block(u32 start, u32 *w, u32 one) const {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const Quad quad = ((const Quad *)(bytes + 2 * start))[i];
+            w[2 * i] = upper_halves(rounded(quad.words[0], one), rounded(quad.words[1], one));
+            w[2 * i + 1] = upper_halves(rounded(quad.words[2], one), rounded(quad.words[3], one));
+        }
+    }
+
+    __device__ void load_block(u32 start, u32 *w) const {
+#pragma unroll
+        for (int i = 0; i < 16; i++) w[i] = upper_halves(value(start / 2 + 2 * i), value(start / 2 + 2 * i + 1));
+    }
+};
 
 // A block that holds the end of the leaf, its padding, or both.
-static __device__ inline void load_padded_block(const u8 *leaf, u32 start, u32 length, u32 *w) {
+template <class Leaf> static __device__ inline void load_padded_block(Leaf leaf, u32 start, u32 length, u32 *w) {
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         w[i] = 0;
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             const u32 at = start + 4 * i + j;
-            w[i] = w[i] << 8 | (at < length ? leaf[at] : at == length ? 0x80 : 0);
+            w[i] = w[i] << 8 | (at < length ? leaf.byte(at) : at == length ? 0x80 : 0);
         }
     }
     if (start + 64 >= length + 9) w[15] = 8 * length;
 }
 
-static __device__ inline void compress(u32 *state, u32 *w) {
+static __device__ inline void compress(u32 *state, u32 *w, u32 one) {
     u32 a = state[0], b = state[1], c = state[2], d = state[3];
     u32 e = state[4], f = state[5], g = state[6], h = state[7];
 #pragma unroll
     for (int t = 0; t < 64; t++) {
+        u32 &word = w[t & 15];
         if (t >= 16) {
             const u32 x = w[(t + 1) & 15], y = w[(t + 14) & 15];
-            w[t & 15] += (rotate(x, 7) ^ rotate(x, 18) ^ x >> 3) + w[(t + 9) & 15] +
-                         (rotate(y, 17) ^ rotate(y, 19) ^ y >> 10);
+            word = add(w[(t + 9) & 15], word, one);
+            word = add(rotate(x, 7) ^ rotate(x, 18) ^ x >> 3, word, one);
+            word = add(rotate(y, 17) ^ rotate(y, 19) ^ y >> 10, word, one);
         }
-        const u32 t1 = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + ((e & f) ^ (~e & g)) + K[t] + w[t & 15];
-        const u32 t2 = (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
-        h = g, g = f, f = e, e = d + t1, d = c, c = b, b = a, a = t1 + t2;
+        // What does not depend on the last round is added first, which keeps the chain of rounds short.
+        u32 t1 = add(h, add(word, K[t], one), one);
+        t1 = add((e & f) ^ (~e & g), t1, one);
+        t1 = add(rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25), t1, one);
+        const u32 t2 = add(rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22), (a & b) ^ (a & c) ^ (b & c), one);
+        h = g, g = f, f = e, e = add(t1, d, one), d = c, c = b, b = a, a = add(t1, t2, one);
     }
-    state[0] += a, state[1] += b, state[2] += c, state[3] += d;
-    state[4] += e, state[5] += f, state[6] += g, state[7] += h;
+    const u32 last[8] = {a, b, c, d, e, f, g, h};
+#pragma unroll
+    for (int i = 0; i < 8; i++) state[i] = add(last[i], state[i], one);
 }
 
 // No range is empty, and they are listed in the order of their first leaves.
-extern "C" __global__ void hash_leaves(const Range *ranges, u64 range_count, u64 leaf_count, u32 *digests) {
-    const u64 leaf = (u64)blockIdx.x * blockDim.x + threadIdx.x;
-    if (leaf >= leaf_count) return;
+template <class Leaf>
+static __device__ inline void hash_leaf(const Range *ranges, u64 range_count, u64 leaf_count, u32 *digests, u32 one) {
+    const u64 number = (u64)blockIdx.x * blockDim.x + threadIdx.x;
+    if (number >= leaf_count) return;
     u64 low = 0, high = range_count;
     while (high - low > 1) {
         const u64 middle = (low + high) / 2;
-        if (ranges[middle].first_leaf <= leaf) low = middle;
+        if (ranges[middle].first_leaf <= number) low = middle;
         else high = middle;
     }
     const Range range = ranges[low];
-    const u64 offset = (leaf - range.first_leaf) * LEAF;
-    const u8 *bytes = (const u8 *)(range.address + offset);
+    const u64 offset = (number - range.first_leaf) * LEAF;
+    const Leaf leaf = {(const u8 *)(range.address + offset * Leaf::GROWTH)};
     const u32 length = range.length - offset < LEAF ? (u32)(range.length - offset) : LEAF;
 
     u32 state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+    u32 w[16], start = 0;
+    // Nearly every block goes through this loop, whose instructions benches/sass.py counts.
+    const u32 aligned_end = (u64)leaf.bytes & 15 ? 0 : length & ~63u;
 #pragma unroll 1
-    for (u32 start = 0; start < length + 9; start += 64) {
-        u32 w[16];
-        if (start + 64 <= length) load_whole_block(bytes + start, w);
-        else load_padded_block(bytes, start, length, w);
-        compress(state, w);
+    for (; start < aligned_end; start += 64) {
+        leaf.load_aligned_block(start, w, one);
+        compress(state, w, one);
+    }
+#pragma unroll 1
+    for (; start < length + 9; start += 64) {
+        if (start + 64 <= length) leaf.load_block(start, w);
+        else load_padded_block(leaf, start, length, w);
+        compress(state, w, one);
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++) digests[8 * leaf + i] = swap_bytes(state[i]);
+    for (int i = 0; i < 8; i++) digests[8 * number + i] = swap_bytes(state[i]);
+}
+
+extern "C" __global__ void hash_leaves(const Range *ranges, u64 range_count, u64 leaf_count, u32 *digests, u64 one) {
+    hash_leaf<Stored>(ranges, range_count, leaf_count, digests, (u32)one);
+}
+
+extern "C" __global__ void hash_leaves_as_bf16(const Range *ranges, u64 range_count, u64 leaf_count, u32 *digests,
+                                               u64 one) {
+    hash_leaf<AsBf16>(ranges, range_count, leaf_count, digests, (u32)one);
 }

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import cast
 
 import torch
 
 from ... import _native
+from ..._frameworks.torch.devices import has_streams
 from ..._frameworks.torch.tensors import TorchTensor
 from ..._io.read_ahead import ahead
+from ..._tensor.base import Tensor
 from ..._tensor.views import Cast, before_cast
 from ..pieces import Batch, Piece, batches, padded
+from .columns import Load, is_one_range, loads_in_columns
 
 #: The size of a host buffer, and how many take turns.
 BATCH, DEPTH = 32 << 20, 3
+#: Under `flat` and `strict`, up to 256 tensors share a buffer, so it is larger.
+SERIAL_BATCH = 128 << 20
 
 
 class Queue:
@@ -55,7 +59,7 @@ class StreamQueue(Queue):
         self.stream.wait_stream(self.api.current_stream(self.device))
 
     def submit(self, copies: Callable[[], None]) -> Callable[[], object]:
-        with self.api.stream(self.stream):
+        with self.api.device(self.device), self.api.stream(self.stream):
             copies()
         event = self.api.Event()
         event.record(self.stream)
@@ -63,10 +67,6 @@ class StreamQueue(Queue):
 
     def drain(self) -> None:
         self.stream.synchronize()
-
-
-def has_streams(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
 
 
 def open_queue(device: torch.device) -> Queue:
@@ -83,62 +83,76 @@ def _stored_piece(piece: Piece) -> Piece:
     )
 
 
+def _arrived(tensor: Tensor, data: memoryview) -> _native.Span:
+    if not isinstance(tensor, Cast):
+        return data
+    if tensor.dtype not in _native.FLOATS:
+        return tensor.convert(data)
+    return _native.Recipe.cast(data, tensor.base.dtype, tensor.dtype), 0, tensor.position(len(data))
+
+
+def _load_by_piece(batch: Sequence[Piece]) -> Load:
+    stored, places, end = list(map(_stored_piece, batch)), [], 0
+    for piece in stored:
+        places.append(slice(end, end + piece.stop - piece.start))
+        end += padded(piece.stop - piece.start)
+
+    def pack(buffer: torch.Tensor) -> None:
+        for piece, place in zip(stored, places, strict=True):
+            cast(TorchTensor, piece.tensor).copy_to(buffer[place], piece.start, piece.stop)
+
+    def unpack(host: torch.Tensor) -> Batch:
+        data = host.numpy().data
+        return batch, [
+            _arrived(piece.tensor, data[place]) for piece, place in zip(batch, places, strict=True)
+        ]
+
+    return Load(end, pack, unpack)
+
+
+def _packing_buffer(queue: Queue, size: int) -> torch.Tensor | None:
+    """One is enough, since the queue sends a batch before it packs the next."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=queue.device) if queue.packs else None
+    except torch.OutOfMemoryError:
+        return None  # Each piece then crosses by itself.
+
+
 def pulled(pieces: Sequence[Piece], device: str, width: int) -> Generator[Batch, None, None]:
     """The pieces' bytes on the host. They are of torch tensors on one device, or of casts of those."""
     if not pieces:
         return
-    queue = open_queue(torch.device(device))
+    queue, is_serial = open_queue(torch.device(device)), width > 1
     growth = max(-(-before_cast(piece.tensor).nbytes // piece.tensor.nbytes) for piece in pieces)
-    size = min(max(BATCH // growth, _native.LEAF), sum(padded(piece.stop - piece.start) for piece in pieces))
+    size = max((SERIAL_BATCH if is_serial else BATCH) // growth, _native.LEAF)
+    size = min(size, sum(padded(piece.stop - piece.start) for piece in pieces))
     depth = DEPTH if queue.pins_memory else 1
     ring = [
         torch.empty(size * growth, dtype=torch.uint8, device="cpu", pin_memory=queue.pins_memory)
         for _ in range(depth)
     ]
-    # One is enough, since the queue sends a batch before it packs the next.
-    packed = torch.empty(size * growth, dtype=torch.uint8, device=device) if queue.packs else None
+    packed = _packing_buffer(queue, size * growth)
+    loads: Iterator[Load] = map(_load_by_piece, batches(pieces, size, width))
+    if is_serial and packed is not None and (plain := list(filter(is_one_range, pieces))):
+        others = batches(list(itertools.filterfalse(is_one_range, pieces)), size, width)
+        loads = itertools.chain(loads_in_columns(plain, size * growth, width), map(_load_by_piece, others))
 
-    def start(batch: Sequence[Piece], host: torch.Tensor) -> Callable[[], Batch]:
-        stored, places, end = list(map(_stored_piece, batch)), [], 0
-        for piece in stored:
-            places.append(slice(end, end + piece.stop - piece.start))
-            end += padded(piece.stop - piece.start)
-
+    def start(load: Load, host: torch.Tensor) -> Callable[[], Batch]:
         def copies() -> None:
-            target = host if packed is None else packed
-            for piece, place in zip(stored, places, strict=True):
-                cast(TorchTensor, piece.tensor).copy_to(target[place], piece.start, piece.stop)
+            load.pack(host if packed is None else packed)
             if packed is not None:
-                host[:end].copy_(packed[:end], non_blocking=queue.pins_memory)
+                host[: load.nbytes].copy_(packed[: load.nbytes], non_blocking=queue.pins_memory)
 
         wait = queue.submit(copies)
 
         def arrival() -> Batch:
             wait()
-            data = host.numpy().data
-            return batch, [
-                piece.tensor.convert(data[place]) if isinstance(piece.tensor, Cast) else data[place]
-                for piece, place in zip(batch, places, strict=True)
-            ]
+            return load.unpack(host)
 
         return arrival
 
     queue.follow_caller()
     try:
-        yield from ahead(map(start, batches(pieces, size, width), itertools.cycle(ring)), depth)
+        yield from ahead(map(start, loads, itertools.cycle(ring)), depth)
     finally:
         queue.drain()  # The buffers must not be freed under a copy.
-
-
-def on_callers_streams(devices: set[torch.device]) -> Callable[[], contextlib.ExitStack]:
-    """Note this thread's current streams. The result makes them current in another thread."""
-    apis = {device: torch.get_device_module(device) for device in devices if has_streams(device)}
-    streams = [(api, api.current_stream(device)) for device, api in apis.items()]
-
-    def enter() -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        for api, stream in streams:
-            stack.enter_context(api.stream(stream))
-        return stack
-
-    return enter

@@ -1,0 +1,78 @@
+"""What must hold before a GPU's memory is read: the right device is current, and its work is done."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ..._errors import StateError
+from .driver import beside_captures
+
+_IN_BACKGROUND = contextvars.ContextVar("in_background", default=False)
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+@contextlib.contextmanager
+def _entered(device: torch.device) -> Iterator[None]:
+    # A new thread starts on device 0. Leaving a stream's context would go back there, and so create a
+    # CUDA context of about 0.5 GiB on it. Leaving a device's context does not, so that one is outermost.
+    api = torch.get_device_module(device)
+    with api.device(device):
+        if hasattr(api, "is_current_stream_capturing") and api.is_current_stream_capturing():
+            raise StateError(
+                f"A graph is being captured on {device}, so its tensors can't be read, and a replay would "
+                "take no digest. Take the digest, or step a watched optimizer, outside the capture."
+            )
+        yield
+
+
+@contextlib.contextmanager
+def reading(device: torch.device) -> Iterator[None]:
+    """Make the device current, and wait for all of its streams, since any of them may hold an update."""
+    if not has_streams(device):
+        yield
+        return
+    with _entered(device):
+        if not _IN_BACKGROUND.get():
+            torch.get_device_module(device).synchronize(device)
+        yield
+
+
+@functools.cache
+def _background_stream(device: torch.device) -> torch.Stream:
+    """There is only one, because torch keeps freed memory apart for each stream."""
+    stream: torch.Stream = torch.get_device_module(device).Stream(device)
+    return stream
+
+
+def after_queued_work(devices: set[torch.device]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Mark the work that this thread has queued so far.
+
+    In the result's context, another thread reads after that work, and does not wait for what is queued later.
+    """
+    marks = {}
+    for device in filter(has_streams, devices):
+        with _entered(device):
+            marks[device] = torch.get_device_module(device).current_stream(device).record_event()
+
+    @contextlib.contextmanager
+    def in_background() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_IN_BACKGROUND.reset, _IN_BACKGROUND.set(True))
+            for device, mark in marks.items():
+                api = torch.get_device_module(device)
+                stack.enter_context(api.device(device))
+                stack.enter_context(beside_captures(device))
+                stream = _background_stream(device)
+                stream.wait_event(mark)
+                stack.enter_context(api.stream(stream))
+            yield
+
+    return in_background
