@@ -40,7 +40,7 @@ format: setup-dev
 bench: setup-dev
 	$(BIN)/uv pip install --quiet --group bench
 	cargo bench --bench kernels
-	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing; do \
+	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing sass; do \
 		$(BIN)/python benches/$$script.py || exit; \
 	done
 

@@ -58,9 +58,9 @@ def gate(monkeypatch):
     """Holds the background thread back until it is set."""
     from rxhash._watch import capture as capture_module
 
-    gate, original = threading.Event(), capture_module.on_callers_streams
+    gate, original = threading.Event(), capture_module.after_queued_work
     monkeypatch.setattr(
-        capture_module, "on_callers_streams", lambda devices: lambda: gate.wait(60) and original(devices)()
+        capture_module, "after_queued_work", lambda devices: lambda: gate.wait(60) and original(devices)()
     )
     return gate
 

@@ -62,7 +62,8 @@ def rxhash() -> None:
 
 
 def _usage_message(error: click.ClickException) -> str:
-    if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # Its message is the help page.
+    # The message of this error, which click has had since 8.2, is the help page.
+    if not isinstance(error, getattr(click.exceptions, "NoArgsIsHelpError", ())):
         vars(error)["message"] = printable(error.message)
     text = io.StringIO()
     error.show(text)
@@ -75,7 +76,8 @@ def _invoke(arguments: list[str]) -> int:
             status: int | None = rxhash.invoke(context)
         return status or 0
     except click.exceptions.Exit as done:
-        return done.exit_code
+        # Before 8.2, click reports success after it has shown a group's help for lack of a command.
+        return ERROR if arguments in ([], ["tokens"], ["tinker"]) else done.exit_code
     except MismatchError as error:
         print(error)
         return MISMATCH
