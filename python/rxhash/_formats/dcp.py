@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from .. import _native
 from .._base.dtypes import BITS, size_of
 from .._base.extras import UNREAD, Extra
 from .._base.parsing import check_size, is_count
@@ -14,7 +15,7 @@ from .._base.text import first_line, quoted, shown
 from .._errors import FormatError, RxhashError
 from .._io.files import RandomAccess
 from .._io.folders import Folder
-from .._io.zips import data_offset, open_zip
+from .._io.zips import data_offset, members_of
 from .._tensor.base import Access, Refused, Tensor
 from .._tensor.mosaic import Mosaic, Tile, tiles_exactly
 from .._tensor.source import Group, Reading, Source
@@ -48,17 +49,17 @@ class _Section:
             raise FormatError(
                 f"{label}: it is truncated by at least {offset + size - file.size:,} bytes. Copy it again."
             )
-        self._file, self._offset, self.size, self.label = file, offset, size, label
+        self.file, self.offset, self.size, self.label = file, offset, size, label
 
     def read(self, offset: int, len: int, /) -> bytes:
-        return self._file.read(self._offset + offset, len)
+        return self.file.read(self.offset + offset, len)
 
     def check_unchanged(self) -> None:
-        self._file.check_unchanged()
+        self.file.check_unchanged()
 
     def records(self) -> tuple[Any, dict[str, tuple[int, int]]]:
         """Its pickled value, and the offset and length of each storage."""
-        members = {each.filename.partition("/")[2]: each for each in open_zip(self, self.label).infolist()}
+        members = {each.filename.partition("/")[2]: each for each in members_of(self, self.label)}
         if any(each.compress_type for each in members.values()):
             raise ValueError("it is compressed")
         wanted = (name for name in members if name.startswith(("data", "byteorder")))
@@ -105,19 +106,26 @@ class _Chunk(Tensor):
             "U8" if dtype == "F4" else dtype,
             tuple(stored),
             self.nbytes,
-            offset + first * width,
-            self._section,
+            self._section.offset + offset + first * width,
+            self._section.file,
         )
         moved = [axis for axis in order if shape[axis] > 1]
         return (
             tensor if moved == sorted(moved) else Permuted(tensor, tuple(map(order.index, range(len(order)))))
         )
 
-    def read(self, start: int, stop: int) -> memoryview:
+    def _opened(self) -> Tensor:
         if self._stored is None:
             with _diagnosed(self._section.label):
                 self._stored = self._open()
-        return self._stored.read(start, stop)
+        return self._stored
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self._opened().read(start, stop)
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        # A remote archive is left to be opened by `read`, on a thread that fetches ahead.
+        return self._opened().span(start, stop) if isinstance(self._section.file, _native.File) else None
 
 
 def _header_shape(dtype: str, values: Any) -> tuple[int, ...]:
@@ -131,6 +139,7 @@ class DistributedCheckpoint(Source):
         super().__init__(folder.label(base))
         self._folder, self._base, self._walk = folder, base, reading.walk
         self._listing, self._files = set(folder.listing(base)[0]), dict[str, RandomAccess]()
+        self._labels, self._access = dict[str, str](), Access(depth=4, background=folder.background)
         metadata, label = self._file(METADATA), folder.label(base + METADATA)
         check_size(metadata.size, label)
         with _diagnosed(label):
@@ -145,15 +154,14 @@ class DistributedCheckpoint(Source):
             )
         if name not in self._files:
             self._files[name] = require_file(self._folder.open(self._base + name), "distcp")
+            self._labels[name] = self._folder.label(self._base + name)
         return self._files[name]
 
     def _section(self, info: Any) -> _Section:
         if info.get("transform_descriptors") or not (is_count(info["offset"]) and is_count(info["length"])):
             raise ValueError("its data is compressed, or its offsets are not valid")
         name = info["relative_path"]
-        return _Section(
-            self._file(name), info["offset"], info["length"], self._folder.label(self._base + name)
-        )
+        return _Section(self._file(name), info["offset"], info["length"], self._labels[name])
 
     def _read(self, metadata: Any) -> Group:
         sections = {
@@ -192,7 +200,7 @@ class DistributedCheckpoint(Source):
             return Refused(
                 name, "has parts that don't add up to its shape. Save it again from every rank.", self.label
             )
-        return Mosaic(name, dtype, shape, nbytes, tiles, Access(depth=4, background=self._folder.background))
+        return Mosaic(name, dtype, shape, nbytes, tiles, self._access)
 
     def check_unchanged(self) -> None:
         for file in self._files.values():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import pickle
 import pickletools
+import re
 from typing import Any
 
 from .._base.dtypes import FROM_LIBRARY
 
 _CHECKPOINT = "torch.distributed.checkpoint"
-_STORAGES = {
+STORAGES = {
     "Double": "F64",
     "Float": "F32",
     "Half": "F16",
@@ -68,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and name == "Size":
             return tuple
         if module == "torch" and (
-            dtype := FROM_LIBRARY.get(name) or _STORAGES.get(name.removesuffix("Storage"))
+            dtype := FROM_LIBRARY.get(name) or STORAGES.get(name.removesuffix("Storage"))
         ):
             return dtype
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not on the allow-list")
@@ -77,9 +78,36 @@ class _Unpickler(pickle.Unpickler):
         return key
 
 
-def unpickle(data: bytes) -> Any:
-    # The loader would allocate whatever a length or a memo index claims, so they are checked first.
-    for operation, argument, _ in pickletools.genops(data):
-        if operation.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
+def _harmless_run() -> re.Pattern[bytes]:
+    """Matches a run of operations that can claim little memory or none. Most of a pickle is such runs."""
+    by_length: dict[int, bytes] = {}
+    for each in pickletools.opcodes:
+        if (length := each.arg.n if each.arg else 0) >= 0 and each.name not in ("STOP", *_CLAIMS):
+            by_length[length] = by_length.get(length, b"") + re.escape(each.code.encode("latin-1"))
+    fixed = [b"[%b].{%d}" % (codes, length) for length, codes in sorted(by_length.items())]
+    short_text = b"|".join(rb"\x%02x\0\0\0.{%d}" % (length, length) for length in range(96))
+    # These are a memo index below 65,536, a short string, and the name of a class.
+    others = [rb"r..\0\0", b"X(?:%b)" % short_text, rb"c[^\n]*\n[^\n]*\n"]
+    return re.compile(b"(?:%b){0,256}" % b"|".join(fixed + others), re.DOTALL)
+
+
+_CLAIMS = ("PUT", "LONG_BINPUT", "FRAME")
+_HARMLESS_RUN = _harmless_run()
+
+
+def check_claims(data: bytes) -> None:
+    """The loader would allocate whatever a length or a memo index claims, so they are checked first."""
+    stream = io.BytesIO(data)
+    operations = pickletools.genops(stream)
+    while run := _HARMLESS_RUN.match(data, stream.tell()):
+        stream.seek(run.end())
+        operation, argument, _ = next(operations)
+        if operation.name == "STOP":
+            return
+        if operation.name in _CLAIMS and int(argument or 0) > len(data):
             raise pickle.UnpicklingError("it claims an impossible size")
+
+
+def unpickle(data: bytes) -> Any:
+    check_claims(data)
     return _Unpickler(io.BytesIO(data)).load()

@@ -1,7 +1,8 @@
-"""Files that `torch.save` wrote. They are pickles, so only torch's restricted loader opens them.
+"""Files that `torch.save` wrote. They are pickles, so only restricted loaders open them.
 
-The loader maps the file. The tensors are then read from the file and not through that mapping,
-because touching a mapped file that has shrunk kills the process.
+A plain state dict is read by `state_dict`, and all else by torch's own loader, which maps the file.
+The tensors are then read from the file and not through that mapping, because touching a mapped file
+that has shrunk kills the process.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import re
 import sys
 import warnings
+from types import ModuleType
 from typing import BinaryIO
 
 from .. import _native
@@ -25,19 +27,19 @@ from .format import ZIP_MAGICS, Format, Shard, require_file
 
 def _records(file: _native.File, label: str) -> dict[int, int] | None:
     """The offset and length of each storage, if the file holds them just as they lie in memory."""
-    from .._io.zips import data_offset, open_zip
+    from .._io.zips import data_offset, members_of
 
     if file.read(0, 2) != b"PK":
         return None
-    archive, records = open_zip(file, label), {}
-    inside = {name.partition("/")[2] for name in archive.namelist()}
+    members, records = members_of(file, label), {}
+    inside = {member.filename.partition("/")[2] for member in members}
     if "constants.pkl" in inside:
         raise FormatError(
             f"{label}: it is a TorchScript program, which holds code. If you trust it, digest torch.jit.load(path)."
         )
     if "data.pkl" not in inside:
         raise FormatError(f"{label}: it is a zip archive, and no torch file. Unpack it, and give the folder.")
-    for member in archive.infolist():
+    for member in members:
         path = member.filename.partition("/")[2]
         if member.compress_type:
             return None
@@ -61,12 +63,17 @@ def _refuse_zero_3(group: Group, label: str) -> None:
         )
 
 
-def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group:
+def _require_torch(label: str) -> ModuleType:
     torch = require("torch", "torch", f"{label}: reading a torch file")
     if torch.__version__ < "2.6":  # Before that, a crafted file could run code despite weights_only.
         raise MissingExtraError(
             'Reading torch files safely needs a newer torch. Run: pip install "torch>=2.6"'
         )
+    return torch
+
+
+def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group:
+    torch = _require_torch(label)
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(source, map_location="cpu", weights_only=True, mmap=isinstance(source, str))
@@ -118,7 +125,17 @@ def _recognises(name: str, start: bytes) -> bool:
 
 
 def _read(opened: Input, reading: Reading) -> Shard:
+    from .._io.zips import members_of
+    from .state_dict import plain_state_dict
+
     file = require_file(opened, "torch")
+    if (
+        isinstance(file, _native.File)
+        and opened.start().startswith(b"PK")
+        and (tensors := plain_state_dict(file, members_of(file, opened.label), opened.label))
+    ):
+        _require_torch(opened.label)  # Whether torch is needed must not depend on what a file holds.
+        return Shard(Group(tensors))
     if isinstance(file, _native.File) and (records := _records(file, opened.label)) is not None:
         group = _load(opened.name, opened.label, reading)
         if (tensors := _in_the_file(group.tensors, file, records)) is not None:

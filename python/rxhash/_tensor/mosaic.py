@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import _native
 from .base import Access, Tensor
 from .boxes import boxes
 
@@ -22,6 +23,8 @@ class Tile(NamedTuple):
 
 def tiles_exactly(shape: tuple[int, ...], tiles: Sequence[Tile]) -> bool:
     """Whether distinct, non-empty tiles cover every element once."""
+    if len(tiles) == 1:
+        return tiles[0] == ((0,) * len(shape), shape)
     for tile in tiles:
         if not len(tile.offsets) == len(tile.sizes) == len(shape):
             return False
@@ -122,6 +125,16 @@ class Mosaic(Tensor):
 
     def access(self) -> Access:
         return self._access or Access()
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        for tile, tensor in self.tiles:
+            is_whole = tile.sizes == self.shape
+            place = (0, self.nbytes) if is_whole else Grid(self.shape, self.nbytes).byte_range(tile)
+            if place and place[0] <= start < stop <= place[1]:
+                # Its own `access` would not tell the caller that the memory is borrowed.
+                is_safe = not tensor.access().is_borrowed
+                return tensor.span(start - place[0], stop - place[0]) if is_safe else None
+        return None
 
     def read(self, start: int, stop: int) -> memoryview:
         grid, out = Grid(self.shape, self.nbytes), np.empty(stop - start, np.uint8)
