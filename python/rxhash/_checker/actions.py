@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from .. import _native
@@ -22,6 +25,34 @@ from .selection import Selection
 logger = logging.getLogger("rxhash")
 
 _ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A reply is many small containers and no garbage, but making them sets off searches of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _metadata(rows: list[_native.Row], from_numpy: set[str]) -> dict[str, dict[str, Any]]:
+    spelled = {dtype: "torch." + LIBRARY_NAME.get(dtype, dtype.lower()) for dtype in {row[1] for row in rows}}
+    metadata: dict[str, dict[str, Any]] = {
+        name: {
+            "name": name,
+            "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else [*shape],
+            "dtype": spelled[dtype],
+            "sha256": digest,
+        }
+        for name, dtype, shape, _, digest in rows
+    }
+    for name in from_numpy:
+        metadata[name]["dtype"] = metadata[name]["dtype"].removeprefix("torch.")
+    return metadata
 
 
 def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
@@ -132,6 +163,7 @@ class StrictWeightChecker:
             raise StateError("weights_checker: the runner has no model. Load one first.")
         return model
 
+    @_collector_paused()
     def _digest(self, action: str) -> dict[str, Any]:
         model = self._model()
         logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
@@ -144,15 +176,8 @@ class StrictWeightChecker:
             warn(
                 f"weights_checker: the checksums leave out {listed(unchecked, 8)}, which no compare can vouch for."
             )
-        checksums, metadata = {}, {}
-        for name, dtype, shape, _, digest in table.rows():
-            checksums[name] = digest
-            metadata[name] = {
-                "name": name,
-                "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else list(shape),
-                "dtype": ("" if name in from_numpy else "torch.") + LIBRARY_NAME.get(dtype, dtype.lower()),
-                "sha256": digest,
-            }
+        rows = table.rows()
+        checksums, metadata = {row[0]: row[4] for row in rows}, _metadata(rows, from_numpy)
         aggregate, elapsed = table.aggregate(), time.perf_counter() - started
         logger.warning("weights_checker: digested %d tensors in %.2f s.", len(table), elapsed)
         return {

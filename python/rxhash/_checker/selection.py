@@ -37,6 +37,12 @@ class Selection:
         self._transforms = transforms = Transforms(include=include, exclude=exclude)
         #: Values that an `exclude` pattern names. Scrambling must leave their memory alone.
         self.excluded: list[tuple[str, object]] = []
+        self._unread: list[str] | None = None
+        if not transforms.filters and is_module(model):
+            from .listing import entries_and_unread
+
+            self.entries, self._unread = entries_and_unread(cast("Module", model))
+            return
         if not transforms.filters:
             self.entries = checker_entries(model)
             return
@@ -55,6 +61,8 @@ class Selection:
 
     def unread(self) -> list[str]:
         """The tensors that the filters pick, but that are neither parameters nor buffers."""
+        if self._unread is not None:
+            return self._unread
         if not is_module(self._model):
             return []
         from .._frameworks.torch.modules import unread_by_checker

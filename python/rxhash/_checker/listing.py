@@ -1,0 +1,58 @@
+"""Lists a module for the weight checker in one walk, where torch's own methods would take two more."""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import attrgetter, countOf
+
+import torch
+
+from .._frameworks.checker_listing import checker_entries
+from .._frameworks.torch.modules import _Survey, _survey
+
+#: What decides the result of `named_parameters` and `named_buffers`.
+_LISTING = ("named_parameters", "named_buffers", "named_modules", "_named_members", "__eq__", "__hash__")
+
+
+def _lists_as_usual(module: torch.nn.Module, survey: _Survey) -> bool:
+    kinds = set(map(type, survey.modules))
+    return not (
+        survey.prefixes
+        or "" in module._modules
+        or survey.modules[0] is not module
+        or any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds)
+        or any(
+            getattr(kind, name) is not getattr(torch.nn.Module, name) for kind in kinds for name in _LISTING
+        )
+        or any(name.endswith(_LISTING) for name in survey.attributes)
+    )
+
+
+def _entries(module: torch.nn.Module, survey: _Survey) -> list[tuple[str, object]] | None:
+    """What `checker_entries` would give. None if the survey can't tell."""
+    if not _lists_as_usual(module, survey):
+        return None
+    parameters, buffers = (
+        list(map(id, chain.from_iterable(each.values() for each in filter(None, map(held, survey.modules)))))
+        for held in (attrgetter("_parameters"), attrgetter("_buffers"))
+    )
+    count = len(parameters) + len(buffers) - countOf(chain(parameters, buffers), id(None))
+    waiting = set(parameters) - {id(None)}
+    # Two tensors may share a name, or one may be both a parameter and a buffer.
+    if count != len(survey.entries) + len(survey.unsaved) or not waiting.isdisjoint(buffers):
+        return None
+    if count == len(waiting):
+        return list(survey.entries.items())
+    entries: list[tuple[str, object]] = []
+    for name, value in survey.entries.items():
+        if id(value) in waiting:
+            waiting.remove(id(value))
+            entries.append((name, value))
+    return [*entries, *module.named_buffers()] if buffers else entries
+
+
+def entries_and_unread(module: torch.nn.Module) -> tuple[list[tuple[str, object]], list[str]]:
+    """The results of `checker_entries` and of `unread_by_checker`."""
+    survey = _survey(module)
+    unread = survey.unread(survey.entries) + survey.extra_states
+    return _entries(module, survey) or checker_entries(module), unread
