@@ -19,6 +19,7 @@ from .files import FileObject, RandomAccess
 from .folders import LocalFolder, Location
 from .inputs import Input, local_input
 from .local import open_local
+from .pipes import sped_up
 from .reader import Reader
 
 
@@ -55,6 +56,12 @@ def _from_store(location: Location) -> Input:
         return opened
 
 
+def _from_stream(name: str, label: str, stream: object, resources: contextlib.ExitStack) -> Input:
+    opened = Input(name, Reader(sped_up(stream, resources), label))
+    opened.resources.enter_context(resources)
+    return opened
+
+
 def _open(place: object) -> Input:
     if isinstance(place, str) and is_http(place):
         from .http import Url
@@ -65,16 +72,15 @@ def _open(place: object) -> Input:
     if isinstance(place, str) and place == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise FormatError("Standard input is a terminal. Pipe a safetensors file or an archive into it.")
-        return Input("", Reader(sys.stdin.buffer, "standard input"))
+        return _from_stream("", "standard input", sys.stdin.buffer, contextlib.ExitStack())
     if not isinstance(place, str | os.PathLike):
         name = name if isinstance(name := getattr(place, "name", ""), str) else ""
         label = label_of(name) or "the stream"
         return Input(name, Reader(place, label), FileObject.of(place, label))
     if os.path.isfile(path := os.fsdecode(place)):
         return local_input(path)
-    opened = Input(path, Reader(stream := open_local(path), label_of(path)))
-    opened.resources.enter_context(stream)
-    return opened
+    resources = contextlib.ExitStack()
+    return _from_stream(path, label_of(path), resources.enter_context(open_local(path)), resources)
 
 
 def open_input(place: object) -> Input:
