@@ -89,9 +89,9 @@ def _check_aligned(batches: Mapping[str, OutputBatch]) -> None:
                 (n, two) for n, two in enumerate(zip(first.rows, other.rows, strict=True)) if two[0] != two[1]
             )
             raise _length_error(f" in row {row}", names, lengths, has_none)
-        if len(first.values) != len(other.values):
-            raise _length_error("", names, (len(first.values), len(other.values)), has_none)
-        if len(first.values) and _group_rows_differently(first, other):
+        if len(first.column) != len(other.column):
+            raise _length_error("", names, (len(first.column), len(other.column)), has_none)
+        if len(first.column) and _group_rows_differently(first, other):
             raise FormatError(
                 f"The shapes differ: {name} has {_described(first)} and {other_name} has "
                 f"{_described(other)}, grouped in another way. Give both in one layout."
@@ -103,7 +103,7 @@ def read_aligned(**sides: object) -> list[OutputBatch]:
     batches = {name: read_batch(value, name) for name, value in sides.items()}
     _check_aligned(batches)
     for name, batch in batches.items():
-        if not len(batch.values):
+        if not len(batch.column):
             raise FormatError(
                 f"{name} is empty, and a check of nothing never passes. Give at least one value."
             )
@@ -126,7 +126,7 @@ def read_named(
     for name, (reference, actual) in pairs.items():
         try:
             sides = {"reference": read_batch(reference, "reference"), "actual": read_batch(actual, "actual")}
-            if any(len(batch.values) for batch in sides.values()):
+            if any(len(batch.column) for batch in sides.values()):
                 named[name] = read_aligned(**sides)
         except FormatError as error:
             raise FormatError(f"In {quoted(name)}: {error} Or pick what to compare with --key.") from None

@@ -16,7 +16,8 @@ from .._base.text import shown
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.walk import as_tensor
 from .._tensor.base import Tensor, require_readable
-from .._tensor.numbers import Array, has_numbers, numbers
+from .._tensor.numbers import Array, has_numbers
+from .column import CHUNK, Column, rereadable, stored_numbers
 
 MAX_DEPTH = 32
 #: float64 holds every integer below this, and only some of those above.
@@ -27,9 +28,9 @@ Nesting: TypeAlias = "tuple[int, ...] | list[Nesting]"
 
 
 class OutputBatch(NamedTuple):
-    """One side of a comparison: its numbers in one flat array, and how they were arranged."""
+    """One side of a comparison: its numbers in one flat run, and how they were arranged."""
 
-    values: Array
+    column: Column
     #: The length of each innermost row.
     rows: list[int]
     nesting: Nesting
@@ -41,13 +42,18 @@ class OutputBatch(NamedTuple):
     exact: dict[int, int | Fraction]
 
     @property
+    def values(self) -> Array:
+        """All its numbers at once, which takes 8 bytes for each."""
+        return self.column.read(0, len(self.column))
+
+    @property
     def shape(self) -> tuple[int, ...] | None:
         """Its shape, if it was given as one array or as a list that is not ragged."""
         return self.nesting if isinstance(self.nesting, tuple) else None
 
     def position(self, index: int) -> list[int]:
         """A flat index as one index for each of three or more axes, or else as a row and a column."""
-        if self.shape is not None and len(self.shape) > 2:
+        if self.shape is not None and len(self.shape) >= 2:
             return [int(each) for each in np.unravel_index(index, self.shape)]
         ends = list(itertools.accumulate(self.rows))
         row = bisect.bisect_right(ends, index)
@@ -63,15 +69,15 @@ def _of_tensor(tensor: Tensor, side: str) -> OutputBatch:
     require_readable([tensor])
     if not has_numbers(tensor.dtype) or tensor.dtype.startswith("C"):
         raise FormatError(f"{side} has the dtype {shown(tensor.dtype)}. Give real numbers.")
-    stored = numbers(tensor.dtype, tensor.read(0, tensor.nbytes))
-    values, exact = stored.astype(np.float64, copy=False), {}
-    if tensor.dtype in ("I64", "U64"):
-        large = np.flatnonzero(np.abs(values) >= _EXACT_BELOW)
+    column, exact = Column([tensor := rereadable(tensor)]), dict[int, int | Fraction]()
+    for start in range(0, len(column), CHUNK) if tensor.dtype in ("I64", "U64") else ():
+        stored = stored_numbers(tensor, start, start + CHUNK)
+        large = np.flatnonzero(np.abs(stored.astype(np.float64)) >= _EXACT_BELOW)
         pairs = zip(large.tolist(), stored[large].tolist(), strict=True)
-        exact = {index: value for index, value in pairs if value != float(value)}
+        exact |= {start + index: value for index, value in pairs if value != float(value)}
     width = tensor.shape[-1] if tensor.shape else 1
-    rows = [width] * (len(values) // width if width else 1)
-    return OutputBatch(values, rows, tuple(tensor.shape), None, [tensor.dtype], exact)
+    rows = [width] * (len(column) // width if width else 1)
+    return OutputBatch(column, rows, tuple(tensor.shape), None, [tensor.dtype], exact)
 
 
 def _is_number(kind: type) -> bool:
@@ -97,16 +103,16 @@ def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBat
     except OverflowError:
         raise FormatError(f"{side} holds an integer too large for float64. Check the values.") from None
     return OutputBatch(
-        values, [len(row)], (len(row),), row.index(None) if type(None) in kinds else None, [], exact
+        Column([values]), [len(row)], (len(row),), row.index(None) if type(None) in kinds else None, [], exact
     )
 
 
 def _joined(parts: list[OutputBatch]) -> OutputBatch:
-    starts = itertools.accumulate((len(part.values) for part in parts), initial=0)
+    starts = itertools.accumulate((len(part.column) for part in parts), initial=0)
     placed = list(zip(starts, parts, strict=False))
     inner = parts[0].shape if all(part.shape == parts[0].shape for part in parts) else None
     return OutputBatch(
-        np.concatenate([part.values for part in parts]),
+        Column(each for part in parts for each in part.column.parts),
         [len(parts)] if inner == () else [row for part in parts for row in part.rows],
         [part.nesting for part in parts] if inner is None else (len(parts), *inner),
         next((start + part.first_none for start, part in placed if part.first_none is not None), None),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import sys
+from collections.abc import Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +16,10 @@ from .._errors import FormatError
 from .._tensor.numbers import Array
 from .alignment import read_aligned, stored_alike
 from .batches import OutputBatch
+from .quantiles import quantiles
 
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
+_STATISTICS = ("max_abs", "mean_abs", "rms", "max_rel", "rel_l2", "cosine", "worst_index", "quantiles")
 
 
 def _finite(value: float) -> float:
@@ -22,27 +27,81 @@ def _finite(value: float) -> float:
     return min(float(value), sys.float_info.max)
 
 
-def _scaled(values: Array) -> tuple[float, Array]:
-    """The largest magnitude, and the values divided by it, whose squares can't overflow or vanish."""
-    scale = float(np.abs(values).max())
-    return scale, values / (scale or 1.0)
+class _Chunk(NamedTuple):
+    start: int
+    ours: Array
+    theirs: Array
+    #: `|theirs - ours|`, which is 0 only where the two are truly equal.
+    error: Array
+
+    def finite(self) -> tuple[Array, _Chunk]:
+        """Where both sides are finite, and the values there."""
+        mask = np.isfinite(self.ours) & np.isfinite(self.theirs)
+        ours, theirs, error = self[1:] if mask.all() else (each[mask] for each in self[1:])
+        return mask, _Chunk(self.start, ours, theirs, np.minimum(error, sys.float_info.max))
+
+
+class _Pair:
+    """Two batches that line up. Each pass over them holds one chunk in memory."""
+
+    def __init__(self, reference: OutputBatch, actual: OutputBatch) -> None:
+        self._reference, self._actual = reference, actual
+        self._rounded = sorted(reference.exact.keys() | actual.exact.keys())
+        self._true_errors: dict[int, float] = {}
+
+    def _true_error(self, index: int, ours: float, theirs: float) -> float:
+        if index not in self._true_errors:
+            left, right = self._reference.exact.get(index, ours), self._actual.exact.get(index, theirs)
+            distance = abs(Fraction(right) - Fraction(left))
+            capped = min(distance, Fraction(sys.float_info.max))
+            self._true_errors[index] = max(float(capped), math.ulp(0)) if distance else 0.0
+        return self._true_errors[index]
+
+    def chunks(self) -> Iterator[_Chunk]:
+        for start, ours in self._reference.column.chunks():
+            theirs = self._actual.column.read(start, stop := start + len(ours))
+            with np.errstate(all="ignore"):
+                error = np.abs(theirs - ours)
+            error[ours == theirs] = 0  # Two equal infinities have no difference.
+            first, last = (bisect.bisect_left(self._rounded, end) for end in (start, stop))
+            for index in self._rounded[first:last]:
+                if math.isfinite(error[at := index - start]):
+                    error[at] = self._true_error(index, float(ours[at]), float(theirs[at]))
+            yield _Chunk(start, ours, theirs, error)
+
+    def finite_chunks(self) -> Iterator[_Chunk]:
+        return (chunk.finite()[1] for chunk in self.chunks())
+
+
+class _Extremes:
+    """What a first pass finds. All but the first two cover the positions where both sides are finite."""
+
+    def __init__(self, pair: _Pair) -> None:
+        self.same_bits, self.nonfinite = True, list[int]()
+        self.count, self.worst_index = 0, 0
+        self.error, self.relative, self.ours, self.theirs = -1.0, 0.0, 0.0, 0.0
+        for chunk in pair.chunks():
+            self._add(chunk)
+
+    def _add(self, chunk: _Chunk) -> None:
+        start, ours, theirs, _ = chunk
+        finite, kept = chunk.finite()
+        self.same_bits = self.same_bits and ours.tobytes() == theirs.tobytes()
+        agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+        self.nonfinite += (start + np.flatnonzero(~finite & ~agree)).tolist()
+        if not len(kept.error):
+            return
+        self.count += len(kept.error)
+        if (largest := float(kept.error.max())) > self.error:
+            self.error, self.worst_index = largest, start + int(np.flatnonzero(finite)[kept.error.argmax()])
+        left, right = np.abs(kept.ours), np.abs(kept.theirs)
+        base = np.where(left != 0, left, np.where(right != 0, right, 1))
+        self.relative = max(self.relative, float((kept.error / base).max()))
+        self.ours, self.theirs = max(self.ours, float(left.max())), max(self.theirs, float(right.max()))
 
 
 def _value(batch: OutputBatch, index: int) -> int | Fraction | float:
-    return batch.exact.get(index, float(batch.values[index]))
-
-
-def _distances(reference: OutputBatch, actual: OutputBatch) -> Array:
-    """`|actual - reference|`, which is 0 only where the two are truly equal."""
-    ours, theirs = reference.values, actual.values
-    with np.errstate(all="ignore"):
-        error: Array = np.abs(theirs - ours)
-    error[ours == theirs] = 0  # Two equal infinities have no difference.
-    for index in reference.exact.keys() | actual.exact.keys():
-        if math.isfinite(error[index]):
-            distance = abs(Fraction(_value(actual, index)) - Fraction(_value(reference, index)))
-            error[index] = distance and max(min(distance, sys.float_info.max), math.ulp(0))
-    return error
+    return batch.exact.get(index, float(batch.column.read(index, index + 1)[0]))
 
 
 def _shown(batches: list[OutputBatch], index: int) -> list[str]:
@@ -53,48 +112,45 @@ def _shown(batches: list[OutputBatch], index: int) -> list[str]:
     return list(map(str, values))
 
 
-def _statistics(ours: Array, theirs: Array, error: Array) -> JsonObject:
-    error = np.minimum(error, sys.float_info.max)
-    (largest, errors), (scale, left), (_, right) = _scaled(error), _scaled(ours), _scaled(theirs)
-    error_norm, left_norm, right_norm = (math.sqrt(each @ each) for each in (errors, left, right))
-    base = np.where(ours != 0, np.abs(ours), np.where(theirs != 0, np.abs(theirs), 1))
-    cosine = (
-        float(np.clip(left @ right / (left_norm * right_norm), -1, 1)) if left_norm and right_norm else None
-    )
+def _sums(chunk: _Chunk, most: _Extremes) -> tuple[float, ...]:
+    # Each is divided by its largest magnitude, so that the squares can't overflow or vanish.
+    errors = chunk.error / (most.error or 1.0)
+    left, right = chunk.ours / (most.ours or 1.0), chunk.theirs / (most.theirs or 1.0)
+    return tuple(map(float, (errors.sum(), left @ right, errors @ errors, left @ left, right @ right)))
+
+
+def _statistics(pair: _Pair, most: _Extremes) -> JsonObject:
+    sums = [_sums(chunk, most) for chunk in pair.finite_chunks()]
+    total, product, *squares = map(math.fsum, zip(*sums, strict=True))
+    error_norm, left_norm, right_norm = map(math.sqrt, squares)
+    largest, scale, count = most.error, most.ours, most.count
+    cosine = float(np.clip(product / (left_norm * right_norm), -1, 1)) if left_norm and right_norm else None
+    levels = quantiles(lambda: (chunk.error for chunk in pair.finite_chunks()), count, [*_QUANTILES.values()])
     return {
         "max_abs": largest,
-        "mean_abs": largest * float(errors.mean()),
-        "rms": largest * (error_norm / math.sqrt(len(error))),
-        "max_rel": _finite((error / base).max()),
+        "mean_abs": largest * (total / count),
+        "rms": largest * (error_norm / math.sqrt(count)),
+        "max_rel": _finite(most.relative),
         "rel_l2": _finite(largest / scale * error_norm / left_norm) if scale else None if largest else 0.0,
         "cosine": 1.0 if cosine and not largest else cosine,
-        "worst_index": int(error.argmax()),
-        "quantiles": dict(
-            zip(_QUANTILES, np.quantile(error, list(_QUANTILES.values())).tolist(), strict=True)
-        ),
+        "worst_index": most.worst_index,
+        "quantiles": dict(zip(_QUANTILES, levels, strict=True)),
     }
 
 
 def error_report(reference: OutputBatch, actual: OutputBatch) -> JsonObject:
     """The result of `parity_errors`, for two batches that line up."""
-    ours, theirs = reference.values, actual.values
-    finite = np.isfinite(ours) & np.isfinite(theirs)
-    agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     with np.errstate(all="ignore"):
-        if finite.any():
-            statistics = _statistics(ours[finite], theirs[finite], _distances(reference, actual)[finite])
-            statistics["worst_index"] = int(np.flatnonzero(finite)[statistics["worst_index"]])
-        else:
-            statistics = dict.fromkeys(_statistics(np.ones(1), np.ones(1), np.zeros(1)))
-    worst = statistics["worst_index"]
+        most = _Extremes(pair := _Pair(reference, actual))
+        statistics = _statistics(pair, most) if most.count else dict.fromkeys(_STATISTICS)
     finer = max(reference, actual, key=lambda batch: (len(batch.rows), len(batch.shape or ())))
-    same_bits = ours.tobytes() == theirs.tobytes() and reference.exact == actual.exact
+    same_bits = most.same_bits and reference.exact == actual.exact
     return {
-        "count": len(ours),
+        "count": len(reference.column),
         "bitwise_equal": same_bits and stored_alike(reference, actual),
         **statistics,
-        "worst_position": None if worst is None else finer.position(worst),
-        "nonfinite": np.flatnonzero(~finite & ~agree).tolist(),
+        "worst_position": finer.position(most.worst_index) if most.count else None,
+        "nonfinite": most.nonfinite,
     }
 
 
@@ -107,14 +163,19 @@ def describe_mismatch(reference: object, actual: object, atol: float, rtol: floa
     """Say which values are further apart than the tolerances allow, or return None if none are."""
     check_tolerances(atol, rtol)
     batches = read_aligned(reference=reference, actual=actual)
-    ours, error = batches[0].values, _distances(*batches)
-    with np.errstate(all="ignore"):
-        failed = ~((error == 0) | (np.isfinite(error) & (error <= atol + rtol * np.abs(ours))))
-    if not failed.any():
+    count, indices, largest = 0, [], []
+    for start, ours, _, error in _Pair(*batches).chunks():
+        with np.errstate(all="ignore"):
+            failed = ~((error == 0) | (np.isfinite(error) & (error <= atol + rtol * np.abs(ours))))
+        if failed.any():
+            count += int(failed.sum())
+            indices.append(start + (at := int(np.where(failed, error, -1).argmax())))
+            largest.append(error[at])
+    if not count:
         return None
-    worst, errors = int(np.where(failed, error, -1).argmax()), error_report(*batches)
+    worst, errors = indices[int(np.argmax(largest))], error_report(*batches)  # The first NaN is the worst.
     lines = [
-        f"{int(failed.sum()):,} of {len(ours):,} values differ by more than atol={atol:g}, rtol={rtol:g}. "
+        f"{count:,} of {len(batches[0].column):,} values differ by more than atol={atol:g}, rtol={rtol:g}. "
         f"The worst is at index {worst}: {' against '.join(_shown(batches, worst))}."
     ]
     if errors["quantiles"]:
