@@ -14,10 +14,14 @@ struct Batch<'a, 'b> {
 }
 
 /// How many leaves make a batch. Few keep the threads evenly busy on a small job, and keep bytes that
-/// are read or cast in the cache until they are hashed. A transpose needs many rows at once.
+/// are cast in the cache until they are hashed. A transpose needs many rows at once, and a file large reads.
 fn batch_size(kernel: &Kernel, span: &Span, leaves_per_thread: usize) -> usize {
     let is_plenty = matches!(span, Span::Memory(_)) && leaves_per_thread > 16 * kernel.group();
-    if is_plenty || !span.is_sequential() { kernel.group() } else { kernel.lanes() }
+    if is_plenty || matches!(span, Span::File { .. }) || !span.is_sequential() {
+        kernel.group()
+    } else {
+        kernel.lanes()
+    }
 }
 
 fn plan<'a, 'b>(engine: &Engine, spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {

@@ -8,13 +8,13 @@ from operator import attrgetter, countOf
 import torch
 
 from .._frameworks.checker_listing import checker_entries
-from .._frameworks.torch.modules import _Survey, _survey
+from .._frameworks.torch.modules import Survey, survey_modules
 
 #: What decides the result of `named_parameters` and `named_buffers`.
 _LISTING = ("named_parameters", "named_buffers", "named_modules", "_named_members", "__eq__", "__hash__")
 
 
-def _lists_as_usual(module: torch.nn.Module, survey: _Survey) -> bool:
+def _lists_as_usual(module: torch.nn.Module, survey: Survey) -> bool:
     kinds = set(map(type, survey.modules))
     return not (
         survey.prefixes
@@ -28,7 +28,7 @@ def _lists_as_usual(module: torch.nn.Module, survey: _Survey) -> bool:
     )
 
 
-def _entries(module: torch.nn.Module, survey: _Survey) -> list[tuple[str, object]] | None:
+def _entries(module: torch.nn.Module, survey: Survey) -> list[tuple[str, object]] | None:
     """What `checker_entries` would give. None if the survey can't tell."""
     if not _lists_as_usual(module, survey):
         return None
@@ -53,6 +53,6 @@ def _entries(module: torch.nn.Module, survey: _Survey) -> list[tuple[str, object
 
 def entries_and_unread(module: torch.nn.Module) -> tuple[list[tuple[str, object]], list[str]]:
     """The results of `checker_entries` and of `unread_by_checker`."""
-    survey = _survey(module)
+    survey = survey_modules(module)
     unread = survey.unread(survey.entries) + survey.extra_states
     return _entries(module, survey) or checker_entries(module), unread

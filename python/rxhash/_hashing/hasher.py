@@ -54,12 +54,18 @@ class Hasher:
                 # The bytes that complete the waiting leaves are copied, and those after them are read in place.
                 head = -waiting % _native.LEAF
                 end = len(view) - (len(view) - head) % _native.LEAF
-                self._buffer[waiting : waiting + head] = view[:head]
+                self._keep(waiting, view[:head])
                 with memoryview(self._buffer)[: waiting + head] as gathered:
                     self._leaves.update(_native.leaves([gathered, view[head:end]], Workers().run))
                 self._length, waiting, view = self._length + waiting + end, 0, view[end:]
-            self._buffer[waiting : waiting + len(view)] = view
+            self._keep(waiting, view)
             self._waiting = waiting + len(view)
+
+    def _keep(self, at: int, view: memoryview) -> None:
+        if (end := at + len(view)) > len(self._buffer):
+            self._buffer += bytes(end - len(self._buffer))
+        # Assigning to a slice of the bytearray itself would first copy the bytes to a temporary one.
+        memoryview(self._buffer)[at:end] = view
 
     def hexdigest(self) -> str:
         with self._lock:

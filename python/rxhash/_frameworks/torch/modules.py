@@ -39,7 +39,7 @@ def _saves_as_usual(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(torch.nn.Module, name) for name in methods)
 
 
-class _Survey:
+class Survey:
     """One walk over a module's tree."""
 
     def __init__(self, root: torch.nn.Module) -> None:
@@ -115,7 +115,7 @@ def _can_keep_vars(method: Callable[..., object]) -> bool:
 
 
 def contents_of(module: torch.nn.Module) -> Contents:
-    survey = _survey(module)
+    survey = survey_modules(module)
     saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
     return Contents(
         saved | survey.settings if survey.settings else saved, survey.unsaved, survey.unread(saved)
@@ -124,13 +124,13 @@ def contents_of(module: torch.nn.Module) -> Contents:
 
 def unread_by_checker(module: torch.nn.Module) -> list[str]:
     """What holds tensors, and is neither a parameter nor a buffer."""
-    survey = _survey(module)
+    survey = survey_modules(module)
     return survey.unread(survey.entries) + survey.extra_states
 
 
-def _survey(module: torch.nn.Module) -> _Survey:
+def survey_modules(module: torch.nn.Module) -> Survey:
     try:
-        return _Survey(module)
+        return Survey(module)
     except RecursionError:
         raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
 
