@@ -57,12 +57,12 @@ def model(name: str) -> None:
     times = race(contenders, ROUNDS)
     best_rival = min(rivals, key=lambda rival: times[rival].median)
     for work, ours, peer, goal in (
-        ("tree, in memory", "tree", "pool", 2.0),
+        ("tree, in memory", "tree", "pool", 2.25),
         ("tree, in memory", "tree", best_rival, 0.95),
         ("tree, in memory", "tree", "one thread", 1.8),
         ("flat, in memory", "flat", "pool", 1.7),
         ("strict, in memory", "strict", "pool", 1.7),
-        ("tree, warm file", "tree, file", "pool, file", 1.7),
+        ("tree, warm file", "tree, file", "pool, file", 1.9),
         ("flat, warm file", "flat, file", "pool, file", None),
         ("sha256_file", "sha256_file", "file_digest", 0.95),
     ):

@@ -80,7 +80,7 @@ if __name__ == "__main__":
         title(name)
         compare(loader.from_pretrained(model_folder(name)), (3.6, 3.2))
     title("20,000 small tensors: 10,000 of Linear(32, 32)")
-    compare(torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(10_000))), (1.5, None))
+    compare(torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(10_000))), (1.5, 1.5))
     title("Memory, and SmolLM2 in float32 trained on 128 tokens a step")
     transposed()
     watching()
