@@ -2,6 +2,7 @@
 
 use super::Vectors;
 use super::decode::{CHUNK, Exact, LANES, Number, TINY};
+use super::singles::sizes;
 
 /// The errors cover the elements that are finite on both sides.
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
@@ -66,10 +67,20 @@ fn one_by_one((old_type, old): Side, (new_type, new): Side) -> Comparison {
     found
 }
 
+/// Counts the elements whose bits differ.
 #[inline(always)]
-fn count_unequal<const WIDTH: usize>(old: &[u8], new: &[u8]) -> u64 {
-    let pairs = old.as_chunks::<WIDTH>().0.iter().zip(new.as_chunks::<WIDTH>().0);
-    pairs.map(|(old, new)| u32::from(old != new)).sum::<u32>().into()
+fn count_unequal(width: usize, old: &[u8], new: &[u8]) -> u64 {
+    #[inline(always)]
+    fn count<const WIDTH: usize>(old: &[u8], new: &[u8]) -> u64 {
+        let pairs = old.as_chunks::<WIDTH>().0.iter().zip(new.as_chunks::<WIDTH>().0);
+        pairs.map(|(old, new)| u32::from(old != new)).sum::<u32>().into()
+    }
+    match width {
+        1 => count::<1>(old, new),
+        2 => count::<2>(old, new),
+        4 => count::<4>(old, new),
+        _ => count::<8>(old, new),
+    }
 }
 
 #[inline(always)]
@@ -90,12 +101,10 @@ fn narrow((old_type, old): Side, (new_type, new): Side) -> Comparison {
             }
         }
         let mut chunk = Comparison {
-            differing: match old_type.width {
-                _ if old_type != new_type => before.iter().zip(&after).map(|(a, b)| u64::from(a != b)).sum(),
-                1 => count_unequal::<1>(old, new),
-                2 => count_unequal::<2>(old, new),
-                4 => count_unequal::<4>(old, new),
-                _ => count_unequal::<8>(old, new),
+            differing: if old_type == new_type {
+                count_unequal(old_type.width, old, new)
+            } else {
+                before.iter().zip(&after).map(|(a, b)| u64::from(a != b)).sum()
             },
             largest: largest.into_iter().fold(0.0, f64::max),
             error_norm: errors.iter().sum::<f64>().sqrt(),
@@ -119,6 +128,44 @@ fn narrow((old_type, old): Side, (new_type, new): Side) -> Comparison {
     found
 }
 
+/// Takes the sums in float32. A difference may be rounded there, but rounding keeps the order, so
+/// the exact largest error lies in a chunk that has the largest rounded one. Only those are read again.
+#[inline(always)]
+#[allow(clippy::float_cmp)] // Equality is exactly the question here.
+fn singles((old_type, old): Side, (new_type, new): Side) -> Comparison {
+    let (mut before, mut errors) = ([0.0; CHUNK], [0.0; CHUNK]);
+    let chunks = old.chunks(CHUNK * old_type.width).zip(new.chunks(CHUNK * new_type.width));
+    let (mut measured, mut largest) = (Vec::with_capacity(chunks.len()), 0.0);
+    for (old, new) in chunks.clone() {
+        old_type.decode_singles(old, &mut before);
+        new_type.decode_singles(new, &mut errors);
+        for (error, before) in errors.iter_mut().zip(&before) {
+            *error -= before;
+        }
+        let differing = if old_type == new_type {
+            count_unequal(old_type.width, old, new)
+        } else {
+            errors.iter().map(|error| u32::from(*error != 0.0)).sum::<u32>().into()
+        };
+        let both = sizes(&errors).zip(sizes(&before));
+        largest = both.as_ref().map_or(largest, |(errors, _)| errors.largest.max(largest));
+        measured.push((differing, both));
+    }
+    let (mut found, mut error_squares, mut squares) = (Comparison::default(), 0.0, 0.0);
+    for (number, ((old, new), (differing, both))) in chunks.zip(measured).enumerate() {
+        match both {
+            Some((errors, before)) if errors.largest < largest || differing == 0 => {
+                found.differing += differing;
+                (error_squares, squares) = (error_squares + errors.squares, squares + before.squares);
+            }
+            _ => found.add(narrow((old_type, old), (new_type, new)), (number * CHUNK) as u64),
+        }
+    }
+    found.error_norm = found.error_norm.hypot(f64::sqrt(error_squares));
+    found.norm = found.norm.hypot(f64::sqrt(squares));
+    found
+}
+
 /// Compares expected elements with as many actual ones.
 pub fn compare(vectors: Vectors, expected: Side, actual: Side) -> Comparison {
     assert_eq!(expected.1.len() / expected.0.width, actual.1.len() / actual.0.width);
@@ -127,6 +174,9 @@ pub fn compare(vectors: Vectors, expected: Side, actual: Side) -> Comparison {
     }
     vectors.run(
         #[inline(always)]
-        || narrow(expected, actual),
+        || {
+            let are_singles = expected.0.is_single() && actual.0.is_single();
+            if are_singles { singles(expected, actual) } else { narrow(expected, actual) }
+        },
     )
 }

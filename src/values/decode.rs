@@ -1,4 +1,4 @@
-//! Reads a tensor's elements as float64, a cache-sized chunk at a time.
+//! Reads a tensor's elements as float32 or float64, a cache-sized chunk at a time.
 
 use super::cast::Float;
 use crate::error::quoted;
@@ -91,6 +91,19 @@ impl Number {
             Kind::Signed | Kind::Unsigned => self.width <= 4,
             Kind::Complex(_) => false,
         }
+    }
+
+    /// Whether float32 holds each value exactly.
+    pub(super) fn is_single(self) -> bool {
+        matches!(self.kind, Kind::Float(_)) && self.width <= 4
+    }
+
+    /// As [`Self::decode`], for a dtype that [`Self::is_single`].
+    #[inline(always)]
+    pub(super) fn decode_singles(self, input: &[u8], out: &mut [f32; CHUNK]) {
+        let Kind::Float(float) = self.kind else { unreachable!("only floats are singles") };
+        float.decode(input, out, f32::from_bits);
+        out[input.len() / self.width..].fill(0.0);
     }
 
     /// Writes the values of a narrow dtype to the start of `out`, and zeros to the rest.

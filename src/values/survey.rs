@@ -2,6 +2,7 @@
 
 use super::Vectors;
 use super::decode::{CHUNK, LANES, Number, TINY};
+use super::singles::sizes;
 
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
 pub struct Survey {
@@ -52,11 +53,31 @@ fn narrow(dtype: Number, input: &[u8]) -> Survey {
     found
 }
 
+#[inline(always)]
+fn singles(dtype: Number, input: &[u8]) -> Survey {
+    let (mut found, mut unusual, mut values) = (Survey::default(), Survey::default(), [0.0; CHUNK]);
+    let mut squares = 0.0;
+    for bytes in input.chunks(CHUNK * dtype.width) {
+        dtype.decode_singles(bytes, &mut values);
+        let Some(sizes) = sizes(&values) else {
+            unusual.add(narrow(dtype, bytes));
+            continue;
+        };
+        let own = &values[..bytes.len() / dtype.width];
+        found.zeros += u64::from(own.iter().map(|value| u32::from(*value == 0.0)).sum::<u32>());
+        found.largest = found.largest.max(sizes.largest.into());
+        squares += sizes.squares;
+    }
+    found.norm = squares.sqrt();
+    found.add(unusual);
+    found
+}
+
 pub fn survey(vectors: Vectors, dtype: Number, input: &[u8]) -> Survey {
     if dtype.is_narrow() {
         let found = vectors.run(
             #[inline(always)]
-            || narrow(dtype, input),
+            || if dtype.is_single() { singles(dtype, input) } else { narrow(dtype, input) },
         );
         // Only the squares of float64 values can overflow or underflow.
         if found.norm.is_finite() && (found.largest == 0.0 || found.largest >= TINY) {

@@ -6,10 +6,6 @@ use rxhash::values::{Float, Layout, Number, Vectors, compare, survey};
 
 use crate::{pattern, seeded, sha256};
 
-fn forms() -> [Vectors; 2] {
-    [Vectors::PORTABLE, Vectors::best()]
-}
-
 fn cast(vectors: Vectors, from: &str, input: &[u8], to: &str) -> Vec<u8> {
     let (from, to) = (Float::named(from).unwrap(), Float::named(to).unwrap());
     let mut out = vec![0; input.len() / from.width() * to.width()];
@@ -19,7 +15,7 @@ fn cast(vectors: Vectors, from: &str, input: &[u8], to: &str) -> Vec<u8> {
 
 /// The Python tests hold the vector form to torch's bits, and this holds the portable one to it.
 #[test]
-fn both_forms_of_every_cast_agree() {
+fn all_forms_of_every_cast_agree() {
     let halves: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
     let low = [0, 1, 0x0fff, 0x1000, 0x1001, 0x7fff, 0x8000, 0x8001, 0xffff];
     let singles: Vec<u8> = (0..=0xffff_u32)
@@ -29,8 +25,10 @@ fn both_forms_of_every_cast_agree() {
     for from in Float::NAMES {
         let input = if Float::named(from).unwrap().width() > 2 { &singles } else { &halves };
         for to in Float::NAMES {
-            let [portable, vector] = forms().map(|vectors| cast(vectors, from, input, to));
-            assert!(portable == vector, "{from} to {to}");
+            let portable = cast(Vectors::PORTABLE, from, input, to);
+            for vectors in Vectors::available() {
+                assert!(portable == cast(vectors, from, input, to), "{from} to {to} with {vectors:?}");
+            }
         }
     }
 }
@@ -46,7 +44,7 @@ fn floats(values: &[f32]) -> Vec<u8> {
 }
 
 fn is_close(found: f64, exact: f64) -> bool {
-    (found - exact).abs() <= 1e-9 * exact
+    (found - exact).abs() <= 5e-7 * exact
 }
 
 fn values() -> impl Strategy<Value = f32> {
@@ -76,7 +74,7 @@ proptest! {
         #[allow(clippy::cast_sign_loss)]
         let at = |share: f64| (share * (whole.len() / width) as f64) as usize * width;
         for range in [0..whole.len(), at(ends.0.min(ends.1))..at(ends.0.max(ends.1))] {
-            for vectors in forms() {
+            for vectors in Vectors::available() {
                 let mut out = vec![0; range.len()];
                 layout.gather(vectors, &storage, range.start, &mut out);
                 prop_assert!(out == whole[range.clone()]);
@@ -85,9 +83,15 @@ proptest! {
         prop_assert!(Layout::new(first, &axes, width, first + width - 1).is_err());
     }
 
-    /// float64 takes the loop for single elements, so it is a second way to the same numbers.
+    /// The scales make squares overflow and underflow in float32, and the rounding makes largest errors tie.
     #[test]
-    fn statistics(pairs in prop::collection::vec((values(), values(), prop::bool::weighted(0.2)), 1..3000)) {
+    fn statistics(
+        pairs in prop::collection::vec((values(), values(), prop::bool::weighted(0.2)), 1..5000),
+        scale in prop::sample::select(vec![1f32, 1.0, 1.0, 1e-15, 1e-22, 1e-40, 1e18, 3e37]),
+        is_rounded in prop::bool::weighted(0.3),
+    ) {
+        let scaled = |value: f32| scale * if is_rounded { value.round() } else { value };
+        let pairs: Vec<_> = pairs.iter().map(|&(old, new, moves)| (scaled(old), scaled(new), moves)).collect();
         let old: Vec<_> = pairs.iter().map(|pair| pair.0).collect();
         let new: Vec<_> = pairs.iter().map(|&(old, new, moves)| if moves { new } else { old }).collect();
         let finite = || old.iter().zip(&new).map(|(a, b)| (f64::from(*a), f64::from(*b))).filter(|(a, b)| (a - b).is_finite());
@@ -96,7 +100,7 @@ proptest! {
         let worst = old.iter().zip(&new).position(|(a, b)| {
             a.to_bits() != b.to_bits() && (largest == 0.0 || (f64::from(*a) - f64::from(*b)).abs().to_bits() == largest.to_bits())
         });
-        for (vectors, name) in [(forms()[0], "F32"), (forms()[1], "F32"), (forms()[1], "F64")] {
+        for (vectors, name) in Vectors::available().flat_map(|vectors| [(vectors, "F32"), (vectors, "F64")]) {
             let dtype = Number::named(name).unwrap();
             let [before, after] = [&old, &new].map(|values| cast(vectors, "F32", &floats(values), name));
             let found = compare(vectors, (dtype, &before), (dtype, &after));
@@ -113,6 +117,17 @@ proptest! {
             prop_assert_eq!(found.largest.to_bits(), sizes().fold(0.0, f64::max).to_bits());
             prop_assert!(is_close(found.norm, sizes().map(|size| size * size).sum::<f64>().sqrt()));
         }
+    }
+}
+
+#[test]
+fn the_largest_error_is_exact_where_float32_would_round_it() {
+    let (mut old, mut new) = (vec![0.0; 4000], vec![0.0; 4000]);
+    (new[5], new[3000], old[3000]) = (1.0, 1.0, -1e-10);
+    for vectors in Vectors::available() {
+        let dtype = Number::named("F32").unwrap();
+        let found = compare(vectors, (dtype, &floats(&old)), (dtype, &floats(&new)));
+        assert_eq!((found.largest, found.worst), (1.0 - f64::from(old[3000]), Some(3000)));
     }
 }
 
