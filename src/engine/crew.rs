@@ -32,6 +32,11 @@ impl<'a> Engine<'a> {
         Self { kernel, threads, done: AtomicU64::new(0), watcher, polled: Instant::now() }
     }
 
+    /// How many threads a job of this size is worth.
+    pub(super) fn threads_for(&self, bytes: u64) -> usize {
+        self.threads.min((bytes / SHARE) as usize).max(1)
+    }
+
     /// Runs `work` at once on as many threads as `tasks` and `bytes` can use, the caller's among
     /// them. After each bounded step, `work` calls its argument with the bytes of that step, and
     /// passes on its error.
@@ -39,7 +44,7 @@ impl<'a> Engine<'a> {
     where
         F: Fn(&mut dyn FnMut(u64) -> Result<()>) -> Result<()> + Sync,
     {
-        let helpers = self.threads.min(tasks).min((bytes / SHARE) as usize).saturating_sub(1);
+        let helpers = self.threads_for(bytes).min(tasks).saturating_sub(1);
         let (done, stop) = (&self.done, AtomicBool::new(false));
         let failure = Mutex::new(None);
         let fail = |error| {

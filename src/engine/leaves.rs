@@ -20,12 +20,13 @@ fn batch_size(kernel: &Kernel, span: &Span, leaves_per_thread: usize) -> usize {
     if is_plenty || matches!(span, Span::File { .. }) || !span.is_sequential() {
         kernel.group()
     } else {
-        kernel.lanes()
+        kernel.lanes().min(leaves_per_thread.max(1))
     }
 }
 
 fn plan<'a, 'b>(engine: &Engine, spans: &'b [Span<'a>], mut digests: &'b mut [Digest]) -> Vec<Batch<'a, 'b>> {
-    let share = digests.len() / engine.threads;
+    let bytes: u64 = spans.iter().map(Span::size).sum();
+    let share = (bytes / LEAF).div_ceil(engine.threads_for(bytes) as u64) as usize;
     let new_extent = |span: &Span| Extent::new(batch_size(engine.kernel, span, share));
     let mut batches = Vec::new();
     let mut close = |(first, skip): (usize, u64), extent: Extent| {

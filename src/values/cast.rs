@@ -4,6 +4,7 @@
 //! torch's own back ends; these are the bits of its vectorised x86 code.
 
 use super::Vectors;
+use super::prefetch::prefetched_chunks;
 use crate::error::quoted;
 use crate::{Error, Result};
 
@@ -201,7 +202,11 @@ impl Float {
             #[inline(always)]
             || match (self.0, to.0) {
                 (Format::F64, Format::F64) => output.copy_from_slice(input),
-                (Format::F32, _) => to.encode(input.as_chunks().0, output, bf16_nan),
+                (Format::F32, _) => {
+                    for (input, output) in prefetched_chunks(input, STEP).zip(output.chunks_mut(STEP / 4 * to.width())) {
+                        to.encode(input.as_chunks().0, output, bf16_nan);
+                    }
+                }
                 _ => {
                     let mut singles = [[0; 4]; STEP];
                     let outputs = output.chunks_mut(STEP * to.width());

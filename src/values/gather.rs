@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 
 use super::Vectors;
-use super::transpose::{ROW, prefetch, transposed};
+use super::prefetch::prefetch;
+use super::transpose::{ROW, transposed};
 use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;

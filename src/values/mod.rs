@@ -6,6 +6,7 @@ mod cast;
 mod compare;
 mod decode;
 mod gather;
+mod prefetch;
 mod singles;
 mod survey;
 mod transpose;

@@ -44,15 +44,3 @@ fn interleaved<const SIDE: usize>(rows: [Row; SIDE]) -> [Row; SIDE] {
         rows.map(|row| std::mem::transmute::<__m128i, Row>(row))
     }
 }
-
-/// Asks for the cache line of a byte that will soon be read, if there is such a byte.
-#[inline(always)]
-pub(crate) fn prefetch(bytes: &[u8], at: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(byte) = bytes.get(at) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has the instruction, and it reads nothing into the program.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(byte).cast()) };
-    }
-    let _ = (bytes, at);
-}

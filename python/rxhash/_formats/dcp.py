@@ -41,6 +41,25 @@ def _diagnosed(label: str) -> Iterator[None]:
         ) from None
 
 
+class _Ends:
+    """A section whose first and last bytes were read at once. All but a tensor's values lie there."""
+
+    LENGTH = 2048
+
+    def __init__(self, section: _Section) -> None:
+        self.size, self._section, count = section.size, section, min(section.size, self.LENGTH)
+        self._ends = [(start, section.read(start, count)) for start in {0, section.size - count}]
+
+    def read(self, offset: int, length: int, /) -> bytes:
+        for start, data in self._ends:
+            if start <= offset <= start + len(data) - length:
+                return data[offset - start : offset - start + length]
+        return self._section.read(offset, length)
+
+    def check_unchanged(self) -> None:
+        self._section.check_unchanged()
+
+
 class _Section:
     """A range of a data file, which holds what `torch.save` wrote of one value."""
 
@@ -59,18 +78,19 @@ class _Section:
 
     def records(self) -> tuple[Any, dict[str, tuple[int, int]]]:
         """Its pickled value, and the offset and length of each storage."""
-        members = {each.filename.partition("/")[2]: each for each in members_of(self, self.label)}
+        ends = _Ends(self)
+        members = {each.filename.partition("/")[2]: each for each in members_of(ends, self.label)}
         if any(each.compress_type for each in members.values()):
             raise ValueError("it is compressed")
         wanted = (name for name in members if name.startswith(("data", "byteorder")))
         places = {
-            name: (data_offset(self, members[name], self.label), members[name].compress_size)
+            name: (data_offset(ends, members[name], self.label), members[name].compress_size)
             for name in wanted
         }
-        if "byteorder" in places and self.read(places["byteorder"][0], 1) != b"l":
+        if "byteorder" in places and ends.read(places["byteorder"][0], 1) != b"l":
             raise ValueError("it is big-endian")
         check_size(places["data.pkl"][1], self.label, MAX_PICKLED_VALUE)
-        return unpickle(self.read(*places["data.pkl"])), places
+        return unpickle(ends.read(*places["data.pkl"])), places
 
 
 class _Chunk(Tensor):

@@ -10,8 +10,9 @@ from .._base.extras import is_numpy_scalar
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Refused, Tensor
-from .._tensor.source import ITERABLE, Group, Source
+from .._tensor.source import ITERABLE, BulkRow, Group, MemoryBulk, Source
 from .._tensor.stored import BytesTensor
+from .table import plain_tensor
 from .walk import Walk, as_tensor
 
 #: Tensors up to this size are copied and set aside, so that many can share the lanes.
@@ -24,17 +25,25 @@ def _is_pair(item: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
 
 
+def _copy_of(tensor: Tensor) -> Tensor:
+    span = tensor.span(0, tensor.nbytes)
+    data = memoryview(_native.read(tensor.read(0, tensor.nbytes) if span is None else span))
+    return BytesTensor(tensor.name, tensor.dtype, tensor.shape, data, tensor.from_numpy)
+
+
 class IterableSource(Source):
     """Each tensor is read before the next is asked for, so a sender may reuse its buffer."""
 
     rereadable = keeps_tensors = False
 
-    def __init__(self, items: Iterable[object]) -> None:
+    def __init__(self, items: Iterable[object], calls_back: bool = False) -> None:
         super().__init__(ITERABLE)
         self._items, self._walk = items, Walk("The iterable")
         self._position, self._has_names = 0, False
         self._names: set[str] = set()
-        self._held, self._held_size = Group(), 0
+        self._calls_back = calls_back
+        self._held, self._held_size = Group(aliases={}), 0
+        self._rows, self._spans = list[BulkRow](), list["_native.Span"]()
 
     def _named(self, item: object) -> tuple[str, object]:
         position, self._position = self._position, self._position + 1
@@ -58,29 +67,45 @@ class IterableSource(Source):
         self._held.extras |= found.extras
         return found.tensors
 
-    def take(self, item: object) -> Iterator[Group]:
-        """The groups that must be hashed before the item's memory may change. Small tensors wait for later."""
-        for tensor in self._tensors(*self._named(item)):
-            if tensor.name in self._names:
-                raise FormatError(f"The iterable yields the name {quoted(tensor.name)} twice. Rename one.")
-            self._names.add(tensor.name)
-            if tensor.nbytes > SMALL or isinstance(tensor, Refused):
-                yield Group([tensor], aliases={})
-                continue
-            span = tensor.span(0, tensor.nbytes)
-            data = memoryview(_native.read(tensor.read(0, tensor.nbytes) if span is None else span))
-            self._held.tensors.append(
-                BytesTensor(tensor.name, tensor.dtype, tensor.shape, data, tensor.from_numpy)
-            )
-            self._held_size += tensor.nbytes
+    def _claim(self, name: str) -> None:
+        if name in self._names:
+            raise FormatError(f"The iterable yields the name {quoted(name)} twice. Rename one.")
+        self._names.add(name)
+
+    def take(self, item: object, in_bulk: bool) -> Iterator[Group]:
+        """The groups that must be hashed before the item's memory may change.
+
+        Small tensors are copied and wait for the next large one, whose spare lanes they fill.
+        """
+        name, value = self._named(item)
+        if in_bulk and (plain := plain_tensor(name, value)):
+            row, span, owner = plain
+            self._claim(name)
+            self._rows.append(row)
+            self._spans.append(span if row[3] > SMALL else _native.read(span))
+            self._held_size += row[3]
+            if row[3] > SMALL:
+                yield self.take_rest(owner)
+        else:
+            for tensor in self._tensors(name, value):
+                self._claim(tensor.name)
+                is_small = tensor.nbytes <= SMALL and not isinstance(tensor, Refused)
+                self._held.tensors.append(_copy_of(tensor) if is_small else tensor)
+                self._held_size += tensor.nbytes
+                if not is_small:
+                    yield self.take_rest()
         if self._held_size >= ENOUGH:
             yield self.take_rest()
 
-    def take_rest(self) -> Group:
-        held, self._held, self._held_size = self._held, Group(), 0
+    def take_rest(self, *owners: object) -> Group:
+        """All that has been set aside. `owners` keep the memory of what was not copied alive."""
+        held = self._held
+        if self._rows:
+            held.bulk.append(MemoryBulk(self._rows, self._spans, sum(row[3] for row in self._rows), owners))
+        self._held, self._rows, self._spans, self._held_size = Group(aliases={}), [], [], 0
         return held
 
     def groups(self, in_bulk: bool = False) -> Iterator[Group]:
         for item in self._items:
-            yield from self.take(item)
+            yield from self.take(item, in_bulk and not self._calls_back)
         yield self.take_rest()

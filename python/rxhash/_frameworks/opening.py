@@ -39,7 +39,9 @@ def open_object(given: Any, reading: Reading) -> Source | None:
     if isinstance(given, list | tuple | deque) and not hasattr(given, "_fields"):
         # A list that holds its tensors can be read again, which explains differences better.
         has_only_tensors = bool(given) and all(walk.tensor("", each) for each in given)
-        return Source("the list", flatten(given, "The list")) if has_only_tensors else IterableSource(given)
+        if has_only_tensors:
+            return Source("the list", flatten(given, "The list"))
+        return IterableSource(given, reading.calls_back)
     if (contents := walk.contents(given)) is not None:
         kind = "mapping" if isinstance(given, Mapping) else type(given).__name__
         walk.label = f"The {kind}"
@@ -55,7 +57,7 @@ def open_object(given: Any, reading: Reading) -> Source | None:
             "A set has no order, so its tensors have no positions. Pass a list or a mapping."
         )
     if isinstance(given, Iterable):
-        return IterableSource(given)
+        return IterableSource(given, reading.calls_back)
     raise WrongTypeError(
         f"A {type(given).__name__} is not a source of tensors. Pass a path, a URL, a module, "
         "a tensor or array, a mapping of them, or an iterable of (name, tensor)."

@@ -6,7 +6,11 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from typing import Any
 
+from .. import _native
+from .._base.dtypes import LIBRARY_NAME
+from .._tensor.source import BulkRow
 from .framework import Framework
 
 #: Each library's name, with the module that has its `FRAMEWORK`.
@@ -30,6 +34,17 @@ def _framework_of(kind: type) -> Framework | None:
 
 
 framework_of: Callable[[type], Framework | None] = functools.lru_cache(64)(_framework_of)
+
+
+def plain_tensor(name: object, value: Any) -> tuple[BulkRow, _native.Span, object] | None:
+    """What the core needs of a contiguous tensor, and the owner of its memory. None if it needs any care."""
+    framework = framework_of(type(value))
+    if not (found := framework and type(name) is str and name.isascii() and framework.contiguous(value)):
+        return None
+    span, dtype, owner = found
+    # A framework's array is its own owner, and only arrays spell their dtype as NumPy does.
+    spelling = LIBRARY_NAME[dtype] if owner is value else None
+    return (str(name), dtype, value.shape, value.nbytes, spelling), span, owner
 
 
 def frameworks() -> list[Framework]:

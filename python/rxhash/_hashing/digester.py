@@ -140,7 +140,9 @@ class Tally:
 
     def add(self, group: Group, table: _native.Table) -> None:
         self._tables.append(table)
-        self._whole.extend(group if self._source.keeps_tensors else group.with_tensors(()))
+        if not self._source.keeps_tensors:
+            group = Group((), group.buffers, group.extras, group.aliases)
+        self._whole.extend(group)
 
     def finish(self) -> Digested:
         digester, source, whole, tables = self._digester, self._source, self._whole, self._tables

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TypeAlias
 
 from .. import _native
 from .._base.dtypes import LIBRARY_NAME, RAW_TORCH
 from .._base.text import quoted
 from .._errors import FormatError
 from .._tensor.base import Tensor
-from .._tensor.source import FileBulk, Group, MemoryBulk
+from .._tensor.source import BulkRow, FileBulk, Group, MemoryBulk
 from .delivery import deliver, deliver_stream
 from .pieces import Batch, Piece, by_piece
 from .workers import Workers
 
-_Row: TypeAlias = tuple[str, str, tuple[int, ...], int, str | None]
 
-
-def new_hasher(scheme: str, rows: Iterable[_Row]) -> _native.Hasher:
+def new_hasher(scheme: str, rows: Iterable[BulkRow]) -> _native.Hasher:
     try:
         return _native.Hasher(scheme, rows)
     except UnicodeEncodeError as error:

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import _manifest, _native
-from .._base.dtypes import LIBRARY_NAME
 from .._errors import WrongTypeError
-from .._frameworks.table import framework_of
+from .._frameworks.table import framework_of, plain_tensor
 from .._frameworks.walk import as_tensor
 from .._manifest import SCHEMES, Manifest
 from .._tensor.base import Tensor, require_readable
@@ -22,15 +21,13 @@ def digest_if_plain(given: Any, scheme: str, threads: int | None) -> Manifest | 
     """The manifest of a contiguous tensor or a flat dict of them. None for all that needs the general path."""
     rows, spans, owners = [], [], {}
     for name, value in given.items() if type(given) is dict else (("", given),):
-        framework = framework_of(type(value))
-        found = framework and type(name) is str and name.isascii() and framework.contiguous(value)
+        found = plain_tensor(name, value)
         # Tensors that share a storage may be tied.
         if not found or id(found[2]) in owners:
             return None
-        span, dtype, owner = found
+        row, span, owner = found
         owners[id(owner)] = owner
-        # A framework's array is its own owner, and only arrays spell their dtype as NumPy does.
-        rows.append((name, dtype, value.shape, value.nbytes, LIBRARY_NAME[dtype] if owner is value else None))
+        rows.append(row)
         spans.append(span)
     if not rows or scheme not in SCHEMES:
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .. import _native
 from .._base.closing import Closing
@@ -14,6 +14,8 @@ from .stream import Stream
 
 #: What messages call a source that is an iterable.
 ITERABLE = "the iterable"
+#: A tensor's name, dtype, shape and length, and how `strict` spells its dtype if not as torch does.
+BulkRow: TypeAlias = tuple[str, str, tuple[int, ...], int, str | None]
 
 
 class FileBulk(NamedTuple):
@@ -26,7 +28,7 @@ class FileBulk(NamedTuple):
 class MemoryBulk(NamedTuple):
     """Many contiguous tensors in memory, in the form that the core takes. It can be used once."""
 
-    rows: Iterable[tuple[str, str, tuple[int, ...], int, None]]
+    rows: Iterable[BulkRow]
     spans: Iterable[_native.Span]
     nbytes: int
     #: Whatever keeps the memory alive, even if someone assigns to a parameter's `.data`.

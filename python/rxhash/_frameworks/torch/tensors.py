@@ -33,7 +33,7 @@ FSDP1 = "Shard the model with fully_shard (FSDP2) and call rxhash.distributed.di
 class TorchTensor(Tensor):
     """Reads through the address. `.numpy()` would make the storage unresizable for good."""
 
-    __slots__ = ("storage", "tensor")
+    __slots__ = ("_first", "storage", "tensor")
 
     def __init__(self, name: str, tensor: torch.Tensor, dtype: str) -> None:
         shape = tuple(tensor.shape)
@@ -41,6 +41,8 @@ class TorchTensor(Tensor):
         #: Detached, so that its memory and shape stay ours if someone assigns to `tensor.data`.
         self.tensor = tensor.detach()
         self.storage = tensor.untyped_storage()
+        #: The offset in the storage, once it is known to be one range of the host's memory.
+        self._first: int | None = None
 
     def check_storage(self, elements: int | None = None) -> int:
         """Return the offset of the first byte in the storage. Reading a freed storage would crash."""
@@ -76,10 +78,15 @@ class TorchTensor(Tensor):
         return _ON_THE_HOST if self.tensor.is_cpu else Access(device=str(self.tensor.device))
 
     def span(self, start: int, stop: int) -> _native.Span | None:
-        if start == stop or not self.tensor.is_cpu:
+        first, storage = self._first, self.storage
+        if start == stop:
             return None
-        if self.is_as_stored():
-            return self.check_storage(self.tensor.numel()) + self.storage.data_ptr() + start, stop - start
+        # Only the storage can have changed since an earlier call, and a comparison makes many.
+        if first is not None and first + self.nbytes <= storage.nbytes() and (address := storage.data_ptr()):
+            return address + first + start, stop - start
+        if self.tensor.is_cpu and self.is_as_stored():
+            self._first = self.check_storage(self.tensor.numel())
+            return storage.data_ptr() + self._first + start, stop - start
         placement = self.placement()
         return placement and placement.span(start, stop)
 
