@@ -1,9 +1,12 @@
 //! Hashers and their results.
 
+use std::collections::hash_map::{Entry, HashMap};
+
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyBytes, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use super::Run;
 use super::buffer::{HeldSpan, Memory};
@@ -73,6 +76,31 @@ impl Table {
             list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, hex(digest)))?;
         }
         Ok(list)
+    }
+
+    /// The weight checker's two dicts: each name's digest, and its metadata. `spell` names a dtype.
+    fn checker_reply<'py>(
+        &self,
+        spell: &Bound<'py, PyAny>,
+    ) -> PyResult<(Bound<'py, PyDict>, Bound<'py, PyDict>)> {
+        let py = spell.py();
+        let (checksums, metadata, mut spelled) = (PyDict::new(py), PyDict::new(py), HashMap::new());
+        for (tensor, digest) in self.0.tensors.iter().zip(&self.0.digests) {
+            let (name, digest) = (PyString::new(py, &tensor.name), PyString::new(py, &hex(digest)));
+            let dtype = match spelled.entry(&tensor.dtype) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(spell.call1((&*tensor.dtype,))?),
+            };
+            let entry = PyDict::new(py);
+            entry.set_item(intern!(py, "name"), &name)?;
+            entry
+                .set_item(intern!(py, "shape"), PyList::new(py, tensor.torch_shape().unwrap_or_default())?)?;
+            entry.set_item(intern!(py, "dtype"), &*dtype)?;
+            entry.set_item(intern!(py, "sha256"), &digest)?;
+            checksums.set_item(&name, digest)?;
+            metadata.set_item(name, entry)?;
+        }
+        Ok((checksums, metadata))
     }
 }
 

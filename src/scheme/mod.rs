@@ -50,6 +50,15 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// torch packs two F4 values into each element of the last axis, which must then be of even length.
+    pub fn torch_shape(&self) -> Option<Shape> {
+        let mut shape = self.shape.clone();
+        if self.dtype == "F4" {
+            *shape.last_mut().filter(|last| last.is_multiple_of(2))? /= 2;
+        }
+        Some(shape)
+    }
+
     /// Writes what `strict` hashes ahead of the bytes. `dtype_text` is torch's when not given.
     fn strict_prefix(&self, dtype_text: Option<&str>, out: &mut String) -> Result<()> {
         let no_torch_type = || {
@@ -66,11 +75,7 @@ impl Tensor {
             out.push_str("torch.");
             out.push_str(dtype::find(&self.dtype).and_then(|dtype| dtype.torch).ok_or_else(no_torch_type)?);
         }
-        let mut shape = self.shape.clone();
-        if self.dtype == "F4" {
-            // torch packs two F4 values into each element of the last dimension.
-            *shape.last_mut().filter(|last| last.is_multiple_of(2)).ok_or_else(no_torch_type)? /= 2;
-        }
+        let shape = self.torch_shape().ok_or_else(no_torch_type)?;
         out.push('(');
         for (axis, size) in shape.iter().enumerate() {
             let _ = write!(out, "{}{size}", if axis == 0 { "" } else { ", " });

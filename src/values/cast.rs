@@ -203,7 +203,9 @@ impl Float {
             || match (self.0, to.0) {
                 (Format::F64, Format::F64) => output.copy_from_slice(input),
                 (Format::F32, _) => {
-                    for (input, output) in prefetched_chunks(input, STEP).zip(output.chunks_mut(STEP / 4 * to.width())) {
+                    for (input, output) in
+                        prefetched_chunks(input, STEP).zip(output.chunks_mut(STEP / 4 * to.width()))
+                    {
                         to.encode(input.as_chunks().0, output, bf16_nan);
                     }
                 }

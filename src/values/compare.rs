@@ -137,7 +137,9 @@ fn singles((old_type, old): Side, (new_type, new): Side) -> Comparison {
     let (mut before, mut errors) = ([0.0; CHUNK], [0.0; CHUNK]);
     let chunks = old.chunks(CHUNK * old_type.width).zip(new.chunks(CHUNK * new_type.width));
     let (mut measured, mut largest) = (Vec::with_capacity(chunks.len()), 0.0);
-    for (old, new) in prefetched_chunks(old, CHUNK * old_type.width).zip(prefetched_chunks(new, CHUNK * new_type.width)) {
+    for (old, new) in
+        prefetched_chunks(old, CHUNK * old_type.width).zip(prefetched_chunks(new, CHUNK * new_type.width))
+    {
         old_type.decode_singles(old, &mut before);
         new_type.decode_singles(new, &mut errors);
         for (error, before) in errors.iter_mut().zip(&before) {

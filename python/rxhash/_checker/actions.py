@@ -39,20 +39,8 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _metadata(rows: list[_native.Row], from_numpy: set[str]) -> dict[str, dict[str, Any]]:
-    spelled = {dtype: "torch." + LIBRARY_NAME.get(dtype, dtype.lower()) for dtype in {row[1] for row in rows}}
-    metadata: dict[str, dict[str, Any]] = {
-        name: {
-            "name": name,
-            "shape": [*shape[:-1], shape[-1] // 2] if dtype == "F4" else [*shape],
-            "dtype": spelled[dtype],
-            "sha256": digest,
-        }
-        for name, dtype, shape, _, digest in rows
-    }
-    for name in from_numpy:
-        metadata[name]["dtype"] = metadata[name]["dtype"].removeprefix("torch.")
-    return metadata
+def _spelling(dtype: str) -> str:
+    return "torch." + LIBRARY_NAME.get(dtype, dtype.lower())
 
 
 def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
@@ -176,8 +164,9 @@ class StrictWeightChecker:
             warn(
                 f"weights_checker: the checksums leave out {listed(unchecked, 8)}, which no compare can vouch for."
             )
-        rows = table.rows()
-        checksums, metadata = {row[0]: row[4] for row in rows}, _metadata(rows, from_numpy)
+        checksums, metadata = table.checker_reply(_spelling)
+        for name in from_numpy:
+            metadata[name]["dtype"] = metadata[name]["dtype"].removeprefix("torch.")
         aggregate, elapsed = table.aggregate(), time.perf_counter() - started
         logger.warning("weights_checker: digested %d tensors in %.2f s.", len(table), elapsed)
         return {

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from operator import attrgetter, countOf
-
 import torch
 
 from .._frameworks.checker_listing import checker_entries
@@ -32,14 +29,11 @@ def _entries(module: torch.nn.Module, survey: Survey) -> list[tuple[str, object]
     """What `checker_entries` would give. None if the survey can't tell."""
     if not _lists_as_usual(module, survey):
         return None
-    parameters, buffers = (
-        list(map(id, chain.from_iterable(each.values() for each in filter(None, map(held, survey.modules)))))
-        for held in (attrgetter("_parameters"), attrgetter("_buffers"))
-    )
-    count = len(parameters) + len(buffers) - countOf(chain(parameters, buffers), id(None))
-    waiting = set(parameters) - {id(None)}
+    buffers, count = survey.buffers, survey.count
+    parameters = [value for name, value in survey.entries.items() if name not in buffers]
+    waiting = set(map(id, parameters))
     # Two tensors may share a name, or one may be both a parameter and a buffer.
-    if count != len(survey.entries) + len(survey.unsaved) or not waiting.isdisjoint(buffers):
+    if count != len(parameters) + len(buffers) or not waiting.isdisjoint(map(id, buffers.values())):
         return None
     if count == len(waiting):
         return list(survey.entries.items())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -49,6 +50,9 @@ class Survey:
         #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
         self.entries: dict[str, object] = {}
         self.is_custom = False
+        self.buffers: dict[str, object] = {}
+        #: The number of parameters and buffers. It exceeds that of their names if two share one.
+        self.count = 0
         #: Plain attributes that may hold tensors.
         self.attributes: dict[str, object] = {}
         self.settings: dict[str, object] = {}
@@ -79,17 +83,18 @@ class Survey:
             self.settings |= {plain + name: own[name] for name in _ADAPTER_SETTINGS if name in own}
         if kind.get_extra_state is not torch.nn.Module.get_extra_state:
             self.extra_states.append(plain + "_extra_state")
-        for name in own.keys() - _STANDARD_ATTRIBUTES:
+        for name in filterfalse(_STANDARD_ATTRIBUTES.__contains__, own):
             if type(own[name]) not in SCALARS:
                 self.attributes[plain + name] = own[name]
         for name, value in own["_parameters"].items():
             if value is not None:
                 entries[plain + name] = value
+                self.count += 1
         for name, value in own["_buffers"].items():
             if value is not None:
-                (self.unsaved if name in module._non_persistent_buffers_set else entries)[plain + name] = (
-                    value
-                )
+                place = self.unsaved if name in module._non_persistent_buffers_set else entries
+                place[plain + name] = self.buffers[plain + name] = value
+                self.count += 1
         for name, child in own["_modules"].items():
             wrapper = self._kinds[kind]
             if wrapper and name == wrapper[0]:
