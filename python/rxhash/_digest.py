@@ -14,6 +14,8 @@ from ._manifest import Manifest
 def digest(
     source: object,
     *,
+    whole: bool = False,
+    as_saved: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
     split: Split = None,
@@ -31,6 +33,9 @@ def digest(
     Tensors that come without names, as from `model.parameters()`, are named by their position.
 
     Args:
+        whole: Leave nothing outside the digest. Buffers, plain values and all files of a folder become entries.
+        as_saved: Give a transformers or PEFT model the names and layout that `save_pretrained` would write,
+            and so the digest of its folder.
         scheme: `tree` is the fastest. `flat` gives each tensor's plain SHA-256, and `strict` the
             digests of sglang-omni's weight checker.
         rename: `{regex: replacement}`, applied in order as by `re.sub`, or a function of the name.

@@ -92,6 +92,7 @@ def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
 
 
 _DIGEST_FLAGS = (
+    click.option("--whole", is_flag=True, help="Leave nothing out: every file, buffer and plain value."),
     click.option(
         "--scheme", type=click.Choice(SCHEMES), default="tree", help="Default: tree, or a manifest's own."
     ),
@@ -132,6 +133,7 @@ _DIGEST_FLAGS = (
 class DigestFlags(TypedDict):
     """The values that `digest_flags` gives a command, apart from `as_json`."""
 
+    whole: bool
     scheme: str
     rename: dict[str, str] | None
     split: JsonObject | None

@@ -29,6 +29,7 @@ def diff(
     *,
     values: bool = False,
     allow: Globs = (),
+    whole: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
     split: Split = None,
@@ -45,7 +46,7 @@ def diff(
 
     A mismatch is not an exception here: look at `.identical`, or call `verify`.
 
-    The options from `scheme` on are those of `digest`. `cast` applies to the expected side, and
+    The options from `whole` on are those of `digest`. `cast` applies to the expected side, and
     `rename` and `split` to the actual side.
 
     Args:
@@ -61,6 +62,7 @@ def verify(
     against: object,
     allow: Globs = (),
     values: bool = False,
+    whole: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
     split: Split = None,

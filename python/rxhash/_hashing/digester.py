@@ -53,6 +53,8 @@ class Digester:
             self.scheme == "strict",
             is_expected,
             options.progress is not None,
+            options.whole,
+            options.as_saved,
         )
         return open_source(given, reading)
 

@@ -30,13 +30,21 @@ class DigestOptions(NamedTuple):
     on_device: bool = False
     threads: int | None = None
     progress: Progress | None = None
+    whole: bool = False
+    as_saved: bool = False
 
     def are_plain(self) -> bool:
         """Whether they leave the tensors as they are, and ask for nothing but digests."""
         given = self.rename, self.split, self.include, self.exclude, self.cast, self.progress
-        return all(each is None for each in given) and not self.on_device
+        return all(each is None for each in given) and not (self.on_device or self.whole or self.as_saved)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> DigestOptions:
-        """Pick them from a public function's `locals()`, which saves it from listing them a second time."""
-        return cls._make(map(arguments.__getitem__, cls._fields))
+        """Pick them from a public function's `locals()`, which saves it from listing them a second time.
+
+        An option that the function doesn't take keeps its default.
+        """
+        return cls._make(map(arguments.get, cls._fields, _DEFAULTS))
+
+
+_DEFAULTS = DigestOptions()

@@ -83,6 +83,10 @@ class Reading(NamedTuple):
     is_expected: bool = False
     #: Whether the user's code, such as a progress function, runs while the source is read.
     calls_back: bool = False
+    #: Leave nothing outside the digest: no buffer, plain value or file.
+    whole: bool = False
+    #: Give a transformers or PEFT model the names and layout that `save_pretrained` would write.
+    as_saved: bool = False
 
 
 class Source(Closing):
