@@ -3,6 +3,7 @@
 # Everything loads on first use, so that importing the package costs next to nothing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import callbacks as callbacks
     from . import distributed as distributed
     from . import layouts as layouts
     from . import lora as lora
@@ -64,7 +65,7 @@ _HOMES = {
     "._tokens.ids": ("token_digest",),
     "._watch.handle": ("Watch", "watch"),
 }
-_SUBMODULES = ("distributed", "layouts", "lora", "parity", "tinker", "tokens")
+_SUBMODULES = ("callbacks", "distributed", "layouts", "lora", "parity", "tinker", "tokens")
 
 if not TYPE_CHECKING:
 
