@@ -86,9 +86,9 @@ def test_a_pickle_never_runs_code(tmp_path):
 
     torch.save({"w": torch.ones(1), "x": Payload()}, tmp_path / "m.pt")
     np.save(tmp_path / "m.npy", np.array([Payload()]), allow_pickle=True)
-    for name, says in (("m.pt", "mkdir.*not safe"), ("m.npy", "pointers")):
-        with pytest.raises(FormatError, match=f"{name}.*{says}"):
-            digest(tmp_path / name)
+    assert digest(tmp_path / "m.pt").extras == {"x": None}
+    with pytest.raises(FormatError, match=r"m\.npy.*pointers"):
+        digest(tmp_path / "m.npy")
     assert not (tmp_path / "ran").exists()
 
 

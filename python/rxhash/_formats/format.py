@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .. import _native
 from .._errors import FormatError
 from .._io.files import RandomAccess
-from .._io.inputs import Input
+from .._io.inputs import RANGE, REQUESTS, Input
+from .._tensor.base import Access
 from .._tensor.source import Group, Reading
 
 #: How a zip archive starts, with members and without.
@@ -39,6 +40,11 @@ class Format(NamedTuple):
     #: Takes a file's name in lower case, and its first bytes.
     recognises: Callable[[str, bytes], bool]
     read: Callable[[Input, Reading], Shard]
+
+
+def access_to(opened: Input) -> Access | None:
+    """How ranges of a file in a store are best fetched."""
+    return Access(RANGE, REQUESTS, opened.background) if opened.background else None
 
 
 def require_file(opened: Input, kind: str) -> RandomAccess:

@@ -1,4 +1,4 @@
-"""Reads the pickles of a distributed checkpoint. Nothing that they name is imported or run."""
+"""What the readers of pickles share, and the reader of a distributed checkpoint's, which runs nothing."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 from .._base.dtypes import FROM_LIBRARY
 
+#: The number with which a file of torch's old format starts, as a pickle of its own.
+OLD_FORMAT = 0x1950A86A20F9469CFC6C
 _CHECKPOINT = "torch.distributed.checkpoint"
 STORAGES = {
     "Double": "F64",
@@ -95,17 +97,18 @@ _CLAIMS = ("PUT", "LONG_BINPUT", "FRAME")
 _HARMLESS_RUN = _harmless_run()
 
 
-def check_claims(data: bytes) -> None:
-    """The loader would allocate whatever a length or a memo index claims, so they are checked first."""
+def check_claims(data: bytes) -> int:
+    """Return the pickle's length. The loader would allocate whatever a length or a memo index claims."""
     stream = io.BytesIO(data)
     operations = pickletools.genops(stream)
     while run := _HARMLESS_RUN.match(data, stream.tell()):
         stream.seek(run.end())
         operation, argument, _ = next(operations)
         if operation.name == "STOP":
-            return
+            return stream.tell()
         if operation.name in _CLAIMS and int(argument or 0) > len(data):
             raise pickle.UnpicklingError("it claims an impossible size")
+    raise AssertionError("An empty run always matches.")
 
 
 def unpickle(data: bytes) -> Any:

@@ -2,19 +2,19 @@
 
 A plain state dict is read by `state_dict`, and all else by torch's own loader, which maps the file.
 The tensors are then read from the file and not through that mapping, because touching a mapped file
-that has shrunk kills the process.
+that has shrunk kills the process. What that loader refuses is read by `any_pickle`.
 """
 
 from __future__ import annotations
 
-import re
+import pickle
 import sys
 import warnings
 from types import ModuleType
 from typing import BinaryIO
 
 from .. import _native
-from .._base.text import first_line, quoted
+from .._base.text import first_line
 from .._errors import FormatError, MissingExtraError, require
 from .._io.files import open_seekable
 from .._io.inputs import Input
@@ -22,7 +22,7 @@ from .._tensor.base import ZERO_3, Refused, Tensor
 from .._tensor.source import Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.views import Strided
-from .format import ZIP_MAGICS, Format, Shard, require_file
+from .format import ZIP_MAGICS, Format, Shard, access_to, require_file
 
 
 def _records(file: _native.File, label: str) -> dict[int, int] | None:
@@ -53,7 +53,7 @@ def _records(file: _native.File, label: str) -> dict[int, int] | None:
     return records
 
 
-def _refuse_zero_3(group: Group, label: str) -> None:
+def refuse_zero_3(group: Group, label: str) -> None:
     """Files of two models would otherwise share a digest, since they hold none of the parameters."""
     placeholders = sum(tensor.shape == (0,) for tensor in group.tensors)
     is_deepspeed = label.endswith("model_states.pt") or "ds_version" in group.extras
@@ -72,7 +72,8 @@ def _require_torch(label: str) -> ModuleType:
     return torch
 
 
-def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group:
+def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group | None:
+    """None if the file holds more than torch's restricted loader accepts."""
     torch = _require_torch(label)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -80,20 +81,17 @@ def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group:
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, FormatError) or (isinstance(error, OSError) and error.filename):
             raise
-        if needed := re.search(r"GLOBAL (\S+)", str(error)):
-            raise FormatError(
-                f"{label}: loading it would run {quoted(needed[1])}, which is not safe. If you trust "
-                "the file, "
-                "load it yourself and digest its state dict."
-            ) from None
-        cause = (
-            "its pickle is not one of plain tensors" if "weights_only" in str(error) else first_line(error)
-        )
+        if isinstance(error, pickle.UnpicklingError) or "magic number" in str(error):
+            return None
         raise FormatError(
-            f"{label}: torch can't load it safely ({cause}). Download it again, or save a state dict."
+            f"{label}: torch can't load it safely ({first_line(error)}). Download it again, or save a state dict."
         ) from None
+    return _walked(content, label, reading)
+
+
+def _walked(content: object, label: str, reading: Reading) -> Group:
     group = reading.walk(content, label)
-    _refuse_zero_3(group, label)
+    refuse_zero_3(group, label)
     for tensor in group.tensors:
         if isinstance(tensor, Refused):
             tensor.label = label
@@ -124,6 +122,13 @@ def _recognises(name: str, start: bytes) -> bool:
     return start.startswith((*ZIP_MAGICS, b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
 
 
+def _with_any_objects(opened: Input, reading: Reading) -> Shard:
+    from .any_pickle import content_of
+
+    content = content_of(require_file(opened, "torch"), opened.label, access_to(opened))
+    return Shard(_walked(content, opened.label, reading))
+
+
 def _read(opened: Input, reading: Reading) -> Shard:
     from .._io.zips import members_of
     from .state_dict import plain_state_dict
@@ -138,10 +143,13 @@ def _read(opened: Input, reading: Reading) -> Shard:
         return Shard(Group(tensors))
     if isinstance(file, _native.File) and (records := _records(file, opened.label)) is not None:
         group = _load(opened.name, opened.label, reading)
+        if group is None:
+            return _with_any_objects(opened, reading)
         if (tensors := _in_the_file(group.tensors, file, records)) is not None:
             return Shard(group.with_tensors(tensors))
     # Unmapped, torch also checks each storage's length against the archive.
-    return Shard(_load(open_seekable(file), opened.label, reading))
+    group = _load(open_seekable(file), opened.label, reading)
+    return _with_any_objects(opened, reading) if group is None else Shard(group)
 
 
 FORMAT = Format(("bin", "pt", "pth", "ckpt"), rank=1, recognises=_recognises, read=_read)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from .._base.extras import is_numpy_scalar
 from .._base.libraries import is_instance
+from .._tensor.pickled import PickledDict, PickledTensor
 from .framework import Children
 
 #: Types that hold nothing further.
@@ -17,6 +18,8 @@ SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def attributes_of(value: object) -> dict[str, object]:
+    if isinstance(value, PickledDict | PickledTensor):
+        return value.attributes
     return dict(getattr(value, "__dict__", {}))
 
 
@@ -24,7 +27,8 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
     """The arrays that an attribute holds, apart from those whose `id` has been seen."""
     if type(value) in SCALARS or id(value) in seen or isinstance(value, type | types.ModuleType):
         return
-    if hasattr(type(value), "__array__") or is_instance(value, "torch", "Generator"):
+    is_array = hasattr(type(value), "__array__") or isinstance(value, PickledTensor)
+    if is_array or is_instance(value, "torch", "Generator"):
         yield from () if is_numpy_scalar(value) else (value,)
         return
     seen.add(id(value))
@@ -42,8 +46,8 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
         yield from arrays_in(each, seen, depth - 1)
 
 
-def holds_arrays(value: object, seen: set[int]) -> bool:
-    return next(arrays_in(value, seen), None) is not None
+def holds_arrays(value: object, seen: set[int], depth: int = 8) -> bool:
+    return next(arrays_in(value, seen, depth), None) is not None
 
 
 def hidden_arrays(holder: object, walked: Children) -> list[str]:

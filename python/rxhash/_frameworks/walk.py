@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from .._base.extras import UNREAD, extra_of, is_numpy_scalar
+from .._base.dtypes import FROM_LIBRARY
+from .._base.extras import UNREAD, Extra, extra_of, extra_of_text, is_numpy_scalar
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Tensor
+from .._tensor.pickled import Inert, Named, PickledTensor
 from .._tensor.source import Group
-from .attributes import SCALARS, hidden_arrays
+from .._tensor.views import renamed
+from .attributes import SCALARS, hidden_arrays, holds_arrays
 from .framework import Contents
 from .table import frameworks
 
@@ -23,6 +26,12 @@ MAX_REVISITS = 200_000
 
 def _first(answers: Iterable[T | None]) -> T | None:
     return next((answer for answer in answers if answer is not None), None)
+
+
+def _extra_of_named(named: Named) -> Extra:
+    """A pickle doesn't say what a name stands for, so only one of torch's dtypes is understood."""
+    library, _, name = named.name.partition(".")
+    return extra_of_text(f"<{named.name}>") if library == "torch" and name in FROM_LIBRARY else UNREAD
 
 
 class Walk:
@@ -39,6 +48,8 @@ class Walk:
         """What a container holds, or None if the value is no container."""
         if type(value) in SCALARS or type(value) in self._by_type or isinstance(value, type):
             return None
+        if isinstance(value, Inert | Named | PickledTensor):
+            return None
         found = _first(each.contents(value) for each in self._frameworks)
         if found is None and not hasattr(type(value), "__array__"):
             return _first(each.pytree(value) for each in self._frameworks)
@@ -48,6 +59,8 @@ class Walk:
         """The value as a tensor, or None if it is no array."""
         if framework := self._by_type.get(type(value)):
             return framework.tensor(name, value)
+        if isinstance(value, PickledTensor):
+            return renamed(value.tensor, name)
         if isinstance(value, str | int | float | dict | list | tuple | type | None):
             return None
         found = _first(each.tensor(name, value) for each in self._frameworks)
@@ -60,6 +73,10 @@ class Walk:
 
     def knows(self, value: object) -> bool:
         return type(value) in self._by_type
+
+    def is_plain_tensor(self, value: object) -> bool:
+        """Whether any array among its attributes is the user's, and no part of the tensor itself."""
+        return type(value) in self._by_type or isinstance(value, PickledTensor)
 
     def alone(self, name: str, value: object, depth: int) -> Group:
         """What one value holds. Nothing of it or of earlier values is kept."""
@@ -74,8 +91,10 @@ class Walk:
         if (contents := self.contents(value)) is None:
             # Inside a container a NumPy scalar is a plain value, as a learning rate is.
             tensor = None if depth and is_numpy_scalar(value) else self.tensor(name, value)
-            if tensor is not None and getattr(value, "__dict__", None) and type(value) in self._by_type:
+            if tensor is not None and getattr(value, "__dict__", None) and self.is_plain_tensor(value):
                 self._add_unread(prefix, hidden_arrays(value, ()))  # Quantisers keep their scales there.
+            elif isinstance(value, Inert):
+                self._add_tensors_of(prefix, value, depth + 1)
         else:
             self.add_contents(prefix, value, contents, depth + 1)
             if contents.children or not depth:
@@ -85,7 +104,7 @@ class Walk:
             raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
         self._names.add(name)
         if tensor is None:
-            self.group.extras[name] = extra_of(value)
+            self.group.extras[name] = _extra_of_named(value) if isinstance(value, Named) else extra_of(value)
         else:
             self.group.tensors.append(tensor)
 
@@ -106,6 +125,14 @@ class Walk:
         self._add_unread(prefix, contents.unread)
         if contents.may_hide_arrays:
             self._add_unread(prefix, hidden_arrays(container, children))
+
+    def _add_tensors_of(self, prefix: str, unknown: Inert, depth: int) -> None:
+        """An object of an unknown class is unchecked, but the tensors in it are digested, each object's once."""
+        if id(unknown) in self._visited:
+            return
+        parts = unknown.parts().items()
+        holders = {key: each for key, each in parts if holds_arrays(each, {id(unknown)}, 3 * MAX_DEPTH)}
+        self.add_contents(prefix, unknown, Contents(holders), depth)
 
     def _add_unread(self, prefix: str, names: Iterable[str]) -> None:
         self.group.extras |= {prefix + name: UNREAD for name in names if prefix + name not in self._names}

@@ -1,0 +1,128 @@
+"""Reads what `torch.save` or `pickle.dump` wrote, whatever classes it names. Nothing is imported or run.
+
+`calls` records what the pickle asks for, and `rebuilding` makes values of the calls that are known. This
+module finds the pickle and the storages in a file.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from .._base.dtypes import BITS
+from .._base.parsing import MAX_TEXT, check_size
+from .._base.text import first_line
+from .._errors import FormatError, RxhashError
+from .._io.files import FileObject, RandomAccess
+from .._io.zips import Member, data_offset, members_of, open_zip
+from .._tensor.base import Access, Tensor
+from .._tensor.pickled import Inert
+from .._tensor.stored import BytesTensor, FileTensor
+from .calls import calls_in
+from .pickled_numpy import NUMPY
+from .pickled_torch import TorchTensors, storage_dtype
+from .pickles import OLD_FORMAT, check_claims
+from .rebuilding import PYTHON, Rebuilder
+
+
+class _File:
+    def __init__(self, file: RandomAccess, label: str, access: Access | None = None) -> None:
+        self._file, self._label, self._access = file, label, access
+        self._position = 0
+
+    def content(self) -> object:
+        if self._file.read(0, min(2, self._file.size)) == b"PK":
+            return self._zipped()
+        first, _ = self._next_pickle()
+        if type(first) is int and first == OLD_FORMAT:
+            return self._old_format()
+        if self._position < self._file.size:
+            raise ValueError("other data follows its pickle")
+        return self._rebuild(first, dict[str, Tensor]().__getitem__)
+
+    def _range(self, offset: int, size: int) -> Tensor:
+        if offset + size > self._file.size:
+            raise ValueError("it is truncated")
+        return FileTensor("", "U8", (size,), size, offset, self._file, self._access)
+
+    def _rebuild(
+        self, calls: object, storage: Callable[[str], Tensor], is_big_endian: bool = False
+    ) -> object:
+        strict = TorchTensors(storage, self._label, is_big_endian).builders()
+        strict["torch.storage._load_from_bytes"] = self._embedded
+        return Rebuilder(PYTHON | NUMPY, strict).value(calls)
+
+    def _embedded(self, call: Inert) -> object:
+        """Outside `torch.save`, each storage is pickled as a little file of the old format."""
+        return _File(FileObject(io.BytesIO(call.arguments[0]), self._label), self._label).content()
+
+    def _member(self, member: Member) -> Tensor:
+        if not member.compress_type:
+            return self._range(data_offset(self._file, member, self._label), member.compress_size)
+        data = open_zip(self._file, self._label).read(member.filename)
+        return BytesTensor("", "U8", (len(data),), memoryview(data), from_numpy=False)
+
+    def _zipped(self) -> object:
+        listed = members_of(self._file, self._label)
+        members = {each.filename.partition("/")[2]: each for each in listed}
+        if len({name.lower() for name in members}) < len(listed):
+            raise ValueError("two of its members have one name")
+
+        def read(name: str) -> bytes:
+            check_size(members[name].file_size, self._label)
+            stored = self._member(members[name])
+            return bytes(stored.read(0, stored.nbytes))
+
+        check_claims(data := read("data.pkl"))
+        storages = {
+            name[5:]: self._member(each) for name, each in members.items() if name.startswith("data/")
+        }
+        is_big_endian = "byteorder" in members and read("byteorder") == b"big"
+        return self._rebuild(calls_in(data)[0], storages.__getitem__, is_big_endian)
+
+    def _next_pickle(self) -> tuple[Any, list[Any]]:
+        """Only reading a pickle shows where it ends, so ever more of the file is tried."""
+        left, size = self._file.size - self._position, 1 << 16
+        while True:
+            data = self._file.read(self._position, min(size, left))
+            try:
+                length = check_claims(data)
+            except (ValueError, pickle.UnpicklingError):
+                if size >= left:
+                    raise
+                if size >= MAX_TEXT:
+                    raise ValueError(f"no pickle ends within {MAX_TEXT >> 20} MiB") from None
+                size *= 16
+            else:
+                self._position += length
+                return calls_in(data[:length])
+
+    def _old_format(self) -> object:
+        """Five pickles, and then each storage after the number of its elements."""
+        _, _, (calls, references), (keys, _) = (self._next_pickle() for _ in range(4))
+        dtypes = {each[2]: storage_dtype(each[1].kind) for each in references if each[0] == "storage"}
+        storages, offset = {}, self._position
+        for key in keys:
+            count = int.from_bytes(self._range(offset, 8).read(0, 8), "little")
+            storages[key] = self._range(offset + 8, count * BITS[dtypes[key]] // 8)
+            offset += 8 + storages[key].nbytes
+        if offset < self._file.size:
+            raise ValueError("other data follows its last storage")
+        return self._rebuild(calls, storages.__getitem__)
+
+
+def content_of(file: RandomAccess, label: str, access: Access | None = None) -> object:
+    """The object that a file holds. Its tensors are read from the file when they are digested."""
+    try:
+        return _File(file, label, access).content()
+    except (RxhashError, OSError):
+        raise
+    except RecursionError:
+        raise FormatError(f"{label}: its objects nest too deeply. Save a state dict.") from None
+    except Exception as error:  # A damaged pickle can hold any shape of data.
+        cause = f"it lacks {first_line(error)}" if isinstance(error, KeyError) else first_line(error)
+        raise FormatError(
+            f"{label}: its pickle can't be read ({cause}). Download it again, or save a state dict."
+        ) from None

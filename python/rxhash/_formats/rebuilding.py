@@ -1,0 +1,125 @@
+"""Turns a pickle's calls into values. A call that is in none of the tables stays inert data."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from .._tensor.pickled import Inert, Named, PickledDict
+from .calls import Call
+
+#: Gives the value that a call stands for. It is shown the call with its parts already rebuilt.
+Builder: TypeAlias = Callable[[Inert], object]
+#: What a builder raises for a call that is not in the form that it knows.
+_UNEXPECTED = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
+_DICTS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
+
+
+def _bytes(call: Inert) -> bytes:
+    match call.arguments:
+        case ():
+            return b""
+        case (bytes(data),):
+            return data
+        case (str(text), "latin1" | "latin-1"):
+            return text.encode("latin-1")
+    raise ValueError("these are no plain bytes")
+
+
+def _of_arguments(make: Callable[..., object]) -> Builder:
+    def build(call: Inert) -> object:
+        if call.parts().keys() - {"__class__", "__args__"}:
+            raise ValueError("it holds more than its arguments")
+        return make(*call.arguments)
+
+    return build
+
+
+def _listed(items: object = ()) -> tuple[object, ...]:
+    """A `range` could stand for any number of items, so only a list or a tuple is taken."""
+    if not isinstance(items, list | tuple):
+        raise TypeError("its items are not listed")
+    return tuple(items)
+
+
+_SET = _of_arguments(lambda *items: frozenset(_listed(*items)))
+PYTHON: dict[str, Builder] = {
+    "_codecs.encode": _bytes,
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": _bytes,
+    "builtins.set": _SET,
+    "builtins.frozenset": _SET,
+    "builtins.complex": _of_arguments(complex),
+    "builtins.range": _of_arguments(range),
+    "builtins.slice": _of_arguments(slice),
+    "collections.deque": lambda call: [*_listed(*call.arguments[:1]), *call.items],
+    "random.Random": lambda call: {"state": call.state},
+    "torch.Size": _of_arguments(_listed),
+    **{f"pathlib.{kind}Path": _of_arguments(pathlib.PurePosixPath) for kind in ("", "Posix", "PurePosix")},
+    **{f"pathlib.{kind}Path": _of_arguments(pathlib.PureWindowsPath) for kind in ("Windows", "PureWindows")},
+}
+
+
+def _is_mapping(call: Call) -> bool:
+    if call.items or call.keywords or not isinstance(call.state, dict | None):
+        return False
+    if call.kind in _DICTS:
+        return True
+    # An empty subclass of dict looks like any other object, so Lightning's is known by its name.
+    is_known = call.kind in _NAMESPACES or call.kind.endswith(".AttributeDict")
+    return not call.arguments and (is_known or bool(call.pairs))
+
+
+class Rebuilder:
+    def __init__(self, lenient: Mapping[str, Builder], strict: Mapping[str, Builder]) -> None:
+        """A call that a `lenient` builder doesn't understand stays inert. With a `strict` one it is an error."""
+        self._lenient, self._strict = lenient, strict
+        self._done: dict[int, Any] = {}
+
+    def value(self, raw: Any) -> Any:
+        if isinstance(raw, str | int | float | bytes | None):
+            return raw
+        if id(raw) not in self._done:
+            self._done[id(raw)] = self._rebuild(raw)
+        return self._done[id(raw)]
+
+    def _rebuild(self, raw: Any) -> object:
+        if isinstance(raw, type) and issubclass(raw, Call):
+            return Named(raw.kind)
+        if isinstance(raw, Call):
+            return self._mapping(raw) if _is_mapping(raw) else self._object(raw)
+        # A container is noted before it is filled, since it may hold itself.
+        if isinstance(raw, list):
+            items = self._done[id(raw)] = list[object]()
+            items += map(self.value, raw)
+            return items
+        if isinstance(raw, dict):
+            entries = self._done[id(raw)] = dict[object, object]()
+            entries.update((self.value(key), self.value(each)) for key, each in raw.items())
+            return entries
+        if isinstance(raw, tuple | set | frozenset):
+            return type(raw)(map(self.value, raw))
+        return bytes(raw)  # Protocol 5 has buffers of its own.
+
+    def _mapping(self, call: Call) -> PickledDict:
+        mapping = self._done[id(call)] = PickledDict()
+        if call.arguments and call.kind != "collections.defaultdict":
+            mapping.update(self.value(call.arguments[0]))
+        mapping.update((self.value(key), self.value(each)) for key, each in call.pairs)
+        (mapping if call.kind in _NAMESPACES else mapping.attributes).update(self.value(call.state) or {})
+        return mapping
+
+    def _object(self, call: Call) -> object:
+        inert = self._done[id(call)] = Inert(Named(call.kind))
+        inert.arguments, inert.keywords = tuple(map(self.value, call.arguments)), self.value(call.keywords)
+        inert.state, inert.items = self.value(call.state), self.value(call.items)
+        inert.pairs = {self.value(key): self.value(each) for key, each in call.pairs}
+        if build := self._strict.get(call.kind):
+            return build(inert)
+        if build := self._lenient.get(call.kind):
+            with contextlib.suppress(*_UNEXPECTED):
+                return build(inert)
+        return inert
