@@ -2,20 +2,96 @@
 
 import click
 
-from .._base.text import counted, label_of, listed
-from .._watch.compare import Uncompared, compare
+from .._base.text import counted, label_of, listed, shortened
+from .._diff.result import Diff
+from .._watch.compare import LogComparison, Resumed, Uncompared, compare
 from .flags import json_flag
 from .output import MISMATCH, print_json
 
 
-def _print_uncompared(gaps: list[Uncompared], paths: dict[str, str]) -> None:
+def _numbers(steps: list[int]) -> str:
+    return ", ".join(map(str, steps if len(steps) < 7 else [*steps[:4], "...", steps[-1]]))
+
+
+def _run(run: int, label: str) -> str:
+    return f"run {run} of {label}" if run > 1 else label
+
+
+def _print_uncompared(gaps: list[Uncompared], labels: dict[str, str]) -> None:
     for gap in gaps[:8]:
-        steps = gap["steps"]
-        numbers = ", ".join(map(str, steps if len(steps) < 7 else [*steps[:4], "...", steps[-1]]))
-        part = "all" if gap["whole_run"] else counted(len(steps), "step")
-        print(f"Not compared: {part} of run {gap['run']} in {label_of(paths[gap['log']])} ({numbers}).")
+        part = "all" if gap["whole_run"] else counted(len(gap["steps"]), "step")
+        print(f"Not compared: {part} of run {gap['run']} in {labels[gap['log']]} ({_numbers(gap['steps'])}).")
     if len(gaps) > 8:
         print(f"Not compared: steps of {counted(len(gaps) - 8, 'more run')}, which --json lists.")
+
+
+def _print_resumed(resumes: list[Resumed], labels: dict[str, str]) -> None:
+    for each in resumes[:8]:
+        line = f"Resumed: {_run(each['run'], labels[each['log']])}, at step {each['step']}."
+        if replaced := each["replaced"]:
+            line += f" That replaces {counted(len(replaced), 'earlier record')} ({_numbers(replaced)})."
+        if each["differs_at"] is not None:
+            line += f" Its weights at step {each['differs_at']} are not those that it had there before."
+        elif each["repeated"]:
+            line += f" Its weights are as before, up to step {each['repeated'][-1]}."
+        print(line)
+    if len(resumes) > 8:
+        print(f"Resumed: {counted(len(resumes) - 8, 'more time')}, which --json lists.")
+
+
+def _print_agreement(result: LogComparison) -> None:
+    print(f"The runs agree at {counted(result.compared, 'shared step')}, up to step {result.last_equal}.")
+    if result.traced:
+        print(f"So do the traces of {counted(result.traced, 'step')}.")
+    if len(set(result.last_steps)) > 1:
+        print("Only those were compared: the logs end at steps {} and {}.".format(*result.last_steps))
+
+
+def _print_parting(result: LogComparison, step: int, weights: Diff) -> None:
+    run = f" of run {result.run}" if result.run > 1 else ""
+    before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
+    if result.cause:
+        print(f"The first difference is at step {step}{run}: {result.cause['description']}.")
+        if result.last_equal != step - 1:
+            print(f"Step {step - 1} was not compared, so this may follow from an earlier difference.")
+    if weights.identical:
+        print(f"The weights are still equal after that step.{before}")
+    else:
+        names = listed((finding.name for finding in weights.findings), 8)
+        print(f"The runs part at step {step}{run}, in {names}.{before}\n{weights}")
+
+
+def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
+    for start in result.aligned:
+        print(
+            f"Aligned: {_run(start['run'], labels[start['log']])} starts with the weights of the other run's "
+            f"step {start['start']}, so its steps are numbered from there."
+        )
+    if result.step is None or result.diff is None:
+        _print_agreement(result)
+    else:
+        _print_parting(result, result.step, result.diff)
+    for start in result.could_align:
+        print(
+            f"The weights would agree if {_run(start['run'], labels[start['log']])} began at step "
+            f"{start['start']}. If it was resumed there, record it with watch(start={start['start']})."
+        )
+    for nan in result.nan:
+        origin = f" In that step it is first seen in {nan['origin']}." if nan["origin"] else ""
+        print(
+            f"NaN first appears in {_run(nan['run'], labels[nan['log']])} at step {nan['step']}, in "
+            f"{listed(nan['names'], 8)}.{origin}"
+        )
+    for name, step in result.rng_differs.items():
+        if step != result.step:
+            print(
+                f"The {shortened(name)} random number generator's state first differs at step {step}, "
+                "which changed nothing else in that step."
+            )
+    _print_resumed(result.resumed, labels)
+    _print_uncompared(result.uncompared, labels)
+    if result.unchecked:
+        print(f"Unchecked, as the records can't compare them: {listed(result.unchecked, 8)}.")
 
 
 @click.command("log")
@@ -23,22 +99,14 @@ def _print_uncompared(gaps: list[Uncompared], paths: dict[str, str]) -> None:
 @click.argument("b")
 @json_flag
 def command(a: str, b: str, as_json: bool) -> int:
-    """Name the first step, and the tensors, at which two watch logs part."""
+    """Name the first step, and the tensors, at which two watch logs part.
+
+    For logs of watch(trace=True), also name the first thing that differs in that step.
+    """
     result = compare(a, b)
     if as_json:
         details = result.diff.to_dict() if result.diff is not None else None
         print_json({"identical": result.diff is None} | result._asdict() | {"diff": details})
-    elif result.diff is None:
-        print(f"The runs agree at {counted(result.compared, 'shared step')}, up to step {result.last_equal}.")
-        if len(set(result.last_steps)) > 1:
-            print("Only those were compared: the logs end at steps {} and {}.".format(*result.last_steps))
     else:
-        run = f" of run {result.run}" if result.run > 1 else ""
-        before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
-        names = listed((finding.name for finding in result.diff.findings), 8)
-        print(f"The runs part at step {result.step}{run}, in {names}.{before}\n{result.diff}")
-    if not as_json:
-        _print_uncompared(result.uncompared, {"a": a, "b": b})
-        if result.unchecked:
-            print(f"Unchecked, as the records can't compare them: {listed(result.unchecked, 8)}.")
+        _print_report(result, {"a": label_of(a), "b": label_of(b)})
     return 0 if result.diff is None else MISMATCH

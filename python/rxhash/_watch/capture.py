@@ -14,6 +14,7 @@ from .._frameworks.torch.source import has_dtensors
 from .._frameworks.torch.tensors import TorchTensor
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
+from .._hashing.workers import Workers
 from .._manifest import Manifest
 from .._ranks.collectives import Ranks
 from .._ranks.digest import digest_on_all_ranks
@@ -21,7 +22,8 @@ from .._ranks.opening import ShardAxes, open_on_all_ranks, tiles_of
 from .._tensor.base import Tensor
 from .._tensor.source import Group
 from .._tensor.views import before_cast
-from .survey import Survey, storages, survey
+from .events import Trace
+from .survey import Survey, named_flaws, storages, survey
 
 
 def _steady_storages(model: torch.nn.Module) -> set[int]:
@@ -48,6 +50,7 @@ class Capture:
         shards: ShardAxes,
     ) -> None:
         self._model, self.options, self._shards = model, options, shards
+        self.workers = Workers(options.threads)
         self._group = None if group is ... else group
         self.is_collective = group is not ... or shards is not None or has_dtensors(model)
         # The ranks of a sharded model all get the same record, so one log is enough.
@@ -66,22 +69,34 @@ class Capture:
         with digester.open(self._model) as source:
             whole = digester.whole(source) if source.rereadable and names else Group()
             parts = {tensor.name: [tensor] for tensor in whole.tensors}
-            return survey(self._model, parts, whole.aliases or {}, names)
+            return survey(self._model, parts, whole.aliases or {}, names, self.workers)
 
     def _survey_on_all_ranks(self, names: Collection[str]) -> Survey:
         ranks = Ranks(self._group)
         with open_on_all_ranks(ranks, self._model, self._shards, self.options) as (opened, _):
             parts = {each.name: [data for _, data in tiles_of(each)] for each in opened.group.tensors}
-            found = ranks.gather(lambda: survey(self._model, parts, opened.group.aliases or {}, names))
+            found = ranks.gather(
+                lambda: survey(self._model, parts, opened.group.aliases or {}, names, self.workers)
+            )
         return Survey(
             {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
         )
 
-    def begin(self, step: int) -> Callable[[], Manifest]:
-        """Hash what the next pass may change, and return a function that hashes the rest on any thread."""
+    def traces(self, own: Callable[[], Trace]) -> list[Trace]:
+        """The trace of each rank that shares this record."""
+        return Ranks(self._group).gather(own) if self.is_collective else [own()]
+
+    def begin(
+        self, step: int, moved: Callable[[Manifest], set[str]]
+    ) -> Callable[[], tuple[Manifest, set[tuple[str, str]]]]:
+        """Hash what the next pass may change, and return a function that hashes the rest on any thread.
+
+        That function also gives the `Survey.flaws` of the tensors that have `moved`.
+        """
         if not isinstance(self._model, torch.nn.Module):
             manifest = self.now()
-            return lambda: manifest
+            flaws = self.survey(moved(manifest)).flaws
+            return lambda: (manifest, flaws)
         digester, steady = Digester(self.options), _steady_storages(self._model)
         with digester.open(self._model) as source:  # A module's tensors stay readable after this.
             group = digester.whole(source)
@@ -95,12 +110,15 @@ class Capture:
             else:
                 at_once.append(tensor)
         taken, buffers = digester.hash(at_once), digester.hash(group.buffers)
+        flaws = named_flaws([(tensor.name, tensor) for tensor in at_once], self.workers)
         versions = list(map(_version, stored))
         in_background = after_queued_work({tensor.tensor.device for tensor in stored})
 
-        def finish() -> Manifest:
+        def finish() -> tuple[Manifest, set[tuple[str, str]]]:
             with in_background():
-                table = digester.hash(later)
+                manifest = digester.manifest([taken, digester.hash(later)], group, buffers, source)
+                names = moved(manifest)
+                found = named_flaws([(each.name, each) for each in later if each.name in names], self.workers)
             # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
             if changed := [
                 t.name for t, before in zip(stored, versions, strict=True) if _version(t) != before
@@ -110,6 +128,6 @@ class Capture:
                     "background. "
                     "Call .wait() before changing parameters, or use background=False."
                 )
-            return digester.manifest([taken, table], group, buffers, source)
+            return manifest, flaws | found
 
         return finish

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
-from .._base.places import StrPath, is_url
-from .._base.text import label_of
+from .._base.places import StrPath
+from .._base.text import listed
 from .._diff.api import diff
 from .._diff.result import Diff
 from .._errors import FormatError, warn
-from .._manifest import Manifest
-from .log import read, records
+from .cause import Difference, compare_traces
+from .log import Notes
+from .runs import Log, Run
 
 
 class Uncompared(TypedDict):
@@ -26,11 +25,50 @@ class Uncompared(TypedDict):
     whole_run: bool
 
 
+class Aligned(TypedDict):
+    """A run that was numbered from 0, although its first record equals the other run's at `start`."""
+
+    log: str
+    run: int
+    start: int
+
+
+class Resumed(TypedDict):
+    """A run that went on in its own log. The records after the resume are compared, and not the `replaced`."""
+
+    log: str
+    run: int
+    step: int
+    replaced: list[int]
+    #: The steps that were recorded both before and after the resume, and the first of them that differs.
+    repeated: list[int]
+    differs_at: int | None
+
+
+class Nan(TypedDict):
+    log: str
+    run: int
+    step: int
+    names: list[str]
+    origin: str | None
+
+
+class Cause(TypedDict):
+    """The first thing that differs in the step at which two runs part."""
+
+    stage: str
+    name: str
+    description: str
+    #: None unless the records cover several ranks.
+    rank: int | None
+
+
 class LogComparison(NamedTuple):
     """How two logs compare. `step` and `diff` are None if they agree at every step that both have."""
 
     run: int
     step: int | None
+    #: Of the weights at that step. They may still be equal, if the traces differ.
     diff: Diff | None
     compared: int
     last_equal: int | None
@@ -38,89 +76,199 @@ class LogComparison(NamedTuple):
     uncompared: list[Uncompared]
     #: What the compared records name but have no digest of.
     unchecked: list[str]
+    #: None if the runs agree, or if a log has no trace of the step at which they part.
+    cause: Cause | None
+    #: How many of the compared steps had their traces compared too.
+    traced: int
+    #: For each random number generator whose states differ, the first step at which they do.
+    rng_differs: dict[str, int]
+    aligned: list[Aligned]
+    #: Other starts that would fit a run which parts from the other when it is numbered from 0.
+    could_align: list[Aligned]
+    resumed: list[Resumed]
+    nan: list[Nan]
 
 
-class _Log:
-    """A log that has been read once for its runs and steps, and can be read again for its manifests."""
+class _Pair(NamedTuple):
+    """A run of each log, with their numbers."""
 
-    def __init__(self, path: StrPath, cleanup: contextlib.ExitStack) -> None:
-        self._path, self._cleanup, self._copy = path, cleanup, None
-        if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
-            self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.runs: dict[int, list[int]] = {}
-        with read(path, self._copy) as found:
-            for run, step, _ in found:
-                self.runs.setdefault(run, []).append(step)
+    numbers: tuple[int, int]
+    a: Run
+    b: Run
 
-    def manifests(self, places: list[tuple[int, int]]) -> Iterator[Manifest]:
-        """The manifest of each of those runs and steps. The log is closed even if the caller stops early."""
-        return self._cleanup.enter_context(contextlib.closing(self._read_again(set(places))))
-
-    def _read_again(self, wanted: set[tuple[int, int]]) -> Generator[Manifest, None, None]:
-        with contextlib.ExitStack() as resources:
-            if self._copy is None:
-                found = resources.enter_context(read(self._path))
-            else:
-                self._copy.seek(0)
-                found = records(self._copy, label_of(self._path))
-            for run, step, manifest in found:
-                if (run, step) in wanted:
-                    wanted.remove((run, step))
-                    yield manifest
-        if wanted:
-            raise FormatError(f"{label_of(self._path)}: the log changed while it was read. Run this again.")
+    def shared(self) -> list[int]:
+        return sorted(self.a.steps.keys() & self.b.steps.keys())
 
 
-def _uncompared(name: str, log: _Log, shared: dict[int, list[int]]) -> Iterator[Uncompared]:
-    for run, steps in log.runs.items():
-        if rest := sorted(set(steps).difference(shared.get(run, ()))):
-            yield {"log": name, "run": run, "steps": rest, "whole_run": len(rest) == len(steps)}
+def _starts(pair: _Pair) -> Iterator[Aligned]:
+    """Each later step of one run whose weights the other run has at its step 0."""
+    for log, number, own, other in zip("ab", pair.numbers, (pair.a, pair.b), (pair.b, pair.a), strict=True):
+        for step, summary in other.steps.items() if own.first == 0 else ():
+            if step and summary.digest == own.steps[0].digest:
+                yield {"log": log, "run": number, "start": step}
 
 
-def _require_later_steps(a: _Log, b: _Log, shared: dict[tuple[int, int], list[int]]) -> None:
-    """Refuse logs that share only step 0, since equal starts say nothing about the training that followed."""
-    has_later_steps = any(step for steps in shared.values() for step in steps)
-    for (ours, theirs), steps in shared.items():
-        # A run that ended at step 0 in both logs hides nothing, provided that another run went on.
-        if any(steps) or (has_later_steps and a.runs[ours] == b.runs[theirs]):
+def _align(pair: _Pair, logs: dict[str, Log]) -> Aligned | None:
+    """Renumber a run that resumed the other without `start`."""
+    # Runs that start alike stay as they are, since a shift could hide an extra step that changed nothing.
+    if pair.a.first == pair.b.first == 0 and pair.a.steps[0].digest == pair.b.steps[0].digest:
+        return None
+    if not (starts := list(_starts(pair))):
+        return None
+    if len(starts) > 1:
+        raise FormatError(
+            f"{logs[starts[0]['log']].label}: the run seems to resume the other, but the step is unclear: a "
+            f"first record equals steps {starts[0]['start']} and {starts[1]['start']} of the other log. "
+            "Record the resumed run with watch(start=)."
+        )
+    (pair.a if starts[0]["log"] == "a" else pair.b).renumber(starts[0]["start"])
+    return starts[0]
+
+
+def _uncompared(name: str, log: Log, shared: dict[int, list[int]]) -> Iterator[Uncompared]:
+    for number, run in log.runs.items():
+        if rest := sorted(set(run.steps).difference(shared.get(number, ()))):
+            yield {"log": name, "run": number, "steps": rest, "whole_run": len(rest) == len(run.steps)}
+
+
+def _resumed(name: str, log: Log) -> Iterator[Resumed]:
+    for number, run in log.runs.items():
+        for step, before, after in run.resumes:
+            repeated = [at for at in before if at in after]
+            yield {
+                "log": name,
+                "run": number,
+                "step": step,
+                "replaced": [at for at in before if run.steps.get(at) != before[at]],
+                "repeated": repeated,
+                "differs_at": next((at for at in repeated if before[at].digest != after[at].digest), None),
+            }
+
+
+def _nans(name: str, log: Log) -> Iterator[Nan]:
+    for number, run in log.runs.items():
+        for step, names, origin in run.nans:
+            yield {"log": name, "run": number, "step": step, "names": names, "origin": origin}
+
+
+def _require_later_steps(pairs: list[_Pair]) -> None:
+    """Refuse runs that share only a first record, since equal starts say nothing about what followed."""
+    went_on = [any(step > max(pair.a.first, pair.b.first) for step in pair.shared()) for pair in pairs]
+    for pair, is_checked in zip(pairs, went_on, strict=True):
+        # A run that ended at its start in both logs hides nothing, provided that another run went on.
+        if is_checked or (any(went_on) and pair.a.steps.keys() == pair.b.steps.keys()):
             continue
-        run = f" in run {ours}" if len(shared) > 1 else ""
+        run, steps = f" in run {pair.numbers[0]}" if len(pairs) > 1 else "", pair.shared()
         cause = (
-            f"share only step 0{run}, which says nothing about the training"
+            f"share only step {steps[0]}{run}, which says nothing about the training"
             if steps
             else f"have no step in common{run}"
         )
-        raise FormatError(
-            f"The two logs {cause}. Record both runs with the same every=, and for at least that many steps."
+        remedy = (
+            "A resumed run needs a run that went on past the checkpoint to compare with, and the same every=."
+            if pair.a.first or pair.b.first
+            else "Record both runs with the same every=, and for at least that many steps."
         )
+        raise FormatError(f"The two logs {cause}. {remedy}")
 
 
-def _compare(a: _Log, b: _Log) -> LogComparison:
-    by_run = len(a.runs) == len(b.runs)
+def _cause(found: Difference | None, weights: Diff, ranks: int) -> Cause:
+    if found is None:
+        names = [finding.name for finding in weights.findings]
+        words = f"the weights after the update ({listed(names, 2)})"
+        return {"stage": "weights", "name": next(iter(names), ""), "description": words, "rank": None}
+    event, words = found.event, str(found.event)
+    if not (found.a and found.b):
+        words += f", which only the {'first' if found.a else 'second'} run has"
+    elif event.kind == "setting":
+        words += f", {listed([str(found.a.value)])} against {listed([str(found.b.value)])}"
+    rank = found.rank if ranks > 1 else None
+    words += "" if rank is None else f", on rank {rank}"
+    return {"stage": event.stage, "name": event.name, "description": words, "rank": rank}
+
+
+class _Walk:
+    """Goes through the shared steps, and gathers what they show."""
+
+    def __init__(self) -> None:
+        self.compared = self.traced = 0
+        self.unchecked: dict[str, None] = {}
+        self.rng_differs: dict[str, int] = {}
+
+    def cause(self, step: int, weights: Diff, a: Notes, b: Notes) -> Cause | None:
+        self.compared += 1
+        self.unchecked |= dict.fromkeys(weights.unchecked)
+        if not (a.traces and b.traces):
+            return None
+        if len(a.traces) != len(b.traces):
+            self.unchecked[f"the traces, which are of {len(a.traces)} and {len(b.traces)} ranks"] = None
+            return None
+        self.traced += 1
+        first, generators, unchecked = compare_traces(a.traces, b.traces, not weights.identical)
+        if first is None or (first.a and first.b):  # Otherwise they are the cause, or follow from it.
+            self.unchecked |= dict.fromkeys(unchecked)
+        for name in generators:
+            self.rng_differs.setdefault(name, step)
+        return _cause(first, weights, len(a.traces)) if first or not weights.identical else None
+
+
+def _compare(a: Log, b: Log) -> LogComparison:
+    logs, by_run = {"a": a, "b": b}, len(a.runs) == len(b.runs)
     if not by_run:
         warn(f"The logs hold {len(a.runs)} and {len(b.runs)} runs, so only the last of each is compared.")
-    runs = [(run, run) for run in a.runs] if by_run else [(len(a.runs), len(b.runs))]
-    shared = {(ours, theirs): sorted({*a.runs[ours]} & {*b.runs[theirs]}) for ours, theirs in runs}
-    of_a, of_b = ({pair[side]: steps for pair, steps in shared.items()} for side in (0, 1))
-    a_places, b_places = ([(run, step) for run in each for step in each[run]] for each in (of_a, of_b))
-    last_steps = a.runs[len(a.runs)][-1], b.runs[len(b.runs)][-1]
-    uncompared = [*_uncompared("a", a, of_a), *_uncompared("b", b, of_b)]
-    compared, last_equal, unchecked = 0, None, dict[str, None]()
-    for (run, step), ours, theirs in zip(a_places, a.manifests(a_places), b.manifests(b_places), strict=True):
+    numbers = [(run, run) for run in a.runs] if by_run else [(len(a.runs), len(b.runs))]
+    pairs = [_Pair(each, a.runs[each[0]], b.runs[each[1]]) for each in numbers]
+    aligned = [found for pair in pairs if (found := _align(pair, logs))]
+    places = [(pair, step) for pair in pairs for step in pair.shared()]
+    of_a = a.records([pair.a.steps[step] for pair, step in places])
+    of_b = b.records([pair.b.steps[step] for pair, step in places])
+    walk, run, parted, last_equal = _Walk(), len(pairs), None, None
+    weights, cause, could_align = None, None, list[Aligned]()
+    for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
         result = diff(ours, theirs)
-        compared += 1
-        unchecked |= dict.fromkeys(result.unchecked)
-        if not result.identical:
-            before = last_equal if step != of_a[run][0] else None
-            return LogComparison(
-                run if by_run else 1, step, result, compared, before, last_steps, uncompared, list(unchecked)
-            )
+        cause = walk.cause(step, result, our_notes, their_notes)
+        if cause or not result.identical:
+            run, parted, weights = pair.numbers[0] if by_run else 1, step, result
+            last_equal = last_equal if step != pair.shared()[0] else None
+            if pair.a.first == pair.b.first == 0:
+                could_align = [each for each in _starts(pair) if _fits(pair, each)][:1]
+            break
         last_equal = step
-    _require_later_steps(a, b, shared)
-    return LogComparison(len(runs), None, None, compared, last_equal, last_steps, uncompared, list(unchecked))
+    else:
+        _require_later_steps(pairs)
+    shared = {name: {pair.numbers[side]: pair.shared() for pair in pairs} for side, name in enumerate(logs)}
+    return LogComparison(
+        run,
+        parted,
+        weights,
+        walk.compared,
+        last_equal,
+        (max(pairs[-1].a.steps), max(pairs[-1].b.steps)),
+        [each for name, log in logs.items() for each in _uncompared(name, log, shared[name])],
+        list(walk.unchecked),
+        cause,
+        walk.traced,
+        walk.rng_differs,
+        aligned,
+        could_align,
+        [each for name, log in logs.items() for each in _resumed(name, log)],
+        [each for name, log in logs.items() for each in _nans(name, log)],
+    )
+
+
+def _fits(pair: _Pair, start: Aligned) -> bool:
+    """Whether the runs would agree from that start on, over steps in which the weights move."""
+    own, other = (pair.a, pair.b) if start["log"] == "a" else (pair.b, pair.a)
+    digests = set()
+    for step, summary in own.steps.items():
+        if theirs := other.steps.get(step + start["start"]):
+            if theirs.digest != summary.digest:
+                return False
+            digests.add(summary.digest)
+    return len(digests) > 1
 
 
 def compare(first: StrPath, second: StrPath) -> LogComparison:
     """Find where two logs part: run by run if they have equally many runs, and else in their last runs."""
     with contextlib.ExitStack() as cleanup:
-        return _compare(_Log(first, cleanup), _Log(second, cleanup))
+        return _compare(Log(first, cleanup), Log(second, cleanup))

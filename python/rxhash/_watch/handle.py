@@ -6,12 +6,13 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._base.globs import Globs
 from .._base.globs import glob as compile_glob
+from .._base.parsing import is_count
 from .._base.places import StrPath
 from .._base.text import counted, first_line, listed, quoted, shown
 from .._diff.bare import bare_digest
@@ -21,14 +22,16 @@ from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
 from .._tensor.float_bits import NAN
-from .log import append, check_appendable, read
+from .log import Notes, append, check_appendable, read
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.optim import Optimizer
 
     from .capture import Capture
+    from .events import Trace
     from .survey import Survey
+    from .tracer import Arguments, Tracer
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
 HISTORY = 16_384
@@ -39,6 +42,8 @@ def watch(
     optimizer: object,
     *,
     every: int = 1,
+    start: int = 0,
+    trace: bool = False,
     log: StrPath | None = None,
     background: bool = False,
     group: ProcessGroup | types.EllipsisType | None = ...,
@@ -55,9 +60,14 @@ def watch(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Watch:
-    """Digest `model` now, as step 0, and again after every `every` calls of `optimizer.step()`.
+    """Digest `model` now, as step `start`, and again at each `optimizer.step()` that `every` divides.
+
+    A warning names the first step and the tensors at which a NaN appears.
 
     Args:
+        start: The number of steps that the run had taken at the checkpoint from which it resumes.
+        trace: Also log the batch, the RNG states, each module's output, each gradient and the optimizer's
+            settings and state, so that `rxhash log` can name the first thing that differs.
         log: A JSON Lines file to append each record to. `rxhash log A B` compares two.
         background: Hash the parameters during the next forward and backward pass. Call `.wait()`
             before anything but the optimizer changes, frees or offloads them.
@@ -68,6 +78,8 @@ def watch(
     """
     if type(every) is not int or every < 1:
         raise FormatError(f"every is {shown(every)}. Give a number of steps, 1 or more.")
+    if not is_count(start) or start >= 1 << 63:
+        raise FormatError(f"start is {shown(start)}. Give the number of steps taken so far, 0 or more.")
     while hasattr(optimizer, "optimizer"):  # Accelerate, Lightning and DeepSpeed wrap the real one.
         optimizer = optimizer.optimizer
     if not hasattr(optimizer, "register_step_post_hook"):
@@ -77,9 +89,15 @@ def watch(
     options = DigestOptions.among(locals())
     from .capture import Capture  # It imports torch.
 
-    return Watch(
-        Capture(model, options, group, shards), typing.cast("Optimizer", optimizer), every, log, background
-    )
+    capture, stepped = Capture(model, options, group, shards), typing.cast("Optimizer", optimizer)
+    tracer = None
+    if trace:
+        if log is None and not capture.is_collective:
+            raise FormatError("A trace is kept only in the log. Give log= a file, or leave out trace=True.")
+        from .tracer import Tracer
+
+        tracer = Tracer(model, stepped, capture.workers)
+    return Watch(capture, stepped, every, log, background, start, tracer)
 
 
 def _inside_another_step(optimizer: Optimizer) -> bool:
@@ -124,12 +142,14 @@ class Watch:
         every: int,
         log: StrPath | None,
         background: bool,
+        start: int = 0,
+        tracer: Tracer | None = None,
     ) -> None:
         import torch
 
         self._capture: Capture | None = capture
         self._filters = DigestOptions(include=capture.options.include, exclude=capture.options.exclude)
-        self._every, self._step = every, 0
+        self._every, self._start, self._step, self._tracer = every, start, start, tracer
         self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
         if self._log:
             check_appendable(self._log)
@@ -146,44 +166,70 @@ class Watch:
         #: The tensors that had moved by the last record, or why they could not be looked at. It is
         #: kept for when the model is out of reach: after `close`, or on one rank of many.
         self._last_survey: Survey | str = self._at_start
-        #: For each tensor that has ever differed from step 0, the first step at which it did.
+        #: For each tensor that has ever differed from the first record, the first step at which it did.
         self._changed_at: dict[str, int] = {}
-        self._record(0, self._first)
+        #: For each tensor that has ever held a NaN, the first step at which it did.
+        self._nan_at: dict[str, int] = {}
+        self._record(start, self._first, self._at_start.flaws)
         self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
-        untraced: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
+        untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
         self._hooks = [
-            optimizer.register_step_pre_hook(untraced(lambda *_: self.wait())),
+            optimizer.register_step_pre_hook(untraced(self._before_step)),
             optimizer.register_step_post_hook(untraced(lambda stepped, *_: self._after_step(stepped))),
         ]
+        if tracer:
+            tracer.begin_step((start + 1) % every == 0)
+
+    def _before_step(self, optimizer: Optimizer, *arguments: Any) -> Arguments | None:
+        self.wait()
+        if self._tracer is None or _inside_another_step(optimizer):
+            return None
+        return self._tracer.before_update(*arguments)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if self._capture is None or _inside_another_step(optimizer):
             return
         self._step += 1
-        step = self._step
-        if step % self._every:
-            return
-        if self._capture.is_collective:
-            # A collective on another thread would interleave with the training loop's own.
-            manifest = self._capture.now()
-            self._last_survey = self._capture.survey(self._differences(manifest))
-            self._record(step, manifest)
-        elif self._worker is None:
-            self._record(step, self._capture.now())
-        else:
-            finish = self._capture.begin(step)
-            self._pending = self._worker.submit(lambda: self._record(step, finish()))
+        try:
+            if self._step % self._every == 0:
+                self._take(self._step, self._capture)
+        finally:
+            if self._tracer:
+                self._tracer.begin_step((self._step + 1) % self._every == 0)
 
-    def _record(self, step: int, manifest: Manifest) -> None:
+    def _take(self, step: int, capture: Capture) -> None:
+        traces = capture.traces(self._tracer.end_step) if self._tracer else []
+        # A collective on another thread would interleave with the training loop's own.
+        if capture.is_collective or self._worker is None:
+            manifest = capture.now()
+            self._last_survey = found = capture.survey(self._differences(manifest))
+            self._record(step, manifest, found.flaws, traces)
+        else:
+            finish = capture.begin(step, self._differences)
+            self._pending = self._worker.submit(lambda: self._record(step, *finish(), traces))
+
+    def _record(
+        self, step: int, manifest: Manifest, flaws: set[tuple[str, str]], traces: Sequence[Trace] = ()
+    ) -> None:
+        """`flaws` need only cover the tensors that differ from the first record."""
         self._latest, self._recorded_step = manifest, step
-        for name in self._differences(manifest):
+        moved = self._differences(manifest)
+        for name in moved:
             self._changed_at.setdefault(name, step)
+        flaws = flaws | {each for each in self._at_start.flaws if each[0] not in moved}
+        nan = sorted(name for name, flaw in flaws if flaw == NAN and name not in manifest.aliases)
+        # A NaN that the model came with must not hide the first one that training makes.
+        is_first = all(at == self._start for at in self._nan_at.values())
+        new = [name for name in nan if name not in self._nan_at]
+        self._nan_at |= dict.fromkeys(new, step)
         self._history += bytes.fromhex(manifest.digest) + step.to_bytes(8, "little")
         if len(self._history) > 40 * HISTORY:
             del self._history[:40]
             self._forgotten += 1
         if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
-            append(self._log, step, manifest)
+            append(self._log, step, manifest, Notes(0 < step == self._start, nan, traces))
+        if new and is_first:
+            warn(f"NaN first appears at step {step}, in {listed(new, 8)}.")
 
     def _differences(self, manifest: Manifest) -> set[str]:
         return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
@@ -210,11 +256,13 @@ class Watch:
         self.wait()
         if self._capture is not None and not self._capture.is_collective:
             current = self._capture.now()
-        elif self._recorded_step:
+        elif self._recorded_step > self._start:
             current = self._latest
         else:
-            remedy = "Lower every=" if self._step else "The watched optimizer has taken no step"
-            raise StateError(f"Only step 0 was recorded, so there is nothing to compare. {remedy}.")
+            remedy = "Lower every=" if self._step > self._start else "The watched optimizer has taken no step"
+            raise StateError(
+                f"Only step {self._start} was recorded, so there is nothing to compare. {remedy}."
+            )
         matches = compile_glob(pattern)
         names = set(filter(matches, (*self._initial, *_contents(current), *self._changed_at)))
         unread = set(filter(matches, _unread(self._first) | _unread(current))) - names
@@ -247,7 +295,7 @@ class Watch:
         return self._at_start
 
     def assert_moved(self, glob: str = "*") -> None:
-        """Raise `MismatchError` unless a matching tensor differs from step 0, and none moved to NaN or infinity.
+        """Raise `MismatchError` unless a matching tensor has moved, and none to NaN or infinity.
 
         Buffers move without training, so they count only if the pattern matches nothing else.
         """
@@ -264,9 +312,11 @@ class Watch:
         flaws = {each for each in found.flaws if each[1] == NAN or each not in self._at_start.flaws}
         if flaws := {(name, flaw) for name, flaw in flaws if name in moved}:
             broken, kinds = sorted({name for name, _ in flaws}), sorted({flaw for _, flaw in flaws})
+            steps = [self._nan_at[name] for name in broken if name in self._nan_at]
+            since = f" The first NaN was recorded at step {min(steps)}." if steps else ""
             raise MismatchError(
                 f"{len(broken):,} of the {counted(len(names), 'tensor')} matching {quoted(glob)} moved to "
-                f"{' or '.join(kinds)}: {listed(broken, 8)}. Check the loss and the learning rate.",
+                f"{' or '.join(kinds)}: {listed(broken, 8)}.{since} Check the loss and the learning rate.",
                 names=broken,
             )
         names = names - found.buffers - self._at_start.buffers or names
@@ -274,13 +324,13 @@ class Watch:
             only_buffers = f" Only buffers moved: {listed(sorted(moved), 2)}." if moved else ""
             raise MismatchError(
                 f"None of the {counted(len(names), 'tensor')} matching {quoted(glob)} has moved after "
-                f"{counted(self._step, 'step')}.{only_buffers} Check that they get gradients and are in the "
-                "optimizer.",
+                f"{counted(self._step - self._start, 'step')}.{only_buffers} Check that they get "
+                "gradients and are in the optimizer.",
                 names=sorted(names),
             )
 
     def assert_frozen(self, glob: str) -> None:
-        """Raise `MismatchError` if any match differs from step 0, or did at a recorded step."""
+        """Raise `MismatchError` if any match differs from the first record, or did at a later step."""
         current, names, unread = self._look(glob)
         moved = names & self._differences(current)
         if unread:
@@ -320,10 +370,10 @@ class Watch:
                     found = step if recorded.digest == digest else found if step else None
             return found
         if digest == self._first.digest:
-            return 0
+            return self._start
         if self._forgotten:
             warn(
-                f"Only step 0 and the last {HISTORY:,} records were searched. Give watch a log= to "
+                f"Only step {self._start} and the last {HISTORY:,} records were searched. Give watch a log= to "
                 "search all."
             )
         return None
@@ -339,6 +389,9 @@ class Watch:
         """Finish the pending record, and stop watching."""
         for hook in self._hooks:
             hook.remove()
+        if self._tracer:
+            self._tracer.close()
+            self._tracer = None
         try:
             self.wait()
         finally:

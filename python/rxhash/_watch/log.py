@@ -9,10 +9,11 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
 from .. import _manifest
+from .._base.json_types import JsonObject
 from .._base.parsing import MAX_TEXT, check_size, check_version, encoding_of, is_count, parse_json
 from .._base.places import StrPath, is_url
 from .._base.text import label_of
@@ -21,9 +22,11 @@ from .._io.files import open_seekable
 from .._io.local import open_local
 from .._io.opening import open_file
 from .._manifest import Manifest
+from . import events
 
 FORMAT = "rxhash-watch-log"
-VERSION = 1
+#: Only a record that is traced or that resumes a run has version 2, so other logs open in older releases.
+VERSION = 2
 _OPENING = f'{{"format": "{FORMAT}"'.encode()
 #: How much of a file is read to tell whether it is a log.
 _PROBE = 4096
@@ -35,6 +38,17 @@ class Record(NamedTuple):
     run: int
     step: int
     manifest: Manifest
+
+
+class Notes(NamedTuple):
+    """What a record says besides its manifest."""
+
+    #: Whether it is the first record of a `watch(start=)`, which goes on with the run before it.
+    resumed: bool = False
+    #: The tensors that hold a NaN.
+    nan: Sequence[str] = ()
+    #: How the step went on each rank.
+    traces: Sequence[events.Trace] = ()
 
 
 def _is_start_of_record(line: bytes) -> bool:
@@ -72,10 +86,15 @@ def check_appendable(path: StrPath) -> None:
         raise FormatError(f"{label_of(path)}: a watch log can't be written to a pipe. Give log= a file.")
 
 
-def append(path: StrPath, step: int, manifest: Manifest) -> None:
+def append(path: StrPath, step: int, manifest: Manifest, notes: Notes) -> None:
     """Add a whole record. If the write fails, the log is left as it was."""
-    head = {"format": FORMAT, "version": VERSION, "step": step}
-    line = json.dumps(head | _manifest.to_json(manifest) | head).encode() + b"\n"
+    head = {"format": FORMAT, "version": VERSION if notes.resumed or notes.traces else 1, "step": step}
+    said = {key: value for key, value in (("resumed", notes.resumed), ("nan", notes.nan)) if value}
+    text = json.dumps(head | said | _manifest.to_json(manifest) | head)
+    if notes.traces:  # A trace has thousands of short items, so it is written without spaces.
+        traces = json.dumps(list(map(events.to_json, notes.traces)), separators=(",", ":"))
+        text = f'{text[:-1]}, "trace": {traces}}}'
+    line = text.encode() + b"\n"
     # With a buffer, closing the file would write the rest of a line that had been taken back.
     with open(path, "a+b", buffering=0) as file:
         if size := os.fstat(file.fileno()).st_size:
@@ -110,7 +129,16 @@ def _manifest_of(data: object, label: str) -> tuple[int, Manifest]:
     return data["step"], _manifest.from_json(data | {"format": _manifest.FORMAT, "version": 1}, label)
 
 
-def records(file: IO[bytes], label: str, copy: IO[bytes] | None = None) -> Iterator[Record]:
+def _notes_of(data: JsonObject, label: str) -> Notes:
+    resumed, nan = data.get("resumed", False), data.get("nan", [])
+    if not isinstance(resumed, bool) or not events.is_texts(nan):
+        raise FormatError(f"{label}: the record is damaged. Restore the log, or delete that line.")
+    return Notes(resumed, nan, events.from_json(data.get("trace", []), label))
+
+
+def noted_records(
+    file: IO[bytes], label: str, copy: IO[bytes] | None = None
+) -> Iterator[tuple[Record, Notes]]:
     """Parse an open log. Each record is also written to `copy`, so that a pipe can be read a second time."""
     run, last = 0, -1
     for number, line in enumerate(_lines(file, label), 1):
@@ -125,23 +153,35 @@ def records(file: IO[bytes], label: str, copy: IO[bytes] | None = None) -> Itera
             warn(f"{where}: the record is cut short, as by a kill or a full disk, and is ignored.")
             continue
         step, manifest = _manifest_of(data, where)
-        if 0 < step <= last:
+        notes = _notes_of(data, where)
+        if 0 < step <= last and not notes.resumed:
             raise FormatError(f"{where}: step {step} follows step {last}. Give each process its own log.")
         run += step == 0 or last < 0
         last = step
         if copy is not None:
             copy.write(line + b"\n")
-        yield Record(run, step, manifest)
+        yield Record(run, step, manifest), notes
     if last < 0:
         raise FormatError(f"{label}: the log has no complete record. Give a file that watch(log=...) wrote.")
 
 
+def records(file: IO[bytes], label: str) -> Iterator[Record]:
+    return (record for record, _ in noted_records(file, label))
+
+
 @contextlib.contextmanager
-def read(path: StrPath, copy: IO[bytes] | None = None) -> Iterator[Iterator[Record]]:
-    """Open a file, a pipe or a URL, and give its `records` for the length of a `with` block."""
+def opened(path: StrPath) -> Iterator[BinaryIO]:
+    """Open a file, a pipe or a URL."""
     with contextlib.ExitStack() as resources:
         if is_url(path):
             file: BinaryIO = open_seekable(resources.enter_context(open_file(os.fspath(path)))[1])
         else:
             file = resources.enter_context(open_local(path))
-        yield records(file, label_of(path), copy)
+        yield file
+
+
+@contextlib.contextmanager
+def read(path: StrPath) -> Iterator[Iterator[Record]]:
+    """Give a log's `records` for the length of a `with` block."""
+    with opened(path) as file:
+        yield records(file, label_of(path))

@@ -1,9 +1,9 @@
-"""Finds out for `assert_moved` what digests can't tell: which tensors are buffers, and which are not finite."""
+"""Finds out for `watch` what digests can't tell: which tensors are buffers, and which are not finite."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
@@ -58,30 +58,53 @@ def _buffer_storages(model: object) -> set[int]:
     return buffers and buffers - local(each for module in modules for each in module.parameters())
 
 
-def _flaws(tensor: Tensor) -> set[str]:
-    if not tensor.nbytes:
-        return set()
-    if isinstance(tensor, TorchTensor) and not tensor.tensor.is_cpu and tensor.tensor.dtype in _HAS_AMINMAX:
-        tensor.check_storage()
-        # This runs on the tensor's own device, and a NaN anywhere makes both ends NaN.
-        with reading(tensor.tensor.device):
-            ends = [end.item() for end in torch.aminmax(tensor.tensor.detach())]
-        return {NAN if math.isnan(end) else INFINITY for end in ends if not math.isfinite(end)}
-    if not tensor.dtype.startswith(("F", "BF", "C")) or not has_numbers(tensor.dtype):
-        return set()
-    (found,) = statistics.survey([tensor], Workers())
-    return {flaw for flaw, count in ((NAN, found.nan), (INFINITY, found.infinite)) if count}
+def flaws_of(tensors: Sequence[Tensor], workers: Workers) -> list[set[str]]:
+    """Which of `NAN` and `INFINITY` each tensor holds."""
+    flaws: list[set[str]] = [set() for _ in tensors]
+    on_devices, on_host = dict[torch.device, dict[int, torch.Tensor]](), dict[int, Tensor]()
+    for at, each in enumerate(tensors):
+        if not each.nbytes:
+            continue
+        if isinstance(each, TorchTensor) and not each.tensor.is_cpu and each.tensor.dtype in _HAS_AMINMAX:
+            each.check_storage()
+            on_devices.setdefault(each.tensor.device, {})[at] = each.tensor
+        elif each.dtype.startswith(("F", "BF", "C")) and has_numbers(each.dtype):
+            on_host[at] = each
+    for device, own in on_devices.items():
+        # This runs on the tensors' own device, and a NaN anywhere makes both ends NaN.
+        with reading(device):
+            ends = (
+                torch.stack([end for each in own.values() for end in torch.aminmax(each)])
+                .view(-1, 2)
+                .tolist()
+            )
+        for at, pair in zip(own, ends, strict=True):
+            flaws[at] = {NAN if math.isnan(end) else INFINITY for end in pair if not math.isfinite(end)}
+    for at, found in zip(on_host, statistics.survey(list(on_host.values()), workers), strict=True):
+        flaws[at] = {flaw for flaw, count in ((NAN, found.nan), (INFINITY, found.infinite)) if count}
+    return flaws
+
+
+def named_flaws(tensors: Sequence[tuple[str, Tensor]], workers: Workers) -> set[tuple[str, str]]:
+    """As `Survey.flaws`. A tensor that comes under several names is read once."""
+    distinct = {id(tensor): before_cast(tensor) for _, tensor in tensors}
+    flaws = dict(zip(distinct, flaws_of(list(distinct.values()), workers), strict=True))
+    return {(name, flaw) for name, tensor in tensors for flaw in flaws[id(tensor)]}
 
 
 def survey(
-    model: object, parts: Mapping[str, list[Tensor]], aliases: Mapping[str, str], names: Collection[str]
+    model: object,
+    parts: Mapping[str, list[Tensor]],
+    aliases: Mapping[str, str],
+    names: Collection[str],
+    workers: Workers,
 ) -> Survey:
     """Look at the tensors of those names. `parts` holds each tensor, or this process's shards of it."""
-    found, of_buffers = Survey(set(), set()), _buffer_storages(model)
-    for name in names:
-        for part in parts.get(aliases.get(name, name), ()):
-            tensor = before_cast(part)
-            if isinstance(tensor, TorchTensor) and tensor.storage._cdata in of_buffers:
-                found.buffers.add(name)
-            found.flaws.update((name, flaw) for flaw in _flaws(tensor))
-    return found
+    tensors = [(name, part) for name in names for part in parts.get(aliases.get(name, name), ())]
+    of_buffers = _buffer_storages(model)
+    buffers = {
+        name
+        for name, part in tensors
+        if isinstance(own := before_cast(part), TorchTensor) and own.storage._cdata in of_buffers
+    }
+    return Survey(buffers, named_flaws(tensors, workers))

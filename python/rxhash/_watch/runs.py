@@ -1,0 +1,121 @@
+"""Reads a log as training runs, each of which may have been resumed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+from .._base.json_digest import json_digest
+from .._base.places import StrPath, is_url
+from .._base.text import label_of
+from .._errors import FormatError
+from .._manifest import Manifest, to_json
+from .log import Notes, Record, noted_records, opened
+
+
+class Summary(NamedTuple):
+    """What is kept in memory of one record."""
+
+    #: Counts the log's records from 0.
+    position: int
+    digest: str
+    #: A digest of the whole manifest, which also covers the buffers and values outside `digest`.
+    contents: str
+
+
+class FirstNan(NamedTuple):
+    step: int
+    names: list[str]
+    #: The first value of that step's trace that holds a NaN, in words.
+    origin: str | None
+
+
+class Resume(NamedTuple):
+    step: int
+    #: The records from that step on which the run had written before it was resumed.
+    replaced: dict[int, Summary]
+    #: The records that it wrote after it was resumed.
+    written: dict[int, Summary]
+
+
+class Run:
+    """The history that led to a run's last record. A resume replaces the steps that it goes back over."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, Summary] = {}
+        self.resumes: list[Resume] = []
+        #: Where NaN first appears and, if that is in the first record, where more first does.
+        self.nans: list[FirstNan] = []
+
+    @property
+    def first(self) -> int:
+        return next(iter(self.steps))
+
+    def add(self, step: int, summary: Summary, notes: Notes) -> None:
+        if notes.resumed and self.steps:
+            self._resume(step, summary)
+        if self.resumes:
+            self.resumes[-1].written[step] = summary
+        self.steps.setdefault(step, summary)
+        if all(each.step == self.first for each in self.nans):
+            known = {name for each in self.nans for name in each.names}
+            if new := [name for name in notes.nan if name not in known]:
+                origins = [
+                    (each.nan, str(each.events[each.nan])) for each in notes.traces if each.nan is not None
+                ]
+                self.nans.append(FirstNan(step, new, min(origins)[1] if origins else None))
+
+    def _resume(self, step: int, summary: Summary) -> None:
+        replaced = {at: self.steps.pop(at) for at in list(self.steps) if at >= step}
+        self.resumes.append(Resume(step, replaced, {}))
+        # Of two equal records the earlier is kept, since only that one can have the step's trace.
+        if step in replaced and replaced[step].contents == summary.contents:
+            self.steps[step] = replaced[step]
+        self.nans = [each for each in self.nans if each.step in self.steps]
+
+    def renumber(self, offset: int) -> None:
+        def shifted(steps: dict[int, Summary]) -> dict[int, Summary]:
+            return {step + offset: summary for step, summary in steps.items()}
+
+        self.steps = shifted(self.steps)
+        self.nans = [each._replace(step=each.step + offset) for each in self.nans]
+        self.resumes = [Resume(step + offset, shifted(old), shifted(new)) for step, old, new in self.resumes]
+
+
+class Log:
+    """A log that has been read once for its runs and steps, and can be read again for its records."""
+
+    def __init__(self, path: StrPath, cleanup: contextlib.ExitStack) -> None:
+        self._path, self._cleanup, self._copy = path, cleanup, None
+        self.label = label_of(path)
+        if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
+            self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self.runs: dict[int, Run] = {}
+        with opened(path) as file:
+            for position, (record, notes) in enumerate(noted_records(file, self.label, self._copy)):
+                contents = json_digest(to_json(record.manifest), canonical=False)
+                summary = Summary(position, record.manifest.digest, contents)
+                self.runs.setdefault(record.run, Run()).add(record.step, summary, notes)
+
+    def records(self, wanted: list[Summary]) -> Iterator[tuple[Manifest, Notes]]:
+        """Those records, in the order of the file. The log is closed even if the caller stops early."""
+        found = self._cleanup.enter_context(contextlib.closing(self._read_again(wanted)))
+        return ((record.manifest, notes) for record, notes in found)
+
+    def _read_again(self, wanted: list[Summary]) -> Generator[tuple[Record, Notes], None, None]:
+        digests = {each.position: each.digest for each in wanted}
+        with contextlib.ExitStack() as resources:
+            if self._copy is not None:
+                self._copy.seek(0)
+            file = self._copy or resources.enter_context(opened(self._path))
+            for position, (record, notes) in enumerate(noted_records(file, self.label)):
+                if position in digests:
+                    if digests[position] != record.manifest.digest:
+                        break
+                    del digests[position]
+                    yield record, notes
+        if digests:
+            raise FormatError(f"{self.label}: the log changed while it was read. Run this again.")

@@ -1,0 +1,327 @@
+"""Hooks a model and its optimizer, and records what each step computes, in the order of execution."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._base.libraries import is_instance
+from .._errors import WrongTypeError, warn
+from .._hashing.workers import Workers
+from . import generators
+from .events import Trace
+from .recorder import Entry, Recorder, leaves
+
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+_COMPILED = "the outputs inside compiled modules"
+_NO_PASS = "the batch, the RNG states and the modules' outputs"
+#: The attributes in which torch's wrappers keep the real module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+class _Hook:
+    """A module's hook. It does nothing in compiled code, and nothing in a copy or a pickle of the module."""
+
+    def __init__(self, call: Callable[..., None] | None = None) -> None:
+        self._call = call and torch.compiler.disable(call)
+
+    def __call__(self, *arguments: Any) -> None:
+        # Leaving the compiled graph would change how it is fused, and so the bits that it computes.
+        if not torch.compiler.is_compiling() and self._call is not None:
+            self._call(*arguments)
+
+    def __reduce__(self) -> tuple[type[_Hook], tuple[()]]:
+        return _Hook, ()
+
+
+def _joined(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def _named_modules(
+    value: object, name: str = "", is_wrapped: bool = False
+) -> Iterator[tuple[str, Module, bool]]:
+    """Each module, its name without wrappers, and whether a wrapper stands for it under that name."""
+    if isinstance(value, Module):
+        yield name, value, is_wrapped
+        is_parallel = isinstance(value, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+        for key, child in value.named_children():
+            wraps = key in _WRAPPED or (is_parallel and key == "module")
+            yield from _named_modules(child, name if wraps else _joined(name, key), wraps)
+    elif isinstance(value, Mapping | list | tuple):
+        for label, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named_modules(each, _joined(name, label))
+
+
+def _is_compiled(module: Module) -> bool:
+    return (
+        is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule")
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def _in_backward() -> bool:
+    """Whether a module that runs now is being recomputed by activation checkpointing."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _may_train() -> bool:
+    """Reentrant checkpointing turns gradients off as evaluation does, but it turns off forward mode too."""
+    return not torch.is_inference_mode_enabled() and (
+        torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
+    )
+
+
+def _by_name(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, so that it makes no difference whether they were given by position."""
+    while inner := next((each for key, each in module.named_children() if key in _WRAPPED), None):
+        module = inner
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return _by_name(module.module, args, kwargs)
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):  # A scripted or built-in forward has no signature.
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return {names[at] if at < len(names) else str(at): each for at, each in enumerate(args)} | kwargs
+
+
+@dataclasses.dataclass
+class _Pass:
+    """One call of a module from outside the model."""
+
+    module: Module
+    #: Whether it is recorded at all. One without gradients is not.
+    is_traced: bool
+    #: Whether it belongs to the training. In eval mode, only a gradient that reaches it shows that.
+    is_kept: bool
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    generators: list[Entry] = dataclasses.field(default_factory=list)
+    #: How many calls of `module` are under way, since it may call itself.
+    depth: int = 1
+
+
+class Tracer:
+    """Records the steps that `begin_step` asks for, from one optimizer step to the next."""
+
+    def __init__(self, model: object, optimizer: torch.optim.Optimizer, workers: Workers) -> None:
+        # A module that is used in several places goes by its first name.
+        self._modules: dict[int, tuple[str, Module, bool]] = {}
+        for found in _named_modules(model):
+            self._modules.setdefault(id(found[1]), found)
+        if not self._modules:
+            raise WrongTypeError(
+                f"A trace needs modules to hook, and a {type(model).__name__} has none. Watch the model "
+                "itself, or a dict or list of modules."
+            )
+        self._optimizer, self._recorder = optimizer, Recorder(workers)
+        self._module_hooks: dict[int, list[RemovableHandle]] = {}
+        self._gradient_hooks = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._fused = [
+            each
+            for _, each, _ in self._modules.values()
+            if isinstance(each, torch.nn.TransformerEncoderLayer)
+        ]
+        self._is_on = self._has_warned = False
+        self._pass: _Pass | None = None
+        self._passes: list[_Pass] = []
+        self._update_generators: list[Entry] = []
+        self._devices: list[torch.device] = []
+
+    def begin_step(self, is_recorded: bool) -> None:
+        self._is_on, self._pass, self._passes, self._update_generators = is_recorded, None, [], []
+        self._recorder.finish([])  # A step that failed may have left entries behind.
+        if not self._module_hooks:
+            for _, module, _ in self._modules.values():
+                self._hook(module)
+        self._follow_fused_layers()
+        if is_recorded:
+            for name, module, _ in self._modules.values():
+                self._hook_parameters(name, module)
+            self._devices = sorted({each.device for _, each in self._parameters()}, key=str)
+
+    def _hook(self, module: Module) -> None:
+        name, _, is_wrapped = self._modules[id(module)]
+        # TorchScript takes no hooks.
+        if id(module) not in self._module_hooks and not isinstance(module, torch.jit.ScriptModule):
+            before = _Hook(functools.partial(self._before_forward, name))
+            after = _Hook(functools.partial(self._after_forward, name, is_wrapped))
+            self._module_hooks[id(module)] = [
+                module.register_forward_pre_hook(before, with_kwargs=True),
+                module.register_forward_hook(after, always_call=True),
+            ]
+
+    def _follow_fused_layers(self) -> None:
+        """In eval mode, torch's encoder layer takes a fused path with other bits, unless it finds a hook."""
+        for layer in self._fused:
+            for module in layer.modules():
+                if layer.training and id(module) in self._modules:
+                    self._hook(module)
+                else:
+                    for hook in self._module_hooks.pop(id(module), ()):
+                        hook.remove()
+
+    def _hook_parameters(self, name: str, module: Module) -> None:
+        for key, parameter in module._parameters.items():
+            if (
+                parameter is not None
+                and parameter.requires_grad
+                and parameter not in self._gradient_hooks
+                and not torch.nn.parameter.is_lazy(parameter)
+            ):
+                record = torch.compiler.disable(functools.partial(self._on_gradient, _joined(name, key)))
+                self._gradient_hooks[parameter] = parameter.register_hook(record)  # type: ignore[no-untyped-call]
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The optimizer's parameters, under the model's names where it has them."""
+        names: dict[int, str] = {}
+        for name, module, _ in self._modules.values():
+            for key, parameter in module.named_parameters(recurse=False):
+                names.setdefault(id(parameter), _joined(name, key))
+        for number, group in enumerate(self._optimizer.param_groups):
+            for at, parameter in enumerate(group["params"]):
+                yield names.get(id(parameter), f"param_groups.{number}.params.{at}"), parameter
+
+    def _add_generators(self) -> list[Entry]:
+        entries = [
+            Entry("idle rng", name, "", state) for name, state in generators.states(self._devices).items()
+        ]
+        self._recorder.entries += entries
+        return entries
+
+    def _mark_drawn(self, entries: list[Entry]) -> None:
+        now = generators.states(self._devices)
+        for entry in entries:
+            if now[entry.name] != entry.value:
+                entry.kind = "rng"
+
+    def _before_forward(
+        self, name: str, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if _in_backward():
+            return
+        if self._pass is None:
+            self._follow_fused_layers()
+            if id(module) not in self._module_hooks:
+                return
+            self._pass = _Pass(module, self._is_on and _may_train(), module.training)
+            if self._pass.is_traced:
+                self._begin_pass(self._pass, name, _by_name(module, args, kwargs))
+        elif module is self._pass.module:
+            self._pass.depth += 1
+        if self._pass.is_traced:  # FSDP2 has only now put the parameters that get gradients in place.
+            self._hook_parameters(name, module)
+
+    def _begin_pass(self, current: _Pass, name: str, arguments: dict[str, Any]) -> None:
+        self._passes.append(current)
+        for path, value in leaves(arguments):
+            if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+                current.entries += self._recorder.add("input", name, path, value)
+            elif value is not None:
+                current.entries += self._recorder.add("batch", path, "", value)
+        current.generators = self._add_generators()
+
+    def _after_forward(self, name: str, is_wrapped: bool, module: Module, _: object, output: object) -> None:
+        if (current := self._pass) is None or _in_backward():
+            return
+        current.depth -= module is current.module
+        if not current.depth:
+            self._pass = None
+        # A wrapper records the output of the module that it wraps, unless that was called directly.
+        if not current.is_traced or (is_wrapped and current.depth):
+            return
+        for path, value in leaves(output):
+            if isinstance(value, torch.Tensor):
+                current.entries += self._recorder.add("output", name, path, value)
+                if not current.depth and value.grad_fn is not None:
+                    record = functools.partial(self._on_output_gradient, current, name, path)
+                    value.register_hook(torch.compiler.disable(record))  # type: ignore[no-untyped-call]
+        if not current.depth:
+            self._mark_drawn(current.generators)
+
+    def _on_output_gradient(self, source: _Pass, name: str, path: str, gradient: torch.Tensor | None) -> None:
+        source.is_kept = True
+        if self._is_on and gradient is not None:
+            self._recorder.add("output gradient", name, path, gradient)
+
+    def _on_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if self._is_on and gradient is not None:
+            self._recorder.add("gradient", name, "", gradient)
+
+    def before_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """Take the arguments of `optimizer.step`, and return others if its closure has to be followed."""
+        if not self._is_on:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._add_update()
+            return None
+
+        def followed(*own: Any, **named: Any) -> object:
+            """Lightning runs the passes in here, so the gradients exist only afterwards."""
+            loss = closure(*own, **named)
+            torch.compiler.disable(self._add_update)()
+            return loss
+
+        return (
+            ((args[0], followed, *args[2:]), kwargs)
+            if len(args) > 1
+            else (args, kwargs | {"closure": followed})
+        )
+
+    def _add_update(self) -> None:
+        """Record what the optimizer is about to work with."""
+        for name, parameter in self._parameters():
+            if parameter.grad is not None:
+                self._recorder.add("final gradient", name, "", parameter.grad, is_steady=True)
+        for number, group in enumerate(self._optimizer.param_groups):
+            for key in sorted(group.keys() - {"params", "param_names"}, key=str):
+                for path, value in leaves(group[key], str(key)):
+                    is_number = isinstance(value, torch.Tensor) and value.numel() == 1
+                    setting = value.item() if isinstance(value, torch.Tensor) and is_number else value
+                    self._recorder.add("setting", path, f"group {number}", setting)
+        self._recorder.flush()
+        self._update_generators = self._add_generators()
+
+    def end_step(self) -> Trace:
+        self._mark_drawn(self._update_generators)
+        for name, parameter in self._parameters():
+            # The state is a defaultdict, so indexing it would add to it.
+            for path, value in leaves(self._optimizer.state.get(parameter, {})):
+                self._recorder.add("state", name, path, value, is_steady=True)
+        self._recorder.drop(
+            [x for each in self._passes if not each.is_kept for x in each.entries + each.generators]
+        )
+        return self._recorder.finish(self._unseen())
+
+    def _unseen(self) -> list[str]:
+        modules = [module for _, module, _ in self._modules.values()]
+        if not any(each.is_kept for each in self._passes):
+            unseen, why = _NO_PASS, "no module was called with gradients outside compiled code"
+        elif any(_is_compiled(each) or isinstance(each, torch.jit.ScriptModule) for each in modules):
+            unseen, why = _COMPILED, "hooks would change what those compute"
+        else:
+            return []
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The trace can't see {unseen}, because {why}. It still has the gradients and the optimizer. "
+                "For a full trace, run without torch.compile."
+            )
+        return [unseen]
+
+    def close(self) -> None:
+        self._is_on = False
+        for hooks in (*self._module_hooks.values(), list(self._gradient_hooks.values())):
+            for hook in hooks:
+                hook.remove()
