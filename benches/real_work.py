@@ -104,12 +104,28 @@ def values(folder: Path) -> None:
         lambda: survey(flatten(flawed, "").tensors, Workers(THREADS)),
         lambda found: [(each.nan, each.zeros) for each in found] == counts,
     )
+    twin = min((name for name, t in WEIGHTS.items() if t.ndim == 2), key=lambda name: WEIGHTS[name].numel())
+    planted = flawed | {"twin": WEIGHTS[twin].clone()}
+    zeros = {name: int((t == 0).sum()) for name, t in planted.items()}
+
+    def are_found(result: rxhash.Scan) -> bool:
+        copies = [(note["name"], note["other"]) for note in result.to_dict()["notes"]]
+        counted = {name: each.zeros for name, each in result.tensors.items()}
+        return ([each.name for each in result.problems], copies, counted) == (
+            ["nan"],
+            [("twin", twin)],
+            zeros,
+        )
+
+    scan = functools.partial(rxhash.scan, threads=THREADS)
     diff = functools.partial(rxhash.diff, WEIGHTS, tuned, threads=THREADS)
     against_the_base(
         {
             "diff, all tensors differ": (Contender(diff, are_changed), 3),
             "The same with values=True": (Contender(functools.partial(diff, values=True), are_measured), 5),
             "Counting NaNs": (counting, 1),
+            "scan": (Contender(lambda: scan(planted), are_found), 1),
+            "scan of an iterable": (Contender(lambda: scan(iter(planted.items())), are_found), None),
         }
     )
     rng = np.random.default_rng(0)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ._hashing.tap import tap
     from ._hashing.whole_files import sha256_file
     from ._manifest import Manifest, TensorDigest
+    from ._scan.api import scan
+    from ._scan.result import Scan
     from ._tokens.ids import token_digest
     from ._watch.handle import Watch, watch
 
@@ -35,12 +37,14 @@ __all__ = [
     "Manifest",
     "MismatchError",
     "RxhashError",
+    "Scan",
     "StrictWeightChecker",
     "TensorDigest",
     "Watch",
     "diff",
     "digest",
     "json_digest",
+    "scan",
     "sha256_file",
     "sha256_many",
     "tap",
@@ -62,6 +66,8 @@ _HOMES = {
     "._manifest": ("Manifest", "TensorDigest"),
     "._base.json_digest": ("json_digest",),
     "._hashing.whole_files": ("sha256_file",),
+    "._scan.api": ("scan",),
+    "._scan.result": ("Scan",),
     "._tokens.ids": ("token_digest",),
     "._watch.handle": ("Watch", "watch"),
 }

@@ -7,9 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .. import _native
-from .._base.dtypes import BITS
+from .._base.dtypes import BITS, INTEGERS
 from .._tensor.base import PIECE, Tensor
+from .._tensor.source import Group
+from .delivery import deliver, deliver_stream
+from .digests import TensorHasher
+from .pieces import Batch, Piece
 from .workers import Workers
+
+_NUMBERS = frozenset([*_native.FLOATS, *INTEGERS, "BOOL", "C32", "C64", "C128"])
 
 
 class Survey(NamedTuple):
@@ -53,6 +59,11 @@ class Comparison(NamedTuple):
         )
 
 
+def can_survey(dtype: str) -> bool:
+    """Whether the core can read its elements as numbers, which it can't where several share a byte."""
+    return dtype in _NUMBERS
+
+
 def _staged(tensor: Tensor) -> Iterator[tuple[int, tuple[_native.Span, str]]]:
     """Pieces of a tensor that the core can't read in place, each with the number of its first element."""
     width, step = BITS[tensor.dtype] // 8, PIECE // 8
@@ -71,6 +82,45 @@ def survey(tensors: Sequence[Tensor], workers: Workers) -> list[Survey]:
             whole = whole.plus(Survey._make(_native.survey([piece], (workers.threads, None))[0]))
         found.append(whole)
     return found
+
+
+class _Surveyor:
+    """Receives the bytes of some tensors, counts their values, and passes them on to a hasher, if any."""
+
+    is_serial = False
+
+    def __init__(self, count: int, hasher: TensorHasher | None) -> None:
+        self.found: list[Survey | None] = [None] * count
+        self._hasher = hasher
+
+    def take(self, batch: Batch, run: _native.Run) -> None:
+        pieces, spans = batch
+        typed = [(span, piece.tensor.dtype) for piece, span in zip(pieces, spans, strict=True)]
+        for piece, part in zip(pieces, map(Survey._make, _native.survey(typed, run)), strict=True):
+            earlier = self.found[piece.slot]
+            self.found[piece.slot] = earlier.plus(part) if earlier else part
+        if self._hasher:
+            self._hasher.take(batch, (run[0], None))
+
+    def take_leaves(self, piece: Piece, digests: bytes) -> None:
+        raise AssertionError("A survey needs the values, so its workers must not hash on a device.")
+
+
+def survey_group(group: Group, workers: Workers, with_digests: bool) -> list[tuple[Survey, str | None]]:
+    """What each tensor holds, and its `tree` digest if asked, in one read that also serves a stream.
+
+    The caller has announced their size, and `can_survey` holds for each.
+    """
+    tensors = group.tensors
+    hasher = TensorHasher("tree", tensors) if with_digests else None
+    surveyor = _Surveyor(len(tensors), hasher)
+    if group.stream and group.stream.is_worth_reading_whole(tensors):
+        deliver_stream(group.stream, tensors, surveyor, workers)
+    else:
+        deliver([Piece(slot, each, 0, each.nbytes) for slot, each in enumerate(tensors)], surveyor, workers)
+    digests = {row[0]: row[4] for row in hasher.finish(workers).rows()} if hasher else {}
+    pairs = zip(tensors, surveyor.found, strict=True)
+    return [(found or Survey(), digests.get(tensor.name)) for tensor, found in pairs]
 
 
 def compare(expected: Tensor, actual: Tensor, workers: Workers) -> Comparison:

@@ -1,0 +1,1 @@
+"""A module for each check, and `table.py`, which lists them."""

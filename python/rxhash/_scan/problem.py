@@ -1,0 +1,21 @@
+"""What a check reports."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Problem:
+    """One thing that is wrong with a tensor, or that may be.
+
+    `kind` is `nan`, `inf`, `zeros` or `copy`. For a copy, `other` is the first tensor with those bytes.
+    """
+
+    kind: str
+    name: str
+    other: str | None = None
+    #: Problems with equal details share a line of the report, so a detail holds no count.
+    detail: str = ""
+    #: True if a healthy model may have this too, so that it does not fail the scan.
+    is_note: bool = False

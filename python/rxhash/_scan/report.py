@@ -1,0 +1,67 @@
+"""The text of a scan: a verdict, then the problems and the notes, folded to fit one screen."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+
+from .._base.text import counted
+from .._diff.findings import Unchecked
+from .._diff.report.patterns import fold, template
+from .._diff.report.unchecked import unchecked_lines
+from .problem import Problem
+from .values import TensorValues
+
+MAX_LINES = 16
+
+
+def verdict(problems: Sequence[Problem], notes: int, scanned: int, unchecked: int) -> str:
+    facts = f"{counted(scanned, 'tensor')} scanned"
+    facts += f"; files and other values unchecked: {unchecked:,}" if unchecked else ""
+    if not problems:
+        return f"HEALTHY{', with ' + counted(notes, 'note') if notes else ''} ({facts})"
+    kinds = [f"{count:,} {kind}" for kind, count in Counter(each.kind for each in problems).items()]
+    return f"BROKEN: {', '.join(kinds + [counted(notes, 'note')] * bool(notes))} ({facts})"
+
+
+def _describe(group: list[Problem], tensors: Mapping[str, TensorValues]) -> str:
+    first, details = group[0], []
+    text = fold(each.name for each in group) + (f" ({len(group):,})" if len(group) > 1 else "")
+    if first.other is not None:
+        text += f" equals {fold(dict.fromkeys(each.other or '' for each in group))}"
+    if first.kind in ("nan", "inf"):
+        details.append(counted(sum(getattr(tensors[each.name], first.kind) for each in group), "value"))
+    details += [first.detail] if first.detail else []
+    return f"{text}: {', '.join(details)}" if details else text
+
+
+def _lines(problems: list[Problem], tensors: Mapping[str, TensorValues], most: int) -> list[str]:
+    """The problems have one kind, and are all notes or all faults."""
+    label = f"note: {problems[0].kind}" if problems[0].is_note else problems[0].kind
+    by_pattern: dict[Hashable, list[Problem]] = {}
+    for each in problems:
+        key = template(each.name).text, template(each.other or "").text, each.detail
+        by_pattern.setdefault(key, []).append(each)
+    # The rarest details come first, so that one odd tensor is not lost among a LoRA's many zeros.
+    frequency = Counter(each.detail for each in problems)
+    groups = sorted(by_pattern.values(), key=lambda group: frequency[group[0].detail])
+    shown = groups if len(groups) <= most else groups[: most - 1]
+    texts = [_describe(group, tensors) for group in shown]
+    if rest := sum(map(len, groups[len(shown) :])):
+        texts.append(f"and {rest:,} more; --json or .to_dict() lists them all")
+    return [f"  {label:<11} {text}" for text in texts]
+
+
+def report_text(
+    heading: str,
+    found: Sequence[Problem],
+    tensors: Mapping[str, TensorValues],
+    unchecked: Sequence[Unchecked],
+) -> str:
+    sections: dict[tuple[bool, str], list[Problem]] = {}
+    for problem in found:
+        sections.setdefault((problem.is_note, problem.kind), []).append(problem)
+    lines = [heading]
+    for problems in sections.values():
+        lines += _lines(problems, tensors, max(MAX_LINES // len(sections), 2))
+    return "\n".join(lines + unchecked_lines(unchecked))
