@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from rxhash import diff
+from rxhash import diff, digest
+from rxhash._diff.causes import not_finite
 from rxhash._hashing import statistics
 
 FLOATS = [
@@ -109,3 +110,44 @@ def test_float64_values_whose_squares_are_out_of_range(scale):
 def test_an_infinity_of_the_other_sign_is_new():
     (finding,) = diff({"w": np.array([np.inf, 2])}, {"w": np.array([-np.inf, 2])}, values=True).findings
     assert finding.values["new_inf"] == 1
+
+
+def details(*sides, **options):
+    return {finding.name: finding.detail for finding in diff(*sides, **options).findings}
+
+
+def test_nan_and_infinity_are_named_without_being_asked_for():
+    ours = {name: np.array([1.0, 2.0, 3.0]) for name in ("nan", "inf", "both", "moved", "cast")}
+    ours |= {"mask": np.array([-np.inf, 0.0, 0.0]), "cast": np.array([1e9, 1.0], np.float32)}
+    theirs = {
+        "nan": np.array([1, np.nan, 3]),
+        "inf": np.array([1, np.inf, 3]),
+        "both": np.array([1, np.nan, -np.inf]),
+        "moved": np.array([1, 2.5, 3]),
+        "mask": np.array([-np.inf, 0, 1]),
+        "cast": np.array([np.inf, 1], np.float16),
+    }
+    assert details(ours, theirs) == {
+        "nan": "new NaN",
+        "inf": "new infinity",
+        "both": "new NaN and infinity",
+        "moved": "",
+        "mask": "",
+        "cast": "f32 to f16, new infinity",
+    }
+    assert details(digest(ours), theirs)["nan"] == "holds NaN"
+    assert details(ours, digest(theirs))["nan"] == details(theirs, ours)["nan"] == ""
+
+
+def test_large_tensors_are_searched_if_few_changed_or_a_small_one_has_nan(monkeypatch):
+    monkeypatch.setattr(not_finite, "LEAST", 0)
+    ours = {f"w{n}": np.arange(100.0) + n for n in range(16)} | {"norm": np.ones(4)}
+    ours["largest"] = np.arange(501.0)
+    spoiled = {"largest": np.append(np.arange(500.0), np.nan)}
+    assert details(ours, ours | spoiled) == {"largest": "new NaN"}
+    theirs = {name: each + 0.5 for name, each in ours.items()} | spoiled
+    assert details(ours, theirs)["largest"] == ""
+    measured = {each.name: each.values for each in diff(ours, theirs, values=True).findings}
+    assert measured["largest"]["new_nan"] == 1
+    theirs["norm"][0] = np.nan
+    assert {name for name, detail in details(ours, theirs).items() if detail} == {"norm", "largest"}

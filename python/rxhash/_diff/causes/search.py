@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from ..pairing.pairs import Pair
 from ..sides import Side
 from .examination import Examination, ExaminedPair, Explanation
+from .not_finite import find_not_finite
 from .table import CAUSES, Cause
 
 _EXPLAINERS: list[tuple[Cause, Callable[[ExaminedPair], Explanation | None]]] = [
@@ -15,11 +16,7 @@ _EXPLAINERS: list[tuple[Cause, Callable[[ExaminedPair], Explanation | None]]] = 
 ]
 
 
-def find_causes(
-    expected: Side, actual: Side, differing: list[Pair], missing: list[str]
-) -> Iterator[tuple[Pair, Cause, Explanation]]:
-    """Each differing pair, with the first cause that fits it."""
-    shared = Examination(expected, actual, differing, missing)
+def _first_causes(shared: Examination, differing: list[Pair]) -> Iterator[tuple[Pair, Cause, Explanation]]:
     for names in differing:
         pair = ExaminedPair(names, shared)
         for cause, explain in _EXPLAINERS:
@@ -29,3 +26,16 @@ def find_causes(
         else:
             # To go on would leave a difference out of the findings, and that could pass as a match.
             raise AssertionError("The last cause of the table must fit every pair.")
+
+
+def find_causes(
+    expected: Side, actual: Side, differing: list[Pair], missing: list[str]
+) -> Iterator[tuple[Pair, Cause, Explanation]]:
+    """Each differing pair, with the first cause that fits it."""
+    found = list(_first_causes(Examination(expected, actual, differing, missing), differing))
+    # Every other kind is proved to hold zeros or the expected side's own values, so it has no new NaN.
+    flaws = find_not_finite(expected, actual, [names for names, cause, _ in found if cause.kind == "changed"])
+    for names, cause, explanation in found:
+        if flaw := flaws.get(names.name):
+            explanation = explanation._replace(detail=f"{explanation.detail}, {flaw}".removeprefix(", "))
+        yield names, cause, explanation
