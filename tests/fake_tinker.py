@@ -13,10 +13,14 @@ def logprob(token):
     return -(token % 13) / 7 - 0.1
 
 
+#: Each model has one trained number, `b`, and this is the state of its Adam before any step.
+EMPTY_ADAM = {"m": 0.0, "v": 0.0, "steps": 0}
+
+
 class FakeTinker:
     def __init__(self, store):
         self.store, self.calls, self.headers = store, [], []
-        self.results, self.models, self.saved = {}, {}, {}
+        self.results, self.models, self.saved, self.gradients = {}, {}, {}, {}
         self.ids = itertools.count(1)
         self.export = "external"  # Or "archive", or None.
         self.stale_urls = 0
@@ -60,6 +64,7 @@ class FakeTinker:
             "base": body["base_model"],
             "b": self.initial_b,
             "drift": 0,
+            **EMPTY_ADAM,
         }
         return self.future({"model_id": model_id})
 
@@ -75,9 +80,19 @@ class FakeTinker:
 
     def on_load_weights(self, body):
         self.models[f"{body['session_id']}:train:{body['model_seq_id']}"] = self.on_load(
-            self.saved[body["path"]]
+            self.saved[body["path"]] | ({} if body["optimizer"] else EMPTY_ADAM)
         )
         return self.future({"path": body["path"]})
+
+    def on_optim_step(self, body):
+        model, gradient = self.models[body["model_id"]], self.gradients.pop(body["model_id"])
+        adam, steps = body["adam_params"], model["steps"] + 1
+        m = adam["beta1"] * model["m"] + (1 - adam["beta1"]) * gradient
+        v = adam["beta2"] * model["v"] + (1 - adam["beta2"]) * gradient**2
+        move = m / (1 - adam["beta1"] ** steps) / ((v / (1 - adam["beta2"] ** steps)) ** 0.5 + adam["eps"])
+        b = model["b"] - adam["learning_rate"] * move
+        self.models[body["model_id"]] = model | {"b": b, "m": m, "v": v, "steps": steps}
+        return self.future({"metrics": {}})
 
     def keep(self, body, kind):
         path = f"tinker://{body['model_id']}/{kind}/{body['path']}"
@@ -132,7 +147,14 @@ class FakeTinker:
         targets = [
             np.frombuffer(datum.loss_fn_inputs["target_tokens"].dense, np.int64) for datum in request.data
         ]
-        rows = [(logprob(row) + self.models[request.model_id]["drift"]).astype(np.float32) for row in targets]
+        model = self.models[request.model_id]
+        rows = [(logprob(row) + model["drift"] + model["b"]).astype(np.float32) for row in targets]
+        if not request.forward_only:
+            weights = [
+                np.frombuffer(each.loss_fn_inputs["weights"].dense, np.float32) for each in request.data
+            ]
+            gradient = -float(np.concatenate(weights).sum())
+            self.gradients[request.model_id] = self.gradients.get(request.model_id, 0.0) + gradient
         offsets = np.cumsum([0, *(row.nbytes for row in rows)]).tobytes()
         field = proto.BatchedTensor(
             data=np.concatenate(rows).tobytes(), offsets=offsets, dtype=proto.DTYPE_FLOAT32

@@ -15,6 +15,8 @@ class Proxy:
         self.model_ids, self.exports = {}, set()
         #: When false, the export route gives SkyRL's own 404, and clients must use its archives.
         self.translates_export = True
+        #: A planted fault: every load takes the weights alone, whatever the client asked for.
+        self.drops_optimizer = False
 
     def send(self, route, body=None, content_type="application/json", accept="*/*", follow=True):
         data = json.dumps(body).encode() if isinstance(body, dict) else body
@@ -82,6 +84,8 @@ class Proxy:
             body = json.loads(request.body or "{}")
             if name == "load_weights" and not body.get("model_id"):
                 body["model_id"] = self.create_for_loading(body)
+            if name == "load_weights" and self.drops_optimizer:
+                body["optimizer"] = False
             if body.get("model_id") in self.model_ids:
                 body["model_id"] = self.model_ids[body["model_id"]]
         if name == "save_weights_external" and self.translates_export:

@@ -97,7 +97,11 @@ def skyrl(environment, state, model):
 
 def rxhash(*arguments, status=0):
     print("\n$ rxhash tinker", *(str(each).replace(f"{ROOT}/", "") for each in arguments), flush=True)
-    assert subprocess.call([sys.executable, "-m", "rxhash", "tinker", *map(str, arguments)]) == status
+    command = [sys.executable, "-m", "rxhash", "tinker", *map(str, arguments)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout, end="", flush=True)
+    assert done.returncode == status
+    return done.stdout
 
 
 def train_one_step(record):
@@ -115,7 +119,11 @@ def train_one_step(record):
 def scenario(proxy):
     common = ["--model", "model", "--renderer", "role_colon", "--rank", 4]
     rxhash("init", *common, "--seed", 7, "-o", "init.json")
-    rxhash("restore", "init.json")
+    assert "bit-identical weights and outputs" in rxhash("restore", "init.json", "--optimizer")
+    print("\nFor one command, the proxy turns each load into one of the weights alone.")
+    proxy.drops_optimizer = True
+    assert "an empty optimizer" in rxhash("restore", "init.json", "--optimizer", status=1)
+    proxy.drops_optimizer = False
     record = json.loads(Path("init.json").read_text())
     trained = train_one_step(record)
     print(f"\nOne training step gave {trained}")

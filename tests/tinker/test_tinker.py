@@ -1,6 +1,7 @@
 """The real Tinker SDK against a small server on loopback."""
 
 import asyncio
+import copy
 import hashlib
 import json
 import runpy
@@ -8,7 +9,7 @@ import sys
 
 import pytest
 import tinker
-from fake_tinker import FakeTinker
+from fake_tinker import EMPTY_ADAM, FakeTinker
 from servers import serving
 from support import FROZEN, ROOT, SMOL, cli
 from tinker_cookbook import renderers, tokenizer_utils
@@ -142,6 +143,58 @@ def test_weights_and_outputs_are_judged_apart(server, service, renderer):
     assert not api.verify_restore(service, record, atol=2e-3)["passed"]
     with pytest.raises(FormatError, match="damaged"):
         api.verify_restore(service, record | {"logprobs": [[0.0]]})
+
+
+def test_the_optimizer_is_proved_on_a_copy(server, service, renderer, command):
+    record = api.create_init(service, "base", renderer=renderer, out="init.json")
+    before = copy.deepcopy((server.models, server.saved))
+    assert "optimizer" not in api.verify_restore(service, record)
+    assert not server.called("optim_step")
+    status, text = command("restore", "init.json", "--optimizer")
+    assert (status, "optimizer  bit-identical weights and outputs" in text) == (0, True)
+    for old, new in zip(before, (server.models, server.saved), strict=True):
+        assert old.items() <= new.items()
+    assert server.called("save_weights")[-1]["ttl_seconds"] == 3600
+
+
+@pytest.mark.parametrize(
+    ("lost", "says"),
+    [
+        (EMPTY_ADAM, "different: the step is that of an empty optimizer"),
+        ({"m": 0.0}, "different: the same step gave other outputs"),
+        ({"v": 0.0}, "different: the same step gave other outputs"),
+        ({"steps": 0}, "different: the same step gave other outputs"),
+        ({"b": 0.0}, "not checked: a trained checkpoint gave other outputs"),
+    ],
+)
+def test_state_that_a_load_loses(server, service, renderer, lost, says):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.on_load = lambda model: model | lost
+    report = api.verify_restore(service, record, optimizer=True)
+    assert [report[part]["passed"] for part in ("weights", "outputs", "optimizer")] == [True, True, False]
+    assert not report["passed"]
+    assert report["optimizer"]["note"].startswith(says)
+
+
+def test_a_step_that_cannot_show_the_state_proves_nothing(server, service, renderer):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.on_load = lambda model: model | EMPTY_ADAM
+    report = api.verify_restore(service, record, optimizer=True, atol=1.0)
+    assert (report["passed"], report["optimizer"]["note"][:10]) == (False, "not proved")
+    server.on_optim_step = lambda body: server.future({"metrics": {}})
+    report = api.verify_restore(service, record, optimizer=True)
+    assert (report["passed"], report["optimizer"]["note"][:10]) == (False, "not proved")
+
+
+def test_a_slightly_different_state(server, service, renderer):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.on_load = lambda model: model | {"m": model["m"] * 1.01}
+    assert not api.verify_restore(service, record, optimizer=True)["passed"]
+    report = api.verify_restore(service, record, optimizer=True, atol=1e-4)
+    assert (report["passed"], report["optimizer"]["identical"]) == (True, False)
+    server.on_load = lambda model: model | {"m": model["m"] * (1 + 1e-6)}
+    report = api.verify_restore(service, record, optimizer=True)["optimizer"]
+    assert (report["passed"], report["note"]) == (False, "different: the same step gave other weights")
 
 
 def test_a_restore_with_another_config(server, service, renderer, monkeypatch):

@@ -175,6 +175,9 @@ def init(
 @click.argument("record")
 @click.option("--atol", type=click.FloatRange(min=0), default=0.0, help="Tolerance for outputs. Default: 0.")
 @click.option("--rtol", type=click.FloatRange(min=0), default=0.0, help="Relative tolerance. Default: 0.")
+@click.option(
+    "--optimizer", is_flag=True, help="Also prove, on a copy, that the optimizer's state survives a restore."
+)
 @batch_flags
 @header_flag
 @json_flag
@@ -182,6 +185,7 @@ def restore(
     record: str,
     atol: float,
     rtol: float,
+    optimizer: bool,
     headers: dict[str, str],
     as_json: bool,
     renderer: str | None,
@@ -203,13 +207,17 @@ def restore(
         if expected.batch is None and renderer:
             tokenizer = tokenizer or base_model_of(session.service, expected.checkpoint_uri)
             fixed = fixed_batch(renderer=renderer, tokenizer=tokenizer, **batch)
-        report = verify_restore(session.service, record, batch=fixed, atol=atol, rtol=rtol)
+        report = verify_restore(
+            session.service, record, batch=fixed, atol=atol, rtol=rtol, optimizer=optimizer
+        )
         session.status = "success" if report["passed"] else "errored"
     if as_json:
         print_json(report)
     else:
         print(f"{'PASSED' if report['passed'] else 'FAILED'}: {printable(report['checkpoint_uri'])}")
-        print(f"weights  {report['weights']['note']}\noutputs  {report['outputs']['note']}")
+        parts = ["weights", "outputs", *(["optimizer"] if optimizer else [])]
+        for part in parts:
+            print(f"{part:<{max(map(len, parts))}}  {report[part]['note']}")
     return 0 if report["passed"] else MISMATCH
 
 

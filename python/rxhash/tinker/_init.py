@@ -22,6 +22,7 @@ from ..parity import parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
 from ._conversations import TokenizerSource, renderer_name
 from ._export import NoExportError, adapter_hash
+from ._optimizer import optimizer_report
 from ._records import FORMAT, VERSION, Expectation, read_record
 from ._sdk import ConnectedClient, fresh_client, rest_client, restored_client, unique_name, wait
 
@@ -159,6 +160,7 @@ def verify_restore(
     batch: FixedBatch | None = None,
     atol: float = 0.0,
     rtol: float = 0.0,
+    optimizer: bool = False,
 ) -> dict[str, Any]:
     """Load a record's checkpoint into a new client, and report on `weights` and on `outputs`.
 
@@ -168,6 +170,8 @@ def verify_restore(
         record: What `create_init` returned or wrote, or a record with `init_checkpoint_uri`.
         batch: For that older record, the `fixed_batch` of its conversation and renderer.
         atol, rtol: How far outputs that are not bit-identical may be apart.
+        optimizer: Also report on `optimizer`: whether its state survives a save and a load on this server.
+            That trains a copy of the checkpoint for three steps, and leaves the checkpoint as it is.
     """
     expected = read_record(record)
     if expected.batch is None and (batch is None or batch.legacy_sha256 != expected.legacy_sha256):
@@ -184,10 +188,8 @@ def verify_restore(
     client = restored_client(service, expected.checkpoint_uri)
     outputs = _outputs_report(probe(client, batch), expected, atol, rtol)
     weights = _weights_report(client, expected)
-    passed = weights["passed"] and outputs["passed"]
-    return {
-        "passed": passed,
-        "checkpoint_uri": expected.checkpoint_uri,
-        "weights": weights,
-        "outputs": outputs,
-    }
+    parts = {"weights": weights, "outputs": outputs}
+    if optimizer:  # This comes last, because it trains the client.
+        parts["optimizer"] = optimizer_report(service, client, batch, atol, rtol)
+    passed = all(part["passed"] for part in parts.values())
+    return {"passed": passed, "checkpoint_uri": expected.checkpoint_uri, **parts}
