@@ -19,6 +19,13 @@ def walk(value: object, label: str) -> Group:
     return flatten(value, label)
 
 
+def walk_whole(value: object, label: str) -> Group:
+    """As `walk`, with the names and values of `whole=True`."""
+    from ._frameworks.whole import flatten_whole
+
+    return flatten_whole(value, label)
+
+
 def open_source(given: object, reading: Reading) -> Source:
     """The caller closes the source."""
     if isinstance(given, str | os.PathLike):

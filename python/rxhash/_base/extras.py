@@ -37,6 +37,11 @@ class Extra(NamedTuple):
 UNREAD = Extra(None)
 
 
+def uncovered(cause: str) -> Extra:
+    """What `whole=True` can't digest. That is an error, with this cause, unless the options leave it out."""
+    return Extra(None, cause)
+
+
 class SideFile(NamedTuple):
     """A file of a folder that is no part of its checkpoint."""
 
@@ -58,10 +63,10 @@ def _numpy_text(value: Any, depth: int) -> str | None:
         return f"<bytes {item.hex()}>"
     # A long double may have no Python number that equals it.
     is_exact = not is_numpy_scalar(item) and (item == value or value != value)
-    return _canonical_text(item, depth) if is_exact else f"<{value.dtype.name} {value!s}>"
+    return canonical_text(item, depth) if is_exact else f"<{value.dtype.name} {value!s}>"
 
 
-def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
+def canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
     """A text that equal values share. It is the JSON of a value that has any, and else no valid JSON."""
     kind = type(value)
     if not depth:
@@ -73,7 +78,7 @@ def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
     if is_numpy_scalar(value):
         return _numpy_text(value, depth - 1)
     if isinstance(value, list | tuple | set | frozenset):
-        items = [text for each in value if (text := _canonical_text(each, depth - 1)) is not None]
+        items = [text for each in value if (text := canonical_text(each, depth - 1)) is not None]
         if len(items) < len(value):
             return None
         return (
@@ -84,7 +89,7 @@ def _canonical_text(value: Any, depth: int = _MAX_DEPTH) -> str | None:
     if isinstance(value, bytes):
         return f"<bytes {value.hex()}>"
     if isinstance(value, enum.Enum):
-        return f"<{kind.__qualname__}.{value.name} {_canonical_text(value.value, depth - 1)}>"
+        return f"<{kind.__qualname__}.{value.name} {canonical_text(value.value, depth - 1)}>"
     if is_instance(value, "pathlib", "PurePath"):
         return f"<path {value.as_posix()!r}>"
     if isinstance(value, type):  # np.float32 and jnp.bfloat16 are classes.
@@ -107,5 +112,5 @@ def extra_of_text(text: str) -> Extra:
 
 def extra_of(value: object) -> Extra:
     """A plain value's digest, which is its `json_digest` where it has one."""
-    text = _canonical_text(value)
+    text = canonical_text(value)
     return UNREAD if text is None else extra_of_text(text)

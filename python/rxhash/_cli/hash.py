@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Unpack
 
 import click
@@ -11,7 +12,7 @@ from .._base.text import label_of, printable
 from .._base.writing import check_folder
 from .._digest import digest
 from .._errors import RxhashError
-from .._manifest import Manifest, to_json
+from .._manifest import Manifest, is_whole, to_json
 from .flags import DigestFlags, check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
@@ -23,6 +24,8 @@ def _print(manifest: Manifest, source: str, tensors: bool) -> None:
             print(
                 f"  {tensor.digest}  {printable(tensor.name)}  {printable(tensor.dtype)} {list(tensor.shape)}"
             )
+        for name, value in manifest.extras.items() if is_whole(manifest) else ():
+            print(f"  {value}  {printable(name)}  VALUE []")
 
 
 @click.command("hash")
@@ -43,14 +46,18 @@ def command(
 
     A source is a weights file, an index, a folder, an archive, a URL, or - for standard input.
     """
+    if distributed and options["whole"]:
+        raise click.UsageError("--distributed shares out only the weights. Run --whole in one process.")
     if output is not None:
         if len(sources) > 1:
             raise click.UsageError("A manifest describes one source. Give -o with a single SOURCE.")
         check_output(output, sources[0])
         if not distributed:  # Only rank 0 writes, and the other ranks' machines may lack the folder.
             check_folder(output)
+    given = {name: value for name, value in options.items() if not (distributed and name == "whole")}
     with contextlib.ExitStack() as stack:
-        run, prints, status = digest, True, 0
+        run: Callable[..., Manifest] = digest
+        prints, status = True, 0
         if distributed:
             # These need torch, which is optional and slow to import.
             from .._ranks.launch import launched_group
@@ -60,7 +67,7 @@ def command(
         for source in sources:
             try:
                 with progress_bar() as progress:
-                    manifest = run(source, progress=progress if prints else None, **options)
+                    manifest = run(source, progress=progress if prints else None, **given)
             except (RxhashError, OSError) as error:
                 print_error(error)
                 status = ERROR

@@ -14,7 +14,7 @@ from .. import _native
 from .._base.dtypes import BITS
 from .._base.extras import UNREAD, Extra, SideFile, extra_of, is_secret
 from .._formats.side_files import header_keys
-from .._manifest import Manifest, extras_of
+from .._manifest import Manifest, extras_of, is_whole
 from .._tensor.views import before_cast, cast_to
 from .findings import Finding, Unchecked, Weight
 from .measure import describe_change, describe_dtype, value_statistics
@@ -50,6 +50,8 @@ def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
     if ours is None or theirs is None:
         value = old or new
         return f"only the {'expected' if ours else 'actual'} side has it" + (f", as {value}" if value else "")
+    if old and old == new:
+        return f"both start with {old}"
     if old and new:
         return f"{old} against {new}"
     return f"it should be {old}" if old else f"it is now {new}" if new else ""
@@ -124,6 +126,14 @@ def _extras(
             yield Finding("extra", name, detail=_both_values(name, first, second))
 
 
+def _covered_values(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Finding]:
+    """The values of whole manifests. Their digests cover them, so no difference is excused."""
+    for name in sorted(ours.keys() | theirs.keys()):
+        first, second = ours.get(name), theirs.get(name)
+        if not (first and second and first.digest == second.digest):
+            yield Finding("extra", name, detail=_both_values(name, first, second))
+
+
 def _keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
     for key in sorted(ours.keys() | theirs.keys()):
         first, second, name = ours.get(key), theirs.get(key), f"{file}/{key}" if key else file
@@ -168,7 +178,10 @@ def _placeholders(*manifests: Manifest) -> Iterator[Unchecked]:
 def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
     ours, theirs = expected.manifest, actual.manifest
     yield from _buffers(expected, actual, rules, values)
-    yield from _extras(extras_of(ours), extras_of(theirs), rules)
+    if is_whole(ours):
+        yield from _covered_values(extras_of(ours), extras_of(theirs))
+    else:
+        yield from _extras(extras_of(ours), extras_of(theirs), rules)
     yield from _files(ours._files, theirs._files)
     yield from _metadata(expected, actual)
     yield from _placeholders(ours, theirs)
@@ -176,6 +189,7 @@ def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: 
 
 def outside_the_digest(manifest: Manifest) -> Iterator[Outcome]:
     """Everything that a bare digest says nothing about."""
-    yield from map(Unchecked, (*manifest.aliases, *manifest.buffers, *manifest.extras))
+    if not is_whole(manifest):
+        yield from map(Unchecked, (*manifest.aliases, *manifest.buffers, *manifest.extras))
     yield from _files(manifest._files, {})
     yield from _placeholders(manifest)

@@ -302,7 +302,7 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
     return choices
 
 
-def _snapshot(folder: Folder, base: str) -> str:
+def snapshot(folder: Folder, base: str) -> str:
     """The current revision of a repository in the Hugging Face cache."""
     revisions = folder.listing(base + "snapshots/")[1]
     if "main" in folder.listing(base + "refs/")[0]:
@@ -333,7 +333,7 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
             )
         return Selection([_pick(folder, base, names, reading.variant)], base)
     if "snapshots" in folders and not base:
-        return choose(folder, reading, _snapshot(folder, base))
+        return choose(folder, reading, snapshot(folder, base))
     if unreadable := sorted(filter(_UNREADABLE.fullmatch, files)):
         raise FormatError(
             f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _native
 from .._base.dtypes import BITS, size_of
-from .._base.extras import UNREAD, Extra
+from .._base.extras import UNREAD, Extra, uncovered
 from .._base.parsing import check_size, is_count
 from .._base.text import first_line, quoted, shown
 from .._errors import FormatError, RxhashError
@@ -20,7 +20,7 @@ from .._tensor.base import Access, Refused, Tensor
 from .._tensor.mosaic import Mosaic, Tile, tiles_exactly
 from .._tensor.source import Group, Reading, Source
 from .._tensor.stored import FileTensor
-from .._tensor.views import Permuted
+from .._tensor.views import Permuted, renamed
 from .choice import METADATA
 from .format import require_file
 from .pickles import Record, unpickle
@@ -158,13 +158,19 @@ class DistributedCheckpoint(Source):
     def __init__(self, folder: Folder, base: str, reading: Reading) -> None:
         super().__init__(folder.label(base))
         self._folder, self._base, self._walk = folder, base, reading.walk
+        self._whole = reading.whole
         self._listing, self._files = set(folder.listing(base)[0]), dict[str, RandomAccess]()
         self._labels, self._access = dict[str, str](), Access(depth=4, background=folder.background)
         metadata, label = self._file(METADATA), folder.label(base + METADATA)
         check_size(metadata.size, label)
         with _diagnosed(label):
             self._groups = (self._read(unpickle(metadata.read(0, metadata.size)).state),)
-        self.side_files = side_files(folder, base, {base + name for name in self._files})
+        if not reading.whole:
+            self.side_files = side_files(folder, base, {base + name for name in self._files})
+
+    def files(self) -> list[str]:
+        """The names of the files that it is read from."""
+        return list(self._files)
 
     def _file(self, name: str) -> RandomAccess:
         if name not in self._listing:
@@ -194,9 +200,23 @@ class DistributedCheckpoint(Source):
                 raise ValueError(f"{shown(name)} is no name")
             if entry.state:
                 group.tensors.append(self._tensor(name, entry.state, sections))
+            elif self._whole:
+                group.extend(self._whole_value(name, self._section(sections[name, None])))
             else:
                 group.extras |= self._extras(name, self._section(sections[name, None]))
         return group
+
+    def _whole_value(self, name: str, section: _Section) -> Group:
+        from .any_pickle import content_of
+
+        try:
+            inner = self._walk(content_of(section, section.label), section.label)
+        except FormatError as error:
+            return Group(extras={name: uncovered(str(error))})
+        return Group(
+            (renamed(each, f"{name}.{each.name}" if each.name else name) for each in inner.tensors),
+            extras={f"{name}.{key}" if key else name: extra for key, extra in inner.extras.items()},
+        )
 
     def _extras(self, name: str, section: _Section) -> dict[str, Extra]:
         with contextlib.suppress(Exception):  # A value that can't be read safely has no digest.

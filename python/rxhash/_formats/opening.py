@@ -19,6 +19,7 @@ from .._manifest import Recorded
 from .._tensor.source import Reading, Source
 from .checkpoint import Checkpoint
 from .choice import METADATA, Selection, choose, from_index, is_distributed_checkpoint
+from .format import Shard
 from .table import is_archive, is_json, read_shard
 
 
@@ -37,6 +38,12 @@ def _refuse_posing(opened: Input, reading: Reading) -> None:
 def _from_json(opened: Input, location: Location | None, reading: Reading) -> Source:
     data = parse_json(opened.read_whole(is_json=True), opened.label)
     is_index = isinstance(data, dict) and "weight_map" in data and not _manifest.is_manifest(data)
+    if reading.whole and not is_index and not _manifest.is_manifest(data):
+        from .whole_file import json_group
+
+        return Source(opened.label, json_group(data, opened, reading))
+    if is_index and reading.whole:
+        raise FormatError(f"{opened.label}: an index names only the weights. With whole, give the folder.")
     if is_index and location:
         selection = Selection([from_index(location.folder, location.path, data)])
         return Checkpoint.in_folder(opened.label, location.folder, selection, reading)
@@ -53,18 +60,35 @@ def _from_json(opened: Input, location: Location | None, reading: Reading) -> So
 
 
 def _from_file(opened: Input, location: Location | None, reading: Reading) -> Source:
+    if is_archive(opened) and reading.whole:
+        from .unpacked import Unpacked
+
+        folder = opened.resources.enter_context(Unpacked(opened))
+        return _whole_folder(folder, folder.only_subfolder(), reading)
     if is_archive(opened):
         from .archive import Archive
 
         return Archive(opened, reading)
     if is_json(opened):
         return _from_json(opened, location, reading)
+    if reading.whole:
+        from .whole_file import read_alone
+
+        return Checkpoint(opened.label, {opened.name: (opened, Shard(read_alone(opened, reading)))})
     return Checkpoint(opened.label, {opened.name: (opened, read_shard(opened, reading))})
+
+
+def _whole_folder(folder: Folder, base: str, reading: Reading) -> Source:
+    from .whole_folder import WholeFolder
+
+    return WholeFolder(folder, base, reading)
 
 
 def _distributed(folder: Folder, base: str, reading: Reading) -> Source:
     from .dcp import DistributedCheckpoint
 
+    if reading.whole:
+        return _whole_folder(folder, base, reading)
     return DistributedCheckpoint(folder, base, reading)
 
 
@@ -77,6 +101,8 @@ def _open(place: object, reading: Reading, resources: contextlib.ExitStack) -> S
         if os.path.basename(path) == METADATA:
             return _distributed(folder, path.removesuffix(METADATA), reading)
         return _from_file(opened, location, reading)
+    if reading.whole:
+        return _whole_folder(folder, path, reading)
     if is_distributed_checkpoint(folder, path):
         return _distributed(folder, path, reading)
     return Checkpoint.in_folder(folder.label(path), folder, choose(folder, reading, path), reading)

@@ -25,7 +25,7 @@ MAX_JSON = 256 << 10
 #: An object with more keys, such as a vocabulary, is one value.
 MAX_KEYS = 200
 #: PEFT writes these from a set, so their order is random.
-_UNORDERED = ("target_modules", "exclude_modules", "target_parameters")
+UNORDERED = ("target_modules", "exclude_modules", "target_parameters")
 _ADAPTER_KEY = "lora_adapter_metadata"
 
 
@@ -45,7 +45,7 @@ def json_keys(value: object, name: str = "") -> Iterator[tuple[str, Extra]]:
         for key, each in value.items():
             yield from json_keys(each, f"{name}.{key}" if name else key)
         return
-    if name.endswith(_UNORDERED) and isinstance(value, list):
+    if name.endswith(UNORDERED) and isinstance(value, list):
         value = sorted(value, key=str)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)  # Writers disagree on whether it is 8 or 8.0.
@@ -112,7 +112,7 @@ def beside_checkpoint(
     return found
 
 
-def _metadata(headers: Iterable[_native.Header]) -> dict[str, str | list[str]]:
+def header_texts(headers: Iterable[_native.Header]) -> dict[str, str | list[str]]:
     texts: dict[str, set[str]] = {}
     for header in headers:
         for key, text in header.metadata().items():
@@ -122,13 +122,13 @@ def _metadata(headers: Iterable[_native.Header]) -> dict[str, str | list[str]]:
 
 def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra]:
     """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
-    values = _metadata(headers).items()
+    values = header_texts(headers).items()
     return {key: extra_of(value) for key, value in values if key not in ("format", _ADAPTER_KEY)}
 
 
 def config_in_headers(headers: Iterable[_native.Header]) -> dict[str, SideFile]:
     """diffusers keeps an adapter's config in the header, where it counts as a config file does."""
-    if (text := _metadata(headers).get(_ADAPTER_KEY)) is None:
+    if (text := header_texts(headers).get(_ADAPTER_KEY)) is None:
         return {}
     keys = None
     with contextlib.suppress(RxhashError, RecursionError):

@@ -27,6 +27,8 @@ class Contents(NamedTuple):
     unread: Sequence[str] = ()
     #: Whether its attributes may hold arrays that its children leave out.
     may_hide_arrays: bool = False
+    #: The values of what is `unread`, for `whole=True`.
+    attributes: Mapping[str, object] = types.MappingProxyType({})
 
 
 class Framework:

@@ -21,7 +21,7 @@ SMALL = 256 << 10
 ENOUGH = 2 << 20
 
 
-def _is_pair(item: object) -> TypeGuard[Sequence[Any]]:
+def is_pair(item: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
 
 
@@ -47,8 +47,8 @@ class IterableSource(Source):
 
     def _named(self, item: object) -> tuple[str, object]:
         position, self._position = self._position, self._position + 1
-        self._has_names |= not position and _is_pair(item)
-        if self._has_names and _is_pair(item):
+        self._has_names |= not position and is_pair(item)
+        if self._has_names and is_pair(item):
             return item[0], item[1]
         if not self._has_names and as_tensor(str(position), item):
             return str(position), item

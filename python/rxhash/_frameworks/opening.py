@@ -11,7 +11,7 @@ from .._base.libraries import is_instance
 from .._errors import WrongTypeError
 from .._manifest import Recorded
 from .._tensor.source import Reading, Source
-from .iterables import IterableSource
+from .iterables import IterableSource, is_pair
 from .walk import Walk, flatten
 
 
@@ -27,15 +27,33 @@ def _holds_tensors_too(result: Mapping[str, object]) -> bool:
     )
 
 
+def _is_walked_whole(given: Any, walk: Walk) -> bool:
+    """A list of `(name, tensor)` is not, since it has the names that it gives."""
+    if isinstance(given, list | tuple | deque):
+        return not all(is_pair(each) and walk.tensor("", each[1]) for each in given)
+    if is_module(given) or isinstance(given, Mapping):
+        return True
+    return walk.contents(given) is not None or walk.tensor("", given) is not None
+
+
 def open_object(given: Any, reading: Reading) -> Source | None:
     """None for a file object, whose bytes are in some format."""
-    if is_module(given):
+    if is_module(given) and not reading.whole:
         from .torch.source import ModuleSource
 
         return ModuleSource(given, reading)
     if _manifest.is_manifest(given) and not _holds_tensors_too(given):
         return Recorded(_manifest.from_json(given, "The mapping"))
     walk = Walk("The tensor")
+    if reading.whole and _is_walked_whole(given, walk):
+        kind = (
+            "module"
+            if is_module(given)
+            else "mapping"
+            if isinstance(given, Mapping)
+            else type(given).__name__
+        )
+        return Source(f"the {kind}", reading.walk(given, f"The {kind}"))
     if isinstance(given, list | tuple | deque) and not hasattr(given, "_fields"):
         # A list that holds its tensors can be read again, which explains differences better.
         has_only_tensors = bool(given) and all(walk.tensor("", each) for each in given)

@@ -9,7 +9,7 @@ from .. import _manifest, _native
 from .._base.text import shown
 from .._errors import FormatError
 from .._manifest import SCHEMES, Manifest, Recorded
-from .._sources import open_source, walk
+from .._sources import open_source, walk, walk_whole
 from .._tensor.base import ZERO_3, Tensor
 from .._tensor.source import ITERABLE, Group, Reading, Source
 from .._tensor.views import origin_of
@@ -35,6 +35,7 @@ class Digester:
         self.transforms = Transforms(
             options.rename, options.split, options.include, options.exclude, options.cast
         )
+        self.transforms.whole = options.whole
         self.workers = Workers(options.threads, options.progress, options.on_device)
 
     def digest(self, given: object) -> Manifest:
@@ -45,18 +46,30 @@ class Digester:
         return manifest
 
     def open(self, given: object, is_expected: bool = False) -> Source:
-        options = self._options
+        """A whole manifest sets `whole` for the sources that are opened after it, as it sets the scheme."""
+        options, whole = self._options, self.transforms.whole
+        if whole and self.scheme == "strict":
+            raise FormatError(
+                "The strict scheme has no digest for a plain value. With whole, use tree or flat."
+            )
+        if whole and options.as_saved:
+            raise FormatError(
+                "A model and its folder never hold the same whole, so as_saved does not go with whole. Give only one."
+            )
         reading = Reading(
-            walk,
+            walk_whole if whole else walk,
             options.variant,
             options.lenient,
             self.scheme == "strict",
             is_expected,
             options.progress is not None,
-            options.whole,
+            whole,
             options.as_saved,
         )
-        return open_source(given, reading)
+        source = open_source(given, reading)
+        source.is_whole = _manifest.is_whole(source.manifest) if isinstance(source, Recorded) else whole
+        self.transforms.whole |= source.is_whole
+        return source
 
     def require_tensors(self, manifest: Manifest, label: str) -> None:
         if _manifest.tensor_count(manifest):
@@ -90,6 +103,7 @@ class Digester:
         self, tables: Sequence[_native.Table], whole: Group, buffers: _native.Table, source: Source
     ) -> Manifest:
         table, options = joined(self.scheme, tables), self.transforms.record()
+        options |= {"whole": True} if self.transforms.whole else {}
         return _manifest.build(
             self.scheme, table, whole.aliases, buffers.rows(), whole.extras, options, source.side_files
         )
@@ -97,6 +111,10 @@ class Digester:
     def read(self, source: Source) -> Digested:
         if isinstance(source, Recorded):
             return Digested(self._from_record(source.manifest))
+        if self.transforms.whole and not source.is_whole:
+            raise FormatError(
+                f"The manifest was made with whole, and {source.label} was not read so. Pass whole=True (--whole)."
+            )
         tally = Tally(self, source)
         for group, table in self._hash_groups(source):
             tally.add(group, table)
@@ -107,6 +125,11 @@ class Digester:
             raise FormatError(
                 f"The manifest has {manifest.scheme} digests, which can't be turned into {self.scheme} ones. "
                 "Use one scheme throughout."
+            )
+        if self.transforms.whole and not _manifest.is_whole(manifest):
+            raise FormatError(
+                "The manifest was made without whole, so it can't stand for a whole checkpoint. Make it again "
+                "with whole=True (--whole), or use whole on neither side."
             )
         return self.transforms.apply_to_manifest(manifest)
 

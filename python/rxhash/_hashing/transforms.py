@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from .. import _manifest, _native
 from .._base.extras import UNREAD
 from .._base.globs import Globs, glob, strings
-from .._base.text import quoted
+from .._base.text import printable, quoted
 from .._errors import FormatError
 from .._manifest import Manifest, TensorDigest
 from .._tensor.base import Refused, Tensor, require_readable
@@ -65,6 +67,8 @@ class Transforms:
         self.matched: set[tuple[str, str]] = set()
         #: The number of ranks that may each hold a share of every part of a fused tensor.
         self.shards = 1
+        #: Whether nothing may stay outside the digest.
+        self.whole = False
 
     def sides(self) -> tuple[Transforms, Transforms]:
         """For the expected and the actual side of a comparison. Their matches count for this object."""
@@ -108,6 +112,9 @@ class Transforms:
 
     def _hits(self, option: str, patterns: dict[str, Callable[[str], object]], name: str) -> list[str]:
         hits = [pattern for pattern, matches in patterns.items() if matches(name)]
+        if self.whole and "/" in name:  # A file or a folder stands for all that is in it.
+            parents = list(itertools.accumulate(name.split("/"), "{}/{}".format))
+            hits = [pattern for pattern, matches in patterns.items() if any(map(matches, parents))]
         self.matched.update((option, pattern) for pattern in hits)
         return hits
 
@@ -158,7 +165,35 @@ class Transforms:
             alias: name for alias, name in pairs if name in names and alias not in names and self.keeps(alias)
         }
 
+    def _may_keep_a_part(self, name: str) -> bool:
+        """What could not be read may hold entries that `include` asks for."""
+        starts = [re.split(r"[*?[]", pattern)[0] for pattern in self.include]
+        is_wanted = not starts or any(name.startswith(each) or each.startswith(name) for each in starts)
+        return is_wanted and not self._hits("exclude", self.exclude, name)
+
+    def _covered(self, group: Group) -> Group:
+        """The group with nothing outside the digest. A tied tensor counts under each of its names."""
+        tensors = [*group.tensors, *group.buffers]
+        causes = {name: extra.text for name, extra in group.extras.items() if extra.digest is None}
+        causes |= {each.name: f"it {each.cause}" for each in tensors if isinstance(each, Refused)}
+        for name, cause in causes.items():
+            if self._may_keep_a_part(self._new_name(name)):
+                what = f"{quoted(name) if name else 'This'} can't be part of a whole digest"
+                pattern = self._new_name(name)
+                remedy = f" To go without it: exclude={quoted(pattern)} (--exclude)." if name else ""
+                raise FormatError(
+                    f"{what}: {printable(cause or 'rxhash cannot read it').rstrip('.')}.{remedy}"
+                )
+        return Group(
+            (each for each in tensors if not isinstance(each, Refused)),
+            extras={name: extra for name, extra in group.extras.items() if extra.digest},
+            aliases={},
+            bulk=group.bulk,
+            stream=group.stream,
+        )
+
     def apply(self, group: Group) -> Group:
+        group = self._covered(group) if self.whole else group
         tensors, buffers, extras = group.tensors, list(group.buffers), group.extras
         if self.rename:
             new = self._new_names([*(tensor.name for tensor in (*tensors, *buffers)), *extras])

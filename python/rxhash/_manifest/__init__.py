@@ -44,7 +44,8 @@ class Manifest:
     """What `digest` returns: a digest for each tensor, and one for them all.
 
     `str()` gives `scheme:digest`, and two manifests are equal when that text is. `aliases`,
-    `buffers`, `extras` and `options` are outside the digest; `diff` looks at the first three.
+    `buffers`, `extras` and `options` are outside the digest; `diff` looks at the first three. With
+    `whole=True` there are no aliases or buffers, and the digest covers `extras`.
     """
 
     __module__ = "rxhash"
@@ -94,12 +95,26 @@ class Manifest:
         return from_json, (to_json(self), "The pickled manifest")
 
 
+def is_whole(manifest: Manifest) -> bool:
+    return manifest.options.get("whole") is True
+
+
 def tensor_count(manifest: Manifest) -> int:
-    return len(manifest._table)
+    """How many entries its digest covers. In a whole manifest, each plain value is one."""
+    return len(manifest._table) + (len(manifest.extras) if is_whole(manifest) else 0)
+
+
+def shared_values(ours: Manifest, theirs: Manifest) -> int:
+    """How many plain values both digests cover."""
+    return len(ours.extras.keys() & theirs.extras.keys()) if is_whole(ours) else 0
 
 
 def has_values(manifest: Manifest) -> bool:
-    """Whether any of its tensors has an element."""
+    """Whether any of its tensors has an element, or its digest covers a value other than an empty container."""
+    if is_whole(manifest) and not {extra_of({}).digest, extra_of([]).digest}.issuperset(
+        manifest.extras.values()
+    ):
+        return True
     return len(manifest._table.empty_tensors()) < len(manifest._table)
 
 
@@ -112,7 +127,8 @@ def stateless_optimizers(manifest: Manifest) -> list[str]:
     empty = extra_of({}).digest
     found = [name for name, digest in manifest.extras.items() if digest == empty and name.endswith("state")]
     prefixes = (name.removesuffix("state") for name in found)
-    return [prefix for prefix in prefixes if f"{prefix}param_groups.0.params.0" in manifest.extras]
+    first = "param_groups.0.params" if is_whole(manifest) else "param_groups.0.params.0"
+    return [prefix for prefix in prefixes if prefix + first in manifest.extras]
 
 
 def by_rank(manifest: Manifest) -> list[Manifest]:
@@ -146,13 +162,17 @@ def build(
     manifest = Manifest.__new__(Manifest)
     manifest.scheme = scheme
     manifest._table = tensors if isinstance(tensors, _native.Table) else _native.Table(scheme, list(tensors))
-    manifest.digest = manifest._table.aggregate()
     manifest.aliases = dict(aliases or {})
     manifest.buffers = by_name(buffers)
     manifest.extras = {name: extra.digest for name, extra in sorted((extras or {}).items())}
     manifest._texts = {name: extra.text for name, extra in (extras or {}).items()}
     manifest._files = dict(sorted((files or {}).items()))
     manifest.options = dict(options or {})
+    covered = manifest._table
+    if is_whole(manifest):
+        values = [(name, "VALUE", (), 0, str(digest)) for name, digest in manifest.extras.items()]
+        covered = _native.Table(scheme, [*covered.rows(), *values])
+    manifest.digest = covered.aggregate()
     return manifest
 
 
@@ -166,7 +186,7 @@ def to_json(manifest: Manifest) -> JsonObject:
     }
     return {
         "format": FORMAT,
-        "version": stored.VERSION,
+        "version": stored.WHOLE_VERSION if is_whole(manifest) else stored.VERSION,
         "scheme": manifest.scheme,
         "digest": manifest.digest,
         "tensors": stored.entries_to_json(manifest.tensors.values()),

@@ -17,6 +17,8 @@ from . import checker_reply
 
 FORMAT = "rxhash-manifest"
 VERSION = 1
+#: The digest of a whole manifest also covers its extras, so an older rxhash must not take it for damaged.
+WHOLE_VERSION = 2
 SCHEMES = ("tree", "flat", "strict")
 
 
@@ -37,7 +39,7 @@ def as_text(data: JsonMapping) -> str:
     lines = []
     for key, value in data.items():
         text = json.dumps(value)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             entries = (f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
             text = "{\n" + ",\n".join(entries) + "\n  }"
         lines.append(f'  "{key}": {text}')
@@ -112,12 +114,16 @@ def _files_from_json(data: JsonMapping, label: str) -> dict[str, SideFile]:
 
 
 def read_parts(data: JsonMapping, label: str) -> StoredParts:
-    check_version(dict(data), VERSION, label)
+    is_whole = isinstance(given := data.get("options"), Mapping) and given.get("whole") is True
+    check_version(dict(data), WHOLE_VERSION if is_whole else VERSION, label)
+    options = _section(data, "options", label)
     scheme = data.get("scheme")
     if scheme not in SCHEMES:
         raise damaged(label, f"its scheme is {shown(scheme)}")
     rows = entries_from_json(data, "tensors", label)
-    if not rows:
+    if is_whole and data["version"] != WHOLE_VERSION:
+        raise damaged(label, "its version does not fit its options")
+    if not rows and not (is_whole and data.get("extras")):
         raise damaged(label, "it lists no tensors")
     names = {row[0] for row in rows}
     aliases = _section(data, "aliases", label)
@@ -126,4 +132,6 @@ def read_parts(data: JsonMapping, label: str) -> StoredParts:
             raise damaged(label, f"the alias {quoted(alias)} is not another name for one of its tensors")
     extras, files = _extras_from_json(data, "extras", label), _files_from_json(data, label)
     buffers = entries_from_json(data, "buffers", label)
-    return StoredParts(scheme, rows, aliases, buffers, extras, _section(data, "options", label), files)
+    if is_whole and (aliases or buffers or UNREAD in extras.values() or not names.isdisjoint(extras)):
+        raise damaged(label, "it is whole, but it lists something that its digest does not cover")
+    return StoredParts(scheme, rows, aliases, buffers, extras, options, files)

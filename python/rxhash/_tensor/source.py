@@ -96,6 +96,8 @@ class Source(Closing):
     rereadable = True
     #: False if holding on to a tensor would keep its memory from being freed.
     keeps_tensors = True
+    #: Whether it was opened to be read whole.
+    is_whole = False
 
     def __init__(self, label: str, *groups: Group) -> None:
         super().__init__()

@@ -35,6 +35,8 @@ class _Group(NamedTuple):
 
 def verdict(summary: Summary) -> str:
     facts = f"{counted(summary.compared, 'tensor')} compared"
+    if summary.options["actual"].get("whole"):
+        facts = f"tensors and values compared: {summary.compared:,}"
     if summary.unchecked:
         facts += f"; files and other values unchecked: {summary.unchecked:,}"
     if not summary.findings:

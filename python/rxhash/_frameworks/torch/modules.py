@@ -122,8 +122,12 @@ def _can_keep_vars(method: Callable[..., object]) -> bool:
 def contents_of(module: torch.nn.Module) -> Contents:
     survey = survey_modules(module)
     saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
+    unread = survey.unread(saved)
     return Contents(
-        saved | survey.settings if survey.settings else saved, survey.unsaved, survey.unread(saved)
+        saved | survey.settings if survey.settings else saved,
+        survey.unsaved,
+        unread,
+        attributes={name: survey.entries.get(name, survey.attributes.get(name)) for name in unread},
     )
 
 

@@ -1,0 +1,244 @@
+"""The walk for `whole=True`, in which all that an object holds becomes a tensor, a value or an error.
+
+docs/digests.md defines the names and the texts that are made here, so neither may change.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from .._base.extras import Extra, canonical_text, extra_of_text, is_numpy_scalar, uncovered
+from .._base.libraries import is_instance
+from .._base.text import first_line
+from .._errors import FormatError, WrongTypeError
+from .._tensor.base import Tensor
+from .._tensor.pickled import Inert, Named, PickledTensor
+from .._tensor.source import Group
+from .attributes import SCALARS, attributes_of, hidden_arrays
+from .framework import Contents
+from .reducing import reduced
+from .walk import MAX_DEPTH, MAX_REVISITS, Walk
+
+#: A container of more plain values than this, such as a vocabulary, is one entry.
+MAX_ITEMS = 256
+#: A string key like this could be taken for a key of another type, or can't be stored.
+_AMBIGUOUS = re.compile(
+    r'(-?\d+|true|false|null|NaN|-?Infinity|-?\d+e[-+]\d+|)\Z|["<\[{]|.*[\ud800-\udfff]', re.S
+)
+
+
+class _Branch(NamedTuple):
+    #: Each child, after the text of its key.
+    children: list[tuple[str, _Node]]
+    is_sequence: bool
+    #: Whether it holds nothing but plain values, at any depth.
+    is_plain: bool
+
+
+class _Array(NamedTuple):
+    value: object
+    #: Arrays that were set on it, as quantisers keep their scales.
+    attributes: _Branch | None
+
+
+#: A plain value is its text, and what can't be covered is an `Extra` that says why.
+_Node: TypeAlias = str | _Branch | _Array | Extra
+
+
+class _Endless(Exception):
+    """The object nests too deeply, or repeats its own parts too often."""
+
+
+def _is_plain(node: _Node) -> bool:
+    return isinstance(node, str) or (isinstance(node, _Branch) and node.is_plain)
+
+
+def _text(node: Any) -> str:
+    """The text of a plain value, which is compact JSON wherever JSON can hold the value."""
+    if isinstance(node, str):
+        return node
+    if node.is_sequence:
+        return f"[{','.join(_text(child) for _, child in node.children)}]"
+    return (
+        "{" + ",".join(f"{key}:{text}" for key, text in sorted((k, _text(v)) for k, v in node.children)) + "}"
+    )
+
+
+def _is_one_value(branch: _Branch) -> bool:
+    children = branch.children
+    is_flat = (branch.is_sequence or not children) and all(isinstance(child, str) for _, child in children)
+    return branch.is_plain and (is_flat or len(children) > MAX_ITEMS)
+
+
+def _part_of_name(key: str, child: _Node) -> str:
+    """Dots in the names of arrays count as nesting, as they do in a state dict."""
+    if not key.startswith('"'):
+        return key
+    bare: str = json.loads(key)
+    return key if _AMBIGUOUS.match(bare) or ("." in bare and _is_plain(child)) else bare
+
+
+def _is_leaf(value: object) -> bool:
+    is_builtin = type(value) in SCALARS or type(value) in (complex, range, slice)
+    is_path, is_dtype = is_instance(value, "pathlib", "PurePath"), is_instance(value, "numpy", "dtype")
+    return is_builtin or is_path or is_dtype or is_numpy_scalar(value)
+
+
+def _is_bytes_or_leaf(value: object) -> bool:
+    return isinstance(value, bytes) or _is_leaf(value)
+
+
+def _is_record(value: object) -> bool:
+    """A pickle of a named tuple or a dataclass names its class, so the live one must do so too."""
+    kind = type(value)
+    if (
+        isinstance(value, Mapping | PickledTensor)
+        or hasattr(kind, "state_dict")
+        or hasattr(kind, "__array__")
+    ):
+        return False
+    return dataclasses.is_dataclass(kind) or (isinstance(value, tuple) and hasattr(kind, "_fields"))
+
+
+def _runs_the_module(value: object) -> bool:
+    """Lightning gives a module a reference to its trainer, which is no part of the module's state."""
+    homes = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+    return any(is_instance(value, home, "Trainer" if "pytorch" in home else "Fabric") for home in homes)
+
+
+def _attributes(value: object, contents: Contents) -> dict[str, object]:
+    """What a container holds apart from its items."""
+    found = {name: each for name, each in contents.attributes.items() if not _runs_the_module(each)}
+    if isinstance(value, dict):  # In a state dict, `_metadata` only gives the versions of torch's classes.
+        own = attributes_of(value).items()
+        return {name: each for name, each in own if name != "_metadata" and name not in value}
+    # A gradient scaler makes its tensors at its first step, from the numbers that its state has.
+    if contents.may_hide_arrays and not is_instance(value, "torch.amp", "GradScaler"):
+        found |= {name: attributes_of(value)[name] for name in hidden_arrays(value, contents.children)}
+    return found
+
+
+class _WholeWalk:
+    def __init__(self, label: str) -> None:
+        self._walk, self.group = Walk(label), Group(aliases={})
+        self._names: set[str] = set()
+        #: The depth of each container that is being walked.
+        self._open: dict[int, int] = {}
+        self._visited: dict[int, object] = {}
+        self._revisits = 0
+
+    def node(self, value: object) -> _Node:
+        if type(value) in SCALARS or _is_leaf(value):
+            return canonical_text(value) or uncovered("it has no text")
+        if isinstance(value, Named):
+            return f"<name {value.name}>"
+        if id(value) in self._open:
+            return f"<cycle {len(self._open) - self._open[id(value)]}>"
+        if len(self._open) > MAX_DEPTH or self._revisits > MAX_REVISITS:
+            raise _Endless
+        self._open[id(value)] = len(self._open)
+        try:
+            return self._composite(value)
+        finally:
+            del self._open[id(value)]
+
+    def _composite(self, value: object) -> _Node:
+        if isinstance(value, Inert):
+            return self._branch(value, Contents(value.parts()))
+        if isinstance(value, set | frozenset):
+            self._count(value, len(value))
+            items = [text for each in value if (text := self._key(each)) is not None]
+            is_plain = len(items) == len(value)
+            return (
+                f"<set {','.join(sorted(items))}>"
+                if is_plain
+                else uncovered("it is a set of arrays or the like")
+            )
+        if not _is_record(value):
+            if (contents := self._walk.contents(value)) is not None:
+                return self._branch(value, contents)
+            try:
+                if self._walk.tensor("", value) is not None:
+                    return self._array(value)
+            except WrongTypeError:
+                return uncovered(f"it is a {type(value).__name__}, a kind of array that rxhash can't read")
+        try:
+            parts = reduced(value)
+        except Exception as error:  # It is the user's code, which may raise anything.
+            return uncovered(f"it is a {type(value).__name__}, which can't be pickled ({first_line(error)})")
+        return self.node(parts) if isinstance(parts, Named) else self._branch(value, Contents(parts.parts()))
+
+    def _array(self, value: object) -> _Array:
+        names = hidden_arrays(value, ()) if self._walk.is_plain_tensor(value) else ()
+        found = [(json.dumps(name), self.node(attributes_of(value)[name])) for name in names]
+        return _Array(value, _Branch(found, is_sequence=False, is_plain=False) if found else None)
+
+    def _key(self, key: object) -> str | None:
+        if isinstance(key, bytes):
+            return canonical_text(key)
+        if type(key) is tuple and (text := canonical_text(key)) and all(map(_is_bytes_or_leaf, key)):
+            return text
+        return _text(node) if _is_plain(node := self.node(key)) else None
+
+    def _count(self, container: object, size: int) -> None:
+        self._revisits += size if id(container) in self._visited else 0
+        self._visited[id(container)] = container
+
+    def _attribute(self, value: object) -> _Node:
+        """An attribute may lead anywhere, so a walk of it that doesn't end is an error that can be excluded."""
+        revisits = self._revisits
+        try:
+            return self.node(value)
+        except _Endless:
+            self._revisits = revisits
+            return uncovered(f"it is a {type(value).__name__} that nests too deeply")
+
+    def _branch(self, value: object, contents: Contents) -> _Node:
+        items = contents.children
+        self._count(value, len(items))
+        pairs = [
+            *(items.items() if isinstance(items, Mapping) else enumerate(items)),
+            *contents.buffers.items(),
+        ]
+        children = [(self._key(key), self.node(each)) for key, each in pairs]
+        attributes = {} if type(value) in (list, tuple, dict) else _attributes(value, contents)
+        children += [(self._key(key), self._attribute(each)) for key, each in attributes.items()]
+        named = [(key, child) for key, child in children if key is not None]
+        if len(named) < len(children):
+            return uncovered("its keys are arrays or the like. For an optimizer's state, pass the optimizer")
+        is_sequence = not isinstance(items, Mapping) and not attributes
+        return _Branch(named, is_sequence, all(_is_plain(child) for _, child in named))
+
+    def add(self, name: str, node: _Node) -> None:
+        if isinstance(node, _Branch) and not _is_one_value(node):
+            for key, child in node.children:
+                self.add(f"{name}.{_part_of_name(key, child)}".removeprefix("" if name else "."), child)
+            return
+        if name in self._names:
+            self.group.extras[name] = uncovered("two values flatten to this name")
+        elif isinstance(node, _Array):
+            tensor: Tensor | None = self._walk.tensor(name, node.value)
+            assert tensor is not None, "it was a tensor a moment ago"
+            self.group.tensors.append(tensor)
+        else:
+            self.group.extras[name] = node if isinstance(node, Extra) else extra_of_text(_text(node))
+        self._names.add(name)
+        if isinstance(node, _Array) and node.attributes:
+            self.add(name, node.attributes)
+
+
+def flatten_whole(root: object, label: str) -> Group:
+    """Every tensor and value inside `root`. Tied tensors are listed under each of their names."""
+    walk = _WholeWalk(label)
+    try:
+        walk.add("", walk.node(root))
+    except _Endless:
+        raise FormatError(
+            f"{label}: it nests more than {MAX_DEPTH} levels deep, or repeats its own parts without end. "
+            "Pass only the part that holds the state."
+        ) from None
+    return walk.group
