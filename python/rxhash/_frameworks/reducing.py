@@ -12,14 +12,15 @@ from .._tensor.pickled import Inert, Named, full_name
 
 
 def _named(value: Any) -> Named:
+    name = full_name(value.__module__, value.__qualname__)
     found: object = functools.reduce(
-        lambda holder, name: getattr(holder, name, None),
+        lambda holder, part: getattr(holder, part, None),
         value.__qualname__.split("."),
         sys.modules.get(value.__module__),
     )
     if not isinstance(value, type) and found is not value:
         raise TypeError("a lambda or a nested function has no name that stands for it")
-    return Named(full_name(value.__module__, value.__qualname__))
+    return Named(name)
 
 
 def reduced(value: Any) -> Inert | Named:
