@@ -2,15 +2,28 @@
 
 import hashlib
 import logging
+import tempfile
 import time
+from pathlib import Path
 
 import torch
-from common import MODELS, ROUNDS, THREADS, model_folder, report, report_limit, run_measured, title
+from common import (
+    MODELS,
+    ROUNDS,
+    THREADS,
+    model_folder,
+    report,
+    report_cost,
+    report_limit,
+    run_measured,
+    title,
+)
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import rxhash
 from rxhash._bench import peers
 from rxhash._bench.timing import Contender, Timing, race
+from rxhash._watch.compare import compare as compare_logs
 
 
 def usual_checker(model: torch.nn.Module) -> dict[str, str]:
@@ -74,6 +87,33 @@ def watching() -> None:
         report(f"Step, watch {mode}", times[mode], times["off"], "watch off", None)
 
 
+def tracing(folder: Path) -> None:
+    tokens = torch.randint(40_000, (1, 128))
+    times, digests = {mode: Timing([]) for mode in ("off", "on", "traced")}, set()
+    for turn in range(2):
+        for mode, timing in times.items():
+            model = AutoModelForCausalLM.from_pretrained(model_folder(MODELS[0]), dtype=torch.float32).train()
+            optimizer, log = torch.optim.AdamW(model.parameters(), lr=1e-5), folder / f"{mode}-{turn}"
+            handle = (
+                None if mode == "off" else rxhash.watch(model, optimizer, log=log, trace=mode == "traced")
+            )
+            for step in range(4):
+                start = time.perf_counter()
+                model(input_ids=tokens, labels=tokens).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if step:  # The first step also allocates the optimizer's state.
+                    timing.seconds.append(time.perf_counter() - start)
+            digests.add(rxhash.digest(model).digest)
+            if handle:
+                digests.add(handle.latest.digest)
+                handle.close()
+    result = compare_logs(folder / "traced-0", folder / "traced-1")
+    assert (len(digests), result.step, result.traced) == (1, None, 4)
+    report_cost("AdamW step, traced", times["traced"], times["on"], "trace=False", 1.3)
+    report_cost("AdamW step, traced", times["traced"], times["off"], "watch off", None)
+
+
 if __name__ == "__main__":
     logging.getLogger("rxhash").setLevel(logging.ERROR)
     for name, loader in zip(MODELS, (AutoModelForCausalLM, AutoModelForSeq2SeqLM), strict=True):
@@ -84,3 +124,5 @@ if __name__ == "__main__":
     title("Memory, and SmolLM2 in float32 trained on 128 tokens a step")
     transposed()
     watching()
+    with tempfile.TemporaryDirectory() as logs:
+        tracing(Path(logs))

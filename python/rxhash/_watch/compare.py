@@ -227,6 +227,9 @@ def _compare(a: Log, b: Log) -> LogComparison:
     for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
         result = diff(ours, theirs)
         cause = walk.cause(step, result, our_notes, their_notes)
+        is_start = step in (pair.a.first, pair.b.first) or our_notes.resumed or their_notes.resumed
+        if bool(our_notes.traces) != bool(their_notes.traces) and not is_start:
+            walk.unchecked["the trace that only one log has"] = None
         if cause or not result.identical:
             run, parted, weights = pair.numbers[0] if by_run else 1, step, result
             last_equal = last_equal if step != pair.shared()[0] else None

@@ -22,7 +22,7 @@ def _of_numpy() -> str:
 
 
 def _of_torch(states: Iterable[torch.Tensor]) -> str:
-    with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch():
         return short_digest(b"".join(state.numpy().tobytes() for state in states))
 
 

@@ -79,7 +79,7 @@ def _plain_value(value: object) -> str | None:
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Hide our copies from autograd and from dispatch modes, by which selective checkpointing counts operations."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
         yield
 
 

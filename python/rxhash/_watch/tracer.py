@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 import torch
@@ -26,13 +26,14 @@ _COMPILED = "the outputs inside compiled modules"
 _NO_PASS = "the batch, the RNG states and the modules' outputs"
 #: The attributes in which torch's wrappers keep the real module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_uncompiled: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
 
 
 class _Hook:
     """A module's hook. It does nothing in compiled code, and nothing in a copy or a pickle of the module."""
 
     def __init__(self, call: Callable[..., None] | None = None) -> None:
-        self._call = call and torch.compiler.disable(call)
+        self._call = call and _uncompiled(call)
 
     def __call__(self, *arguments: Any) -> None:
         # Leaving the compiled graph would change how it is fused, and so the bits that it computes.
@@ -126,7 +127,7 @@ class Tracer:
             )
         self._optimizer, self._recorder = optimizer, Recorder(workers)
         self._module_hooks: dict[int, list[RemovableHandle]] = {}
-        self._gradient_hooks = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._gradient_hooks: MutableMapping[torch.Tensor, RemovableHandle] = WeakIdKeyDictionary()
         self._fused = [
             each
             for _, each, _ in self._modules.values()
@@ -179,7 +180,7 @@ class Tracer:
                 and parameter not in self._gradient_hooks
                 and not torch.nn.parameter.is_lazy(parameter)
             ):
-                record = torch.compiler.disable(functools.partial(self._on_gradient, _joined(name, key)))
+                record = _uncompiled(functools.partial(self._on_gradient, _joined(name, key)))
                 self._gradient_hooks[parameter] = parameter.register_hook(record)  # type: ignore[no-untyped-call]
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -245,7 +246,7 @@ class Tracer:
                 current.entries += self._recorder.add("output", name, path, value)
                 if not current.depth and value.grad_fn is not None:
                     record = functools.partial(self._on_output_gradient, current, name, path)
-                    value.register_hook(torch.compiler.disable(record))  # type: ignore[no-untyped-call]
+                    value.register_hook(_uncompiled(record))  # type: ignore[no-untyped-call]
         if not current.depth:
             self._mark_drawn(current.generators)
 
@@ -270,7 +271,7 @@ class Tracer:
         def followed(*own: Any, **named: Any) -> object:
             """Lightning runs the passes in here, so the gradients exist only afterwards."""
             loss = closure(*own, **named)
-            torch.compiler.disable(self._add_update)()
+            _uncompiled(self._add_update)()
             return loss
 
         return (
