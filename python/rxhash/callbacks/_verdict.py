@@ -1,0 +1,86 @@
+"""Compares a restored state with a checkpoint's manifest, and names what did not come back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from .._base.globs import Globs, glob, strings
+from .._base.text import listed, quoted
+from .._diff.api import diff
+from .._errors import FormatError, MismatchError
+from .._manifest import Manifest
+from .._ranks.collectives import Ranks
+
+T = TypeVar("T")
+
+PARTS = ("weights", "optimizer", "scheduler", "scaler", "rng")
+
+
+def on_all_ranks(step: Callable[[], T]) -> list[T]:
+    """Each rank's result. An error on one rank is raised on all, so that none trains on alone."""
+    is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return Ranks(None).gather(step) if is_distributed else [step()]
+
+
+def _part_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _entries(manifest: Manifest) -> dict[str, object]:
+    """The content under each name. A tied tensor is listed under all of its names."""
+    entries: dict[str, object] = {name: tensor[1:] for name, tensor in manifest.tensors.items()}
+    return entries | {alias: entries[name] for alias, name in manifest.aliases.items()} | manifest.extras
+
+
+class Verdict:
+    """Judges resumes by the user's `allow`."""
+
+    def __init__(self, allow: Globs) -> None:
+        self._allowed = strings(allow, "allow")
+        for pattern in self._allowed:
+            if not any(map(glob(_part_of(pattern)), PARTS)):
+                raise FormatError(
+                    f"allow has {quoted(pattern)}, which names no part of a checkpoint. Give one of "
+                    f"{', '.join(PARTS)}, or a glob that starts with one, such as 'optimizer.*.lr'."
+                )
+
+    def allows(self, name: str) -> bool:
+        return any(glob(each)(name) or glob(f"{each}.*")(name) for each in self._allowed)
+
+    def differences(self, saved: Manifest, restored: Manifest) -> list[str]:
+        """The names that differ, or that only one side has, and are not allowed to."""
+        names = {name for name, _ in _entries(saved).items() ^ _entries(restored).items()}
+        return sorted(name for name in names if not self.allows(name))
+
+    def check(
+        self, label: str, sides: Callable[[], tuple[Manifest, Manifest] | None], hint: str = ""
+    ) -> None:
+        """Raise `MismatchError` on every rank if the saved and the restored side differ on any.
+
+        `sides` gives None on a rank that has nothing to compare with.
+        """
+
+        def compare() -> tuple[list[str], tuple[Manifest, Manifest] | None]:
+            if (pair := sides()) is None:
+                return [], None
+            names = self.differences(*pair)
+            return names, pair if names else None
+
+        found = on_all_ranks(compare)
+        if failed := {rank: pair for rank, (_, pair) in enumerate(found) if pair}:
+            names = sorted({name for each, _ in found for name in each})
+            ranks = list(failed) if len(found) > 1 else []
+            message = _message(label, names, ranks, hint)
+            raise MismatchError(message, diff(*failed[min(failed)]), names=names, ranks=ranks)
+
+
+def _message(label: str, names: Iterable[str], ranks: list[int], hint: str) -> str:
+    by_part = {part: own for part in PARTS if (own := [name for name in names if _part_of(name) == part])}
+    where = f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks else ""
+    lines = [f"{label}: the resume did not bring back the {' or the '.join(by_part)}{where}."]
+    lines += [f"  {part}: {listed(own)}" for part, own in by_part.items()]
+    advice = "If that is intended, pass those parts or names, or globs for them, as the callback's allow=."
+    return "\n".join(filter(None, [*lines, hint, advice]))
