@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench fuzz test-tinker test-cross test-packages setup-demo setup-dev setup-s3
+.PHONY: demo test lint format bench sweep fuzz test-tinker test-cross test-packages setup-demo setup-dev setup-s3
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ bench: setup-dev
 		$(BIN)/python benches/$$script.py || exit; \
 	done
 
+sweep: setup-dev
+	$(BIN)/python tests/loaders/architectures.py
+
 # The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
 FUZZ_SECONDS ?= 300
 fuzz:
@@ -57,7 +60,7 @@ SKYRL ?= $(CACHE)/skyrl
 PYTHON312 ?= $(or $(wildcard $(HOME)/.pyenv/versions/3.12.*/bin/python),3.12)
 test-tinker: setup-dev
 	test -d $(SKYRL) || $(BIN)/uv venv --quiet --python $(lastword $(PYTHON312)) $(SKYRL)
-	$(BIN)/uv pip install --quiet --python $(SKYRL) 'skyrl[tinker,jax]==0.4.0' torch==2.13.0
+	$(BIN)/uv pip install --quiet --python $(SKYRL) 'skyrl[tinker,jax]==0.4.0' 'jax<0.12' torch==2.13.0
 	$(BIN)/python tests/skyrl/run.py $(SKYRL)
 
 # The Arm kernel under QEMU, and a type check for Windows and macOS. It needs micromamba, and

@@ -28,6 +28,7 @@ def digest(
     *,
     group: ProcessGroup | None = None,
     shards: Mapping[str, int | None] | None = None,
+    as_saved: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
     split: Split = None,
@@ -50,7 +51,7 @@ def digest(
         shards: For plain tensors that are shards: a glob, on the names after `split`, to the axis on
             which they join in rank order. Other plain tensors count as replicas.
 
-    The options from `scheme` on are those of `rxhash.digest`.
+    The options from `as_saved` on are those of `rxhash.digest`.
     """
     options = DigestOptions.among(locals())
     return digest_on_all_ranks(Ranks(group), source, shards, options)

@@ -14,6 +14,7 @@ from ._adapters.pairs import Pair, is_zero_bytes, pair_up
 from ._adapters.reading import Contents, read_adapter
 from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
+from ._frameworks.opening import is_module
 from ._hashing.workers import Progress, Workers
 from ._manifest import Manifest
 
@@ -40,10 +41,10 @@ def inspect(source: object, *, threads: int | None = None, progress: Progress | 
     """Read an adapter in one pass.
 
     Args:
-        source: A folder, a safetensors file or a tar archive (as a path, URL or file object), or a
-            mapping of file names to URLs.
+        source: A folder, a safetensors file or a tar archive (as a path, URL or file object), a
+            mapping of file names to URLs, or a live PEFT model.
     """
-    contents = read_adapter(source, Workers(threads, progress))
+    contents, faults = _read(source, Workers(threads, progress))
     if not contents.tensors:
         weights = any(name.endswith(".safetensors") for name in contents.files)
         cause = "its weights file has no tensors" if weights else "it has no .safetensors file"
@@ -65,8 +66,16 @@ def inspect(source: object, *, threads: int | None = None, progress: Progress | 
         "tensors": tensors,
         "adapter_sha256": contents.adapter_sha256,
     }
-    facts |= _factor_facts(contents, manifest) | {"digest": str(manifest)}
+    facts |= _factor_facts(contents, manifest, faults) | {"digest": str(manifest)}
     return AdapterReport(contents.adapter_sha256, manifest, facts)
+
+
+def _read(source: object, workers: Workers) -> tuple[Contents, list[str]]:
+    if not is_module(source):
+        return read_adapter(source, workers), []
+    from ._adapters.live import read_live_adapter  # It loads torch.
+
+    return read_live_adapter(source, workers)
 
 
 def _is_torch_adapter(name: str) -> bool:
@@ -99,7 +108,7 @@ def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
     return reasons
 
 
-def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, object]:
+def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> dict[str, object]:
     config, pairs = Config(contents), pair_up(contents, manifest.tensors)
     zero = {
         side: [is_zero_bytes(pair.factors[side]) for pair in pairs if side in pair.factors] for side in "AB"
@@ -116,7 +125,7 @@ def _factor_facts(contents: Contents, manifest: Manifest) -> dict[str, object]:
             f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says "
             f"{config.ranks[0]}."
         )
-    problems = _problems(contents, pairs, config)
+    problems = _problems(contents, pairs, config) + faults
     untrained = {pair.name: reason for pair in pairs if (reason := pair.why_untrained(config))}
     not_fresh = problems or sorted({reason for pair in pairs if (reason := pair.why_not_fresh())})
     not_trained = problems or _why_not_trained(pairs, untrained)

@@ -331,10 +331,10 @@ def test_a_cast_model_matches_whether_or_not_its_buffers_were_cast(tmp_path):
     [
         (SMOL, "AutoModelForCausalLM", "auto", "IDENTICAL"),
         (SMOL, "AutoModelForCausalLM", torch.float32, "DIFFERENT: 272 widened ("),
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", "auto", "DIFFERENT: 6 missing ("),
-        ("distilbert/distilgpt2", "AutoModel", "auto", "DIFFERENT: 6 missing, 76 renamed ("),
-        ("distilbert/distilgpt2", "AutoModel", torch.float16, "DIFFERENT: 6 missing, 76 rounded ("),
-        ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "auto", "DIFFERENT: 1 missing ("),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", "auto", "IDENTICAL"),
+        ("distilbert/distilgpt2", "AutoModel", "auto", "IDENTICAL"),
+        ("distilbert/distilgpt2", "AutoModel", torch.float16, "DIFFERENT: 76 rounded ("),
+        ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "auto", "IDENTICAL"),
     ],
 )
 def test_healthy_public_models_against_their_folders(hub_model, name, loader, dtype, verdict):
@@ -345,8 +345,8 @@ def test_healthy_public_models_against_their_folders(hub_model, name, loader, dt
     report = str(diff(folder, model))
     print(report)
     assert report.startswith(verdict)
-    assert len(lines_of(report)) <= 4
-    if verdict == "IDENTICAL":
+    assert len(lines_of(report)) <= 5
+    if name == SMOL and verdict == "IDENTICAL":
         before = digest(model)
         assert digest(model.to(torch.bfloat16)) == before
         assert [f.kind for f in diff(before, model).findings] == ["buffer"] * 2

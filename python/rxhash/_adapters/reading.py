@@ -17,7 +17,7 @@ from typing import NamedTuple, TypedDict
 
 from .. import _native
 from .._base.parsing import check_size, parse_json
-from .._base.places import is_http
+from .._base.places import is_http, is_url
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._formats.safetensors import StreamedFile
@@ -206,7 +206,7 @@ def _opened(source: object) -> Iterator[Input]:
         opened.check_unchanged()
 
 
-def _read_files(
+def read_files(
     label: str, files: Mapping[str, object], workers: Workers, skipped: Sequence[str] = ()
 ) -> Contents:
     with contextlib.ExitStack() as cleanup:
@@ -257,13 +257,13 @@ def _read_folder(source: object, folder: Folder, path: str, workers: Workers) ->
     names, subfolders = folder.listing(path)
     files: dict[str, object] = {name: partial(folder.open, path + name) for name in names}
     skipped = [f"{name}/" for name in subfolders]
-    if isinstance(source, str | os.PathLike) and not folder.is_remote:
+    if isinstance(source, str | os.PathLike) and not is_url(source):
         # macOS keeps a file's attributes in a "._" file beside it, which is no part of the adapter.
         paths = {name: os.path.join(os.fsdecode(source), name) for name in names if not name.startswith("._")}
         # Reading a pipe or a device could wait for ever, so one is read only if a link points at it.
         files = {name: each for name, each in paths.items() if os.path.isfile(each) or os.path.islink(each)}
         skipped = [name for name in skipped if not name.startswith("._")] + list(paths.keys() - files.keys())
-    return _read_files(folder.label(path), files, workers, skipped)
+    return read_files(folder.label(path), files, workers, skipped)
 
 
 def read_adapter(source: object, workers: Workers) -> Contents:
@@ -274,12 +274,12 @@ def read_adapter(source: object, workers: Workers) -> Contents:
                 raise WrongTypeError(
                     f"The mapping's entry {quoted(str(name))} is not a file name with its URL."
                 )
-        return _read_files("the export", source, workers)
+        return read_files("the export", source, workers)
     if location := locate(source):
         with location.folder as folder:
             if location.is_folder:
                 return _read_folder(source, folder, location.path, workers)
-            if folder.is_remote:
+            if is_url(source):
                 return _read_one(partial(folder.open, location.path), workers)
     if not (isinstance(source, str | os.PathLike) or hasattr(source, "read") or callable(source)):
         raise WrongTypeError(

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from .._base.globs import Globs
 from .._errors import FormatError, MismatchError
+from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .allow import parse_allow, with_allowed
 from .bare import bare_digest, verify_bare
 from .compare import compare, over_ranks
-from .opening import side_pairs
+from .opening import ACTUAL, EXPECTED, TwoSides
+from .optimizers import with_parameter_names
 from .result import Diff, passes
 
 
@@ -18,9 +20,18 @@ def _compare(expected: object, actual: object, options: DigestOptions, allow: Gl
     rules = parse_allow(allow)
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
-    with side_pairs(expected, actual, Digester(options)) as pairs:
-        summary = over_ranks([compare(*pair, values) for pair in pairs])
-    return Diff(with_allowed(summary, rules))
+    with TwoSides(expected, actual, digester := Digester(options)) as sides:
+        sides.open()
+        # A strict digest and a whole one are of the module as it is, by their definitions.
+        follows_rules = digester.scheme != "strict" and not digester.transforms.whole
+        if is_module(expected) != is_module(actual) and follows_rules:
+            from .loaded import ModuleCheck  # It loads torch.
+
+            return Diff(ModuleCheck(sides, EXPECTED if is_module(expected) else ACTUAL, values, rules).run())
+        ours, theirs = (sides.read(side, digester.transforms) for side in (EXPECTED, ACTUAL))
+        digester.transforms.check_matched()
+        summary = over_ranks([compare(*pair, values) for pair in sides.paired(ours, theirs)])
+    return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))
 
 
 def diff(
@@ -48,6 +59,9 @@ def diff(
 
     The options from `whole` on are those of `digest`. `cast` applies to the expected side, and
     `rename` and `split` to the actual side.
+
+    A model of transformers, PEFT or Lightning is compared with a checkpoint by that library's own rules.
+    If a side is a sharded model, every rank must make the call.
 
     Args:
         values: Also measure how far each changed tensor's values moved.

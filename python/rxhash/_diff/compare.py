@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from .._base.text import quoted
-from .._manifest import Manifest, stateless_optimizers, tensor_count
+from .._manifest import Manifest, shared_values, stateless_optimizers, tensor_count
 from .beside import compare_beside
 from .findings import Finding, Unchecked
 from .measure import value_statistics
@@ -79,7 +79,7 @@ def in_report_order(entries: Iterable[Unchecked]) -> tuple[Unchecked, ...]:
     )
 
 
-def _by_kind(findings: Iterable[Finding]) -> list[Finding]:
+def by_kind(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (KINDS.index(finding.kind), finding.name))
 
 
@@ -92,8 +92,10 @@ def compare(expected: Side, actual: Side, values: bool) -> Summary:
         compared_values = any(
             expected.entry(pair.name).nbytes and actual.entry(pair.other).nbytes for pair in pairing.pairs
         )
+        shared = shared_values(ours, theirs)
+        compared, compared_values = compared + shared, compared_values or shared > 0
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
-    findings = _by_kind(findings + [each for each in beside if isinstance(each, Finding)])
+    findings = by_kind(findings + [each for each in beside if isinstance(each, Finding)])
     unchecked = in_report_order(each for each in beside if isinstance(each, Unchecked))
     if findings:
         for side in (expected, actual):
@@ -125,7 +127,7 @@ def over_ranks(results: Sequence[Summary]) -> Summary:
     )
     return dataclasses.replace(
         next((each for each in results if each.findings), results[0]),
-        findings=_by_kind(findings),
+        findings=by_kind(findings),
         compared=sum(each.compared for each in results),
         compared_values=all(each.compared_values for each in results),
     )

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 #: What `values=True` measures. Users read it as plain JSON, with counts, floats, an index and nulls.
 Statistics: TypeAlias = dict[str, Any]
+#: In the detail of a finding about an optimizer, these words come last, with the name of the parameter.
+OF_PARAMETER = "of the parameter "
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -2,59 +2,106 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterator
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._base.closing import Closing
 from .._errors import FormatError
 from .._frameworks.opening import is_module
-from .._hashing.digester import Digester
+from .._hashing.digester import Digested, Digester
 from .._hashing.transforms import Transforms
 from .._manifest import Recorded, by_rank, has_values, stateless_optimizers
 from .._tensor.source import Source
 from .sides import Side
 
+if TYPE_CHECKING:
+    from .._ranks.collectives import Ranks
 
-def _sides(source: Source, digester: Digester, transforms: Transforms) -> list[Side]:
-    own = copy.copy(digester)
-    own.transforms = transforms
-    parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
-    return [Side(part, own.read(part), digester.workers) for part in parts]
+T = TypeVar("T")
+EXPECTED, ACTUAL = 0, 1
 
 
-@contextlib.contextmanager
-def side_pairs(expected: object, actual: object, digester: Digester) -> Iterator[list[tuple[Side, Side]]]:
-    """One pair, or one for each rank if a side is a weight checker's reply for ranks that differ."""
-    with contextlib.ExitStack() as sources:
-        # A manifest sets the scheme, and the scheme decides which tensors a module has.
-        early = [
-            None if is_module(given) else sources.enter_context(digester.open(given, is_expected))
-            for given, is_expected in ((expected, True), (actual, False))
-        ]
-        digester.scheme = next(
-            (each.manifest.scheme for each in early if isinstance(each, Recorded)), digester.scheme
+def _is_sharded(given: Any, transforms: Transforms) -> bool:
+    if not is_module(given) or transforms.whole:
+        return False
+    from .._frameworks.torch.tensors import is_dtensor
+
+    # The options may leave every DTensor out, and then one rank can do without the others.
+    probe = copy.copy(transforms)
+    probe.matched = set()
+    return any(is_dtensor(each) and probe.keeps(name) for name, each in given.named_parameters())
+
+
+class TwoSides(Closing):
+    """What was given as expected and as actual. If one is a sharded model, every rank takes each step."""
+
+    def __init__(self, expected: object, actual: object, digester: Digester) -> None:
+        super().__init__()
+        self.given, self.digester = (expected, actual), digester
+        self._is_sharded = [_is_sharded(each, digester.transforms) for each in self.given]
+        self._ranks: Ranks | None = None
+        self._sources: list[Source | None] = []
+        if any(self._is_sharded):
+            from .._ranks import collectives
+
+            self._ranks = collectives.Ranks(None)
+
+    def open(self) -> None:
+        # A manifest sets the scheme, and the scheme decides which tensors a module has, so modules wait.
+        self._sources = self.together(
+            lambda: [
+                None if is_module(given) else self._open(given, side == EXPECTED)
+                for side, given in enumerate(self.given)
+            ]
         )
-        ours, theirs = (
-            _sides(opened or sources.enter_context(digester.open(given)), digester, transforms)
-            for opened, given, transforms in zip(
-                early, (expected, actual), digester.transforms.sides(), strict=True
+        schemes = (each.manifest.scheme for each in self._sources if isinstance(each, Recorded))
+        self.digester.scheme = next(schemes, self.digester.scheme)
+        has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
+        if self.digester.transforms.whole and has_folder and any(map(is_module, self.given)):
+            raise FormatError(
+                "A whole folder has files that no module holds, so the two can't match. Leave out whole to "
+                "compare the weights."
             )
-        )
-        digester.transforms.check_matched()
-        yield _paired(ours, theirs, digester)
 
+    def _open(self, given: object, is_expected: bool = False) -> Source:
+        return self.resources.enter_context(self.digester.open(given, is_expected))
 
-def _paired(ours: list[Side], theirs: list[Side], digester: Digester) -> list[tuple[Side, Side]]:
-    if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
-        raise FormatError(
-            f"One side has {len(ours)} ranks and the other {len(theirs)}, so their shards can't be paired. "
-            "Compare servers of one parallel layout."
-        )
-    count = max(len(ours), len(theirs))
-    pairs = [(ours[rank % len(ours)], theirs[rank % len(theirs)]) for rank in range(count)]
-    for pair in pairs:
-        for side, other in (pair, pair[::-1]):
-            # An optimizer that was never restored is a difference to report, and no mistake of the caller's.
-            if not (stateless_optimizers(side.manifest) and has_values(other.manifest)):
-                digester.require_values(side.manifest, side.source.label)
-    return pairs
+    def together(self, step: Callable[[], T]) -> T:
+        """Take a step that needs no other rank. If it fails on one, it fails on all, so that none waits."""
+        return step() if self._ranks is None else self._ranks.keep_and_gather(lambda: (step(), None))[0]
+
+    def on_each_rank(self, step: Callable[[], T]) -> list[T]:
+        return [step()] if self._ranks is None else self._ranks.gather(step)
+
+    def read(self, side: int, transforms: Transforms, source: Source | None = None) -> list[Side]:
+        """The side, digested. A weight checker's reply for ranks that differ gives one for each rank."""
+        source = source or self._sources[side] or self.together(lambda: self._open(self.given[side]))
+        own = copy.copy(self.digester)
+        own.transforms = transforms.sides()[side]
+        parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
+        return [Side(part, self._digest(side, own, part), own.workers) for part in parts]
+
+    def _digest(self, side: int, digester: Digester, source: Source) -> Digested:
+        is_stored = isinstance(self.given[side], str | os.PathLike) and source.rereadable
+        if self._ranks is None or digester.transforms.whole or not (is_stored or self._is_sharded[side]):
+            return self.together(lambda: digester.read(source))
+        from .._ranks.digest import digest_opened
+
+        return digest_opened(self._ranks, digester, source, is_stored)
+
+    def paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
+        if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
+            raise FormatError(
+                f"One side has {len(ours)} ranks and the other {len(theirs)}, so their shards can't be "
+                "paired. Compare servers of one parallel layout."
+            )
+        count = max(len(ours), len(theirs))
+        pairs = [(ours[rank % len(ours)], theirs[rank % len(theirs)]) for rank in range(count)]
+        for pair in pairs:
+            for side, other in (pair, pair[::-1]):
+                # An optimizer that was never restored is a difference to report, and no mistake of the caller's.
+                if not (stateless_optimizers(side.manifest) and has_values(other.manifest)):
+                    self.digester.require_values(side.manifest, side.source.label)
+        return pairs

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from .._hashing.digester import Digested
 from .._hashing.digests import hash_tensors
 from .._hashing.workers import Workers
-from .._manifest import TensorDigest
+from .._manifest import Manifest, TensorDigest
 from .._tensor.base import Tensor
 from .._tensor.source import Source
 from .._tensor.views import renamed
@@ -41,6 +41,10 @@ class Side:
         self.source, self.manifest, self._digested = source, digested.manifest, digested
         #: These report no progress, because reading a tensor again is not in the total that was announced.
         self.workers = Workers(workers.threads)
+
+    def with_manifest(self, manifest: Manifest) -> Side:
+        """The same side, with a manifest that lists some of its tensors or more names for them."""
+        return Side(self.source, self._digested._replace(manifest=manifest), self.workers)
 
     @cached_property
     def data(self) -> dict[str, Tensor]:

@@ -40,6 +40,12 @@ class Summary:
     measured: bool = False
     #: Sentences about the likely cause, which the report shows instead of its usual advice.
     remarks: tuple[str, ...] = ()
+    #: Which library's rules related a module to a checkpoint, if any did.
+    followed: str = ""
+    #: Sentences about how the comparison was made, which the report shows after its advice.
+    notes: tuple[str, ...] = ()
+    #: For some findings' names, a form that says more to a reader.
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def passes(self) -> bool:

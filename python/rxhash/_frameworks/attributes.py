@@ -38,7 +38,8 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
         inner = value
     elif isinstance(value, functools.partial):
         inner = (*value.args, *value.keywords.values())
-    elif dataclasses.is_dataclass(value):
+    # Only a dataclass with slots needs getattr, which runs a class's own code and so may raise.
+    elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         inner = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()

@@ -65,6 +65,8 @@ class Transforms:
         )
         self.filters = bool(self.include or self.exclude)
         self.matched: set[tuple[str, str]] = set()
+        #: If it is a set, the names that `include` and `exclude` leave out are added to it.
+        self.left_out: set[str] | None = None
         #: The number of ranks that may each hold a share of every part of a fused tensor.
         self.shards = 1
         #: Whether nothing may stay outside the digest.
@@ -120,7 +122,10 @@ class Transforms:
 
     def keeps(self, name: str) -> bool:
         excluded = self._hits("exclude", self.exclude, name)
-        return bool(not self.include or self._hits("include", self.include, name)) and not excluded
+        is_kept = bool(not self.include or self._hits("include", self.include, name)) and not excluded
+        if not is_kept and self.left_out is not None:
+            self.left_out.add(name)
+        return is_kept
 
     def _new_name(self, name: str) -> str:
         if callable(self.rename):

@@ -10,11 +10,12 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from .._base.text import first_line, printable
-from .._errors import FormatError, TransferError, require
+from .._base.text import first_line, label_of, printable
+from .._errors import FormatError, TransferError, require, warn
 from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback, refuse_if_closed
-from .folders import ListedFolder, Location
+from .folders import Folder, ListedFolder, LocalFolder, Location
 from .http import Url
+from .hub_cache import cached_snapshot
 from .inputs import Input, StoreInput
 from .stores import asking
 
@@ -31,7 +32,13 @@ class _FileMetadata(Protocol):
     etag: str | None
 
 
-def _ask_hub(label: str, closed: threading.Event, question: Callable[[], T]) -> T:
+class _Unreachable(TransferError):
+    """No answer came from the hub."""
+
+
+def _ask_hub(
+    label: str, closed: threading.Event, question: Callable[[], T], gives_up_offline: bool = False
+) -> T:
     """Ask until the hub answers. Its client does not repeat a request for metadata."""
     attempts = Attempts(label, closed)
     while True:
@@ -44,6 +51,8 @@ def _ask_hub(label: str, closed: threading.Event, question: Callable[[], T]) -> 
                 is_from_network = type(error).__module__.startswith(("httpx", "requests"))
                 if (response := getattr(error, "response", None)) is None and is_from_network:
                     setback = Setback(first_line(error))
+                    if gives_up_offline:
+                        raise _Unreachable(str(setback)) from None
                 elif response is not None and response.status_code in BUSY:
                     setback = Setback(f"the hub answered {response.status_code}", response.headers)
                 else:
@@ -56,13 +65,16 @@ class _Hub(ListedFolder):
 
     is_remote = True
 
-    def __init__(self, label: str, kind: str | None, repository: str, revision: str | None) -> None:
+    def __init__(
+        self, label: str, kind: str | None, repository: str, revision: str | None, is_cached: bool
+    ) -> None:
         self._hub, self._label = require("huggingface_hub", "remote", "Reading hf:// sources"), label
         self._connections, api = Connections(), self._hub.HfApi(headers=_HANG_UP)
         info = _ask_hub(
             label,
             self._connections.closed,
             lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT),
+            gives_up_offline=is_cached,
         )
         super().__init__(each.rfilename for each in info.siblings or ())
         self.resources.callback(self._connections.close)
@@ -110,16 +122,37 @@ class _Hub(ListedFolder):
         return StoreInput(path, self.label(path), file, self.background, sha256)
 
 
+def _repository(label: str, kind: str | None, repository: str, revision: str | None) -> Folder:
+    """The hub's own files. The cache stands in only if the hub can't be asked, since it may be out of date."""
+    hub = require("huggingface_hub", "remote", "Reading hf:// sources")
+    cached = cached_snapshot(repository, kind, revision)
+    if hub.constants.HF_HUB_OFFLINE:
+        if cached is None:
+            raise TransferError(
+                f"{label}: HF_HUB_OFFLINE is set, and the Hugging Face cache has no such revision of this "
+                "repository. Unset it, or download the repository first."
+            )
+        return LocalFolder(cached)
+    try:
+        return _Hub(label, kind, repository, revision, is_cached=cached is not None)
+    except _Unreachable as error:
+        warn(
+            f"{label}: the hub can't be reached ({error}), so this is the cached copy in {label_of(cached or '')}."
+        )
+        return LocalFolder(cached or "")
+
+
 def locate_on_hub(url: str, label: str) -> Location:
     if not (match := _HUB.fullmatch(url)):
         raise FormatError(f"{label}: this is no address on the hub. Write hf://org/model[@revision][/path].")
     path, revision = (match[4] or "").strip("/"), match[3] and urllib.parse.unquote(match[3])
     with contextlib.ExitStack() as on_failure:
-        hub = _Hub(label.removesuffix(f"/{path}") if path else label, match[1], match[2], revision)
+        hub = _repository(label.removesuffix(f"/{path}") if path else label, match[1], match[2], revision)
         on_failure.enter_context(hub)
         parent, _, name = path.rpartition("/")
         files, folders = hub.listing(parent and f"{parent}/")
         if path and name not in (*files, *folders):
-            raise FileNotFoundError(errno.ENOENT, "No such file in the repository", label)
+            where = "the repository" if hub.is_remote else "the cached copy of the repository"
+            raise FileNotFoundError(errno.ENOENT, f"No such file in {where}", label)
         on_failure.pop_all()
     return Location(hub, path, False) if name in files else Location(hub, path and f"{path}/", True)

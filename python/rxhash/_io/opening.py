@@ -31,6 +31,10 @@ def locate(place: object) -> Location | None:
     if not is_url(place):
         if os.path.isdir(path):
             return Location(LocalFolder(path), "", True)
+        if not os.path.lexists(path):
+            from .hub_cache import refuse_model_id
+
+            refuse_model_id(path)
         is_stream = os.path.exists(path) and not os.path.isfile(path)
         folder, name = os.path.split(path)
         return None if is_stream else Location(LocalFolder(folder), name, False)

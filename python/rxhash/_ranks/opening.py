@@ -11,10 +11,12 @@ from .._base.globs import glob
 from .._base.json_digest import json_digest
 from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
+from .._frameworks.torch.loaders.conversions import PartOfSharded
 from .._frameworks.torch.tensors import is_dtensor
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
+from .._tensor.cuts import cut_out
 from .._tensor.mosaic import Tile
 from .._tensor.source import Group, Source
 from .collectives import Ranks
@@ -57,6 +59,15 @@ def tiles_of(tensor: Tensor) -> list[tuple[Tile, Tensor]]:
     return [(Tile((0,) * len(tensor.shape), tensor.shape), tensor)] if tensor.nbytes else []
 
 
+def _with_shards(tensor: Tensor, layouts: LayoutCache) -> Tensor:
+    """A DTensor, which one process refuses to read, becomes a tensor of which this rank has tiles."""
+    if not (isinstance(tensor, Refused) and is_dtensor(tensor.value)):
+        return tensor
+    whole = from_dtensor(tensor.name, cast("DTensor", tensor.value), layouts)
+    is_part = isinstance(tensor, PartOfSharded) and isinstance(whole, Sharded)
+    return cut_out(whole, tensor.name, cast(PartOfSharded, tensor).cut) if is_part else whole
+
+
 def _tensors(digester: Digester, source: Source) -> Group:
     if not source.rereadable:
         raise FormatError(
@@ -65,12 +76,7 @@ def _tensors(digester: Digester, source: Source) -> Group:
         )
     everything, layouts = Group(), LayoutCache()
     for group in source.groups():
-        tensors = [
-            from_dtensor(each.name, cast("DTensor", each.value), layouts)
-            if isinstance(each, Refused) and is_dtensor(each.value)
-            else each
-            for each in group.tensors
-        ]
+        tensors = [_with_shards(each, layouts) for each in group.tensors]
         everything.extend(digester.transforms.apply(group.with_tensors(tensors)))
     return everything
 
@@ -121,20 +127,23 @@ def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
     return RankReport(request, transforms.matched, described, aliases)
 
 
-def _check_reports(digester: Digester, reports: list[RankReport], shards: ShardAxes) -> None:
+def share_listings(
+    ranks: Ranks, digester: Digester, source: Source, is_stored: bool, shards: ShardAxes = None
+) -> tuple[RankSource, list[RankReport]]:
+    """This rank's tensors, and every rank's report. If one rank can't list them, all of them raise."""
+
+    def list_here() -> tuple[RankSource, RankReport]:
+        opened = RankSource(digester, source, _tensors(digester, source), is_stored)
+        return opened, _report(opened, shards)
+
+    opened, reports = ranks.keep_and_gather(list_here)
     if any(report.request != reports[0].request for report in reports):
         raise FormatError(
             "The ranks were given different options, or see different files. Make the same call "
             "on each, on storage that all share."
         )
     digester.transforms.matched.update(*(report.matched for report in reports))
-    digester.transforms.check_matched()
-    for pattern in shards or ():
-        if ("shards", pattern) not in digester.transforms.matched:
-            raise FormatError(
-                f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
-                "names after split."
-            )
+    return opened, reports
 
 
 @contextlib.contextmanager
@@ -142,20 +151,25 @@ def open_on_all_ranks(
     ranks: Ranks, given: object, shards: ShardAxes, options: DigestOptions
 ) -> Iterator[tuple[RankSource, list[RankReport]]]:
     """Yield this rank's source and every rank's report. If one rank can't open it, all of them raise."""
+    is_stored = isinstance(given, str | os.PathLike)
     with contextlib.ExitStack() as resources:
 
-        def open_here() -> tuple[RankSource, RankReport]:
-            is_stored = isinstance(given, str | os.PathLike)
+        def open_here() -> tuple[tuple[Digester, Source], None]:
             if shards is not None and (is_stored or not isinstance(shards, Mapping)):
                 raise WrongTypeError(
                     f"shards is {shown(shards)}. Give {{glob: axis}}, and only for tensors that the ranks hold."
                 )
             digester = Digester(options)
             digester.transforms.shards = ranks.size if shards else 1
-            source = resources.enter_context(digester.open(given))
-            opened = RankSource(digester, source, _tensors(digester, source), is_stored)
-            return opened, _report(opened, shards)
+            return (digester, resources.enter_context(digester.open(given))), None
 
-        opened, reports = ranks.keep_and_gather(open_here)
-        _check_reports(opened.digester, reports, shards)
-        yield opened, reports
+        digester, source = ranks.keep_and_gather(open_here)[0]
+        listings = share_listings(ranks, digester, source, is_stored, shards)
+        digester.transforms.check_matched()
+        for pattern in shards or ():
+            if ("shards", pattern) not in digester.transforms.matched:
+                raise FormatError(
+                    f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
+                    "names after split."
+                )
+        yield listings

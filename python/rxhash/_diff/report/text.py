@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 import shlex
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from ..._base.text import counted, printable, quoted, shortened
 from ..causes.table import CAUSES
-from ..findings import Finding
+from ..findings import OF_PARAMETER, Finding
 from ..summary import Summary
 from .layer_map import layer_map
 from .patterns import fold, template
@@ -21,6 +22,7 @@ MAX_LINES = 12
 #: Kinds whose cause is proved on every element, so that allowing them hides no difference in values.
 _BENIGN = ("renamed", *(cause.kind for cause in CAUSES if cause.is_benign))
 _MAY_BE_TIED = re.compile(r"(^|\.)(lm_head|output|embed_out|embed_tokens|wte|shared)\.weight$")
+_NOT_FINITE = re.compile(r"(new|holds) (NaN|infinity)")
 _FILTERS = ("include", "exclude")
 
 
@@ -43,7 +45,7 @@ def verdict(summary: Summary) -> str:
         digest = (
             summary.actual
             if summary.actual == summary.expected
-            else "the digests differ only in how tied tensors are listed"
+            else summary.followed or "the digests differ only in how tied tensors are listed"
         )
         return f"IDENTICAL: {digest} ({facts})"
     kinds = ", ".join(
@@ -94,7 +96,7 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
             groups.append(_Group([f for group in patterns.values() for f in group], detail, is_folded=False))
         else:
             groups += [_Group(group, detail, is_folded=True) for group in patterns.values()]
-    groups.sort(key=lambda group: -len(group.findings))
+    groups.sort(key=lambda group: (not _NOT_FINITE.search(group.detail), -len(group.findings)))
     shown = groups if len(groups) <= most else groups[: max(most - 1, 1)]
     lines = []
     for group, detail, is_folded in shown:
@@ -169,14 +171,24 @@ def _advice(summary: Summary) -> list[str]:
     return lines
 
 
+def _labelled(finding: Finding, labels: Mapping[str, str]) -> Finding:
+    """With its parameter in its name and not in its detail, an optimizer's entry folds with its like."""
+    if finding.name not in labels:
+        return finding
+    detail = finding.detail.rpartition(OF_PARAMETER)[0].removesuffix("; ")
+    return dataclasses.replace(finding, name=labels[finding.name], detail=detail)
+
+
 def report_text(summary: Summary, with_map: bool) -> str:
     by_kind: dict[str, list[Finding]] = {}
     for finding in summary.findings:
-        by_kind.setdefault(finding.kind, []).append(finding)
+        by_kind.setdefault(finding.kind, []).append(_labelled(finding, summary.labels))
     lines = [verdict(summary), *_options(summary.options)]
     rules = {finding.detail for finding in by_kind.get("renamed", ())}
     for kind, findings in by_kind.items():
         most = MAX_LINES // len(by_kind) // (2 if findings[0].values else 1)
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
     lines += unchecked_lines(summary.unchecked_entries)
-    return "\n".join([*lines, *(layer_map(summary) if with_map else ()), *_advice(summary)])
+    return "\n".join(
+        [*lines, *(layer_map(summary) if with_map else ()), *_advice(summary), *map(printable, summary.notes)]
+    )

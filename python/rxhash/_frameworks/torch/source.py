@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..._base.extras import UNREAD
-from ..._tensor.base import Refused
+from ..._tensor.base import Refused, Tensor
 from ..._tensor.source import Group, Reading, Source
+from ..._tensor.views import renamed
 from ..checker_listing import checker_entries, checker_group
 from ..walk import Walk, flatten
 from .bulk import split_off_simple
 from .modules import contents_of, unread_by_checker
 from .tensors import is_dtensor
+
+if TYPE_CHECKING:
+    from .loaders.view import CheckpointView
 
 
 def as_checker_lists_it(entries: list[tuple[str, object]], in_bulk: bool) -> Group:
@@ -24,11 +29,28 @@ def as_checker_lists_it(entries: list[tuple[str, object]], in_bulk: bool) -> Gro
 
 
 class ModuleSource(Source):
-    def __init__(self, module: torch.nn.Module, reading: Reading) -> None:
-        super().__init__("the module")
-        self._module, self._reading = module, reading
+    """`view` gives it the names and layout of a checkpoint. Without one it has those of its state dict."""
 
-    def _as_saved(self, in_bulk: bool) -> Group:
+    def __init__(self, module: torch.nn.Module, reading: Reading, view: CheckpointView | None = None) -> None:
+        super().__init__("the module")
+        if reading.as_saved and view is None:
+            from .loaders.table import saved_view
+
+            view = saved_view(module)
+        self._module, self._reading, self._view = module, reading, view
+
+    def _as_viewed(self, view: CheckpointView) -> Group:
+        walk, ready = (
+            Walk("The module"),
+            {n: each for n, each in view.entries.items() if isinstance(each, Tensor)},
+        )
+        values = {name: each for name, each in view.entries.items() if name not in ready}
+        walk.add_contents("", self._module, contents_of(self._module)._replace(children=values), 1)
+        walk.group.tensors += (renamed(each, name) for name, each in ready.items())
+        walk.group.aliases = None if view.keeps_ties else {}
+        return walk.group
+
+    def _as_state_dict(self, in_bulk: bool) -> Group:
         contents, walk = contents_of(self._module), Walk("The module")
         if (
             in_bulk
@@ -55,7 +77,10 @@ class ModuleSource(Source):
     def groups(self, in_bulk: bool = False) -> Iterator[Group]:
         # Addresses in bulk are checked only once, so none of the user's code may run while they are read.
         in_bulk = in_bulk and not self._reading.calls_back
-        yield self._as_checker(in_bulk) if self._reading.as_checker else self._as_saved(in_bulk)
+        if self._view is not None:
+            yield self._as_viewed(self._view)
+        else:
+            yield self._as_checker(in_bulk) if self._reading.as_checker else self._as_state_dict(in_bulk)
 
 
 def has_dtensors(source: object) -> bool:

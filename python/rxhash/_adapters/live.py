@@ -1,0 +1,68 @@
+"""Reads the adapter of a live PEFT model, as the files that its `save_pretrained` would write."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._errors import WrongTypeError
+from .._frameworks.torch.loaders.table import adapter_view
+from .._frameworks.torch.source import ModuleSource
+from .._hashing.workers import Workers
+from .._io.inputs import Input
+from .._io.reader import Reader
+from .._sources import walk
+from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.source import Reading
+from .reading import CONFIG, WEIGHTS, Contents, read_files
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_LABEL = "the model"
+
+
+def _safetensors(tensors: Sequence[Tensor]) -> Iterator[bytes | memoryview]:
+    """The pieces of a file that holds the tensors, so that the adapter is never copied whole."""
+    ends = itertools.accumulate(tensor.nbytes for tensor in tensors)
+    entries = {
+        each.name: {"dtype": each.dtype, "shape": each.shape, "data_offsets": [end - each.nbytes, end]}
+        for each, end in zip(tensors, ends, strict=True)
+    }
+    header = json.dumps(entries).encode()
+    yield len(header).to_bytes(8, "little") + header
+    for tensor in tensors:
+        for start in range(0, tensor.nbytes, PIECE):
+            yield tensor.read(start, min(start + PIECE, tensor.nbytes))
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes | memoryview]) -> None:
+        self._pieces, self._rest = pieces, memoryview(b"")
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer).cast("B")
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(out), len(self._rest))
+        out[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def read_live_adapter(model: Any, workers: Workers) -> tuple[Contents, list[str]]:
+    """The active adapter, and what keeps it from acting on the model as its config says."""
+    if (view := adapter_view(model)) is None:
+        raise WrongTypeError(
+            f"This {type(model).__name__} has no PEFT adapter. Pass a PeftModel, or an adapter's folder."
+        )
+    (group,) = ModuleSource(model, Reading(walk), view).groups()
+    require_readable(group.tensors)
+    files = {
+        WEIGHTS: _Pieces(_safetensors(sorted(group.tensors, key=lambda tensor: tensor.name))),
+        CONFIG: io.BytesIO(json.dumps(view.adapter_config).encode()),
+    }
+    openers = {name: lambda name=name: Input(name, Reader(files[name], _LABEL)) for name in files}
+    problems = dict.fromkeys(fault.detail for fault in view.faults)
+    return read_files(_LABEL, openers, workers)._replace(files={}), list(problems)
