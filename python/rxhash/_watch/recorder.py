@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import hashlib
+import math
 import numbers
 import threading
 from collections.abc import Iterator, Mapping
@@ -99,6 +100,12 @@ def _is_capturing(device: torch.device) -> bool:
     return bool(is_capturing and is_capturing())
 
 
+def _may_hold_nan(tensor: torch.Tensor) -> bool:
+    """On the host, a sum rules NaN out more quickly than a count does."""
+    is_summed = tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+    return not is_summed or math.isnan(tensor.sum().item())
+
+
 @dataclasses.dataclass
 class Entry:
     """An event whose value may still wait to be hashed."""
@@ -169,6 +176,7 @@ class Recorder:
             of_passes = [
                 each for each in waiting if each[0].kind not in ("final gradient", "setting", "state")
             ]
+            of_passes = [each for each in of_passes if _may_hold_nan(each[1].tensor)]
             flaws = flaws_of([tensor for _, tensor in of_passes], self._workers)
             for (entry, _), found in zip(of_passes, flaws, strict=True):
                 entry.has_nan = NAN in found
