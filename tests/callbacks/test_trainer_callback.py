@@ -1,9 +1,11 @@
 """`TrainerCallback` with the real Trainer."""
 
 import json
+import os
 import random
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,13 @@ from trainer_run import At, trainer
 
 import rxhash
 from rxhash.callbacks import TrainerCallback
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """The Trainer hands settings to Accelerate in environment variables, which would reach later tests."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="module")

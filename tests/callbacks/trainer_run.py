@@ -24,7 +24,7 @@ class At(transformers.TrainerCallback):
             self.action(**objects)
 
 
-def trainer(folder, *callbacks, model=None, kind=transformers.Trainer, **settings):
+def trainer(folder, *callbacks, model=None, **settings):
     """Eight steps with dropout and accumulation. An epoch has four, and every second one is saved."""
     settings = {
         "max_steps": 8,
@@ -37,7 +37,7 @@ def trainer(folder, *callbacks, model=None, kind=transformers.Trainer, **setting
         "disable_tqdm": True,
     } | settings
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    return kind(
+    return transformers.Trainer(
         model or small_llama(attention_dropout=0.2, tie_word_embeddings=True),
         transformers.TrainingArguments(str(folder), **settings),
         train_dataset=data,
