@@ -8,7 +8,7 @@ from support import FROZEN
 import rxhash
 from rxhash import _cli
 
-MODULES = ("distributed", "layouts", "lora", "parity", "tinker", "tokens")
+MODULES = ("callbacks", "distributed", "layouts", "lora", "parity", "tinker", "tokens")
 
 
 def signature(function):
@@ -27,7 +27,8 @@ def describe(name, value):
     elif issubclass(value, BaseException):
         yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
     else:
-        yield name + (signature(value) if value is rxhash.StrictWeightChecker else "")
+        is_made_by_users = value is rxhash.StrictWeightChecker or name.endswith("Callback")
+        yield name + (signature(value) if is_made_by_users else "")
         for member in sorted({*vars(value), *getattr(value, "__annotations__", ())}):
             if not member.startswith("_"):
                 method = getattr(value, member, None)

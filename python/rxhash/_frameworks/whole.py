@@ -104,15 +104,9 @@ def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(kind) or (isinstance(value, tuple) and hasattr(kind, "_fields"))
 
 
-def _runs_the_module(value: object) -> bool:
-    """Lightning gives a module a reference to its trainer, which is no part of the module's state."""
-    homes = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
-    return any(is_instance(value, home, "Trainer" if "pytorch" in home else "Fabric") for home in homes)
-
-
 def _attributes(value: object, contents: Contents) -> dict[str, object]:
     """What a container holds apart from its items."""
-    found = {name: each for name, each in contents.attributes.items() if not _runs_the_module(each)}
+    found = dict(contents.attributes)
     if isinstance(value, dict):  # In a state dict, `_metadata` only gives the versions of torch's classes.
         own = attributes_of(value).items()
         return {name: each for name, each in own if name != "_metadata" and name not in value}

@@ -100,7 +100,7 @@ def watch(
     return Watch(capture, stepped, every, log, background, start, tracer)
 
 
-def _inside_another_step(optimizer: Optimizer) -> bool:
+def is_inside_another_step(optimizer: Optimizer) -> bool:
     """Whether a subclass's `step` has called its parent's, which runs the hooks twice for one step."""
     frame, steps = sys._getframe(), 0
     while caller := frame.f_back:
@@ -182,12 +182,12 @@ class Watch:
 
     def _before_step(self, optimizer: Optimizer, *arguments: Any) -> Arguments | None:
         self.wait()
-        if self._tracer is None or _inside_another_step(optimizer):
+        if self._tracer is None or is_inside_another_step(optimizer):
             return None
         return self._tracer.before_update(*arguments)
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        if self._capture is None or _inside_another_step(optimizer):
+        if self._capture is None or is_inside_another_step(optimizer):
             return
         self._step += 1
         try:

@@ -16,7 +16,7 @@ from .._base.text import label_of, shown
 from .._digest import digest
 from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest
-from .._watch.handle import Watch, _inside_another_step, watch
+from .._watch.handle import Watch, is_inside_another_step, watch
 from ._record import Record
 from ._state import Training, refuse_sharded, state_of, unwrapped
 
@@ -118,7 +118,7 @@ class Run:
         untraced: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
 
         def count(*_: object) -> None:
-            self._step += not _inside_another_step(optimizer)
+            self._step += not is_inside_another_step(optimizer)
             self._last_logged = None
 
         def begin() -> None:
@@ -131,7 +131,7 @@ class Run:
             self._watch = watch(model, optimizer, log=path, start=self._step, **options)
 
         def begin_after_a_step(stepped: Any, *_: object) -> None:
-            if stepped is optimizer and self._watch is None and not _inside_another_step(optimizer):
+            if stepped is optimizer and self._watch is None and not is_inside_another_step(optimizer):
                 begin()
 
         self._hooks.append(optimizer.register_step_post_hook(untraced(count)))

@@ -40,6 +40,14 @@ def _saves_as_usual(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(torch.nn.Module, name) for name in methods)
 
 
+def _runs_the_module(name: str, value: object) -> bool:
+    """Lightning and FSDP2 hang their own machinery on a module, and that is no part of the module's state."""
+    if name.endswith(("_trainer", "_fabric")):
+        homes = ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+        return any(is_instance(value, home, "Trainer" if "pytorch" in home else "Fabric") for home in homes)
+    return "__composable_api_" in name
+
+
 class Survey:
     """One walk over a module's tree."""
 
@@ -110,7 +118,11 @@ class Survey:
         if not candidates:
             return []
         seen = set(map(id, (*saved.values(), *self.unsaved.values(), *self.modules)))
-        return [name for name, value in candidates.items() if name not in saved and holds_arrays(value, seen)]
+        return [
+            name
+            for name, value in candidates.items()
+            if name not in saved and not _runs_the_module(name, value) and holds_arrays(value, seen)
+        ]
 
 
 @functools.lru_cache(64)
