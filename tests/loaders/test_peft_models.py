@@ -6,7 +6,16 @@ import json
 import pytest
 import torch
 from architectures import flipped, randomised, tiny
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import (
+    AdaLoraConfig,
+    IA3Config,
+    LoHaConfig,
+    LoKrConfig,
+    LoraConfig,
+    PeftModel,
+    PromptTuningConfig,
+    get_peft_model,
+)
 from safetensors.torch import load_file
 from torch_support import small_llama, torch_reference
 
@@ -72,6 +81,8 @@ def test_a_soft_prompt(tmp_path):
     assert verify(model, against=tmp_path).identical
     with model.disable_adapter():
         assert found(diff(tmp_path, model)) == [("extra", "disable_adapters")]
+        disabled = digest(model, whole=True)
+    assert disabled != digest(model, whole=True)
     with flipped(model.prompt_encoder["served"].embedding.weight):
         assert found(diff(tmp_path, model)) == [("changed", "prompt_embeddings")]
 
@@ -106,6 +117,27 @@ def test_another_scale_is_reported(model, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 16}))
     for other in (tmp_path, digest(tmp_path)):
         assert found(diff(other, model)) == [("extra", "adapter_config.json/lora_alpha")]
+
+
+@pytest.mark.parametrize("config", [LoKrConfig(alpha=4), LoHaConfig(alpha=4), AdaLoraConfig(total_step=9)])
+def test_the_scale_of_other_kinds(config, tmp_path):
+    config.target_modules = {"q_proj"}
+    model, _ = trained_and_loaded(config, tmp_path)
+    assert verify(model, against=tmp_path).identical
+    model.base_model.model.model.layers[0].self_attn.q_proj.scale_layer(0)
+    assert [name.rpartition(".")[2] for _, name in found(diff(tmp_path, model))] == ["scaling"]
+
+
+def test_a_bare_digest_and_the_base(tmp_path):
+    small_llama().save_pretrained(tmp_path / "base")
+    model = get_peft_model(small_llama(), lora_config())
+    verify(model, against=tmp_path / "base", allow=["renamed", "unexpected:*.lora_*"])
+    model.save_pretrained(folder := tmp_path / "adapter")
+    assert "base_model.model.lm_head.weight" in verify(model, against=str(digest(folder))).unchecked
+    with model.disable_adapter(), pytest.raises(MismatchError, match="is disabled"):
+        verify(model, against=str(digest(folder)))
+    model.merge_and_unload()
+    assert "as after merge_and_unload" in str(diff(folder, model))
 
 
 def test_with_two_adapters_the_one_in_use_must_be_the_folders(model, tmp_path):

@@ -53,6 +53,15 @@ def test_a_healthy_model_passes_and_a_flipped_bit_does_not(model_type, tmp_path)
         assert verify(model, against=manifest).identical
         assert verify(tmp_path, against=model).identical
         assert verify(model, against=digest(model)).identical
+    assert verify(fresh, against=str(digest(tmp_path))).identical
+
+
+def test_an_optional_buffer_passes_only_as_zeros(tmp_path):
+    tiny("bart", transformers.AutoModel).save_pretrained(tmp_path)
+    model = transformers.BartForConditionalGeneration.from_pretrained(tmp_path)
+    assert "final_logits_bias" in verify(model, against=tmp_path).unchecked
+    model.final_logits_bias[0, 5] = 1
+    assert found(diff(tmp_path, model)) == [("unexpected", "final_logits_bias")]
 
 
 def test_the_plain_digest_keeps_the_live_names(mixtral):

@@ -268,3 +268,14 @@ def test_the_command(broken, tmp_path):
 @pytest.mark.hub
 def test_a_real_model_is_quiet(hub_model):
     assert found(scan(hub_model(SMOL))) == [set(), set()]
+
+
+def test_a_dead_expert_is_found_in_a_stack():
+    rng = np.random.default_rng(0)
+    stacks = {
+        f"mlp.experts.{name}": rng.random((3, 4, 6), np.float32) for name in ("gate_up_proj", "down_proj")
+    }
+    stacks["mlp.experts.down_proj"][1] = 0
+    assert found(scan(stacks)) == [set(), {("zeros", "mlp.experts.1.down_proj.weight")}]
+    stacks["mlp.experts.gate_up_proj"][1] = 0
+    assert found(scan(stacks))[0] == {("zeros", f"{name.replace('s.', 's.1.')}.weight") for name in stacks}

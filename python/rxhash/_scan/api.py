@@ -28,7 +28,8 @@ def _require_values(inventory: Inventory) -> None:
     elif inventory.is_partial:
         remedy = "Widen include or exclude."
     elif inventory.unchecked:
-        remedy = f"A scan can't look into {listed(each.name for each in inventory.unchecked)}. Give weights."
+        names = listed(each.name or "the object in it" for each in inventory.unchecked)
+        remedy = f"A scan can't look into {names}. Give weights."
     elif inventory.source.label == ITERABLE:
         remedy = "An iterator can be read only once. Give a new one."
     else:

@@ -89,6 +89,10 @@ class Survey:
             }
         if "_disable_adapters" in own:  # A layer of PEFT's, whose factors don't show how they are applied.
             self.settings |= {plain + name: own[name] for name in _ADAPTER_SETTINGS if name in own}
+        if (
+            own.get("_adapters_disabled") and "prompt_encoder" in own["_modules"]
+        ):  # A soft prompt has no layers.
+            self.settings[plain + "_disable_adapters"] = True
         if kind.get_extra_state is not torch.nn.Module.get_extra_state:
             self.extra_states.append(plain + "_extra_state")
         for name in filterfalse(_STANDARD_ATTRIBUTES.__contains__, own):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ..inventory import Entry, Inventory
 from ..problem import Problem
 from .roles import TOKEN_EMBEDDING
+from .stacks import with_experts_apart
 
 _LORA = re.compile(r"(?i)(.*lora[._](?:embedding_)?)(a|b|down|up)((?:\..*)?)")
 _PARTNER = {"a": "b", "b": "a", "down": "up", "up": "down"}
@@ -42,6 +43,7 @@ def check(inventory: Inventory) -> Iterator[Problem]:
     matrices = [
         each for each in saved if each.is_matrix and (each.is_floating or each.name.endswith("weight"))
     ]
+    matrices = list(with_experts_apart(matrices, inventory))
     if not (zeroed := list(filter(_is_zero, matrices))):
         return
     weights = [each for each in matrices if not _factor(each.name) and not _MOMENT.search(each.name)]

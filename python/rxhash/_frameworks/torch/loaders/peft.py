@@ -58,8 +58,11 @@ def _implied_scale(config: Any, path: str, layer: Any, adapter: str) -> float:
     if parameter := getattr(layer, "parameter_name", None):
         name = f"{name}.{parameter}"
     alphas, rank = config.alpha_pattern or {}, layer.r[adapter]
-    alpha: Any = alphas.get(get_pattern_key(list(alphas), name), config.lora_alpha)
-    return float(alpha / (math.sqrt(rank) if config.use_rslora else rank))
+    default = config.lora_alpha if hasattr(config, "lora_alpha") else config.alpha
+    if config.peft_type == "ADALORA":  # Its layers divide by the rank that remains, as they compute.
+        return float(default if default > 0 else rank)
+    alpha: Any = alphas.get(get_pattern_key(list(alphas), name), default)
+    return float(alpha / (math.sqrt(rank) if getattr(config, "use_rslora", False) else rank))
 
 
 def _faults(model: Any, adapter: str) -> Iterator[Fault]:
@@ -78,7 +81,7 @@ def _faults(model: Any, adapter: str) -> Iterator[Fault]:
         yield Fault(
             "extra", "active_adapters", f"{subject} should be the one in use, but the model uses {names}"
         )
-    if config.peft_type != "LORA":
+    if config.peft_type not in ("LORA", "ADALORA", "LOHA", "LOKR"):
         return
     for path, layer in layers.items():
         if adapter in vars(layer).get("scaling", ()):
@@ -120,6 +123,9 @@ def views(model: Any, live: Mapping[str, Any], listing: Listing) -> list[Checkpo
         entries = _saved(model, live, adapter, embeddings=False)
         if not is_adapter_folder and (entries.keys() - live.keys()).isdisjoint(listing.shapes):
             continue
+        if not entries:
+            gone = f"the model has no layer of the adapter {quoted(adapter)} left, as after merge_and_unload"
+            return [CheckpointView("", dict(live), faults=[Fault("extra", "merged_adapters", gone)])]
         if more := listing.shapes.keys() - entries.keys():  # Only the file tells if embeddings were saved.
             entries |= {
                 name: each for name, each in _saved(model, live, adapter, True).items() if name in more

@@ -143,6 +143,16 @@ def _ignored(model: Any, leftovers: list[_Route]) -> list[str]:
     ]
 
 
+def _optional_zeros(model: Any, live: Mapping[str, Any], used: set[str]) -> list[str]:
+    """Buffers such as BART's `final_logits_bias`. Any other tensor that may be missing would start at random."""
+    names = sorted(set(model._keys_to_ignore_on_load_missing or ()) & live.keys() - used)
+    return [
+        name
+        for name in names
+        if type(live[name]) is torch.Tensor and not live[name].is_meta and not live[name].any()
+    ]
+
+
 class _WideTensors:
     """Tells which live tensors the loader keeps in float32 in a model of 16-bit floats."""
 
@@ -207,15 +217,17 @@ def _view(model: Any, live: Mapping[str, Any], listing: Listing) -> CheckpointVi
         entries |= {_free_name(name, entries): part for name, part in parts.items()}
         used.update(inputs)
     never_saved = set(model._keys_to_ignore_on_save or ()) & live.keys() - used
+    optional = _optional_zeros(model, live, used)
     for name, value in live.items():
-        if name not in used and name not in never_saved:
+        if name not in used and name not in never_saved and name not in optional:
             entries[_free_name(name, entries)] = value
     owner = type(model).__name__
     leftovers = [each for each in routes if each.target not in live and each.name not in entries]
     view = CheckpointView(
         f"as transformers loads a checkpoint into {owner}",
         entries,
-        left_out=dict.fromkeys(sorted(never_saved), f"{owner} never saves it"),
+        left_out=dict.fromkeys(sorted(never_saved), f"{owner} never saves it")
+        | dict.fromkeys(optional, f"{owner} makes it of zeros if the checkpoint has none, and so it is"),
         ignored=dict.fromkeys(_ignored(model, leftovers), f"{owner} ignores it when it loads"),
         is_kept_wide=_WideTensors(model, live, {each.name: each.target for each in routes}),
     )
@@ -262,4 +274,6 @@ def as_saved(model: Any, live: Mapping[str, Any]) -> CheckpointView:
     }
     outlines = rehearse(lambda tensors: revert_weight_conversion(model, dict(tensors)), kept)
     # The file's names come first among the entries, so a tied tensor is listed under the one that is saved.
-    return _view(model, live, Listing({name: tuple(each.shape) for name, each in outlines.items()}))
+    view = _view(model, live, Listing({name: tuple(each.shape) for name, each in outlines.items()}))
+    view.is_plain &= not dropped
+    return view
