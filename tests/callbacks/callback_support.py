@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def no_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    assert not [each for each in caught if "not checked" in str(each.message) or "RNG" in str(each.message)]
+    assert not [each for each in caught if re.search("not checked|RNG|requires_grad, so", str(each.message))]
 
 
 def mismatch(function, *arguments, **options):

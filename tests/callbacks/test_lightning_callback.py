@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from callback_support import HERE, log_status, mismatch, no_warning, parts, script, steps
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning_run import fit, module
 from support import FROZEN, python
@@ -179,6 +180,53 @@ def test_two_optimizers_and_weights_that_change_after_the_last_step(tmp_path):
     assert error.names == ["optimizer.1.state.net.3.bias.momentum_buffer"]
 
 
+def test_a_layer_that_comes_back_frozen(tmp_path):
+    def model(unfreezes):
+        def on_train_epoch_start(self):
+            if unfreezes(self.current_epoch):
+                self.net[0].requires_grad_(True)
+
+        made = module(on_train_epoch_start=on_train_epoch_start)
+        made.net[0].requires_grad_(False)
+        return made
+
+    fit(tmp_path, LightningCallback(), model=model(lambda epoch: epoch == 1))
+    resume(tmp_path / "a", tmp_path / "4.ckpt", model=model(lambda epoch: epoch == 1))
+    resume(tmp_path / "b", tmp_path / "8.ckpt", model=model(lambda epoch: epoch >= 1))
+    allowing = LightningCallback(allow=["rng", "trainable.net.0.*"])
+    resume(tmp_path / "c", tmp_path / "8.ckpt", allowing, model=model(lambda epoch: epoch == 1))
+    for step, made, state in ((8, model(lambda epoch: epoch == 1), "frozen"), (4, module(), "trainable")):
+        with pytest.warns(UserWarning, match=f"are {state} after the resume: 'net.0.bias', 'net.0.weight'"):
+            fit(tmp_path / state, LightningCallback(), model=made, resume=tmp_path / f"{step}.ckpt")
+
+
+def test_a_scheduler_that_weight_averaging_sets_up_late(tmp_path):
+    def averaged(folder, **settings):
+        callbacks = StochasticWeightAveraging(0.01, swa_epoch_start=1), LightningCallback(restore_rng=True)
+        model = module()
+        model.net[1] = torch.nn.Identity()  # With batch norm, the averaging adds an epoch.
+        fit(folder, *callbacks, model=model, **settings)
+
+    def forget(saved):
+        saved["callbacks"]["StochasticWeightAveraging"]["scheduler_state"]["last_epoch"] = 0
+
+    averaged(tmp_path)
+    averaged(tmp_path / "b", resume=tmp_path / "4.ckpt")
+    error = mismatch(averaged, tmp_path / "c", resume=edited(tmp_path, tmp_path, forget))
+    assert error.names == ["scheduler.last_epoch"]
+
+
+def test_state_that_comes_back_in_another_dtype(tmp_path):
+    def widen(self):
+        for state in self.trainer.optimizers[0].state.values():
+            state["exp_avg"] = state["exp_avg"].double()
+
+    fit(tmp_path, LightningCallback(), model=module(on_train_epoch_end=widen), max_epochs=1)
+    error = mismatch(resume, tmp_path / "b", tmp_path / "4.ckpt")
+    assert "6 tensors came back in another dtype" in str(error)
+    assert "was F64 and is F32" in str(error)
+
+
 def test_caches_are_no_part_of_a_checkpoint(tmp_path):
     def model():
         made = module(on_train_batch_end=lambda self, *_: (self.seen.add_(1), self.plain.add_(1)))
@@ -220,7 +268,12 @@ def test_a_checkpoint_without_a_manifest_is_not_passed_in_silence(straight, tmp_
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"step": -1}, "damaged"), ({"rng": [1]}, "damaged"), ({"version": 2}, "Upgrade rxhash")],
+    [
+        ({"step": -1}, "damaged"),
+        ({"rng": [1]}, "damaged"),
+        ({"frozen": [1]}, "damaged"),
+        ({"version": 2}, "Upgrade rxhash"),
+    ],
 )
 def test_a_damaged_record_is_an_error(straight, tmp_path, change, message):
     def damage(saved):

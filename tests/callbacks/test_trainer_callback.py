@@ -69,6 +69,12 @@ def test_resuming_within_an_epoch_and_again_at_its_end(straight, tmp_path, trace
     assert log_status(straight, tmp_path / "a") == log_status(tmp_path / "a", tmp_path / "b") == 0
 
 
+def test_a_parameter_that_is_frozen_after_the_resume(straight, tmp_path):
+    freeze = At(3, lambda model, **_: model.model.norm.requires_grad_(False))
+    with pytest.warns(UserWarning, match="are frozen after the resume: 'model.norm.weight'"):
+        trainer(tmp_path, freeze, TrainerCallback()).train(str(straight / "checkpoint-2"))
+
+
 def test_the_callback_changes_nothing(tmp_path):
     def outcome(name, *callbacks):
         run = trainer(tmp_path / name, *callbacks)

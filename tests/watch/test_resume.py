@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from logs import report, verdict
@@ -64,12 +65,28 @@ def test_a_bad_start(tmp_path, start):
         run(tmp_path / "a", start=start)
 
 
+@pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+def test_start_may_be_any_integer(tmp_path, whole, kind):
+    assert verdict(whole, run(tmp_path / "b", 3, start=kind(3)))["identical"]
+
+
+@pytest.mark.parametrize("start", [2, 4])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_start_that_is_off_gets_a_hint(tmp_path, whole, start, in_place):
+    if in_place:
+        run(tmp_path / "b", 0, 3)
+    status, text = report(whole, run(tmp_path / "b", 3, start=start))
+    assert (status, "watch(start=3)" in text) == (1, True)
+    assert "start=" not in report(whole, run(tmp_path / "c", 3, start=3, restores=False))[1]
+
+
 @pytest.mark.parametrize("died_at", [3, 5])
 def test_a_run_goes_on_in_its_own_log(tmp_path, whole, died_at):
     log = run(run(tmp_path / "b", 0, died_at), 3, start=3)
     result = verdict(whole, log)
     assert (result["identical"], result["compared"], result["uncompared"]) == (True, 7, [])
     assert result["resumed"][0]["replaced"] == list(range(4, died_at + 1))
+    assert report(log, log)[1].count("Resumed") == 1
     assert f"as before, up to step {died_at}" in report(whole, log)[1]
 
 

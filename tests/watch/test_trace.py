@@ -203,6 +203,86 @@ def test_a_generator_that_has_no_effect_is_only_noted(tmp_path):
     assert "step 2: the optimizer's lr (group 0), '0.01' against '0.5'." in report(a, c)[1]
 
 
+def looped(log, step, seed=0, **options):
+    """Three calls of `step` with a linear model, its optimizer and the step's number."""
+    torch.manual_seed(0)
+    net = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([net.weight], lr=0.1)
+    torch.manual_seed(seed)
+    with watch(net, optimizer, log=log, trace=True, **options):
+        for number in range(1, 4):
+            net.zero_grad()
+            step(net, number)
+            optimizer.step()
+    return log
+
+
+@pytest.mark.parametrize(
+    ("loss", "stage", "likely"),
+    [
+        (lambda net: net(torch.randn(2)), "batch", ["torch"]),
+        (lambda net: net(torch.ones(2)) * torch.randn(2), "backward", ["torch"]),
+        (lambda net: torch.randn(2) * net(torch.ones(2)), "backward", ["torch"]),
+        (lambda net: net(torch.ones(2) * torch.initial_seed()), "batch", []),
+    ],
+)
+def test_noise_from_outside_the_model(tmp_path, loss, stage, likely):
+    logs = [looped(tmp_path / str(seed), lambda net, _: loss(net).sum().backward(), seed) for seed in (1, 2)]
+    found, line = verdict(*logs)["cause"], report(*logs)[1].splitlines()[1]
+    assert (found["stage"], found["likely_rng"]) == (stage, likely)
+    assert ("likely cause is the torch" if likely else "torch random number generator's state also") in line
+
+
+def test_another_optimizer_of_the_model(tmp_path):
+    def logged(name, lr=0.1, momentum=0.0, unrelated=0.1):
+        def step(net, number):
+            torch.optim.SGD([torch.zeros(1)], unrelated).step()
+            other = torch.optim.SGD([net.bias], lr if number == 2 else 0.1, 0.9)
+            other.state[net.bias]["momentum_buffer"] = torch.full((2,), momentum)
+            net(torch.ones(2)).sum().backward()
+            other.step()
+            net(torch.ones(2)).sum().backward()
+
+        return looped(tmp_path / name, step)
+
+    a = logged("a")
+    assert verdict(a, logged("b", unrelated=0.5))["identical"]
+    text = report(a, logged("c", lr=0.5))[1]
+    assert "step 2: another optimizer's lr (the group with bias), '0.1' against '0.5'." in text
+    assert "after a step of another optimizer" in report(a, logged("d", momentum=1.0))[1]
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_calls_under_a_transform_are_unseen(tmp_path, transform):
+    def step(net, number):
+        transform(net)(torch.ones(3, 2)).sum().backward()
+
+    with pytest.warns(UserWarning, match="can't see the calls under torch.func"):
+        log = looped(tmp_path / "a", step)
+    assert verdict(log, log)["unchecked"] == ["the calls under torch.func transforms"]
+    assert "final gradient" in {each.kind for each in traces(log)[1][0].events}
+
+
+def test_a_nan_between_two_records_gets_no_step_and_no_source(tmp_path):
+    def step(net, number):
+        net(torch.full((2,), math.nan if number == 2 else 1.0)).sum().backward()
+
+    with pytest.warns(UserWarning, match="at one of steps 1 to 3"):
+        log = looped(tmp_path / "a", step, every=3)
+    text = report(log, log)[1]
+    assert (text.count("at one of steps 1 to 3"), "first seen" in text) == (1, False)
+
+
+@pytest.mark.filterwarnings("ignore:NaN first")
+def test_a_nan_that_healthy_steps_had_is_not_the_source(tmp_path):
+    def step(net, number):
+        net.forward = lambda x: nn.Linear.forward(net, x.nan_to_num())
+        (net(torch.tensor([1, math.nan])).sum() * (math.nan if number == 3 else 1)).backward()
+
+    log = looped(tmp_path / "a", step)
+    assert verdict(log, log)["nan"][0]["origin"] == "the gradient of the output of the model"
+
+
 def test_a_pass_that_only_one_run_has(tmp_path):
     def repeat(run):
         run.batches = run.batches.repeat(2, 1, 1)
@@ -379,7 +459,8 @@ def test_a_damaged_trace_is_refused(tmp_path):
         {"events": [[0, 999, ""]]},
         {"kinds": [["odd", ""]]},
         {"names": 1},
-        {"nan": 10**6},
+        {"nan": [10**6]},
+        {"drawn_outside": None},
         {"unseen": [1]},
     )
     for damage in ({"trace": 1}, {"nan": "x"}, *({"trace": [record["trace"][0] | each]} for each in changes)):

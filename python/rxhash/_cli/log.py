@@ -4,7 +4,7 @@ import click
 
 from .._base.text import counted, label_of, listed, shortened
 from .._diff.result import Diff
-from .._watch.compare import LogComparison, Resumed, Uncompared, compare
+from .._watch.compare import Cause, LogComparison, Nan, Resumed, Uncompared, compare
 from .flags import json_flag
 from .output import MISMATCH, print_json
 
@@ -47,11 +47,37 @@ def _print_agreement(result: LogComparison) -> None:
         print("Only those were compared: the logs end at steps {} and {}.".format(*result.last_steps))
 
 
+def _print_generators(cause: Cause, rng_differs: dict[str, int], step: int) -> None:
+    """Say what part the generators may have in the first difference."""
+    for name in cause["likely_rng"]:
+        print(
+            f"The likely cause is the {shortened(name)} random number generator: its state differs too, and "
+            "both runs drew from it outside the model. Check the seed, and that a resume restores it."
+        )
+    named = [cause["name"]] if cause["stage"] == "rng" else cause["likely_rng"]
+    for name, first in rng_differs.items():
+        if first == step and name not in named:
+            print(
+                f"The {shortened(name)} random number generator's state also differs at that step, but the "
+                "trace does not link it to this difference."
+            )
+
+
+def _print_nan(nan: Nan, label: str) -> None:
+    when = f"step {nan['step']}"
+    origin = f" In that step it is first seen in {nan['origin']}." if nan["origin"] else ""
+    if nan["earliest"] < nan["step"]:
+        when = f"one of steps {nan['earliest']} to {nan['step']}"
+        origin = " To find the step and the source, record them with every=1 and trace=True."
+    print(f"NaN first appears in {_run(nan['run'], label)} at {when}, in {listed(nan['names'], 8)}.{origin}")
+
+
 def _print_parting(result: LogComparison, step: int, weights: Diff) -> None:
     run = f" of run {result.run}" if result.run > 1 else ""
     before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
     if result.cause:
         print(f"The first difference is at step {step}{run}: {result.cause['description']}.")
+        _print_generators(result.cause, result.rng_differs, step)
         if result.last_equal != step - 1:
             print(f"Step {step - 1} was not compared, so this may follow from an earlier difference.")
     if weights.identical:
@@ -77,13 +103,9 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
             f"{start['start']}. If it was resumed there, record it with watch(start={start['start']})."
         )
     for nan in result.nan:
-        origin = f" In that step it is first seen in {nan['origin']}." if nan["origin"] else ""
-        print(
-            f"NaN first appears in {_run(nan['run'], labels[nan['log']])} at step {nan['step']}, in "
-            f"{listed(nan['names'], 8)}.{origin}"
-        )
+        _print_nan(nan, labels[nan["log"]])
     for name, step in result.rng_differs.items():
-        if step != result.step:
+        if step != result.step and not (result.cause and name in result.cause["likely_rng"]):
             print(
                 f"The {shortened(name)} random number generator's state first differs at step {step}, "
                 "which changed nothing else in that step."
@@ -108,5 +130,10 @@ def command(a: str, b: str, as_json: bool) -> int:
         details = result.diff.to_dict() if result.diff is not None else None
         print_json({"identical": result.diff is None} | result._asdict() | {"diff": details})
     else:
+        if a == b:  # A log that is compared with itself is described once.
+            result = result._replace(
+                nan=[each for each in result.nan if each["log"] == "a"],
+                resumed=[each for each in result.resumed if each["log"] == "a"],
+            )
         _print_report(result, {"a": label_of(a), "b": label_of(b)})
     return 0 if result.diff is None else MISMATCH

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from .events import Event, Trace
 _Key = tuple[str, str, str, int]
 #: These follow the exchange of gradients, so on any rank they come after all other events.
 _LATE = {"final gradient": 1, "setting": 2, "state": 3}
+#: The events into which the training loop can mix noise.
+_FROM_OUTSIDE = ("batch", "input", "output gradient", "final gradient")
 
 
 class Difference(NamedTuple):
@@ -21,6 +24,10 @@ class Difference(NamedTuple):
     #: The event in each log, or None where that log lacks it.
     a: Event | None
     b: Event | None
+    #: The generators that differ, and that both runs drew from outside the model before this event.
+    likely_rng: Sequence[str] = ()
+    #: Whether another optimizer had changed the weights since the last record.
+    follows_other_update: bool = False
 
     @property
     def event(self) -> Event:
@@ -61,6 +68,20 @@ def _first_unequal(rank: int, pairs: list[tuple[Event, Event]], weights_differ: 
     return drawn if weights_differ else None
 
 
+def _explained(found: Difference, a: Trace, b: Trace, pairs: list[tuple[Event, Event]]) -> Difference:
+    """Add what may lie behind a difference, although the trace can't prove it."""
+    at = found.when[1]
+    follows = found.event.kind == "output" and any(each.kind == "other setting" for each, _ in pairs[:at])
+    # A draw shows only when the generators are next looked at, which is after the event.
+    rest = itertools.dropwhile(lambda pair: pair[0].stage != "rng", pairs[at:])
+    looks = pairs[:at] + list(itertools.takewhile(lambda pair: pair[0].stage == "rng", rest))
+    drawn = {id(trace.events[position]) for trace in (a, b) for position in trace.drawn_outside}
+    likely = {x.name for x, y in looks if x.value != y.value and {id(x), id(y)} <= drawn}
+    return found._replace(
+        likely_rng=sorted(likely) if found.event.kind in _FROM_OUTSIDE else (), follows_other_update=follows
+    )
+
+
 def _first_lone(own: dict[_Key, Event], other: dict[_Key, Event]) -> tuple[tuple[int, int], Event] | None:
     """The first event that the other trace lacks. It counts as earlier than the shared event after it."""
     for position, (key, event) in enumerate(own.items()):
@@ -77,7 +98,7 @@ def compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool)
         ours, theirs = _keyed(of_a), _keyed(of_b)
         pairs = [(event, theirs[key]) for key, event in ours.items() if key in theirs]
         if found := _first_unequal(rank, pairs, weights_differ):
-            unequal.append(found)
+            unequal.append(_explained(found, of_a, of_b, pairs))
         generators += [x.name for x, y in pairs if x.stage == "rng" and x.value != y.value]
         unchecked += of_a.unseen + of_b.unseen + [str(x) for x, y in pairs if None in (x.value, y.value)]
         # Where one tracer saw less than the other, a missing event says nothing about the run.

@@ -51,6 +51,8 @@ class Nan(TypedDict):
     step: int
     names: list[str]
     origin: str | None
+    #: The first step in which it may have come. That is `step`, unless the steps before have no record.
+    earliest: int
 
 
 class Cause(TypedDict):
@@ -61,6 +63,8 @@ class Cause(TypedDict):
     description: str
     #: None unless the records cover several ranks.
     rank: int | None
+    #: The generators that differ and were drawn from outside the model, and so probably lie behind it.
+    likely_rng: list[str]
 
 
 class LogComparison(NamedTuple):
@@ -83,7 +87,7 @@ class LogComparison(NamedTuple):
     #: For each random number generator whose states differ, the first step at which they do.
     rng_differs: dict[str, int]
     aligned: list[Aligned]
-    #: Other starts that would fit a run which parts from the other when it is numbered from 0.
+    #: Other starts that would fit a run which parts from the other as it is numbered.
     could_align: list[Aligned]
     resumed: list[Resumed]
     nan: list[Nan]
@@ -147,8 +151,8 @@ def _resumed(name: str, log: Log) -> Iterator[Resumed]:
 
 def _nans(name: str, log: Log) -> Iterator[Nan]:
     for number, run in log.runs.items():
-        for step, names, origin in run.nans:
-            yield {"log": name, "run": number, "step": step, "names": names, "origin": origin}
+        for step, names, origin, unrecorded in run.nans:
+            yield Nan(log=name, run=number, step=step, names=names, origin=origin, earliest=step - unrecorded)
 
 
 def _require_later_steps(pairs: list[_Pair]) -> None:
@@ -176,15 +180,18 @@ def _cause(found: Difference | None, weights: Diff, ranks: int) -> Cause:
     if found is None:
         names = [finding.name for finding in weights.findings]
         words = f"the weights after the update ({listed(names, 2)})"
-        return {"stage": "weights", "name": next(iter(names), ""), "description": words, "rank": None}
+        return Cause(stage="weights", name=next(iter(names), ""), description=words, rank=None, likely_rng=[])
     event, words = found.event, str(found.event)
     if not (found.a and found.b):
         words += f", which only the {'first' if found.a else 'second'} run has"
-    elif event.kind == "setting":
+    elif event.kind in ("setting", "other setting"):
         words += f", {listed([str(found.a.value)])} against {listed([str(found.b.value)])}"
     rank = found.rank if ranks > 1 else None
     words += "" if rank is None else f", on rank {rank}"
-    return {"stage": event.stage, "name": event.name, "description": words, "rank": rank}
+    if found.follows_other_update:
+        words += ", after a step of another optimizer, whose state is not traced"
+    likely = list(found.likely_rng)
+    return Cause(stage=event.stage, name=event.name, description=words, rank=rank, likely_rng=likely)
 
 
 class _Walk:
@@ -235,6 +242,7 @@ def _compare(a: Log, b: Log) -> LogComparison:
             last_equal = last_equal if step != pair.shared()[0] else None
             if pair.a.first == pair.b.first == 0:
                 could_align = [each for each in _starts(pair) if _fits(pair, each)][:1]
+            could_align = could_align or list(_better_starts(pair, step))[:1]
             break
         last_equal = step
     else:
@@ -269,6 +277,18 @@ def _fits(pair: _Pair, start: Aligned) -> bool:
                 return False
             digests.add(summary.digest)
     return len(digests) > 1
+
+
+def _better_starts(pair: _Pair, parted: int) -> Iterator[Aligned]:
+    """The values of `start` with which a resumed run would have the other's weights at every shared step."""
+    for log, number, own, other in zip("ab", pair.numbers, (pair.a, pair.b), (pair.b, pair.a), strict=True):
+        steps = next((each.written for each in reversed(own.resumes) if each.step <= parted), own.steps)
+        given = next(iter(steps))
+        starts = [at for at, each in other.steps.items() if each.digest == steps[given].digest]
+        for start in starts if given and given not in starts else ():
+            shifted = ((each, other.steps.get(at + start - given)) for at, each in steps.items())
+            if all(theirs is None or theirs.digest == ours.digest for ours, theirs in shifted):
+                yield {"log": log, "run": number, "start": start}
 
 
 def compare(first: StrPath, second: StrPath) -> LogComparison:

@@ -21,6 +21,7 @@ KINDS = {
     "gradient": ("backward", "the gradient of {}"),
     "final gradient": ("backward", "the gradient of {} as the optimizer got it"),
     "setting": ("optimizer", "the optimizer's {}"),
+    "other setting": ("optimizer", "another optimizer's {}"),
     "state": ("optimizer", "the optimizer's state for {}"),
 }
 
@@ -50,8 +51,10 @@ class Trace(NamedTuple):
     events: list[Event]
     #: What the tracer knows that it could not see.
     unseen: list[str]
-    #: The position of the first event that holds a NaN.
-    nan: int | None
+    #: The positions of the events that hold a NaN.
+    nan: list[int]
+    #: The positions of the generators that were drawn from outside the model, since their last event.
+    drawn_outside: list[int]
 
 
 def to_json(trace: Trace) -> JsonObject:
@@ -64,6 +67,7 @@ def to_json(trace: Trace) -> JsonObject:
     return {"kinds": list(kinds), "names": list(names), "events": events} | {
         "unseen": trace.unseen,
         "nan": trace.nan,
+        "drawn_outside": trace.drawn_outside,
     }
 
 
@@ -75,13 +79,18 @@ def _is_index(value: object, items: list[Any]) -> bool:
     return is_count(value) and value < len(items)
 
 
+def _are_indices(values: object, items: list[Any]) -> bool:
+    return isinstance(values, list) and all(_is_index(each, items) for each in values)
+
+
 def _is_valid(data: Any) -> bool:
     match data:
         case {"kinds": list(kinds), "names": names, "events": list(events), "unseen": unseen, "nan": nan}:
             return (
                 is_texts(names)
                 and is_texts(unseen)
-                and (nan is None or _is_index(nan, events))
+                and _are_indices(nan, events)
+                and _are_indices(data.get("drawn_outside"), events)
                 and all(is_texts(each) and len(each) == 2 and each[0] in KINDS for each in kinds)
                 and all(
                     isinstance(each, list)
@@ -106,6 +115,7 @@ def from_json(ranks: Any, label: str) -> list[Trace]:
             ],
             data["unseen"],
             data["nan"],
+            data["drawn_outside"],
         )
         for data in ranks
     ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
 import sys
 import types
@@ -78,6 +80,9 @@ def watch(
     """
     if type(every) is not int or every < 1:
         raise FormatError(f"every is {shown(every)}. Give a number of steps, 1 or more.")
+    if not isinstance(start, bool):
+        with contextlib.suppress(TypeError):  # A checkpoint may hold its step as a NumPy or torch integer.
+            start = operator.index(start)
     if not is_count(start) or start >= 1 << 63:
         raise FormatError(f"start is {shown(start)}. Give the number of steps taken so far, 0 or more.")
     while hasattr(optimizer, "optimizer"):  # Accelerate, Lightning and DeepSpeed wrap the real one.
@@ -229,7 +234,9 @@ class Watch:
         if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
             append(self._log, step, manifest, Notes(0 < step == self._start, nan, traces))
         if new and is_first:
-            warn(f"NaN first appears at step {step}, in {listed(new, 8)}.")
+            earliest = min(step, max(step - self._every, self._start) + 1)
+            when = f"at step {step}" if earliest == step else f"at one of steps {earliest} to {step}"
+            warn(f"NaN first appears {when}, in {listed(new, 8)}.")
 
     def _differences(self, manifest: Manifest) -> set[str]:
         return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}

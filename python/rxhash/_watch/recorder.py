@@ -115,6 +115,7 @@ class Entry:
     part: str
     value: str | None = None
     has_nan: bool = False
+    is_drawn_outside: bool = False
 
 
 class Recorder:
@@ -189,5 +190,9 @@ class Recorder:
     def finish(self, unseen: list[str]) -> Trace:
         self.flush()
         entries, self.entries = self.entries, []
-        nan = next((at for at, each in enumerate(entries) if each.has_nan), None)
-        return Trace([Event(each.kind, each.name, each.part, each.value) for each in entries], unseen, nan)
+        return Trace(
+            [Event(each.kind, each.name, each.part, each.value) for each in entries],
+            unseen,
+            [at for at, each in enumerate(entries) if each.has_nan],
+            [at for at, each in enumerate(entries) if each.is_drawn_outside],
+        )

@@ -29,8 +29,10 @@ class Summary(NamedTuple):
 class FirstNan(NamedTuple):
     step: int
     names: list[str]
-    #: The first value of that step's trace that holds a NaN, in words.
+    #: The first value of that step's trace that holds a NaN and held none in a healthy step, in words.
     origin: str | None
+    #: How many steps before this one have no record. The NaN may have come in any of them.
+    unrecorded: int
 
 
 class Resume(NamedTuple):
@@ -49,6 +51,8 @@ class Run:
         self.resumes: list[Resume] = []
         #: Where NaN first appears and, if that is in the first record, where more first does.
         self.nans: list[FirstNan] = []
+        #: What has held a NaN without harm to the weights, as labels do that mark a missing value with it.
+        self._harmless: set[tuple[str, str, str]] = set()
 
     @property
     def first(self) -> int:
@@ -59,14 +63,21 @@ class Run:
             self._resume(step, summary)
         if self.resumes:
             self.resumes[-1].written[step] = summary
+        unrecorded = max(step - 1 - next(reversed(self.steps), step), 0)
         self.steps.setdefault(step, summary)
         if all(each.step == self.first for each in self.nans):
-            known = {name for each in self.nans for name in each.names}
-            if new := [name for name in notes.nan if name not in known]:
-                origins = [
-                    (each.nan, str(each.events[each.nan])) for each in notes.traces if each.nan is not None
-                ]
-                self.nans.append(FirstNan(step, new, min(origins)[1] if origins else None))
+            self._look_for_nan(step, unrecorded, notes)
+
+    def _look_for_nan(self, step: int, unrecorded: int, notes: Notes) -> None:
+        known = {name for each in self.nans for name in each.names}
+        holders = [(at, trace.events[at]) for trace in notes.traces for at in trace.nan]
+        if new := [name for name in notes.nan if name not in known]:
+            origins = [(at, str(event)) for at, event in holders if event[:3] not in self._harmless]
+            # After a step without a record, the trace may show only what an earlier NaN has spoilt.
+            origin = min(origins)[1] if origins and not unrecorded else None
+            self.nans.append(FirstNan(step, new, origin, unrecorded))
+        else:
+            self._harmless.update(event[:3] for _, event in holders)
 
     def _resume(self, step: int, summary: Summary) -> None:
         replaced = {at: self.steps.pop(at) for at in list(self.steps) if at >= step}

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._base.libraries import is_instance
 from .._errors import WrongTypeError, warn
 from .._hashing.workers import Workers
-from . import generators
+from . import all_steps, generators
 from .events import Trace
 from .recorder import Entry, Recorder, leaves
 
@@ -24,6 +24,7 @@ Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 _COMPILED = "the outputs inside compiled modules"
 _NO_PASS = "the batch, the RNG states and the modules' outputs"
+_TRANSFORMED = "the calls under torch.func transforms"
 #: The attributes in which torch's wrappers keep the real module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _uncompiled: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
@@ -138,11 +139,16 @@ class Tracer:
         self._passes: list[_Pass] = []
         self._update_generators: list[Entry] = []
         self._devices: list[torch.device] = []
+        #: The generators' states when they were last looked at.
+        self._states: dict[str, str] = {}
+        self._saw_transform = False
 
     def begin_step(self, is_recorded: bool) -> None:
         self._is_on, self._pass, self._passes, self._update_generators = is_recorded, None, [], []
         self._recorder.finish([])  # A step that failed may have left entries behind.
+        self._saw_transform = False
         if not self._module_hooks:
+            all_steps.listen(self)
             for _, module, _ in self._modules.values():
                 self._hook(module)
         self._follow_fused_layers()
@@ -150,6 +156,7 @@ class Tracer:
             for name, module, _ in self._modules.values():
                 self._hook_parameters(name, module)
             self._devices = sorted({each.device for _, each in self._parameters()}, key=str)
+            self._states = generators.states(self._devices)
 
     def _hook(self, module: Module) -> None:
         name, _, is_wrapped = self._modules[id(module)]
@@ -183,33 +190,45 @@ class Tracer:
                 record = _uncompiled(functools.partial(self._on_gradient, _joined(name, key)))
                 self._gradient_hooks[parameter] = parameter.register_hook(record)  # type: ignore[no-untyped-call]
 
-    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The optimizer's parameters, under the model's names where it has them."""
+    def _names(self) -> dict[int, str]:
         names: dict[int, str] = {}
         for name, module, _ in self._modules.values():
             for key, parameter in module.named_parameters(recurse=False):
                 names.setdefault(id(parameter), _joined(name, key))
+        return names
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The optimizer's parameters, under the model's names where it has them."""
+        names = self._names()
         for number, group in enumerate(self._optimizer.param_groups):
             for at, parameter in enumerate(group["params"]):
                 yield names.get(id(parameter), f"param_groups.{number}.params.{at}"), parameter
 
     def _add_generators(self) -> list[Entry]:
+        before, self._states = self._states, generators.states(self._devices)
         entries = [
-            Entry("idle rng", name, "", state) for name, state in generators.states(self._devices).items()
+            Entry("idle rng", name, "", state, is_drawn_outside=state != before.get(name))
+            for name, state in self._states.items()
         ]
         self._recorder.entries += entries
         return entries
 
     def _mark_drawn(self, entries: list[Entry]) -> None:
-        now = generators.states(self._devices)
+        self._states = generators.states(self._devices)
         for entry in entries:
-            if now[entry.name] != entry.value:
+            if self._states[entry.name] != entry.value:
                 entry.kind = "rng"
+
+    def _skips_transform(self) -> bool:
+        """Under `vmap`, `grad` and their kin, tensors are wrappers that have no bytes to read."""
+        is_active: bool = torch._C._are_functorch_transforms_active()
+        self._saw_transform |= is_active
+        return is_active
 
     def _before_forward(
         self, name: str, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if _in_backward():
+        if _in_backward() or self._skips_transform():
             return
         if self._pass is None:
             self._follow_fused_layers()
@@ -233,7 +252,7 @@ class Tracer:
         current.generators = self._add_generators()
 
     def _after_forward(self, name: str, is_wrapped: bool, module: Module, _: object, output: object) -> None:
-        if (current := self._pass) is None or _in_backward():
+        if (current := self._pass) is None or _in_backward() or self._skips_transform():
             return
         current.depth -= module is current.module
         if not current.depth:
@@ -252,11 +271,11 @@ class Tracer:
 
     def _on_output_gradient(self, source: _Pass, name: str, path: str, gradient: torch.Tensor | None) -> None:
         source.is_kept = True
-        if self._is_on and gradient is not None:
+        if self._is_on and gradient is not None and not self._skips_transform():
             self._recorder.add("output gradient", name, path, gradient)
 
     def _on_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
-        if self._is_on and gradient is not None:
+        if self._is_on and gradient is not None and not self._skips_transform():
             self._recorder.add("gradient", name, "", gradient)
 
     def before_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -286,13 +305,24 @@ class Tracer:
             if parameter.grad is not None:
                 self._recorder.add("final gradient", name, "", parameter.grad, is_steady=True)
         for number, group in enumerate(self._optimizer.param_groups):
-            for key in sorted(group.keys() - {"params", "param_names"}, key=str):
-                for path, value in leaves(group[key], str(key)):
-                    is_number = isinstance(value, torch.Tensor) and value.numel() == 1
-                    setting = value.item() if isinstance(value, torch.Tensor) and is_number else value
-                    self._recorder.add("setting", path, f"group {number}", setting)
+            self._add_settings("setting", f"group {number}", group)
         self._recorder.flush()
         self._update_generators = self._add_generators()
+
+    def _add_settings(self, kind: str, part: str, group: dict[str, Any]) -> None:
+        for key in sorted(group.keys() - {"params", "param_names"}, key=str):
+            for path, value in leaves(group[key], str(key)):
+                is_number = isinstance(value, torch.Tensor) and value.numel() == 1
+                setting = value.item() if isinstance(value, torch.Tensor) and is_number else value
+                self._recorder.add(kind, path, part, setting)
+
+    def before_any_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Record the settings of another optimizer that is about to change the model."""
+        if self._is_on and optimizer is not self._optimizer:
+            names = self._names()
+            for group in optimizer.param_groups:
+                if first := next((names[id(each)] for each in group["params"] if id(each) in names), None):
+                    self._add_settings("other setting", f"the group with {first}", group)
 
     def end_step(self) -> Trace:
         self._mark_drawn(self._update_generators)
@@ -307,21 +337,20 @@ class Tracer:
 
     def _unseen(self) -> list[str]:
         modules = [module for _, module, _ in self._modules.values()]
-        if not any(each.is_kept for each in self._passes):
-            unseen, why = _NO_PASS, "no module was called with gradients outside compiled code"
+        reasons = {_TRANSFORMED: "their tensors can't be read"} if self._saw_transform else {}
+        if not reasons and not any(each.is_kept for each in self._passes):
+            reasons[_NO_PASS] = "no module was called with gradients outside compiled code"
         elif any(_is_compiled(each) or isinstance(each, torch.jit.ScriptModule) for each in modules):
-            unseen, why = _COMPILED, "hooks would change what those compute"
-        else:
-            return []
-        if not self._has_warned:
+            reasons[_COMPILED] = "hooks would change what those compute"
+        if reasons and not self._has_warned:
             self._has_warned = True
-            warn(
-                f"The trace can't see {unseen}, because {why}. It still has the gradients and the optimizer. "
-                "For a full trace, run without torch.compile."
-            )
-        return [unseen]
+            unseen = ", or ".join(f"{what}, because {why}" for what, why in reasons.items())
+            remedy = "" if self._saw_transform else " For a full trace, run without torch.compile."
+            warn(f"The trace can't see {unseen}. It still has the gradients and the optimizer.{remedy}")
+        return list(reasons)
 
     def close(self) -> None:
+        all_steps.leave(self)
         self._is_on = False
         for hooks in (*self._module_hooks.values(), list(self._gradient_hooks.values())):
             for hook in hooks:

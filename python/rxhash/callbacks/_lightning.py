@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from .._base.globs import Globs
@@ -35,7 +36,8 @@ else:
 from . import _record, _rng  # noqa: E402
 from ._run import Run, warn_of_no_record  # noqa: E402
 from ._state import Training, sharding_error  # noqa: E402
-from ._verdict import Verdict, on_all_ranks  # noqa: E402
+from ._trainable import TrainableCheck  # noqa: E402
+from ._verdict import PARTS, Verdict, on_all_ranks  # noqa: E402
 
 #: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.
 KEY = "rxhash"
@@ -114,7 +116,8 @@ class LightningCallback(_Callback):
         self._is_checked = False
         #: This rank's saved generators, until they have been seen to come back.
         self._awaited_rng: _record.SavedRng | None = None
-        self._is_rng_due = False
+        self._is_rng_due = self._is_scheduler_due = False
+        self._trainable: TrainableCheck | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._forget_resume()
@@ -158,10 +161,16 @@ class LightningCallback(_Callback):
             self._restore_rng(trainer)
         self._look_for_rng(trainer)
         self._is_rng_due = True
+        if self._loaded:
+            label = str(_resumed_path(trainer))
+            self._trainable = TrainableCheck(label, self._loaded, pl_module, self._verdict)
         folder = trainer.log_dir or trainer.default_root_dir
         self._run.start(_training(trainer), folder, trainer.global_rank, self._loaded, trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_scheduler_due:
+            self._is_scheduler_due = False
+            self._check_parts(trainer, ["scheduler"])
         if self._is_rng_due and (names := self._look_for_rng(trainer)):
             warn(
                 f"{_resumed_path(trainer)}: the RNG state did not come back ({listed(names)}), as Lightning does "
@@ -169,6 +178,13 @@ class LightningCallback(_Callback):
                 "restore_rng=True to restore it, or allow='rng' to accept this."
             )
         self._awaited_rng, self._is_rng_due = None, False
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        check, self._trainable = self._trainable, None
+        if check:
+            check.finish()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._run.stop()
@@ -180,10 +196,20 @@ class LightningCallback(_Callback):
         if self._is_checked or not (label := _resumed_path(trainer)):
             return
         self._is_checked = True
-        if record := self._loaded:
-            self._verdict.check(label, lambda: (record.manifest, self._run.manifest(_training(trainer))))
-        else:
+        if self._loaded is None:
             warn_of_no_record(label)
+            return
+        # StochasticWeightAveraging sets up its scheduler only when the epoch starts.
+        had_one = any(name.startswith("scheduler.") for name in self._loaded.manifest.extras)
+        self._is_scheduler_due = had_one and not trainer.lr_scheduler_configs
+        self._check_parts(trainer, set(PARTS) - {"scheduler"} if self._is_scheduler_due else PARTS)
+
+    def _check_parts(self, trainer: Any, parts: Collection[str]) -> None:
+        record, training = self._loaded, _training(trainer)
+        assert record is not None
+        self._verdict.check(
+            str(_resumed_path(trainer)), lambda: (record.manifest, self._run.manifest(training)), parts=parts
+        )
 
     def _restore_rng(self, trainer: Any) -> None:
         saved, self._awaited_rng = self._awaited_rng, None

@@ -10,6 +10,7 @@ from .._base.json_types import JsonObject
 from .._base.parsing import check_version, is_count, parse_json
 from .._errors import FormatError
 from .._manifest import Manifest
+from .._watch.events import is_texts
 
 FORMAT = "rxhash-resume"
 VERSION = 1
@@ -29,6 +30,8 @@ class Record(NamedTuple):
     logged: str | None
     #: The weights, optimizers, schedulers and gradient scaler.
     manifest: Manifest
+    #: The parameters that did not require gradients.
+    frozen: list[str]
     #: One for each rank. It is empty for the Trainer, which saves the generators itself.
     rng: tuple[SavedRng, ...] = ()
 
@@ -40,6 +43,7 @@ def as_text(record: Record) -> str:
         "step": record.step,
         "logged": record.logged,
         "manifest": _manifest.to_json(record.manifest),
+        "frozen": record.frozen,
         "rng": [{"manifest": _manifest.to_json(each.manifest), "states": each.states} for each in record.rng],
     }
     return json.dumps(data) + "\n"
@@ -63,5 +67,8 @@ def from_text(text: object, label: str) -> Record:
         raise _damaged(label)
     if not all(isinstance(each, dict) and isinstance(each.get("states"), dict) for each in ranks):
         raise _damaged(label)
+    frozen = data.get("frozen")
+    if not isinstance(frozen, list) or not is_texts(frozen):
+        raise _damaged(label)
     rng = tuple(SavedRng(_manifest.from_json(each.get("manifest"), label), each["states"]) for each in ranks)
-    return Record(step, logged, _manifest.from_json(data.get("manifest"), label), rng)
+    return Record(step, logged, _manifest.from_json(data.get("manifest"), label), frozen, rng)

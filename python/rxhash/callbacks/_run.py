@@ -18,7 +18,7 @@ from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest
 from .._watch.handle import Watch, is_inside_another_step, watch
 from ._record import Record
-from ._state import Training, refuse_sharded, state_of, unwrapped
+from ._state import Training, frozen_in, refuse_sharded, state_of, unwrapped
 
 LOG = "rxhash.jsonl"
 
@@ -80,7 +80,8 @@ class Run:
     def record(self, training: Training, step: int) -> Record:
         """`step` is the library's own count, which serves if no training has been watched."""
         logged = self._logged(self._watch) if self._watch else self._last_logged
-        return Record(self._step if self._has_started else step, logged, self.manifest(training))
+        frozen = sorted(frozen_in(training.model))
+        return Record(self._step if self._has_started else step, logged, self.manifest(training), frozen)
 
     def _log_path(self, folder: str, rank: int) -> str | None:
         # Replicas have the same weights, but each has its own batches and activations to trace.

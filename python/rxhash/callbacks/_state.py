@@ -69,6 +69,17 @@ def _part(name: str, states: Sequence[object]) -> dict[str, object]:
     return {name: states[0] if len(states) == 1 else states} if states else {}
 
 
+def frozen_in(model: torch.nn.Module) -> set[str]:
+    """The parameters that do not require gradients, under their names in the weights."""
+    weights = contents_of(model).children
+    assert isinstance(weights, Mapping)
+    return {
+        str(name)
+        for name, value in weights.items()
+        if isinstance(value, torch.nn.Parameter) and not value.requires_grad
+    }
+
+
 def state_of(training: Training) -> dict[str, object]:
     """What a checkpoint is meant to hold. Caches and other buffers that are not persistent are left out."""
     weights = contents_of(training.model).children

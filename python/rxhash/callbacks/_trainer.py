@@ -24,6 +24,7 @@ except ModuleNotFoundError:
 from . import _record, _rng
 from ._run import Run, warn_of_no_record
 from ._state import Training, sharding_error
+from ._trainable import TrainableCheck
 from ._verdict import Verdict, on_all_ranks
 
 #: A hidden folder is no part of a checkpoint's digest.
@@ -120,6 +121,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._verdict = Verdict(allow)
         self._run = Run(log, every, trace, background, include, exclude, on_device, threads)
         self._unchecked_rng: _Call | None = None
+        self._trainable: TrainableCheck | None = None
         self._undo: list[Callable[[], None]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -133,12 +135,19 @@ class TrainerCallback(transformers.TrainerCallback):
         # `on_save` would miss the checkpoint that is saved at a SIGTERM, and other callbacks run before it.
         self._follow(trainer, "_save_checkpoint", lambda: self._save(trainer, folder))
         if record:
+            label = label_of(str(call.checkpoint))
+            self._trainable = TrainableCheck(label, record, trainer.model, self._verdict)
             # At an epoch's start, the data loader draws from the generators before any event comes.
             self._unchecked_rng = call
             self._follow(trainer, "_load_rng_state", self._check_rng)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._check_rng()  # This has work to do only if the Trainer never tried to restore the generators.
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        check, self._trainable = self._trainable, None
+        if check:
+            check.finish()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.wait()  # load_best_model_at_end changes the weights before `on_train_end`.
@@ -167,7 +176,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._undo.append(undo)
 
     def _stop(self) -> None:
-        self._unchecked_rng = None
+        self._unchecked_rng = self._trainable = None
         while self._undo:
             self._undo.pop()()
         self._run.stop()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import torch.distributed as dist
 
 from .._base.globs import Globs, glob, strings
-from .._base.text import listed, quoted
+from .._base.text import counted, listed, quoted
 from .._diff.api import diff
 from .._errors import FormatError, MismatchError
 from .._manifest import Manifest
@@ -16,7 +16,7 @@ from .._ranks.collectives import Ranks
 
 T = TypeVar("T")
 
-PARTS = ("weights", "optimizer", "scheduler", "scaler", "rng")
+PARTS = ("weights", "optimizer", "scheduler", "scaler", "rng", "trainable")
 
 
 def on_all_ranks(step: Callable[[], T]) -> list[T]:
@@ -56,7 +56,11 @@ class Verdict:
         return sorted(name for name in names if not self.allows(name))
 
     def check(
-        self, label: str, sides: Callable[[], tuple[Manifest, Manifest] | None], hint: str = ""
+        self,
+        label: str,
+        sides: Callable[[], tuple[Manifest, Manifest] | None],
+        hint: str = "",
+        parts: Collection[str] = PARTS,
     ) -> None:
         """Raise `MismatchError` on every rank if the saved and the restored side differ on any.
 
@@ -66,15 +70,28 @@ class Verdict:
         def compare() -> tuple[list[str], tuple[Manifest, Manifest] | None]:
             if (pair := sides()) is None:
                 return [], None
-            names = self.differences(*pair)
+            names = [name for name in self.differences(*pair) if _part_of(name) in parts]
             return names, pair if names else None
 
         found = on_all_ranks(compare)
         if failed := {rank: pair for rank, (_, pair) in enumerate(found) if pair}:
             names = sorted({name for each, _ in found for name in each})
             ranks = list(failed) if len(found) > 1 else []
-            message = _message(label, names, ranks, hint)
+            hints = _other_dtypes(names, *failed[min(failed)]), hint
+            message = _message(label, names, ranks, "\n".join(filter(None, hints)))
             raise MismatchError(message, diff(*failed[min(failed)]), names=names, ranks=ranks)
+
+
+def _other_dtypes(names: list[str], saved: Manifest, restored: Manifest) -> str:
+    """Says which of those tensors came back in another dtype, if any did."""
+    both = [name for name in names if name in saved.tensors and name in restored.tensors]
+    if not (cast := [name for name in both if saved.tensors[name].dtype != restored.tensors[name].dtype]):
+        return ""
+    was, now = saved.tensors[cast[0]].dtype, restored.tensors[cast[0]].dtype
+    text = f"{counted(len(cast), 'tensor')} came back in another dtype: {quoted(cast[0])} was {was} and is {now}."
+    if _part_of(cast[0]) == "optimizer":
+        text += " When torch loads an optimizer's state, it casts that to the dtype of the parameters."
+    return text
 
 
 def _message(label: str, names: Iterable[str], ranks: list[int], hint: str) -> str:
