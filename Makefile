@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench sweep fuzz test-tinker test-cross test-packages setup-demo setup-dev setup-s3
+.PHONY: demo test lint format bench sweep fuzz test-engines test-tinker test-cross test-packages setup-demo setup-dev setup-s3 setup-engines
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
@@ -37,10 +37,10 @@ format: setup-dev
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
-bench: setup-dev
+bench: setup-dev setup-engines
 	$(BIN)/uv pip install --quiet --group bench
 	cargo bench --bench kernels
-	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing sass; do \
+	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing engines sass; do \
 		$(BIN)/python benches/$$script.py || exit; \
 	done
 
@@ -54,6 +54,14 @@ fuzz:
 	mkdir -p fuzz/corpus/header
 	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
 	cargo fuzz run --sanitizer none header -- -max_total_time=$(FUZZ_SECONDS)
+
+# Real vLLM and SGLang servers on this CPU. ONLY picks tests by name, as pytest's -k does.
+export RXHASH_TEST_ENGINES := $(CACHE)/engines
+test-engines: setup-engines
+	$(BIN)/pytest -m engines -k '$(ONLY)' tests/engines
+
+setup-engines: setup-dev
+	tests/engines/install $(VENV) $(RXHASH_TEST_ENGINES)
 
 # SkyRL needs Python 3.12 and pins an older Tinker SDK, so it has an environment of its own (6 GB).
 SKYRL ?= $(CACHE)/skyrl

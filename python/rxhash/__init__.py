@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from . import tokens as tokens
     from ._base.json_digest import json_digest
     from ._checker.actions import StrictWeightChecker
-    from ._diff.api import diff, verify
+    from ._compare import diff, verify
     from ._diff.findings import Finding
     from ._diff.result import Diff
     from ._digest import digest
@@ -56,7 +56,7 @@ __all__ = [
 
 _HOMES = {
     "._checker.actions": ("StrictWeightChecker",),
-    "._diff.api": ("diff", "verify"),
+    "._compare": ("diff", "verify"),
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),

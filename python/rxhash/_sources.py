@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ._base.engines import is_engine
+from ._errors import FormatError
 from ._formats.opening import open_stored
 from ._formats.table import read_shard
 from ._io.inputs import Input
@@ -28,6 +30,11 @@ def walk_whole(value: object, label: str) -> Group:
 
 def open_source(given: object, reading: Reading) -> Source:
     """The caller closes the source."""
+    if is_engine(given):
+        raise FormatError(
+            "A running engine holds slices of a model, which have no digest of their own. Check it against its "
+            "weights: rxhash verify vllm://HOST:PORT --against SOURCE."
+        )
     if isinstance(given, str | os.PathLike):
         return open_stored(given, reading)
     if isinstance(given, Manifest):

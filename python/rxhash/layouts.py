@@ -86,8 +86,9 @@ def fused_projections(config: object) -> _Splits:
 def stacked_experts(config: object) -> _Splits:
     """Splits experts that are stacked in memory into the tensors that a checkpoint has for each.
 
-    It takes transformers' `experts.gate_up_proj` and `experts.down_proj`, and vLLM's `w13_weight`
-    and `w2_weight`. The names that it gives are Mixtral's for that family, and otherwise Qwen's.
+    It takes transformers' `experts.gate_up_proj` and `experts.down_proj`, and the engines' `w13_weight`
+    and `w2_weight`, also under vLLM's `routed_experts`. The names that it gives are Mixtral's for that
+    family, and otherwise Qwen's.
     """
     settings = _settings(config)
     count = _size(settings, "num_local_experts", "num_experts", "n_routed_experts")
@@ -96,7 +97,7 @@ def stacked_experts(config: object) -> _Splits:
     block, gate, up, down = (
         ("block_sparse_moe", "w1", "w3", "w2") if is_mixtral else ("mlp", "gate_proj", "up_proj", "down_proj")
     )
-    stack = r"\b(?:mlp|block_sparse_moe)\.experts\."
+    stack = r"\b(?:mlp|block_sparse_moe)\.experts\.(?:routed_experts\.)?"
 
     def each(name: str) -> list[tuple[str, int | None]]:
         return [(f"{block}.experts.{expert}.{name}", None) for expert in range(count)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._diff.api import diff
+from .._compare import diff
 from .._digest import digest
 from . import peers
 from .peers import Arrays

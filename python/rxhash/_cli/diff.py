@@ -7,7 +7,7 @@ from typing import Unpack
 
 import click
 
-from .._diff.api import diff
+from .._compare import diff
 from .._diff.result import Diff, passes, render
 from .flags import DigestFlags, allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import click
 
-from .._diff.api import verify
+from .._compare import verify
 from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
@@ -23,7 +23,11 @@ from .output import MISMATCH, print_json, progress_bar
 def command(
     source: str, against: str, values: bool, allow: list[str], as_json: bool, **options: Unpack[DigestFlags]
 ) -> int:
-    """Check that a source holds the expected tensors."""
+    """Check that a source holds the expected tensors.
+
+    SOURCE may be a running server: vllm://HOST:PORT or sglang://HOST:PORT. Its key is read from
+    VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
+    """
     try:
         with progress_bar() as progress:
             result = verify(source, against=against, values=values, allow=allow, progress=progress, **options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._base.globs import Globs, glob, strings
@@ -29,10 +29,14 @@ def parse_allow(allow: Globs) -> list[AllowRule]:
             raise FormatError(
                 f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}."
             )
+        if kind == "unchecked" and not pattern.strip("*?"):
+            raise FormatError(
+                "allow: what is unchecked can be allowed only by name. Write unchecked:NAME or a glob."
+            )
         rules.append(AllowRule(kind, glob(pattern if colon else "*")))
     return rules
 
 
-def with_allowed(summary: Summary, rules: list[AllowRule]) -> Summary:
+def with_allowed(summary: Summary, rules: Sequence[AllowRule]) -> Summary:
     allowed = (finding for finding in summary.findings if any(rule.accepts(finding) for rule in rules))
     return dataclasses.replace(summary, allowed=frozenset(allowed))

@@ -40,7 +40,7 @@ class ModuleCheck:
     or `allow` does what the library's rules do.
     """
 
-    def __init__(self, sides: TwoSides, place: int, values: bool, allow: list[AllowRule]) -> None:
+    def __init__(self, sides: TwoSides, place: int, values: bool, allow: Sequence[AllowRule]) -> None:
         self._sides, self._place, self._values, self._allow = sides, place, values, allow
         self._module: Any = sides.given[place]
         self._transforms = transforms = sides.digester.transforms

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._base.closing import Closing
+from .._base.text import shortened
 from .._errors import FormatError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digested, Digester
 from .._hashing.transforms import Transforms
 from .._manifest import Recorded, by_rank, has_values, stateless_optimizers
+from .._manifest.engine_replies import OPTION as REPLY
 from .._tensor.source import Source
 from .sides import Side
 
@@ -58,11 +60,22 @@ class TwoSides(Closing):
         )
         schemes = (each.manifest.scheme for each in self._sources if isinstance(each, Recorded))
         self.digester.scheme = next(schemes, self.digester.scheme)
+        self._refuse_unlike_replies()
         has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
         if self.digester.transforms.whole and has_folder and any(map(is_module, self.given)):
             raise FormatError(
                 "A whole folder has files that no module holds, so the two can't match. Leave out whole to "
                 "compare the weights."
+            )
+
+    def _refuse_unlike_replies(self) -> None:
+        manifests = (each.manifest if isinstance(each, Recorded) else None for each in self._sources)
+        first, second = (each and each.options.get(REPLY) for each in manifests)
+        if first != second:
+            raise FormatError(
+                f"One side is an engine's reply ({shortened(str(first or second))}), which lists each rank's own "
+                "tensors and so compares only with a reply of the same kind. To check a server against weights, "
+                "give its address, as in vllm://HOST:PORT."
             )
 
     def _open(self, given: object, is_expected: bool = False) -> Source:

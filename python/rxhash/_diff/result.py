@@ -78,6 +78,10 @@ def passes(diff: Diff) -> bool:
     return diff._summary.passes
 
 
+def ranks_at_fault(diff: Diff) -> tuple[int, ...]:
+    return diff._summary.ranks
+
+
 def render(diff: Diff, with_map: bool = False) -> str:
     """The report, to which `with_map` adds the map of layers."""
     return report_text(diff._summary, with_map)

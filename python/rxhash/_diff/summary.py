@@ -9,7 +9,7 @@ from .causes.table import BY_KIND
 from .findings import Finding, Unchecked
 
 #: Every kind of finding, in the order of the report.
-KINDS = ("missing", "unexpected", "renamed", *BY_KIND, "buffer", "extra")
+KINDS = ("missing", "unexpected", "renamed", *BY_KIND, "buffer", "extra", "unchecked")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,8 @@ class Summary:
     followed: str = ""
     #: Sentences about how the comparison was made, which the report shows after its advice.
     notes: tuple[str, ...] = ()
+    #: The ranks of an engine that have a finding.
+    ranks: tuple[int, ...] = ()
     #: For some findings' names, a form that says more to a reader.
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

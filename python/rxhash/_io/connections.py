@@ -219,6 +219,22 @@ class Connections:
                 failure = Setback(f"the request failed ({cause_of(error)})")
         raise failure
 
+    def post(
+        self, address: str, label: str, headers: Mapping[str, str], body: bytes, timeout: urllib3.Timeout
+    ) -> urllib3.BaseHTTPResponse:
+        """One request, with no retry. It follows no redirect, which could lead a key to another host."""
+        with _sending(self._sockets):
+            return self._manager(address, label).request(
+                "POST",
+                address,
+                body,
+                headers=headers,
+                timeout=timeout,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+
     def close(self) -> None:
         """Close the idle connections, break off the busy ones and the pauses, and refuse new requests."""
         self._sockets.shut_down()

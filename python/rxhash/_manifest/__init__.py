@@ -19,7 +19,7 @@ from .._base.writing import write_text
 from .._errors import FormatError
 from .._io.opening import read_json
 from .._tensor.source import Source
-from . import checker_reply, stored
+from . import checker_reply, engine_replies, stored
 from .stored import FORMAT as FORMAT
 from .stored import SCHEMES as SCHEMES
 from .stored import is_manifest as is_manifest
@@ -205,13 +205,23 @@ def _from_checker(reply: JsonMapping, label: str) -> Manifest:
     return build("strict", checker_reply.joined([each._table.rows() for each in ranks]), extras=unread)
 
 
+def _from_engine(reply: JsonMapping, label: str) -> Manifest:
+    kind, rows = engine_replies.read(reply, label)
+    try:
+        return build("flat", rows, options={engine_replies.OPTION: kind})
+    except UnicodeEncodeError:
+        raise stored.damaged(label, "a name is not valid Unicode") from None
+
+
 def from_json(data: object, label: str) -> Manifest:
     if not is_manifest(data):
         raise FormatError(
             f"{label}: this is neither an rxhash manifest nor a weight checker's result. "
             "Write one with `rxhash hash SOURCE -o FILE`."
         )
-    return _from_our_layout(data, label) if data.get("format") == FORMAT else _from_checker(data, label)
+    if data.get("format") == FORMAT:
+        return _from_our_layout(data, label)
+    return _from_checker(data, label) if checker_reply.is_reply(data) else _from_engine(data, label)
 
 
 def _from_our_layout(data: JsonMapping, label: str) -> Manifest:

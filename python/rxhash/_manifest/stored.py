@@ -13,7 +13,7 @@ from .._base.json_types import JsonMapping, JsonObject
 from .._base.parsing import check_version, hex_digest, is_count
 from .._base.text import quoted, shown
 from .._errors import FormatError
-from . import checker_reply
+from . import checker_reply, engine_replies
 
 FORMAT = "rxhash-manifest"
 VERSION = 1
@@ -65,7 +65,11 @@ def is_manifest(data: object) -> TypeGuard[JsonMapping]:
     if not isinstance(data, Mapping):
         return False
     kind = data.get("format")
-    return (isinstance(kind, str) and kind == FORMAT) or checker_reply.is_reply(data)
+    return (
+        (isinstance(kind, str) and kind == FORMAT)
+        or checker_reply.is_reply(data)
+        or engine_replies.is_reply(data)
+    )
 
 
 def damaged(label: str, cause: str) -> FormatError:

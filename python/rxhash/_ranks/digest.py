@@ -29,6 +29,6 @@ def digest_on_all_ranks(ranks: Ranks, given: object, shards: ShardAxes, options:
 
 def digest_opened(ranks: Ranks, digester: Digester, source: Source, is_stored: bool) -> Digested:
     """The same for one side of a comparison. A checkpoint's tensors can be read again, and shards can't."""
-    opened, reports = share_listings(ranks, digester, source, is_stored)
+    opened, reports = share_listings(ranks, lambda: (digester, source), is_stored)
     manifest = _hash(ranks, opened, reports)
     return Digested(manifest, lambda: opened.group.tensors if is_stored else ())

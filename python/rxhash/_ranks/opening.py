@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from .._base.globs import glob
@@ -68,15 +68,20 @@ def _with_shards(tensor: Tensor, layouts: LayoutCache) -> Tensor:
     return cut_out(whole, tensor.name, cast(PartOfSharded, tensor).cut) if is_part else whole
 
 
+def with_shards(tensors: list[Tensor]) -> list[Tensor]:
+    layouts = LayoutCache()
+    return [_with_shards(each, layouts) for each in tensors]
+
+
 def _tensors(digester: Digester, source: Source) -> Group:
     if not source.rereadable:
         raise FormatError(
             "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, "
             "a mapping, or a checkpoint."
         )
-    everything, layouts = Group(), LayoutCache()
+    everything = Group()
     for group in source.groups():
-        tensors = [_with_shards(each, layouts) for each in group.tensors]
+        tensors = with_shards(group.tensors)
         everything.extend(digester.transforms.apply(group.with_tensors(tensors)))
     return everything
 
@@ -128,11 +133,12 @@ def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
 
 
 def share_listings(
-    ranks: Ranks, digester: Digester, source: Source, is_stored: bool, shards: ShardAxes = None
+    ranks: Ranks, open_here: Callable[[], tuple[Digester, Source]], is_stored: bool, shards: ShardAxes = None
 ) -> tuple[RankSource, list[RankReport]]:
-    """This rank's tensors, and every rank's report. If one rank can't list them, all of them raise."""
+    """This rank's tensors, and every rank's report. If one rank can't open or list them, all of them raise."""
 
     def list_here() -> tuple[RankSource, RankReport]:
+        digester, source = open_here()
         opened = RankSource(digester, source, _tensors(digester, source), is_stored)
         return opened, _report(opened, shards)
 
@@ -142,7 +148,7 @@ def share_listings(
             "The ranks were given different options, or see different files. Make the same call "
             "on each, on storage that all share."
         )
-    digester.transforms.matched.update(*(report.matched for report in reports))
+    opened.digester.transforms.matched.update(*(report.matched for report in reports))
     return opened, reports
 
 
@@ -154,22 +160,21 @@ def open_on_all_ranks(
     is_stored = isinstance(given, str | os.PathLike)
     with contextlib.ExitStack() as resources:
 
-        def open_here() -> tuple[tuple[Digester, Source], None]:
+        def open_here() -> tuple[Digester, Source]:
             if shards is not None and (is_stored or not isinstance(shards, Mapping)):
                 raise WrongTypeError(
                     f"shards is {shown(shards)}. Give {{glob: axis}}, and only for tensors that the ranks hold."
                 )
             digester = Digester(options)
             digester.transforms.shards = ranks.size if shards else 1
-            return (digester, resources.enter_context(digester.open(given))), None
+            return digester, resources.enter_context(digester.open(given))
 
-        digester, source = ranks.keep_and_gather(open_here)[0]
-        listings = share_listings(ranks, digester, source, is_stored, shards)
-        digester.transforms.check_matched()
+        opened, reports = share_listings(ranks, open_here, is_stored, shards)
+        opened.digester.transforms.check_matched()
         for pattern in shards or ():
-            if ("shards", pattern) not in digester.transforms.matched:
+            if ("shards", pattern) not in opened.digester.transforms.matched:
                 raise FormatError(
                     f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
                     "names after split."
                 )
-        yield listings
+        yield opened, reports

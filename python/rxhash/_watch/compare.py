@@ -8,9 +8,10 @@ from typing import NamedTuple, TypedDict
 
 from .._base.places import StrPath
 from .._base.text import listed
-from .._diff.api import diff
 from .._diff.result import Diff
+from .._diff.sources import compare_sources
 from .._errors import FormatError, warn
+from .._hashing.options import DigestOptions
 from .cause import Difference, compare_traces
 from .log import Notes
 from .runs import Log, Run
@@ -232,7 +233,7 @@ def _compare(a: Log, b: Log) -> LogComparison:
     walk, run, parted, last_equal = _Walk(), len(pairs), None, None
     weights, cause, could_align = None, None, list[Aligned]()
     for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
-        result = diff(ours, theirs)
+        result = compare_sources(ours, theirs, DigestOptions())
         cause = walk.cause(step, result, our_notes, their_notes)
         is_start = step in (pair.a.first, pair.b.first) or our_notes.resumed or their_notes.resumed
         if bool(our_notes.traces) != bool(their_notes.traces) and not is_start:

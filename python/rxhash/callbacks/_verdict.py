@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .._base.globs import Globs, glob, strings
 from .._base.text import counted, listed, quoted
-from .._diff.api import diff
+from .._compare import diff
 from .._errors import FormatError, MismatchError
 from .._manifest import Manifest
 from .._ranks.collectives import Ranks

@@ -120,7 +120,7 @@ def _can_be_measured(finding: Finding) -> bool:
 def _advice(summary: Summary) -> list[str]:
     failing = [f for f in summary.findings if f not in summary.allowed]
     if summary.remarks:
-        return list(summary.remarks)
+        return [each for each in summary.remarks if each and (failing or not summary.followed)]
     if not summary.compared or not summary.compared_values:
         return [
             f"No {'value' if summary.compared else 'tensor'} was compared, so nothing can pass. "

@@ -1,37 +1,27 @@
-"""`rxhash.diff` and `rxhash.verify`, which open two sides, compare them and return a `Diff`."""
+"""`rxhash.diff` and `rxhash.verify`."""
 
 from __future__ import annotations
 
-from .._base.globs import Globs
-from .._errors import FormatError, MismatchError
-from .._frameworks.opening import is_module
-from .._hashing.digester import Digester
-from .._hashing.options import CastTo, DigestOptions, Rename, Split
-from .._hashing.workers import Progress
-from .allow import parse_allow, with_allowed
-from .bare import bare_digest, verify_bare
-from .compare import compare, over_ranks
-from .opening import ACTUAL, EXPECTED, TwoSides
-from .optimizers import with_parameter_names
-from .result import Diff, passes
+from ._base.engines import is_engine
+from ._base.globs import Globs
+from ._diff.allow import parse_allow, with_allowed
+from ._diff.bare import bare_digest, verify_bare
+from ._diff.result import Diff, passes, ranks_at_fault
+from ._diff.sources import compare_sources
+from ._errors import FormatError, MismatchError
+from ._hashing.options import CastTo, DigestOptions, Rename, Split
+from ._hashing.workers import Progress
 
 
 def _compare(expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool) -> Diff:
     rules = parse_allow(allow)
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
-    with TwoSides(expected, actual, digester := Digester(options)) as sides:
-        sides.open()
-        # A strict digest and a whole one are of the module as it is, by their definitions.
-        follows_rules = digester.scheme != "strict" and not digester.transforms.whole
-        if is_module(expected) != is_module(actual) and follows_rules:
-            from .loaded import ModuleCheck  # It loads torch.
+    if is_engine(expected) or is_engine(actual):
+        from ._engines.check import check_engine
 
-            return Diff(ModuleCheck(sides, EXPECTED if is_module(expected) else ACTUAL, values, rules).run())
-        ours, theirs = (sides.read(side, digester.transforms) for side in (EXPECTED, ACTUAL))
-        digester.transforms.check_matched()
-        summary = over_ranks([compare(*pair, values) for pair in sides.paired(ours, theirs)])
-    return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))
+        return Diff(with_allowed(check_engine(actual, expected, options, values), rules))
+    return compare_sources(expected, actual, options, rules, values)
 
 
 def diff(
@@ -92,6 +82,7 @@ def verify(
     """Raise `MismatchError` unless `source` holds the tensors of `against`. The other options are `diff`'s.
 
     Args:
+        source: Any source, or a running engine: `vllm://HOST:PORT`, `sglang://HOST:PORT`, or its object.
         against: A source, a manifest, or a digest such as `"tree:<hex>"`.
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """
@@ -101,5 +92,6 @@ def verify(
         return verify_bare(source, *bare, options)
     result = _compare(against, source, options, allow, values)
     if not passes(result):
-        raise MismatchError(str(result), result, names=[finding.name for finding in result.findings])
+        names = [finding.name for finding in result.findings]
+        raise MismatchError(str(result), result, names=names, ranks=ranks_at_fault(result))
     return result

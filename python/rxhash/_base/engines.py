@@ -1,0 +1,27 @@
+"""Tells a running engine from any other source. Every comparison asks, so this file imports next to nothing."""
+
+from __future__ import annotations
+
+import re
+
+from .libraries import is_instance
+
+ADDRESS = re.compile(r"(vllm|sglang)(?:\+(https?))?://(.*)", re.I | re.S)
+
+
+def is_async_vllm(value: object) -> bool:
+    return is_instance(value, "vllm.v1.engine.async_llm", "AsyncLLM")
+
+
+def is_vllm_object(value: object) -> bool:
+    return is_instance(value, "vllm.entrypoints.llm", "LLM") or is_async_vllm(value)
+
+
+def is_sglang_object(value: object) -> bool:
+    return is_instance(value, "sglang.srt.entrypoints.engine", "Engine")
+
+
+def is_engine(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(ADDRESS.match(value))
+    return is_vllm_object(value) or is_sglang_object(value)

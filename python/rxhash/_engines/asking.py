@@ -1,0 +1,137 @@
+"""Asks an engine, and believes its answers only if each is to this request and no rank's is lacking."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._base.dtypes import LIBRARY_NAME
+from .._base.json_digest import json_digest
+from .._base.parsing import is_count
+from .._base.text import counted, shortened
+from .._errors import FormatError, StateError
+from .connection import PATIENCE, Connection
+from .messages import SGLANG_COLLECT, Answer, Listed, Request, Slice, parse_request
+
+_TEXTS = ("refused", "untraced", "unfilled", "spoiled")
+
+
+class RankAnswer(NamedTuple):
+    #: Ranks are counted over the replicas, then the stages, then the tensor-parallel ranks.
+    number: int
+    #: How a report names it, such as "3 (pp1 tp1)".
+    label: str
+    answer: Answer
+
+
+def _with_later_stages(connection: Connection, answers: list[Any], nonce: str) -> list[Any]:
+    """SGLang's reply has only its first pipeline stage, and the others' answers have to be fetched."""
+    try:
+        stages = answers[0]["place"]["pp"][1]
+    except (LookupError, TypeError):  # The caller says what is wrong with them.
+        return answers
+    later, deadline = dict[object, Any](), time.monotonic() + PATIENCE
+    while connection.is_sglang and stages != 1 and time.monotonic() < deadline:
+        fetched = connection.ask(SGLANG_COLLECT + nonce)
+        later |= {json.dumps(each.get("place")): each for each in fetched}
+        if len(later) >= len(answers) * (stages - 1) or any("error" in each for each in fetched):
+            break
+        time.sleep(0.05)
+    return [*answers, *later.values()]
+
+
+def _round(connection: Connection, request: Request) -> list[Any]:
+    answers = _with_later_stages(connection, connection.ask(request.text()), request.nonce)
+    if not answers or not all(isinstance(each, dict) for each in answers):
+        raise StateError(f"{connection.label}: no rank answered. See its log.")
+    for answer in answers:
+        if "error" in answer:
+            raise StateError(f"{connection.label}: {shortened(str(answer['error']), 600).rstrip('.')}.")
+        if answer.get("nonce") != request.nonce:
+            raise StateError(
+                f"{connection.label}: a rank answered an earlier request, not this one. Restart the server, and "
+                "take out any cache on the way to it."
+            )
+    return answers
+
+
+def _slice(entry: Any, listing: Sequence[Listed], parameters: int) -> Slice:
+    tensor, box, casts, parameter, digest = entry
+    ranges = tuple((start, stop) for start, stop in box)
+    is_inside = is_count(tensor) and all(
+        is_count(start) and is_count(stop) and start < stop <= size
+        for (start, stop), size in zip(ranges, listing[tensor].shape, strict=True)
+    )
+    if not (is_inside and parameter in range(parameters) and all(each in LIBRARY_NAME for each in casts)):
+        raise ValueError
+    return Slice(tensor, ranges, tuple(casts), parameter, str(digest))
+
+
+def _checked(answer: Any, listing: Sequence[Listed]) -> Answer:
+    parameters = [(str(name), str(doubt)) for name, doubt in answer["parameters"]]
+    texts = {key: {name: str(why) for name, why in answer[key].items()} for key in _TEXTS}
+    place = {kind: (int(index), int(size)) for kind, (index, size) in answer["place"].items()}
+    return Answer(
+        nonce=answer["nonce"],
+        place=place,
+        slices=[_slice(each, listing, len(parameters)) for each in answer["slices"]],
+        parameters=parameters,
+        unchecked=list(map(str, answer["unchecked"])),
+        ties_embeddings=answer["ties_embeddings"] is True,
+        loader_error=str(answer["loader_error"]),
+        refused=texts["refused"],
+        untraced=texts["untraced"],
+        unfilled=texts["unfilled"],
+        spoiled=texts["spoiled"],
+    )
+
+
+def _by_rank(answers: list[Answer], connection: Connection) -> list[RankAnswer]:
+    kinds = list(answers[0]["place"])
+    sizes = {kind: max(each["place"][kind][1] for each in answers) for kind in kinds}
+    sizes["dp"] = max(sizes["dp"], connection.replicas)
+    found = {tuple(each["place"][kind][0] for kind in kinds): each for each in answers}
+
+    def coordinates(place: tuple[int, ...]) -> str:
+        return " ".join(f"{kind}{index}" for kind, index in zip(kinds, place, strict=True) if sizes[kind] > 1)
+
+    ranks, total = [], math.prod(sizes.values())
+    for number, place in enumerate(itertools.product(*map(range, sizes.values()))):
+        if place not in found:
+            raise StateError(
+                f"{connection.label}: {len(found):,} of its {counted(total, 'rank')} answered, and "
+                f"{shortened(coordinates(place))} did not, so nothing can match. Give an address that "
+                "reaches every rank."
+            )
+        is_simple = sum(size > 1 for size in sizes.values()) < 2
+        ranks.append(
+            RankAnswer(number, str(number) if is_simple else f"{number} ({coordinates(place)})", found[place])
+        )
+    if len(ranks) != len(answers):
+        raise ValueError
+    return ranks
+
+
+def ask_every_rank(connection: Connection, listing: list[Listed], on_device: bool) -> list[RankAnswer]:
+    request = Request(secrets.token_hex(16), json_digest(listing), None, on_device)
+    answers = _round(connection, request)
+    if any(each.get("needs_listing") for each in answers):
+        request = request._replace(nonce=secrets.token_hex(16), listing=listing)
+        try:
+            parse_request(request.text())
+        except FormatError as error:
+            raise FormatError(
+                f"An engine can't be asked about this reference: {error}. Give a model's weights alone."
+            ) from None
+        answers = _round(connection, request)
+    try:
+        return _by_rank([_checked(each, listing) for each in answers], connection)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise StateError(
+            f"{connection.label}: its answer is not one that this rxhash understands. Use one version on both sides."
+        ) from None

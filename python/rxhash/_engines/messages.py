@@ -1,0 +1,118 @@
+"""What the client and the workers tell each other, as JSON. A request holds names, dtypes and shapes, and no code."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeGuard
+
+from .._base.dtypes import LIBRARY_NAME
+from .._base.parsing import is_count, parse_json
+from .._base.text import shown
+from .._errors import FormatError
+
+VERSION = 1
+#: vLLM's path, which its API key guards since it starts with /v1, and the action for SGLang's own route.
+VLLM_PATH, SGLANG_ACTION = "/v1/rxhash", "rxhash"
+#: With a nonce after it, this asks SGLang for the answers of its later pipeline stages.
+SGLANG_COLLECT = "collect "
+MAX_REQUEST, MAX_TENSORS, MAX_NAME, MAX_AXES, MAX_ELEMENTS = 64 << 20, 400_000, 512, 8, 1 << 44
+ASLEEP = "it is asleep, so its weights are not in memory. Wake it, at least its weights, and check again"
+
+
+class Listed(NamedTuple):
+    """One tensor of the reference."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Request(NamedTuple):
+    #: A random text that each rank sends back, since a rank's reply may be one to an earlier request.
+    nonce: str
+    #: The digest of the listing, by which a worker finds the plan that it has made before.
+    key: str
+    #: None at first, so that the listing is sent only to workers that ask for it.
+    listing: list[Listed] | None
+    on_device: bool
+
+    def text(self) -> str:
+        return json.dumps({"version": VERSION, **self._asdict()}, separators=(",", ":"))
+
+
+class Slice(NamedTuple):
+    """A box of one tensor of the reference, and the digest of the place where a rank's loader puts it."""
+
+    #: The tensor's position in the listing.
+    tensor: int
+    box: tuple[tuple[int, int], ...]
+    #: The dtypes that the loader converts it to, in order.
+    casts: tuple[str, ...]
+    #: The parameter's position in the answer's `parameters`.
+    parameter: int
+    digest: str
+
+
+class Answer(TypedDict):
+    """One rank's reply. It has an `error`, or `needs_listing`, or else all the rest."""
+
+    nonce: str
+    #: For each kind of parallelism, this rank's index and the number of such ranks.
+    place: dict[str, tuple[int, int]]
+    error: NotRequired[str]
+    needs_listing: NotRequired[bool]
+    slices: NotRequired[list[Slice]]
+    #: The name of each parameter, and what may have rewritten it after loading, if anything.
+    parameters: NotRequired[list[tuple[str, str]]]
+    #: Tensors of the reference that the loader refused, or that it took in a way that can't be followed.
+    refused: NotRequired[dict[str, str]]
+    untraced: NotRequired[dict[str, str]]
+    #: Parameters that get no value, or not all of theirs, from the reference, and those with wrong padding.
+    unfilled: NotRequired[dict[str, str]]
+    spoiled: NotRequired[dict[str, str]]
+    #: The engine's other tensors, which no checkpoint holds.
+    unchecked: NotRequired[list[str]]
+    ties_embeddings: NotRequired[bool]
+    #: An error that stopped the loader before it had placed every tensor.
+    loader_error: NotRequired[str]
+
+
+def _is_shape(shape: object) -> TypeGuard[list[int]]:
+    if not (isinstance(shape, list) and len(shape) <= MAX_AXES and all(map(is_count, shape))):
+        return False
+    return bool(math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS)
+
+
+def _listed(entry: Any) -> Listed:
+    name, dtype, shape = entry if isinstance(entry, list) and len(entry) == 3 else (None, None, None)
+    if not (isinstance(name, str) and len(name) <= MAX_NAME and _is_shape(shape)):
+        raise FormatError(
+            f"{shown(entry)} is not a name of up to {MAX_NAME} characters, a dtype, and a shape of up to "
+            f"{MAX_AXES} axes and 2^44 elements"
+        )
+    if not (isinstance(dtype, str) and dtype in LIBRARY_NAME):
+        raise FormatError(f"{shown(name)} has the dtype {shown(dtype)}, which no engine loads")
+    return Listed(name, dtype, tuple(shape))
+
+
+def check_length(length: int) -> None:
+    if length > MAX_REQUEST:
+        raise FormatError(f"the request is longer than {MAX_REQUEST >> 20} MiB")
+
+
+def parse_request(text: str | bytes) -> Request:
+    check_length(len(text))
+    data = parse_json(text, "The request")
+    if not isinstance(data, dict) or data.get("version") != VERSION:
+        raise FormatError("the request is not of this version of rxhash. Install one version on both sides")
+    nonce, key, listing, on_device = map(data.get, Request._fields)
+    if not all(isinstance(each, str) and re.fullmatch("[0-9a-f]{32,64}", each) for each in (nonce, key)):
+        raise FormatError("the request has no valid nonce and key")
+    if not (listing is None or (isinstance(listing, list) and len(listing) <= MAX_TENSORS)):
+        raise FormatError(f"the request's listing is not a list of up to {MAX_TENSORS:,} tensors")
+    entries = None if listing is None else list(map(_listed, listing))
+    if entries and len({each.name for each in entries}) < len(entries):
+        raise FormatError("the request's listing has a name twice")
+    return Request(str(nonce), str(key), entries, on_device is True)

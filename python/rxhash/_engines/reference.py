@@ -1,0 +1,142 @@
+"""The weights that an engine should hold, and the digests of boxes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from .._base.closing import Closing
+from .._base.libraries import is_instance
+from .._errors import FormatError
+from .._frameworks.opening import is_module
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
+from .._hashing.transforms import Transforms
+from .._manifest import Recorded
+from .._tensor.base import ZERO_3, Refused, Tensor
+from .._tensor.cuts import Cut, cut_out
+from .._tensor.source import Group, Source
+from .._tensor.views import cast_to, renamed
+from .boxes import Box
+from .messages import Listed
+
+if TYPE_CHECKING:
+    from .._ranks.collectives import Ranks
+
+T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """A box of a tensor, by the name that the tensor is listed under, after some casts."""
+
+    name: str
+    box: Box
+    casts: tuple[str, ...] = ()
+    #: Whether to start from the tensor as it is stored, and not from what the caller's `cast` makes of it.
+    is_uncast: bool = False
+
+
+def _is_shard(tensor: Tensor) -> bool:
+    return isinstance(tensor, Refused) and is_instance(tensor.value, "torch.distributed.tensor", "DTensor")
+
+
+class Reference(Closing):
+    """If it is sharded, every rank of the trainer takes each step, and no tensor is gathered."""
+
+    def __init__(self, options: DigestOptions) -> None:
+        super().__init__()
+        self._options = options
+        self.ranks: Ranks | None = None
+        self.filters = Transforms(include=options.include, exclude=options.exclude)
+        self._digester = Digester(options._replace(scheme="tree", include=None, exclude=None, as_saved=True))
+
+    def open(self, given: object) -> None:
+        if is_module(given) and hasattr(given, "peft_config"):
+            raise FormatError(
+                "The reference is a PEFT model, and an engine's adapters can't be checked. Give the base's "
+                "weights, or the merged ones if those are what you send."
+            )
+        self.source = source = self.resources.enter_context(self._digester.open(given, is_expected=True))
+        if isinstance(source, Recorded) or not source.rereadable:
+            raise FormatError(
+                f"Each rank holds slices of tensors, and {source.label} can't be read by range. Give a folder, "
+                "a file, an address on the hub, a model, or a dict of tensors."
+            )
+        self._group = Group()
+        for group in source.groups():
+            self._group.extend(group)
+        if any(map(_is_shard, self._group.tensors)):
+            from .._ranks import collectives
+
+            self.ranks = collectives.Ranks(None)
+        listings = self.on_each_rank(self._list)
+        if any(each != listings[0] for each in listings):
+            raise FormatError(
+                "The ranks of the trainer hold different tensors, as pipeline stages do. Check its checkpoint instead."
+            )
+
+    def _list(self) -> list[Listed]:
+        tensors = self._group.tensors
+        if self.ranks:
+            from .._ranks.opening import with_shards
+
+            tensors = with_shards(tensors)
+        readable = [
+            each for each in tensors if not isinstance(each, Refused) or self.filters.keeps(each.name)
+        ]
+        stored = Transforms().apply(Group(readable, aliases=self._group.aliases))
+        cast = self._digester.transforms.apply(Group(stored.tensors, aliases=stored.aliases))
+        self._digester.transforms.check_matched()
+        self._stored = {each.name: each for each in stored.tensors}
+        self.tensors = {each.name: each for each in cast.tensors}
+        #: Every name, with the name that its tensor is listed under.
+        self.names = {name: name for name in self.tensors} | (stored.aliases or {})
+        if not any(each.nbytes for each in cast.tensors):
+            raise FormatError(
+                f"There are no values in {self.source.label}, and a check of nothing never passes. "
+                + (ZERO_3 if cast.tensors else "Check that it is the right one.")
+            )
+        #: What lies beside its tensors, which no engine is asked about.
+        self.beside = [*(each.name for each in self._group.buffers), *self._group.extras]
+        # Some loaders expect a layer's tensors together, as they are in a file.
+        listed = ((name, self.tensors[self.names[name]]) for name in sorted(self.names))
+        self.listing = [Listed(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in listed]
+        return self.listing
+
+    def on_each_rank(self, step: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the step fails on one, it fails on all, so that none waits."""
+        return [step()] if self.ranks is None else self.ranks.gather(step)
+
+    def record(self) -> dict[str, object]:
+        """The options that changed it, as a manifest records them."""
+        return self.filters.record() | self._digester.transforms.record()
+
+    def stored_dtype(self, name: str) -> str:
+        return self._stored[name].dtype
+
+    def _view(self, part: Part, name: str) -> Tensor:
+        starts, sizes = tuple(start for start, _ in part.box), tuple(stop - start for start, stop in part.box)
+        # Cutting comes before casting, so that a tensor in memory or on a GPU is still read in place.
+        tensor = cut_out(self._stored[part.name], name, Cut(starts, sizes, tuple(range(len(sizes)))))
+        for dtype in (*(() if part.is_uncast else (self.tensors[part.name].dtype,)), *part.casts):
+            tensor = tensor if dtype == tensor.dtype else cast_to(tensor, dtype)
+        return renamed(tensor, name)
+
+    def digests(self, parts: Iterable[Part]) -> dict[Part, str]:
+        """Replicas hold the same parts, which are read once."""
+        distinct = sorted(set(parts))
+        if not distinct:
+            return {}
+        digester = Digester(DigestOptions(threads=self._options.threads, on_device=self._options.on_device))
+        digester.workers = self._digester.workers
+        source = Source(
+            "the reference", Group(map(self._view, distinct, map(str, range(len(distinct)))), aliases={})
+        )
+        if self.ranks:
+            from .._ranks.digest import digest_opened
+
+            found = digest_opened(self.ranks, digester, source, is_stored=False).manifest.tensors
+        else:
+            found = digester.read(source).manifest.tensors
+        self.source.check_unchanged()
+        return {part: found[str(number)].digest for number, part in enumerate(distinct)}

@@ -1,0 +1,96 @@
+"""What runs inside each of SGLang's schedulers when a request comes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._base.text import first_line
+from . import later_stages
+from .messages import SGLANG_ACTION, SGLANG_COLLECT
+from .worker import Rank, answer
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Scheduler(Rank):
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    @property
+    def _runner(self) -> Any:
+        return self._manager.tp_worker.model_runner
+
+    def engine(self) -> str:
+        import sglang
+
+        return f"SGLang {sglang.__version__}"
+
+    def place(self) -> dict[str, tuple[int, int]]:
+        from sglang.srt.runtime_context import get_parallel
+
+        parallel = get_parallel()
+        # Where only attention is data-parallel, its replicas are among the tensor-parallel ranks.
+        replicas = (parallel.dp_rank or 0, parallel.dp_size) if parallel.attn_dp_size == 1 else (0, 1)
+        return {
+            "dp": replicas,
+            "pp": (parallel.pp_rank, parallel.pp_size),
+            "tp": (parallel.tp_rank, parallel.tp_size),
+        }
+
+    def model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._runner.model
+        return model
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+        with self._runner.model_context(), set_default_torch_dtype(self._runner.model_config.dtype):
+            yield
+
+    def build(self) -> torch.nn.Module:
+        from sglang.srt.model_loader import loader
+
+        configs = self._runner.model_config, self._runner.load_config
+        twin: torch.nn.Module = loader._initialize_model(*configs, loader._get_quantization_config(*configs))
+        return twin
+
+    def ties_embeddings(self) -> bool:
+        return bool(getattr(self._runner.model_config.hf_text_config, "tie_word_embeddings", False))
+
+    def unchecked(self) -> list[str]:
+        return ["the draft model"] if self._manager.draft_worker else []
+
+
+def _answers(manager: Any, text: str) -> list[str]:
+    """The answers that this rank passes on. SGLang heeds only what the first pipeline stage returns."""
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
+    from sglang.srt.runtime_context import get_parallel
+
+    if text.startswith(SGLANG_COLLECT):
+        return later_stages.collect(text.removeprefix(SGLANG_COLLECT), get_parallel().tp_size)
+    own = answer(_Scheduler(manager), text, "weights" in manager.offload_tags)
+    if get_parallel().pp_rank:
+        later_stages.leave(own)
+        return []
+    return list(control_request_all_gather_object(own))
+
+
+def in_scheduler(manager: Any, request: Any) -> object:
+    """SGLang's own reply, with each rank's answer in the place of its checksums."""
+    from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+
+    try:
+        from sglang.srt.managers.io_struct import ChecksumInfo
+
+        payload = [
+            ChecksumInfo(checksums={SGLANG_ACTION: each}, per_gpu_checksum="", parallelism_info=[])
+            for each in _answers(manager, "".join(request.names or ()))
+        ]
+        return CheckWeightsReqOutput(success=True, message="", payload=payload)
+    except Exception as error:
+        cause = f"rxhash can't reach the ranks of this version of SGLang ({first_line(error)})"
+        return CheckWeightsReqOutput(success=False, message=f"{cause}. Upgrade rxhash there")

@@ -1,0 +1,99 @@
+"""Runs SGLang's ordinary wheel on a CPU. It loads, shards, updates and serves, but has no kernels to generate with.
+
+python sglang_without_kernels.py --model-path MODEL ...
+"""
+
+import importlib.machinery
+import itertools
+import math
+import multiprocessing
+import os
+import runpy
+import sys
+from unittest import mock
+
+SETTINGS = {
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    # torch's CUDA wheel brings an NCCL, which SGLang would try to start.
+    "SGLANG_NCCL_SO_PATH": "none",
+}
+#: The arguments of a small engine that never runs its model.
+SMALL = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "grammar_backend": "none",
+    "context_length": 64,
+    "max_total_tokens": 256,
+    "skip_tokenizer_init": True,
+    "skip_server_warmup": True,
+    "disable_overlap_schedule": True,
+}
+
+
+class MockKernels:
+    """An importer for which `sgl_kernel` has every module, and each module every function."""
+
+    def find_spec(self, name, *_):
+        is_kernel = name.partition(".")[0] == "sgl_kernel"
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_kernel else None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        def anything(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return mock.MagicMock()
+
+        module.__getattr__ = anything
+
+
+def add_test_actions():
+    """A request to the weight checker with the action "flip" changes a bit on one rank."""
+    import torch
+    from faults import flip_bit
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def check_weights(original, runner, action, *arguments, **options):
+        if action != "flip":
+            return original(runner, action, *arguments, **options)
+        rank, name = options["names"]
+        return flip_bit(runner.model, name) if torch.distributed.get_rank() == int(rank) else None
+
+    HookRegistry.register(
+        "sglang.srt.model_executor.model_runner.ModelRunner.check_weights", check_weights, HookType.AROUND
+    )
+
+
+def prepare(ranks=2):
+    """Call it before SGLang is imported."""
+    os.environ.update(SETTINGS)
+    cores = sorted(os.sched_getaffinity(0))
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
+        str(cores[rank % len(cores)]) for rank in range(ranks)
+    )
+    if not any(isinstance(each, MockKernels) for each in sys.meta_path):
+        sys.meta_path.append(MockKernels())
+        sys.modules["vllm"] = None  # SGLang would borrow its kernels.
+        # A forked scheduler keeps the mocks, and has its imports already.
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+
+def main(arguments):
+    sizes = (
+        value
+        for flag, value in itertools.pairwise(arguments)
+        if flag in ("--tp-size", "--pp-size", "--dp-size")
+    )
+    prepare(math.prod(map(int, sizes)))
+    sys.argv = ["sglang", *arguments]
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
