@@ -69,7 +69,7 @@ def planning(launcher: real_engines.Launcher, scratch: Path) -> None:
                 seconds.append(time.perf_counter() - start)
         plan = seconds[0] - seconds[1]
         print(
-            f"{count:6,} tensors: plan {plan:5.1f} s, {1e6 * plan / count:4.0f} us each; then a check {seconds[1]:4.1f} s"
+            f"{count:6,} tensors: plan {plan:5.1f} s, {1e6 * plan / count:4.0f} us each; a check {seconds[1]:4.1f} s"
         )
 
 

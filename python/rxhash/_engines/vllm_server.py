@@ -118,7 +118,7 @@ async def ask_each_core(engine: Any, request: bytes) -> list[str]:
     """An AsyncLLM's own collective_rpc would return the first replica's answers and drop the others'."""
     client = engine.engine_core
     calls = (client._call_utility_async("rxhash_check", request, engine=each) for each in client.core_engines)
-    return await asyncio.gather(*calls)
+    return list(await asyncio.gather(*calls))
 
 
 async def in_route(request: Any) -> object:
