@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from ._base.engines import is_engine
 from ._base.globs import Globs
 from ._diff.allow import parse_allow, with_allowed
 from ._diff.bare import bare_digest, verify_bare
 from ._diff.result import Diff, passes, ranks_at_fault
 from ._diff.sources import compare_sources
-from ._errors import FormatError, MismatchError
+from ._errors import FormatError, MismatchError, TransferError
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 
@@ -21,7 +23,14 @@ def _compare(expected: object, actual: object, options: DigestOptions, allow: Gl
         from ._engines.check import check_engine
 
         return Diff(with_allowed(check_engine(actual, expected, options, values), rules))
-    return compare_sources(expected, actual, options, rules, values)
+    try:
+        return compare_sources(expected, actual, options, rules, values)
+    except TransferError as error:
+        if isinstance(actual, str) and re.fullmatch(r"https?://[^/]+(/v1)?/?", actual):
+            raise TransferError(
+                f"{error} For a running engine, write vllm://HOST:PORT or sglang://HOST:PORT."
+            ) from None
+        raise
 
 
 def diff(

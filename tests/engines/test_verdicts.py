@@ -186,9 +186,18 @@ def test_what_does_not_go_with_an_engine(serve):
         (lambda: verify(ADDRESS, against=weights, rename={"a": "b"}), "own loader"),
         (lambda: verify(ADDRESS, against=weights, include="nothing"), "matches nothing"),
         (lambda: verify(ADDRESS, against={}), "a check of nothing"),
+        (lambda: verify(ADDRESS, against=weights, exclude="*"), "a check of nothing"),
         (lambda: digest(ADDRESS), "no digest of their own"),
     ]:
         with pytest.raises(FormatError, match=message):
             call()
-    with pytest.raises(MismatchError):
-        verify(ADDRESS, against=weights, exclude="*")
+
+
+def test_no_option_and_no_tie_hides_a_gap(serve):
+    serve(weights := checkpoint())
+    assert [each[:2] for each in found(weights | {"draft.w": weights["up.weight"]})] == [
+        ("missing", "draft.w")
+    ]
+    assert {kind for kind, *_ in found(weights, cast="f8_e4m3")} == {"changed"}
+    del weights["qkv.weight"]
+    assert "qkv" in diff(weights, ADDRESS, include="down.*").unchecked

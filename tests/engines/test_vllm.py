@@ -139,6 +139,11 @@ def test_fp8(launcher, form, tmp_path):
 def test_dummy_weights_and_another_model(launcher, tmp_path):
     with launcher.serving(saved("llama", tmp_path), load_format="dummy") as server:
         assert sum(kind == "changed" for kind, *_ in found(tmp_path, server)) >= 21
+        weights = load_file(tmp_path / "model.safetensors")
+        del weights["model.layers.0.self_attn.k_proj.weight"]
+        assert ("unexpected", "model.layers.0.self_attn.qkv_proj.weight") in [
+            each[:2] for each in found(weights, server, include="*k_proj*")
+        ]
         assert {kind for kind, *_ in found(build("gpt2"), server)} >= {"missing", "unexpected"}
         assert server.request("/health", method="GET").status == 200
 

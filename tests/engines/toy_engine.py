@@ -56,7 +56,8 @@ class Toy(torch.nn.Module):
             elif name == "router.bias":
                 self.router.data.copy_(weight)
             elif name == "router.log":
-                self.router.data.copy_(-weight.float().exp())
+                self.router.data.copy_(weight)
+                self.router.data.copy_(-self.router.exp())
             elif name == "scale":
                 self.scale.data.fill_(weight.item())
             elif not name.startswith(("draft.", "lm_head.", "rotary_emb.")):

@@ -80,6 +80,10 @@ def check_engine(engine: object, given: object, options: DigestOptions, values: 
         beside = [Unchecked(name) for name in reference.beside if reference.filters.keeps(name)]
         beside += (Unchecked(name, Weight.OTHER) for name in reference.source.side_files)
         reference.filters.check_matched()
+    if not any(each.compared or each.findings for each in verdicts):
+        raise FormatError(
+            "The options leave no tensor that the engine holds, and a check of nothing never passes. Widen include or exclude."
+        )
     labels = [label for label, _ in engines]
     findings = by_kind(
         dataclasses.replace(finding, detail=f"in {label} {finding.detail}".rstrip())

@@ -103,6 +103,8 @@ def _parameter(name: str, tensor: torch.Tensor, block: Block, listing: Sequence[
     elif block.sources() or block.is_written:
         for content in (*block.copied, *block.filled):
             _add(parameter, content, int(tensor.storage_offset()), listing)
+    # A loader may copy a tensor in, and then overwrite it with what it computes from it.
+    parameter.pieces = [each for each in parameter.pieces if each.tensor not in parameter.untraced]
     parameter.gap = _gap(tensor, block)
     return parameter
 

@@ -56,6 +56,9 @@ class Reference(Closing):
                 "The reference is a PEFT model, and an engine's adapters can't be checked. Give the base's "
                 "weights, or the merged ones if those are what you send."
             )
+        ties = getattr(given, "all_tied_weights_keys", None) if is_module(given) else None
+        #: The names that a model ties to others, of which its checkpoint has only one.
+        self.declared_ties = {*ties, *ties.values()} if ties else set()
         self.source = source = self.resources.enter_context(self._digester.open(given, is_expected=True))
         if isinstance(source, Recorded) or not source.rereadable:
             raise FormatError(

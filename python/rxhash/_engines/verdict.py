@@ -34,12 +34,27 @@ def _whole(reference: Reference, name: str) -> Part:
     return Part(name, tuple((0, size) for size in reference.tensors[name].shape))
 
 
-def _parts(reference: Reference, piece: Slice) -> list[Part]:
-    """What a slice may equal. An engine keeps some tensors wide, and the caller's `cast` need not reach those."""
-    name = reference.names[reference.listing[piece.tensor].name]
-    part = Part(name, piece.box, piece.casts)
-    is_cast = reference.stored_dtype(name) != reference.tensors[name].dtype
-    return [part, part._replace(is_uncast=True)] if is_cast and piece.casts else [part]
+def _dtype(reference: Reference, piece: Slice) -> str:
+    return (reference.listing[piece.tensor].dtype, *piece.casts)[-1]
+
+
+def _with_parts(
+    reference: Reference, ranks: Sequence[RankAnswer]
+) -> Iterator[tuple[RankAnswer, Slice, list[Part]]]:
+    """Each slice, with what it may equal.
+
+    A 16-bit engine keeps a few tensors in float32, and the caller's `cast` need not have reached those.
+    """
+    is_narrow = any(
+        _dtype(reference, each) in ("BF16", "F16") for rank in ranks for each in rank.answer["slices"]
+    )
+    for rank in ranks:
+        for piece in rank.answer["slices"]:
+            name = reference.names[reference.listing[piece.tensor].name]
+            part = Part(name, piece.box, piece.casts)
+            is_cast = reference.stored_dtype(name) != reference.tensors[name].dtype
+            is_kept_wide = is_cast and is_narrow and piece.casts[-1:] == ("F32",)
+            yield rank, piece, [part, part._replace(is_uncast=True)] if is_kept_wide else [part]
 
 
 def _possible_ties(reference: Reference, ranks: Sequence[RankAnswer]) -> list[str]:
@@ -57,9 +72,8 @@ def _possible_ties(reference: Reference, ranks: Sequence[RankAnswer]) -> list[st
 
 def wanted_parts(reference: Reference, ranks: Sequence[RankAnswer]) -> Iterator[Part]:
     kept = {listed for name, listed in reference.names.items() if reference.filters.keeps(name)}
-    for rank in ranks:
-        for piece in rank.answer["slices"]:
-            yield from (part for part in _parts(reference, piece) if part.name in kept)
+    for _, _, parts in _with_parts(reference, ranks):
+        yield from (part for part in parts if part.name in kept)
     yield from (_whole(reference, name) for name in _possible_ties(reference, ranks))
 
 
@@ -89,9 +103,8 @@ class Verdict:
         self._boxes: dict[str, list[Box]] = {}
         #: The parameters of each rank in which some slice is equal, which shows that they were not repacked.
         self._intact: set[tuple[int, int]] = set()
-        for rank in ranks:
-            for piece in rank.answer["slices"]:
-                self._note(rank, piece)
+        for rank, piece, parts in _with_parts(reference, ranks):
+            self._note(rank, piece, parts)
         self._refused, self._untraced = self._by_name("refused"), self._by_name("untraced")
         self._ties = _possible_ties(reference, ranks)
         self._names: dict[str, list[str]] = {}
@@ -101,15 +114,29 @@ class Verdict:
         for listed, names in self._names.items():
             if kept := [name for name in names if reference.filters.keeps(name)]:
                 self._judge(listed, kept)
-        for kind, key in (("unexpected", "unfilled"), ("changed", "spoiled")):
-            for name, (why, at) in self._by_name(key).items():
-                if reference.filters.keeps(name):
-                    self._add(kind, name, why, at)
+        self._judge_parameters()
         others = dict.fromkeys(name for rank in ranks for name in rank.answer["unchecked"])
         self.unchecked += map(Unchecked, filter(reference.filters.keeps, others))
 
-    def _note(self, rank: RankAnswer, piece: Slice) -> None:
-        parts = _parts(self._reference, piece)
+    def _judge_parameters(self) -> None:
+        filters = self._reference.filters
+        # What a fused parameter lacks has no name here, so it may be just what `include` asks for.
+        in_part = {
+            rank.answer["parameters"][each.parameter][0]
+            for rank in self._ranks
+            for each in rank.answer["slices"]
+        }
+        for name, (why, ranks) in self._by_name("unfilled").items():
+            is_excluded = any(matches(name) for matches in filters.exclude.values())
+            if filters.keeps(name) or (name in in_part and not is_excluded):
+                self._add("unexpected", name, why, ranks)
+            elif not is_excluded:
+                self.unchecked.append(Unchecked(name, Weight.SUSPECT, why))
+        for name, (why, ranks) in self._by_name("spoiled").items():
+            if filters.keeps(name):
+                self._add("changed", name, why, ranks)
+
+    def _note(self, rank: RankAnswer, piece: Slice, parts: list[Part]) -> None:
         is_equal = any(self._digests.get(part) == piece.digest for part in parts)
         self._seen.setdefault(self._reference.listing[piece.tensor].name, []).append(
             _Seen(rank, piece, is_equal)
@@ -142,7 +169,7 @@ class Verdict:
         return "" if is_intact and "repack" in doubt else doubt
 
     def _is_zero(self, piece: Slice) -> bool:
-        dtype = (self._reference.listing[piece.tensor].dtype, *piece.casts)[-1]
+        dtype = _dtype(self._reference, piece)
         return piece.digest == tree_of_zeros(
             size_of(dtype, tuple(stop - start for start, stop in piece.box)) or 0
         )
@@ -163,6 +190,10 @@ class Verdict:
                 self._add("unchecked", name, *self._untraced[name])
         if len(self.findings) == count and not self._is_lacking(listed, names):
             self._note_rounding(listed, names)
+        for name in names if listed in self._boxes else ():
+            is_known = name in self._seen or name in self._untraced
+            if not (is_known or _EMBEDDING.search(name) or name in self._reference.declared_ties):
+                self._add("missing", name, "the engine loads its values only under another name")
 
     def _is_lacking(self, listed: str, names: list[str]) -> bool:
         """Add a finding unless each of the tensor's elements is held by some rank."""
@@ -173,7 +204,12 @@ class Verdict:
         error = next(filter(None, (rank.answer["loader_error"] for rank in self._ranks)), "")
         twins = [each for each in self._ties if each in self._boxes] if listed in self._ties else []
         if name in self._refused:
-            self._add("missing", name, f"the engine's loader refuses it: {self._refused[name][0]}")
+            shape = list(self._reference.tensors[listed].shape)
+            self._add(
+                "missing",
+                name,
+                f"the engine's loader refuses this name or the shape {shape}: {self._refused[name][0]}",
+            )
         elif held:
             self._add("missing", name, f"no rank holds {total - held:,} of its {counted(total, 'element')}")
         elif _NO_WEIGHT.search(name):
