@@ -9,7 +9,7 @@ import click
 
 from .._compare import diff
 from .._diff.result import Diff, passes, render
-from .flags import DigestFlags, allow_flag, digest_flags, values_flag
+from .flags import DigestFlags, adapter_flag, allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
@@ -26,11 +26,20 @@ def print_diff(result: Diff, as_json: bool) -> int:
 @click.argument("actual")
 @values_flag
 @allow_flag
+@adapter_flag
 @digest_flags
 def command(
-    expected: str, actual: str, values: bool, allow: list[str], as_json: bool, **options: Unpack[DigestFlags]
+    expected: str,
+    actual: str,
+    values: bool,
+    allow: list[str],
+    adapter: str | None,
+    as_json: bool,
+    **options: Unpack[DigestFlags],
 ) -> int:
     """Say what differs between two sources or manifests."""
     with progress_bar() as progress:
-        result = diff(expected, actual, values=values, allow=allow, progress=progress, **options)
+        result = diff(
+            expected, actual, values=values, allow=allow, adapter=adapter, progress=progress, **options
+        )
     return print_diff(result, as_json)

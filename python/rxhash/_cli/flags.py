@@ -49,12 +49,13 @@ def _allowed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 values_flag = click.option(
     "--values", is_flag=True, help="Also measure how far the values of changed tensors moved."
 )
+adapter_flag = click.option("--adapter", metavar="SOURCE", help="Expect the base with this LoRA merged in.")
 allow_flag = click.option(
     "--allow",
     multiple=True,
     metavar="KINDS",
     callback=_allowed,
-    help="Findings that don't fail the check, each as KIND or KIND:GLOB, separated by commas.",
+    help="Findings that don't fail the check, each as a KIND or CAUSE, or KIND:GLOB, separated by commas.",
 )
 
 

@@ -10,7 +10,7 @@ from .._compare import verify
 from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
-from .flags import DigestFlags, allow_flag, digest_flags, values_flag
+from .flags import DigestFlags, adapter_flag, allow_flag, digest_flags, values_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
@@ -19,9 +19,16 @@ from .output import MISMATCH, print_json, progress_bar
 @click.option("--against", required=True, metavar="EXPECTED", help="A manifest, a source, or tree:<hex>.")
 @values_flag
 @allow_flag
+@adapter_flag
 @digest_flags
 def command(
-    source: str, against: str, values: bool, allow: list[str], as_json: bool, **options: Unpack[DigestFlags]
+    source: str,
+    against: str,
+    values: bool,
+    allow: list[str],
+    adapter: str | None,
+    as_json: bool,
+    **options: Unpack[DigestFlags],
 ) -> int:
     """Check that a source holds the expected tensors.
 
@@ -30,7 +37,15 @@ def command(
     """
     try:
         with progress_bar() as progress:
-            result = verify(source, against=against, values=values, allow=allow, progress=progress, **options)
+            result = verify(
+                source,
+                against=against,
+                values=values,
+                allow=allow,
+                adapter=adapter,
+                progress=progress,
+                **options,
+            )
     except MismatchError as error:
         if isinstance(error.diff, Diff):
             return print_diff(error.diff, as_json)

@@ -9,25 +9,27 @@ from typing import NamedTuple
 from .._base.globs import Globs, glob, strings
 from .._base.text import quoted
 from .._errors import FormatError
-from .findings import Finding
+from .findings import CAUSE_NAMES, Finding
 from .summary import KINDS, Summary
 
 
 class AllowRule(NamedTuple):
+    #: A kind, or a cause.
     kind: str
     matches_name: Callable[[str], object]
 
     def accepts(self, finding: Finding) -> bool:
-        return finding.kind == self.kind and bool(self.matches_name(finding.name))
+        return self.kind in (finding.kind, finding.cause) and bool(self.matches_name(finding.name))
 
 
 def parse_allow(allow: Globs) -> list[AllowRule]:
     rules = []
     for rule in strings(allow, "allow"):
         kind, colon, pattern = rule.strip().partition(":")
-        if kind not in KINDS:
+        if kind not in (*KINDS, *CAUSE_NAMES):
             raise FormatError(
-                f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}."
+                f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}, "
+                f"and the causes {', '.join(CAUSE_NAMES)}."
             )
         if kind == "unchecked" and not pattern.strip("*?"):
             raise FormatError(
@@ -39,4 +41,4 @@ def parse_allow(allow: Globs) -> list[AllowRule]:
 
 def with_allowed(summary: Summary, rules: Sequence[AllowRule]) -> Summary:
     allowed = (finding for finding in summary.findings if any(rule.accepts(finding) for rule in rules))
-    return dataclasses.replace(summary, allowed=frozenset(allowed))
+    return dataclasses.replace(summary, allowed=summary.allowed.union(allowed))

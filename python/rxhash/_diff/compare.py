@@ -12,6 +12,7 @@ from .beside import compare_beside
 from .findings import Finding, Unchecked
 from .measure import value_statistics
 from .pairing.pairs import Pair, Pairing
+from .quantized.search import with_quantization
 from .sides import Side, are_equal
 from .summary import KINDS, Summary
 
@@ -49,7 +50,7 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
     # The causes load NumPy, which a match should not wait for.
     from .causes.search import find_causes
 
-    for pair, cause, (detail, other) in find_causes(expected, actual, differing, missing):
+    for pair, cause, (detail, other, cause_name) in find_causes(expected, actual, differing, missing):
         if pair.rule:
             detail = f"{detail}; {pair.rule}".removeprefix("; ")
         if other is None and pair.other != pair.name:
@@ -58,7 +59,7 @@ def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: boo
         if values and not cause.keeps_values:
             ours, theirs = expected.tensor(pair.name), actual.tensor(pair.other)
             statistics = value_statistics(ours, theirs, expected.workers)
-        yield Finding(cause.kind, pair.name, other, detail, statistics)
+        yield Finding(cause.kind, pair.name, other, detail, statistics, cause_name)
 
 
 def _remarks(expected: Side, actual: Side) -> Iterator[str]:
@@ -92,6 +93,7 @@ def compare(expected: Side, actual: Side, values: bool) -> Summary:
         compared_values = any(
             expected.entry(pair.name).nbytes and actual.entry(pair.other).nbytes for pair in pairing.pairs
         )
+        findings = with_quantization(expected, actual, pairing, findings, values)
         shared = shared_values(ours, theirs)
         compared, compared_values = compared + shared, compared_values or shared > 0
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))

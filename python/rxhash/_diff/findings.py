@@ -8,6 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 #: What `values=True` measures. Users read it as plain JSON, with counts, floats, an index and nulls.
 Statistics: TypeAlias = dict[str, Any]
+#: Every value of `Finding.cause`, in the order of the report.
+CAUSE_NAMES = (
+    *("sliced", "padded", "repeated", "permuted", "scaled", "offset", "reinterpreted", "truncated"),
+    *("quantized", "merged"),
+)
 #: In the detail of a finding about an optimizer, these words come last, with the name of the parameter.
 OF_PARAMETER = "of the parameter "
 
@@ -18,7 +23,7 @@ class Finding:
 
     `name` is the expected side's, if it has one. `other` is the actual side's name when that
     differs, or for `swapped` the expected tensor whose content it holds. `values` holds the
-    statistics that `values=True` asks for.
+    statistics that `values=True` asks for. `cause` says more than `kind`, where that is proved on every element.
     """
 
     kind: str
@@ -26,6 +31,16 @@ class Finding:
     other: str | None = None
     detail: str = ""
     values: Statistics | None = dataclasses.field(default=None, hash=False)
+    cause: str | None = None
+
+
+def _restore(finding: Finding, state: list[object]) -> None:
+    """The first release pickled no cause."""
+    for field, value in zip(dataclasses.fields(finding), [*state, None], strict=False):
+        object.__setattr__(finding, field.name, value)
+
+
+Finding.__setstate__ = _restore  # type: ignore[attr-defined]
 
 
 class Weight(enum.IntEnum):

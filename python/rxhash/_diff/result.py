@@ -45,6 +45,7 @@ class Diff:
             "findings": [
                 {
                     "kind": finding.kind,
+                    "cause": finding.cause,
                     "name": finding.name,
                     "other": finding.other,
                     "detail": finding.detail,

@@ -17,6 +17,8 @@ class Explanation(NamedTuple):
     detail: str = ""
     #: A third tensor that is involved, which the finding then names as its `other`.
     other: str | None = None
+    #: The finding's `cause`, if the explanation says more than its kind.
+    cause: str | None = None
 
 
 class Budget:

@@ -1,0 +1,1 @@
+"""Compares quantised weights by their values, once their scales are applied."""
