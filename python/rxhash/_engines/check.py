@@ -82,7 +82,8 @@ def check_engine(engine: object, given: object, options: DigestOptions, values: 
         reference.filters.check_matched()
     if not any(each.compared or each.findings for each in verdicts):
         raise FormatError(
-            "The options leave no tensor that the engine holds, and a check of nothing never passes. Widen include or exclude."
+            "The options leave no tensor that the engine holds, and a check of nothing never passes. "
+            "Widen include or exclude."
         )
     labels = [label for label, _ in engines]
     findings = by_kind(
