@@ -274,6 +274,8 @@ def test_values_without_torch(tmp_path, dtype):
         "rel_l2": 0.1,
         "new_nan": 1,
         "new_inf": 1,
+        "norm": 5.0,
+        "error_norm": 0.5,
     }
     assert json.loads(done.stdout)["findings"][0]["values"] == values
 

@@ -64,6 +64,8 @@ def reference(ours, theirs):
         "max_abs": error.max(),
         "index": list(np.unravel_index((error if error.any() else unequal).argmax(), error.shape)),
         "rel_l2": pytest.approx(np.linalg.norm(error) / np.linalg.norm(before), rel=1e-6),
+        "norm": pytest.approx(np.linalg.norm(before), rel=1e-6),
+        "error_norm": pytest.approx(np.linalg.norm(error), rel=1e-6),
         "new_nan": (np.isnan(new) & ~np.isnan(old)).sum(),
         "new_inf": (np.isinf(new) & (~np.isinf(old) | (np.sign(old.real) * np.sign(new.real) < 0))).sum(),
     }

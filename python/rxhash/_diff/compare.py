@@ -10,7 +10,7 @@ from .._base.text import quoted
 from .._manifest import Manifest, shared_values, stateless_optimizers, tensor_count
 from .beside import compare_beside
 from .findings import Finding, Unchecked
-from .measure import value_statistics
+from .measure import measure_movement, value_statistics
 from .pairing.pairs import Pair, Pairing
 from .quantized.search import with_quantization
 from .sides import Side, are_equal
@@ -99,6 +99,7 @@ def compare(expected: Side, actual: Side, values: bool) -> Summary:
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
     findings = by_kind(findings + [each for each in beside if isinstance(each, Finding)])
     unchecked = in_report_order(each for each in beside if isinstance(each, Unchecked))
+    movement = measure_movement(expected, actual, pairing.pairs, findings) if values and pairing else None
     if findings:
         for side in (expected, actual):
             side.source.check_unchanged()
@@ -114,6 +115,7 @@ def compare(expected: Side, actual: Side, values: bool) -> Summary:
         unchecked_entries=unchecked,
         compared_values=compared_values,
         measured=values,
+        movement=movement,
         remarks=tuple(_remarks(expected, actual)) if findings else (),
     )
 
@@ -131,5 +133,6 @@ def over_ranks(results: Sequence[Summary]) -> Summary:
         next((each for each in results if each.findings), results[0]),
         findings=by_kind(findings),
         compared=sum(each.compared for each in results),
+        movement=None,
         compared_values=all(each.compared_values for each in results),
     )

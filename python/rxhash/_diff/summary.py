@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from .causes.table import BY_KIND
 from .findings import Finding, Unchecked
 
 #: Every kind of finding, in the order of the report.
 KINDS = ("missing", "unexpected", "renamed", *BY_KIND, "buffer", "extra", "unchecked")
+
+
+class Movement(NamedTuple):
+    """How far a model moved as a whole. Pickles name this module for it."""
+
+    #: The L2 norms of all errors and of all expected values, over `summed` tensors.
+    error_norm: float
+    norm: float
+    summed: int
+    #: The tensors whose values are equal on both sides, or only rounded to another dtype.
+    unmoved: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +60,8 @@ class Summary:
     ranks: tuple[int, ...] = ()
     #: For some findings' names, a form that says more to a reader.
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: It is measured only with `values=True`, and only where most tensors differ.
+    movement: Movement | None = None
 
     @property
     def passes(self) -> bool:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import json
 import re
 import shlex
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from ..._base.text import counted, printable, quoted, shortened
 from ..causes.table import CAUSES
 from ..findings import OF_PARAMETER, Finding
+from ..measure import has_moved
 from ..summary import Summary
+from .labels import HEALTHY_CAUSES, by_label, label
 from .layer_map import layer_map
+from .movement import glance_lines, movement_of
 from .patterns import fold, template
 from .unchecked import unchecked_lines
 
-MAX_LINES = 12
+MAX_LINES, MAX_DETAILS = 12, 3
 #: Kinds whose cause is proved on every element, so that allowing them hides no difference in values.
 _BENIGN = ("renamed", *(cause.kind for cause in CAUSES if cause.is_benign))
 _MAY_BE_TIED = re.compile(r"(^|\.)(lm_head|output|embed_out|embed_tokens|wte|shared)\.weight$")
 _NOT_FINITE = re.compile(r"(new|holds) (NaN|infinity)")
+_FLAW = re.compile(r"(, )?new (NaN and infinity|NaN|infinity)")
 _FILTERS = ("include", "exclude")
 
 
@@ -48,9 +52,7 @@ def verdict(summary: Summary) -> str:
             else summary.followed or "the digests differ only in how tied tensors are listed"
         )
         return f"IDENTICAL: {digest} ({facts})"
-    kinds = ", ".join(
-        f"{count:,} {kind}" for kind, count in Counter(f.kind for f in summary.findings).items()
-    )
+    kinds = ", ".join(f"{len(group):,} {name}" for name, group in by_label(summary.findings).items())
     return f"{'ACCEPTED' if summary.passes else 'DIFFERENT'}: {kinds} ({facts})"
 
 
@@ -82,7 +84,7 @@ def _statistics(findings: list[Finding]) -> str:
 
 
 def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str]) -> list[str]:
-    """`rules` are the renaming rules that other lines already show."""
+    """`kind` may be a cause. `rules` are the renaming rules that other lines already show."""
     by_detail: dict[str, dict[Hashable, list[Finding]]] = {}
     for f in findings:
         shows_other = kind == "swapped" or (kind == "renamed" and not f.detail)
@@ -92,7 +94,8 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
         by_detail.setdefault(detail, {}).setdefault(key, []).append(f)
     groups: list[_Group] = []
     for detail, patterns in by_detail.items():
-        if detail and kind in (*_BENIGN, "buffer") and len(patterns) > 2:  # The cause says it all.
+        says_it_all = kind in HEALTHY_CAUSES or (detail and kind in (*_BENIGN, "buffer"))
+        if says_it_all and len(patterns) > 2:
             groups.append(_Group([f for group in patterns.values() for f in group], detail, is_folded=False))
         else:
             groups += [_Group(group, detail, is_folded=True) for group in patterns.values()]
@@ -112,9 +115,32 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
     return lines
 
 
+def _lines_of_moved(moved: list[Finding]) -> list[str]:
+    """What the details of a fine-tune's tensors add to the overview, such as a change of dtype."""
+    by_detail: dict[str, list[Finding]] = {}
+    for finding in moved:
+        by_detail.setdefault(_FLAW.sub("", finding.detail).strip(",; "), []).append(finding)
+    by_detail.pop("", None)
+    groups = sorted(by_detail.items(), key=lambda each: -len(each[1]))
+    lines = [
+        f"{shortened(group[0].name) if len(group) == 1 else counted(len(group), 'tensor')}: {shortened(detail)}"
+        for detail, group in groups[:MAX_DETAILS]
+    ]
+    if rest := sum(len(group) for _, group in groups[MAX_DETAILS:]):
+        lines.append(f"and {rest:,} more; --json or .findings lists them all")
+    return [f"  {'changed':<11} {line}" for line in lines]
+
+
 def _can_be_measured(finding: Finding) -> bool:
     """Statistics need tensors of one shape whose values differ."""
     return "] to [" not in finding.detail and not finding.detail.startswith("equal bytes")
+
+
+def _is_reached(finding: Finding, globs: set[str]) -> bool:
+    """Whether the rule that would be suggested for its kind, with these globs if any, may accept it."""
+    if not 0 < len(globs) <= 2:
+        return finding.cause not in HEALTHY_CAUSES
+    return any(fnmatch.fnmatchcase(finding.name, each) for each in globs)
 
 
 def _advice(summary: Summary) -> list[str]:
@@ -129,7 +155,7 @@ def _advice(summary: Summary) -> list[str]:
         ]
     lines, rules, unexplained = [], [], False
     # A tensor that is missing and one that is unexpected may be one tensor with other values.
-    unpaired = [f for f in summary.findings if f.kind in ("missing", "unexpected")]
+    unpaired = [f for f in summary.findings if label(f) in ("missing", "unexpected")]
     # So may one that the other side holds in another way, such as an output head that it ties.
     is_one_sided = len({f.kind for f in unpaired}) == 1 and not any(
         f.detail or _MAY_BE_TIED.search(f.name) for f in unpaired
@@ -139,13 +165,18 @@ def _advice(summary: Summary) -> list[str]:
     ]:
         lines.append(f"The expected manifest was made with {' and '.join(options)}. Give the same here.")
         is_one_sided = False
+    # A rule for a kind also accepts that kind's findings with a cause, so it must not reach any.
+    with_cause = [f for f in failing if f.cause]
+    failing = [f for f in failing if not f.cause]
     for kind in dict.fromkeys(f.kind for f in failing):
         globs = (
             {"*".join(template(f.name).text) for f in failing if f.kind == kind}
             if kind in ("missing", "unexpected") and is_one_sided
             else set()
         )
-        if kind in _BENIGN:
+        if any(f.kind == kind and _is_reached(f, globs) for f in with_cause):
+            unexplained = True
+        elif kind in _BENIGN:
             rules.append(kind)
         elif 0 < len(globs) <= 2 and all(
             len(each) < 100 and each.isprintable() and "," not in each for each in globs
@@ -153,6 +184,9 @@ def _advice(summary: Summary) -> list[str]:
             rules += [f"{kind}:{each}" for each in sorted(globs)]
         else:
             unexplained = True
+    causes = {f.cause for f in with_cause}
+    rules += ["quantized"] * ("quantized" in causes)
+    unexplained = unexplained or bool(causes - {"quantized"})
     if any(f.kind == "changed" and not f.values for f in failing):
         if not summary.has_bytes:
             lines.append(
@@ -180,13 +214,19 @@ def _labelled(finding: Finding, labels: Mapping[str, str]) -> Finding:
 
 
 def report_text(summary: Summary, with_map: bool) -> str:
-    by_kind: dict[str, list[Finding]] = {}
-    for finding in summary.findings:
-        by_kind.setdefault(finding.kind, []).append(_labelled(finding, summary.labels))
+    listed = [_labelled(finding, summary.labels) for finding in summary.findings]
     lines = [verdict(summary), *_options(summary.options)]
+    if movement := movement_of(summary):
+        lines += glance_lines(summary, movement) + _lines_of_moved(list(filter(has_moved, listed)))
+        listed = [finding for finding in listed if not has_moved(finding)]
+    by_kind = by_label(listed)
     rules = {finding.detail for finding in by_kind.get("renamed", ())}
     for kind, findings in by_kind.items():
-        most = MAX_LINES // len(by_kind) // (2 if findings[0].values else 1)
+        most = (
+            MAX_LINES
+            // len(by_kind)
+            // (2 if findings[0].values or (findings[0].cause and summary.measured) else 1)
+        )
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
     lines += unchecked_lines(summary.unchecked_entries)
     return "\n".join(

@@ -11,6 +11,8 @@ from .patterns import fold, template
 MAX_FILES, MAX_KEYS, MAX_NAMES = 3, 6, 14
 #: In a long list, a folder with this many patterns of names is shown as the folder and a count.
 MIN_FOLDED = 6
+#: In a list of more characters than this, even two names of one pattern are folded.
+LONG_LINE = 100
 
 
 def _joined(texts: Sequence[tuple[str, int]], most: int) -> str:
@@ -30,6 +32,7 @@ def _folded(names: Iterable[str]) -> list[tuple[str, int]]:
         folder, slash, _ = group[0].partition("/")
         by_folder.setdefault(folder + slash, []).append(group)
     texts = []
+    is_long = sum(len(name) + 2 for group in patterns.values() for name in group) > LONG_LINE
     for folder, groups in by_folder.items():
         if len(groups) >= MIN_FOLDED and len(patterns) > MAX_NAMES:
             count = sum(map(len, groups))
@@ -38,7 +41,7 @@ def _folded(names: Iterable[str]) -> list[tuple[str, int]]:
         for group in groups:
             texts += (
                 [(f"{fold(group)} ({len(group):,})", len(group))]
-                if len(group) > 2
+                if len(group) > (1 if is_long else 2)
                 else [(shortened(each, 100), 1) for each in group]
             )
     return texts

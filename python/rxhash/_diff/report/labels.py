@@ -1,0 +1,28 @@
+"""What a report calls a finding: its cause if it has one, or else its kind."""
+
+from __future__ import annotations
+
+from ..causes.table import BY_KIND
+from ..findings import Finding
+
+#: The causes that a healthy model has. Every other cause is damage.
+HEALTHY_CAUSES = ("quantized", "merged")
+#: Each label's character in the map of layers. A label without one is not drawn.
+MARKS = (
+    {"missing": "-", "unexpected": "+"}
+    | {kind: cause.mark for kind, cause in BY_KIND.items() if cause.mark}
+    | {"sliced": "/", "padded": "P", "repeated": "=", "permuted": "X", "scaled": "*", "offset": "^"}
+    | {"reinterpreted": "?", "truncated": "t", "quantized": "q", "merged": "m"}
+)
+
+
+def label(finding: Finding) -> str:
+    return finding.cause or finding.kind
+
+
+def by_label(findings: list[Finding]) -> dict[str, list[Finding]]:
+    """The findings under each label, with damage before what is healthy."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(label(finding), []).append(finding)
+    return dict(sorted(groups.items(), key=lambda each: each[0] in HEALTHY_CAUSES))
