@@ -12,7 +12,7 @@ from .._base.json_types import JsonObject
 from .._base.parsing import parse_json
 from .._base.precious import has_weights_suffix
 from .._base.text import label_of
-from .._base.writing import check_replaceable, names_of
+from .._base.writing import check_folder, check_replaceable, names_of
 from .._errors import FormatError
 from .._io.opening import read_json
 from .._manifest import SCHEMES
@@ -28,13 +28,22 @@ threads_flag = click.option(
 )
 
 
-def check_output(path: str, *inputs: str | None) -> None:
-    """Refuse, before any long work, a name for a manifest that would cost the user a file."""
+def check_output(path: str, *inputs: str | None, what: str = "a manifest", suffix: str = ".json") -> None:
+    """Refuse, before any long work, a name for a result that would cost the user a file."""
     check_replaceable(path, [*filter(None, inputs), *click.get_current_context().meta.get(_FILES_READ, ())])
     if any(map(has_weights_suffix, names_of(path))):
         raise FormatError(
-            f"{label_of(path)}: a manifest under this name would be taken for weights. End it with .json."
+            f"{label_of(path)}: {what} under this name would be taken for weights. End it with {suffix}."
         )
+
+
+def check_page(path: str | None, *inputs: str | None) -> None:
+    """Refuse, before any long work, a name that `--html` can't or must not write to."""
+    if path == "":
+        raise click.BadParameter("give the name of a file.", param_hint="--html")
+    if path is not None:
+        check_folder(path)
+        check_output(path, *inputs, what="a page", suffix=".html")
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[str] | None:
@@ -48,6 +57,9 @@ def _allowed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 
 values_flag = click.option(
     "--values", is_flag=True, help="Also measure how far the values of changed tensors moved."
+)
+html_flag = click.option(
+    "--html", metavar="FILE", help="Also write the report as a page, with a heat map and a sortable table."
 )
 adapter_flag = click.option("--adapter", metavar="SOURCE", help="Expect the base with this LoRA merged in.")
 allow_flag = click.option(

@@ -34,6 +34,15 @@ def print_json(value: object) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
+def can_print(text: str) -> bool:
+    """Whether the encoding of stdout has these characters."""
+    try:
+        text.encode(sys.stdout.encoding or "utf-8")
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         remedy = _REMEDIES.get(error.errno or 0, "")

@@ -6,12 +6,14 @@ from typing import Unpack
 
 import click
 
+from .._base.text import label_of
+from .._base.writing import write_text
 from .._compare import verify
 from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
-from .flags import DigestFlags, adapter_flag, allow_flag, digest_flags, values_flag
-from .output import MISMATCH, print_json, progress_bar
+from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
+from .output import MISMATCH, describe, print_json, progress_bar
 
 
 @click.command("verify")
@@ -20,6 +22,7 @@ from .output import MISMATCH, print_json, progress_bar
 @values_flag
 @allow_flag
 @adapter_flag
+@html_flag
 @digest_flags
 def command(
     source: str,
@@ -27,6 +30,7 @@ def command(
     values: bool,
     allow: list[str],
     adapter: str | None,
+    html: str | None,
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
@@ -35,6 +39,7 @@ def command(
     SOURCE may be a running server: vllm://HOST:PORT or sglang://HOST:PORT. Its key is read from
     VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
     """
+    check_page(html, source, against, adapter)
     try:
         with progress_bar() as progress:
             result = verify(
@@ -48,9 +53,13 @@ def command(
             )
     except MismatchError as error:
         if isinstance(error.diff, Diff):
-            return print_diff(error.diff, as_json)
+            return print_diff(error.diff, as_json, html, against, source)
+        if html:
+            from .._diff.report.page import mismatch_page
+
+            write_text(html, mismatch_page(describe(error), (label_of(against), label_of(source))))
         if not as_json:
             raise
         print_json({"identical": False, "passed": False, "message": str(error)})
         return MISMATCH
-    return print_diff(result, as_json)
+    return print_diff(result, as_json, html, against, source)

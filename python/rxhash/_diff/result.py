@@ -62,6 +62,12 @@ class Diff:
     def __repr__(self) -> str:
         return f"<Diff: {verdict(self._summary)}>"
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the page that `--html` writes."""
+        from .report.page import notebook_html
+
+        return notebook_html(self._summary)
+
     def __bool__(self) -> NoReturn:
         raise TypeError("A Diff is neither true nor false. Test its .identical, or call rxhash.verify().")
 
@@ -81,6 +87,13 @@ def passes(diff: Diff) -> bool:
 
 def ranks_at_fault(diff: Diff) -> tuple[int, ...]:
     return diff._summary.ranks
+
+
+def render_page(diff: Diff, sources: tuple[str, str]) -> str:
+    """The report as an HTML page. `sources` name the expected and the actual side."""
+    from .report.page import report_page
+
+    return report_page(diff._summary, sources)
 
 
 def render(diff: Diff, with_map: bool = False) -> str:

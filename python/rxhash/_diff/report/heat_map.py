@@ -1,0 +1,78 @@
+"""The map of layers as an HTML table, which needs no script."""
+
+from __future__ import annotations
+
+import html
+
+from ..._base.text import printable, shortened
+from ..findings import Finding
+from ..measure import has_moved
+from ..summary import Summary
+from .labels import HEALTHY_CAUSES, MARKS, label
+from .layer_map import NOT_FINITE, Grid, layer_grid
+from .movement import Shades, new_not_finite, relative_change
+
+MAX_ROWS, MAX_COLUMNS = 48, 128
+#: The style sheet has a colour for each of this many shades.
+SHADES = 6
+#: A map with more columns than this has narrow cells.
+MAX_ROOMY = 32
+
+
+def escaped(text: str) -> str:
+    """Text that is no markup, and hides or reorders nothing."""
+    return html.escape(printable(text))
+
+
+def _look(finding: Finding | None, shades: Shades, summary: Summary) -> tuple[str, str, str]:
+    """A cell's style and mark, and what they mean. The mark serves readers who can't tell colours apart."""
+    if finding is None:
+        return "same", "", "no change found"
+    if new_not_finite(finding):
+        return "not-finite", NOT_FINITE, "new NaN or infinity"
+    if has_moved(finding):
+        return f"shade{shades.level(finding)}", "", ""
+    is_fine = finding.cause in HEALTHY_CAUSES or finding.kind == "rounded" or finding in summary.allowed
+    return "fine" if is_fine else "damage", MARKS[label(finding)], label(finding)
+
+
+def _cell(finding: Finding | None, shades: Shades, summary: Summary) -> str:
+    style, mark, title = _look(finding, shades, summary)
+    if finding:
+        size = f", relative L2 {relative_change(finding):.3g}" if finding.values else ""
+        title = f"{shortened(finding.name)}: {label(finding)}{size}"
+    return f'<td class="{style}" title="{escaped(title)}">{mark}</td>'
+
+
+def _legend(grid: Grid, shades: Shades, summary: Summary) -> str:
+    looks = dict.fromkeys(_look(finding, shades, summary) for finding in (None, *grid.findings))
+    keys = [look for look in looks if look[2]]
+    if len(keys) < len(looks):
+        keys += [
+            (f"shade{level}", "", f"{'' if at else 'relative L2 up to '}{bound:g}")
+            for at, (level, bound) in enumerate(shades.levels())
+        ]
+    parts = [f'<span class="key {style}">{mark}</span>{meaning}' for style, mark, meaning in keys]
+    parts += [f"{grid.step:,} layers a column"] * (grid.step > 1)
+    parts += [f"{grid.hidden:,} more modules"] * (grid.hidden > 0)
+    return " ".join(f"<span>{part}</span>" for part in parts)
+
+
+def heat_map(summary: Summary) -> str:
+    grid = layer_grid(summary, MAX_ROWS, MAX_COLUMNS, is_shaded=True)
+    if grid is None:
+        return ""
+    shades = Shades(list(filter(has_moved, grid.findings)), SHADES)
+    span = 1 if grid.columns <= MAX_ROOMY else 10
+    ruler = "".join(
+        f'<th scope="col" colspan="{min(span, grid.columns - at)}">{at * grid.step}</th>'
+        for at in range(0, grid.columns, span)
+    )
+    rows = [f'<tr><th scope="row">layer</th>{ruler}</tr>']
+    for module, row in grid.rows.items():
+        cells = (_cell(row[at], shades, summary) if at in row else "<td></td>" for at in range(grid.columns))
+        rows.append(f'<tr><th scope="row">{escaped(module[-80:])}</th>{"".join(cells)}</tr>')
+    return (
+        f'<h2>Layers</h2><div class="wide"><table class="map{" dense" * (span > 1)}">{"".join(rows)}</table>'
+        f'</div><p class="legend">{_legend(grid, shades, summary)}</p>'
+    )
