@@ -1,0 +1,37 @@
+"""Models and results for the tests of the report."""
+
+import numpy as np
+from support import weights
+
+from rxhash import Diff
+from rxhash._diff.summary import Summary
+
+MODULES = ("attn.q", "attn.k", "attn.v", "attn.o", "mlp.up", "mlp.gate", "mlp.down")
+
+
+def layer_names(layers):
+    return [f"layers.{layer}.{module}.weight" for layer in range(layers) for module in MODULES]
+
+
+def fine_tune(layers=4):
+    """A base and a copy in which later layers moved further. The embedding and layer 0 are frozen."""
+    base = weights("embed.weight", *layer_names(layers), shape=(16, 16))
+    noise = weights(*base, seed=1, shape=(16, 16))
+    tuned = dict(base)
+    for name in layer_names(layers)[len(MODULES) :]:
+        tuned[name] = base[name] + np.float32(1e-5 * 10 ** int(name.split(".")[1])) * noise[name]
+    return base, tuned
+
+
+def result_of(findings, names=(), **fields):
+    """A result with these findings, so that a test of the report does not depend on how they are found."""
+    summary = Summary(
+        findings=findings,
+        expected="tree:0",
+        actual="tree:1",
+        compared=len(names) or len(findings),
+        options={"expected": {}, "actual": {}},
+        names=tuple(names),
+        **{"unchecked": 0} | fields,
+    )
+    return Diff(summary)

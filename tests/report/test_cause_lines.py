@@ -1,0 +1,83 @@
+"""How the text report shows causes, and what it advises about them."""
+
+import pytest
+from report_support import layer_names, result_of
+
+from rxhash import Finding
+from rxhash._diff.findings import CAUSE_NAMES, Unchecked
+from rxhash._diff.report.labels import MARKS
+from rxhash._diff.result import render
+
+NAMES = layer_names(30)
+
+
+def quantized(names):
+    return [Finding("unexpected", f"{name}_scale", cause="quantized") for name in names] + [
+        Finding("changed", name, detail="bf16 to fp8", cause="quantized") for name in names
+    ]
+
+
+@pytest.mark.parametrize("cause", CAUSE_NAMES)
+def test_a_cause_is_shown_and_only_quantized_is_suggested(cause):
+    findings = [Finding("changed", name, detail="how", cause=cause) for name in NAMES[:14:7]]
+    text = render(result_of(findings, NAMES), with_map=True)
+    assert text.startswith(f"DIFFERENT: 2 {cause} (210 tensors compared)\n")
+    assert f"  {cause:<11} layers.{{0..1}}.attn.q.weight (2): how\n" in text
+    assert f" {MARKS[cause] * 2}{'.' * 28}\n" in text
+    assert f"{MARKS[cause]} {cause}" in text
+    assert "--values" not in text
+    assert ("--allow" in text) == (cause == "quantized")
+
+
+def test_no_two_labels_share_a_mark():
+    assert len(set(MARKS.values())) == len(MARKS)
+
+
+def test_a_healthy_quantised_model_fits_on_a_screen():
+    lines = render(result_of(quantized(NAMES), NAMES), with_map=True).splitlines()
+    assert len(lines) <= 24
+    assert lines[-1] == "If this is intended: --allow quantized (allow=['quantized'])"
+
+
+def test_damage_comes_before_what_is_healthy_and_its_scale_is_not_waved_through():
+    findings = [
+        *quantized(NAMES[1:]),
+        Finding("unexpected", f"{NAMES[0]}_scale"),
+        Finding("changed", NAMES[0]),
+    ]
+    text = render(result_of(findings, NAMES), with_map=True)
+    assert text.startswith("DIFFERENT: 1 unexpected, 1 changed, 418 quantized ")
+    assert f" #{'q' * 29}\n" in text
+    assert text.endswith("To accept the explained part: --allow quantized (allow=['quantized'])")
+
+
+def test_a_kind_is_not_suggested_if_that_would_accept_a_cause_that_changes_values():
+    plain = Finding("reshaped", "a", detail="transposed")
+    assert "--allow reshaped" in str(result_of([plain]))
+    assert "--allow" not in str(result_of([plain, Finding("reshaped", "b", cause="reinterpreted")]))
+
+
+def test_damage_is_drawn_over_healthy_experts_and_keeps_its_row():
+    names = [
+        f"layers.{n}.{module}.{e}.weight" for n in range(2) for module in "abcdefghijklmnz" for e in range(2)
+    ]
+    findings = [
+        Finding("changed", n, cause="scaled" if n == "layers.1.z.0.weight" else "quantized") for n in names
+    ]
+    assert "  layers.*.z.*  q*\n" in render(result_of(findings, names), with_map=True)
+
+
+@pytest.mark.parametrize(
+    ("templates", "line"),
+    [
+        (["b.{}"], "b.0, b.1"),
+        (
+            ["model.layers.{}.self_attn.attn._k_scale", "model.layers.{}.self_attn.attn._v_scale"],
+            "model.layers.{0..1}.self_attn.attn._k_scale (2), model.layers.{0..1}.self_attn.attn._v_scale (2)",
+        ),
+    ],
+)
+def test_two_unchecked_names_fold_in_a_long_line(templates, line):
+    entries = tuple(Unchecked(each.format(layer)) for layer in range(2) for each in templates)
+    result = result_of([], ["w"], unchecked=len(entries), unchecked_entries=entries)
+    assert str(result).splitlines()[1] == f"  unchecked   {line}"
