@@ -1,0 +1,1 @@
+"""A module for each way to store a quantised weight. They look at names, dtypes and shapes, without NumPy."""

@@ -1,0 +1,213 @@
+"""Reads a weight's values a few rows at a time, with the range of numbers that each may have been."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._tensor.base import Tensor
+from ..._tensor.numbers import Array, numbers
+from ..sides import Side
+from .grids import grid_of
+from .layout import EXPONENTS, ROUNDING, Layout, Shape
+
+#: How many elements are worked on at a time. Their dozen arrays of float64 then stay in the cache.
+_ELEMENTS = 1 << 15
+#: The smallest normal number of E4M3, in which NVFP4 keeps its scales, and its step below that.
+_E4M3_NORMAL, _E4M3_STEP = 2.0**-6, 2.0**-9
+
+
+class Rows(NamedTuple):
+    """Some rows of a weight. Each element stands for a number between `low` and `high`."""
+
+    value: Array
+    low: Array
+    high: Array
+    #: The codes as numbers, and the scale of each. A plain weight has neither.
+    code: Array | None = None
+    scale: Array | None = None
+
+
+def row_ranges(shape: Shape, within_matrices: bool = False) -> Iterator[tuple[int, int]]:
+    """Ranges of rows, where all axes but the last are taken as one."""
+    rows, step = math.prod(shape[:-1]), max(_ELEMENTS // shape[-1], 1)
+    run = shape[-2] if within_matrices else rows
+    for first in range(0, rows, run):
+        yield from ((start, min(start + step, first + run)) for start in range(first, first + run, step))
+
+
+def _row_bytes(tensor: Tensor, rows: int, start: int, stop: int) -> memoryview:
+    size = tensor.nbytes // rows
+    return tensor.read(start * size, stop * size)
+
+
+def _floats(tensor: Tensor, rows: int, start: int, stop: int) -> Array:
+    flat = numbers("F8_E8M0" if tensor.dtype == "U8" else tensor.dtype, _row_bytes(tensor, rows, start, stop))
+    return np.asarray(flat, float).reshape(stop - start, -1)
+
+
+def _unpacked(data: Array, bits: int, count: int) -> Array:
+    """The first `count` numbers in each row of bytes, where the lowest bits come first."""
+    if bits == 4:
+        return np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)[:, :count]
+    if bits == 8:
+        return data[:, :count]
+    stream = np.unpackbits(data, axis=1, count=count * bits, bitorder="little")
+    return np.packbits(stream.reshape(len(data), count, bits), axis=2, bitorder="little")[..., 0]
+
+
+class PlainWeight:
+    """A weight that is not quantised. With `transposed`, its last two axes change places."""
+
+    def __init__(self, tensor: Tensor, transposed: bool) -> None:
+        self._tensor, self.is_transposed, shape = tensor, transposed, tensor.shape
+        self.shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+        self.rounding = ROUNDING[tensor.dtype]
+        self._matrix: tuple[int, Array] | None = None
+
+    def rows(self, start: int, stop: int) -> Rows:
+        if not self.is_transposed:
+            value = _floats(self._tensor, math.prod(self.shape[:-1]), start, stop)
+            return Rows(value, value, value)
+        number, first = divmod(start, self.shape[-2])
+        if self._matrix is None or self._matrix[0] != number:
+            data = _row_bytes(self._tensor, math.prod(self.shape[:-2]), number, number + 1)
+            width = len(data) // math.prod(self.shape[-2:])
+            self._matrix = number, np.frombuffer(data, f"<u{width}").reshape(self._tensor.shape[-2:]).T
+        words = np.ascontiguousarray(self._matrix[1][first : first + stop - start])
+        value = numbers(self._tensor.dtype, words.ravel().view(np.uint8).data).reshape(words.shape)
+        return Rows(value, value, value)
+
+
+class QuantizedWeight:
+    """A weight that has codes and scales."""
+
+    def __init__(self, side: Side, layout: Layout) -> None:
+        self._side = side
+        self.layout, self.shape, self.block = layout, layout.shape, layout.block
+        self.grid = grid_of(layout.code_type, layout.bits, layout.is_packed)
+        self._tensors = {name: side.data[side.names[name]] for name in layout.parts}
+        self.scale_dtype = self._tensors[layout.scale].dtype
+        self.rounding = ROUNDING.get(self.scale_dtype, 0.0)
+        self.scale_rows = math.prod(layout.scale_shape[:-1])
+        #: Gives a range of the rows of scales. A guess at what is wrong with them puts others in their place.
+        self.read_scales: Callable[[int, int], Array] = self._stored_scales
+
+    def with_scale_shape(self, counts: Shape) -> QuantizedWeight:
+        return QuantizedWeight(self._side, dataclasses.replace(self.layout, scale_shape=counts))
+
+    def scale_row_of(self, start: int, stop: int) -> Array:
+        """For each row of the weight, the row of scales that applies to it."""
+        if len(self.shape) == 1:
+            return np.zeros(1, np.intp)
+        index = np.unravel_index(np.arange(start, stop), self.shape[:-1])
+        blocks = tuple(each // length for each, length in zip(index, self.block[:-1], strict=True))
+        return np.asarray(np.ravel_multi_index(blocks, self.layout.scale_shape[:-1]))
+
+    def _stored_scales(self, start: int, stop: int) -> Array:
+        """Rows of scales, without the global scale."""
+        tensor = self._tensors[self.layout.scale]
+        if not self.layout.is_swizzled:
+            return _floats(tensor, self.scale_rows, start, stop)
+        first, last = start // 128, -(-stop // 128)
+        tiles = _floats(tensor, -(-self.scale_rows // 128), first, last).reshape(last - first, -1, 32, 4, 4)
+        bands = tiles.transpose(0, 3, 2, 1, 4).reshape((last - first) * 128, -1)
+        return bands[start - first * 128 : stop - first * 128, : self.layout.scale_shape[-1]]
+
+    def _zero_points(self, name: str, start: int, stop: int) -> Array:
+        tensor, bits = self._tensors[name], self.layout.bits
+        if not (self.layout.is_packed and tensor.dtype == "I32"):
+            return _floats(tensor, self.scale_rows, start, stop)
+        # They are packed down each column, where 32 of them fill `bits` words.
+        first, last = start // 32, min(-(-stop // 32) * bits, tensor.shape[0])
+        words = np.frombuffer(_row_bytes(tensor, tensor.shape[0], first * bits, last), "<u4")
+        columns = np.ascontiguousarray(words.reshape(-1, tensor.shape[1]).T).view(np.uint8)
+        return np.asarray(
+            self.grid.value[_unpacked(columns, bits, stop - first * 32).T[start - first * 32 :]]
+        )
+
+    def _global_scales(self, name: str, start: int, stop: int) -> Array:
+        tensor = self._tensors[name]
+        count = math.prod(tensor.shape)
+        scales = _floats(tensor, count, 0, count)[
+            np.arange(start, stop) * count // math.prod(self.shape[:-1])
+        ]
+        return np.asarray(1 / scales if self.layout.divides_by_global_scale else scales)
+
+    def _spread(self, per_block: Array) -> Array:
+        if per_block.shape[1] == 1:
+            return per_block
+        return np.repeat(per_block, self.block[-1], axis=1)[:, : self.shape[-1]]
+
+    def scales_of_rows(self, start: int, stop: int) -> Array:
+        """For each row of the weight, its stored scales."""
+        wanted = self.scale_row_of(start, stop)
+        first = int(wanted.min())
+        return np.asarray(self.read_scales(first, int(wanted.max()) + 1)[wanted - first])
+
+    def is_at_floor(self, start: int, stop: int) -> Array | bool:
+        """For each element, whether its scale is about as small as NVFP4's scales can be."""
+        if self.scale_dtype != "F8_E4M3":
+            return False
+        return self._spread(np.abs(self.scales_of_rows(start, stop)) <= _E4M3_NORMAL)
+
+    def _reach(self, stored: Array) -> Array | float | None:
+        """How far the last code reaches, in the formats whose own rule for the scale can overflow it."""
+        top = self.grid.top
+        if self.scale_dtype in EXPONENTS and self.block[-1] == 32 and self.layout.code_type != "I8":
+            # The MX standard rounds the scale down, and saturates what then lies below the next power of two.
+            return float(2 ** math.ceil(math.log2(top)))
+        if self.scale_dtype == "F8_E4M3" and (np.abs(stored) < _E4M3_NORMAL).any():
+            return self._spread(top * (1 + _E4M3_STEP / 2 / np.maximum(np.abs(stored), _E4M3_STEP)))
+        return None
+
+    def rows(self, start: int, stop: int) -> Rows:
+        layout, grid = self.layout, self.grid
+        data = _row_bytes(self._tensors[layout.codes], math.prod(self.shape[:-1]), start, stop)
+        packed = np.frombuffer(data, np.uint8).reshape(stop - start, -1)
+        index = (_unpacked(packed, layout.bits, self.shape[-1]) if layout.is_packed else packed).astype(
+            np.intp
+        )
+        code, low, high = grid.value[index], grid.low[index], grid.high[index]
+        scale = self.scales_of_rows(start, stop)
+        if (reach := self._reach(scale)) is not None:
+            low = np.where(code == -grid.top, np.minimum(low, -reach), low)
+            high = np.where(code == grid.top, np.maximum(high, reach), high)
+        if layout.global_scale:
+            scale = scale * self._global_scales(layout.global_scale, start, stop)
+        scale, centred = self._spread(scale), code
+        if layout.zero_point:
+            wanted = self.scale_row_of(start, stop)
+            first = int(wanted.min())
+            zero = self._zero_points(layout.zero_point, first, int(wanted.max()) + 1)[wanted - first]
+            if zero.any():
+                # Writers add the zero point in the scale's dtype, which rounds once more.
+                zero, slack = self._spread(zero), self.rounding * np.abs(code)
+                centred, low, high = code - zero, low - zero - slack, high - zero + slack
+        low, high = low * scale, high * scale
+        if (scale < 0).any():
+            low, high = np.minimum(low, high), np.maximum(low, high)
+        return Rows(centred * scale, low, high, code, scale)
+
+
+class BlockMaxima:
+    """Finds the largest of some quantities among the elements that share a scale, as their rows come by."""
+
+    def __init__(self, weight: QuantizedWeight, quantities: int) -> None:
+        self._weight, self._starts = weight, np.arange(0, weight.shape[-1], weight.block[-1])
+        spans_rows = weight.scale_rows < math.prod(weight.shape[:-1])
+        shape = (quantities, weight.scale_rows if spans_rows else 0, len(self._starts))
+        #: The maxima of blocks that span several rows. They are final once all rows were added.
+        self.rest = np.full(shape, -np.inf)
+
+    def add(self, start: int, stop: int, *quantities: Array) -> Array:
+        """The maxima of the blocks that lie within one of these rows."""
+        maxima = np.stack([np.fmax.reduceat(each, self._starts, axis=1) for each in quantities])
+        if not self.rest.size:
+            return maxima
+        np.fmax.at(self.rest, (slice(None), self._weight.scale_row_of(start, stop)), maxima)
+        return maxima[:, :0]
