@@ -1,9 +1,11 @@
 """How the text report shows causes, and what it advises about them."""
 
+import numpy as np
 import pytest
 from report_support import layer_names, result_of
+from support import weights
 
-from rxhash import Finding
+from rxhash import Finding, diff
 from rxhash._diff.findings import CAUSE_NAMES, Unchecked
 from rxhash._diff.report.labels import MARKS
 from rxhash._diff.result import render
@@ -81,3 +83,15 @@ def test_two_unchecked_names_fold_in_a_long_line(templates, line):
     entries = tuple(Unchecked(each.format(layer)) for layer in range(2) for each in templates)
     result = result_of([], ["w"], unchecked=len(entries), unchecked_entries=entries)
     assert str(result).splitlines()[1] == f"  unchecked   {line}"
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_a_model_whose_scales_are_all_stale_fits_on_a_screen(values):
+    base, stale = weights(*NAMES, shape=(16, 16)), {}
+    for name, weight in base.items():
+        scale = np.abs(weight).max(axis=1, keepdims=True) / 127
+        stale |= {name: np.round(weight / scale).astype(np.int8), f"{name}_scale": scale / 2}
+    text = render(diff(base, stale, values=values), with_map=True)
+    assert text.startswith("DIFFERENT: 210 unexpected, 210 changed ")
+    assert len(text.splitlines()) <= 24
+    assert "--allow" not in text

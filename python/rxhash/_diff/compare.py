@@ -10,7 +10,8 @@ from .._base.text import quoted
 from .._manifest import Manifest, shared_values, stateless_optimizers, tensor_count
 from .beside import compare_beside
 from .findings import Finding, Unchecked
-from .measure import measure_movement, value_statistics
+from .fine_tune import measure_movement
+from .measure import value_statistics
 from .pairing.pairs import Pair, Pairing
 from .quantized.search import with_quantization
 from .sides import Side, are_equal

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from .._base.dtypes import BITS
 from .._base.text import printable
-from .._hashing.statistics import can_survey, compare, survey
+from .._hashing.statistics import compare
 from .._hashing.workers import Workers
 from .._manifest import TensorDigest
-from .causes.table import BY_KIND
-from .findings import Finding, Statistics
-from .pairing.pairs import Pair
-from .sides import Side, SideTensor
-from .summary import Movement
-
-#: A report can list fewer tensors than this one by one, so they need no overview.
-MIN_MOVED = 5
+from .findings import Statistics
+from .sides import SideTensor
 
 
 def describe_dtype(dtype: str) -> str:
@@ -63,47 +55,3 @@ def value_statistics(ours: SideTensor, theirs: SideTensor, workers: Workers) -> 
         "norm": found.norm if math.isfinite(found.norm) else None,
         "error_norm": found.error_norm if math.isfinite(found.error_norm) else None,
     }
-
-
-def has_moved(finding: Finding) -> bool:
-    """Whether its values were measured, and nothing explains why they differ."""
-    return finding.kind == "changed" and finding.cause is None and bool(finding.values)
-
-
-def is_fine_tune(findings: Sequence[Finding], compared: int) -> bool:
-    """Whether most tensors moved, so that a list of them would say little."""
-    moved = sum(map(has_moved, findings))
-    return moved >= MIN_MOVED and 2 * moved > compared
-
-
-def _holds_weights(entry: TensorDigest) -> bool:
-    """Step counters, indices and the codes of quantised weights would drown the weights in a norm."""
-    return entry.dtype.startswith(("F", "BF", "C")) and can_survey(entry.dtype) and BITS[entry.dtype] >= 16
-
-
-def measure_movement(
-    expected: Side, actual: Side, pairs: Sequence[Pair], findings: Sequence[Finding]
-) -> Movement | None:
-    """The overall change of a fine-tune. It reads the tensors that did not move, for their norms."""
-    if not is_fine_tune(findings, len(pairs)):
-        return None
-    differing = {
-        finding.name: finding.values or {}
-        for finding in findings
-        if finding.cause or (finding.kind in BY_KIND and not BY_KIND[finding.kind].keeps_values)
-    }
-    rounded = {finding.name for finding in findings if finding.kind == "rounded" and not finding.cause}
-    errors, norms, unmoved, to_read = [], [], [], []
-    for pair in pairs:
-        ours, values = expected.tensor(pair.name), differing.get(pair.name)
-        if values is None or pair.name in rounded:
-            unmoved.append(pair.name)
-        if not (_holds_weights(ours.entry) and _holds_weights(actual.entry(pair.other))):
-            continue
-        if values is None:
-            to_read += [ours.data] if ours.data else []
-        elif values.get("norm") is not None and values.get("error_norm") is not None:
-            norms.append(values["norm"])
-            errors.append(values["error_norm"])
-    norms += [found.norm for found in survey(to_read, expected.workers)]
-    return Movement(math.hypot(*errors), math.hypot(*norms), len(norms), tuple(unmoved))

@@ -6,7 +6,7 @@ import html
 
 from ..._base.text import printable, shortened
 from ..findings import Finding
-from ..measure import has_moved
+from ..fine_tune import MIN_MOVED, has_moved
 from ..summary import Summary
 from .labels import HEALTHY_CAUSES, MARKS, label
 from .layer_map import NOT_FINITE, Grid, layer_grid
@@ -24,19 +24,19 @@ def escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _look(finding: Finding | None, shades: Shades, summary: Summary) -> tuple[str, str, str]:
+def _look(finding: Finding | None, shades: Shades | None, summary: Summary) -> tuple[str, str, str]:
     """A cell's style and mark, and what they mean. The mark serves readers who can't tell colours apart."""
     if finding is None:
         return "same", "", "no change found"
     if new_not_finite(finding):
         return "not-finite", NOT_FINITE, "new NaN or infinity"
-    if has_moved(finding):
+    if shades and has_moved(finding):
         return f"shade{shades.level(finding)}", "", ""
     is_fine = finding.cause in HEALTHY_CAUSES or finding.kind == "rounded" or finding in summary.allowed
     return "fine" if is_fine else "damage", MARKS[label(finding)], label(finding)
 
 
-def _cell(finding: Finding | None, shades: Shades, summary: Summary) -> str:
+def _cell(finding: Finding | None, shades: Shades | None, summary: Summary) -> str:
     style, mark, title = _look(finding, shades, summary)
     if finding:
         size = f", relative L2 {relative_change(finding):.3g}" if finding.values else ""
@@ -44,10 +44,10 @@ def _cell(finding: Finding | None, shades: Shades, summary: Summary) -> str:
     return f'<td class="{style}" title="{escaped(title)}">{mark}</td>'
 
 
-def _legend(grid: Grid, shades: Shades, summary: Summary) -> str:
+def _legend(grid: Grid, shades: Shades | None, summary: Summary) -> str:
     looks = dict.fromkeys(_look(finding, shades, summary) for finding in (None, *grid.findings))
     keys = [look for look in looks if look[2]]
-    if len(keys) < len(looks):
+    if shades and len(keys) < len(looks):
         keys += [
             (f"shade{level}", "", f"{'' if at else 'relative L2 up to '}{bound:g}")
             for at, (level, bound) in enumerate(shades.levels())
@@ -62,7 +62,9 @@ def heat_map(summary: Summary) -> str:
     grid = layer_grid(summary, MAX_ROWS, MAX_COLUMNS, is_shaded=True)
     if grid is None:
         return ""
-    shades = Shades(list(filter(has_moved, grid.findings)), SHADES)
+    moved = list(filter(has_moved, grid.findings))
+    # A few changed tensors are damage, which a pale shade would hide.
+    shades = Shades(moved, SHADES) if len(moved) >= MIN_MOVED else None
     span = 1 if grid.columns <= MAX_ROOMY else 10
     ruler = "".join(
         f'<th scope="col" colspan="{min(span, grid.columns - at)}">{at * grid.step}</th>'

@@ -20,6 +20,13 @@ def label(finding: Finding) -> str:
     return finding.cause or finding.kind
 
 
+def is_quantization_part(finding: Finding) -> bool:
+    """Whether it is a scale or the like, whose weight has a finding of its own that says more."""
+    return finding.kind == "unexpected" and (
+        finding.cause == "quantized" or finding.detail.startswith("part of a quantised weight")
+    )
+
+
 def by_label(findings: list[Finding]) -> dict[str, list[Finding]]:
     """The findings under each label, with damage before what is healthy."""
     groups: dict[str, list[Finding]] = {}

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ..._base.text import shortened
 from ..findings import Finding
-from ..measure import has_moved
+from ..fine_tune import has_moved
 from ..summary import Summary
-from .labels import HEALTHY_CAUSES, MARKS, label
+from .labels import HEALTHY_CAUSES, MARKS, is_quantization_part, label
 from .movement import Shades, movement_of, new_not_finite, relative_change
 from .patterns import template
 
@@ -50,7 +50,7 @@ def _gravity(finding: Finding, is_shaded: bool) -> tuple[int, float]:
 def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: bool) -> Grid | None:
     """The map's content, or None if it would show less than two findings."""
     # The scales of a quantised weight would only repeat its row.
-    drawn = [f for f in summary.findings if label(f) in MARKS and not (f.cause and f.kind == "unexpected")]
+    drawn = [f for f in summary.findings if label(f) in MARKS and not is_quantization_part(f)]
     drawn.sort(key=lambda finding: _gravity(finding, is_shaded))
     damage = {cell: finding for finding in drawn if (cell := _cell(finding.name))}
     if len(damage) < 2:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..._base.text import counted, shortened
 from ..findings import Finding
-from ..measure import has_moved, is_fine_tune
+from ..fine_tune import has_moved, is_fine_tune
 from ..summary import Movement, Summary
 from .patterns import fold, template
 
@@ -86,8 +86,6 @@ def _not_finite(findings: Sequence[Finding]) -> list[tuple[str, str]]:
 
 
 def _overall(movement: Movement, compared: int) -> str:
-    if not movement.summed:
-        return "not measured, since no tensor has floats of 16 bits or more on both sides"
     relative = movement.error_norm / movement.norm if movement.norm else math.inf
     size = f"relative L2 {relative:.3g}" if movement.norm else f"L2 {movement.error_norm:.3g} from all zeros"
     share = "all" if movement.summed == compared else f"{movement.summed:,} of"

@@ -114,7 +114,7 @@ def notebook_html(summary: Summary) -> str:
     """The page in a frame of its own, so that it shares no style, id or script with the notebook."""
     if not summary.findings:
         return _preformatted(report_text(summary, with_map=False).split("\n"))
-    height = min(300 + 22 * len(summary.findings), 640)
+    height = 360 if len(summary.findings) == 1 else 720
     # A notebook that is not trusted drops the frame, and then still shows the verdict.
     page = html.escape(report_page(summary), quote=False).replace("'", "&#x27;")
     return (

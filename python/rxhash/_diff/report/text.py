@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ..._base.text import counted, printable, quoted, shortened
 from ..causes.table import CAUSES
 from ..findings import OF_PARAMETER, Finding
-from ..measure import has_moved
+from ..fine_tune import has_moved
 from ..summary import Summary
-from .labels import HEALTHY_CAUSES, by_label, label
+from .labels import HEALTHY_CAUSES, by_label, is_quantization_part, label
 from .layer_map import layer_map
 from .movement import glance_lines, movement_of
 from .patterns import fold, template
@@ -95,7 +95,8 @@ def _lines_of_kind(kind: str, findings: list[Finding], most: int, rules: set[str
     groups: list[_Group] = []
     for detail, patterns in by_detail.items():
         says_it_all = kind in HEALTHY_CAUSES or (detail and kind in (*_BENIGN, "buffer"))
-        if says_it_all and len(patterns) > 2:
+        are_parts = all(is_quantization_part(f) for group in patterns.values() for f in group)
+        if (says_it_all or are_parts) and len(patterns) > 2:
             groups.append(_Group([f for group in patterns.values() for f in group], detail, is_folded=False))
         else:
             groups += [_Group(group, detail, is_folded=True) for group in patterns.values()]
