@@ -3,20 +3,51 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from ._base.engines import is_engine
 from ._base.globs import Globs
-from ._diff.allow import parse_allow, with_allowed
+from ._diff.allow import AllowRule, parse_allow, with_allowed
 from ._diff.bare import bare_digest, verify_bare
 from ._diff.result import Diff, passes, ranks_at_fault
 from ._diff.sources import compare_sources
 from ._errors import FormatError, MismatchError, TransferError
+from ._hashing.digester import Digester
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 
 
-def _compare(expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool) -> Diff:
+def _compare_merged(
+    expected: object,
+    actual: object,
+    adapter: object,
+    options: DigestOptions,
+    rules: Sequence[AllowRule],
+    values: bool,
+) -> Diff:
+    # These load NumPy, which a plain match should not wait for.
+    from ._adapters.merge import NEEDS_WEIGHTS, MergeCheck
+    from ._adapters.opening import open_adapter
+
+    for kind, is_kind in (("a bare digest", bare_digest), ("a running engine", is_engine)):
+        if is_kind(expected) or is_kind(actual):
+            raise FormatError(
+                f"{NEEDS_WEIGHTS}, and {kind} does not give them. Check the merged files against the base "
+                "with the adapter, and then compare it with those files."
+            )
+    if options.whole:
+        raise FormatError("An adapter says what becomes of the weights alone. With adapter, leave out whole.")
+    with open_adapter(adapter) as opened:
+        check = MergeCheck(opened, Digester(options).transforms.keeps)
+        return compare_sources(expected, actual, options, rules, values, check)
+
+
+def _compare(
+    expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool, adapter: object
+) -> Diff:
     rules = parse_allow(allow)
+    if adapter is not None:
+        return _compare_merged(expected, actual, adapter, options, rules, values)
     if bare_digest(expected) or bare_digest(actual):
         raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
     if is_engine(expected) or is_engine(actual):
@@ -66,8 +97,9 @@ def diff(
     Args:
         values: Also measure how far each changed tensor's values moved.
         allow: Findings that the report and `to_dict()` mark as accepted, each as `kind` or `kind:glob`.
+        adapter: A LoRA adapter's folder, or a PEFT model. The expected side is the base with it merged in.
     """
-    return _compare(expected, actual, DigestOptions.among(locals()), allow, values)
+    return _compare(expected, actual, DigestOptions.among(locals()), allow, values, adapter)
 
 
 def verify(
@@ -98,10 +130,10 @@ def verify(
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """
     options = DigestOptions.among(locals())
-    if bare := bare_digest(against):
+    if adapter is None and (bare := bare_digest(against)):
         parse_allow(allow)  # A bare digest has no findings to allow, but a mistyped rule is still an error.
         return verify_bare(source, *bare, options)
-    result = _compare(against, source, options, allow, values)
+    result = _compare(against, source, options, allow, values, adapter)
     if not passes(result):
         names = [finding.name for finding in result.findings]
         raise MismatchError(str(result), result, names=names, ranks=ranks_at_fault(result))

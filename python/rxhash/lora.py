@@ -15,6 +15,7 @@ from ._adapters.reading import Contents, read_adapter
 from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
 from ._frameworks.opening import is_module
+from ._hashing.options import DigestOptions
 from ._hashing.workers import Progress, Workers
 from ._manifest import Manifest
 
@@ -44,7 +45,30 @@ def inspect(source: object, *, threads: int | None = None, progress: Progress | 
         source: A folder, a safetensors file or a tar archive (as a path, URL or file object), a
             mapping of file names to URLs, or a live PEFT model.
     """
+    return _report(*_read(source, Workers(threads, progress)))
+
+
+def _inspect_on_base(
+    source: object, base: object, threads: int | None, progress: Progress | None
+) -> AdapterReport:
+    """The report of `rxhash lora --base`, which also says which factors fit no weight of the base."""
+    from ._adapters.fitting import unfit_factors
+    from ._adapters.opening import read_base
+
     contents, faults = _read(source, Workers(threads, progress))
+    report, config = _report(contents, faults), Config(contents)
+    shapes = {name: row.shape for name, row in report.manifest.tensors.items()}
+    for name in shapes:
+        if (match := FACTOR.search(name)) and config.stacked_parameters(name[: match.start()]):
+            raise FormatError(
+                f"{contents.label}: its config sets target_parameters, whose factors rxhash can't fit to a "
+                "base. Leave out --base."
+            )
+    unfit = unfit_factors(shapes, read_base(base, DigestOptions(threads=threads)), config.fan_in_fan_out)
+    return dataclasses.replace(report, _facts=report._facts | {"unfit_factors": unfit})
+
+
+def _report(contents: Contents, faults: list[str]) -> AdapterReport:
     if not contents.tensors:
         weights = any(name.endswith(".safetensors") for name in contents.files)
         cause = "its weights file has no tensors" if weights else "it has no .safetensors file"

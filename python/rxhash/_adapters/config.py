@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import TypedDict
 
 from .._base.text import listed, quoted, shown
@@ -36,8 +37,27 @@ def _config_file(contents: Contents) -> str | None:
     return next((name for home in homes if (name := posixpath.join(home, CONFIG)) in contents.configs), None)
 
 
-def _is_finite(value: object) -> bool:
+def is_finite(value: object) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def first_match(label: str, setting: str, keys: Iterable[str], module: str) -> str | None:
+    """The key of a `rank_pattern` or an `alpha_pattern` that PEFT applies to a module."""
+    for key in keys:
+        if _REPEATED_GROUP.search(key):
+            raise FormatError(
+                f"{label}: the {setting} {quoted(key)} repeats a group, so matching it may never "
+                f"end. Simplify it in {CONFIG}."
+            )
+        try:
+            if key == module or re.search(rf"(?:^|\.)(?:{key})$", module):
+                return key
+        except (re.error, RecursionError, OverflowError):
+            raise FormatError(
+                f"{label}: {CONFIG} has the {setting} {quoted(key)}, which is no regular expression. "
+                "Export the adapter again."
+            ) from None
+    return None
 
 
 class Scale(TypedDict):
@@ -74,6 +94,7 @@ class Config:
         is_nonzero = init is False or (isinstance(init, str) and init.lower().startswith(_NONZERO_INITS))
         #: The setting with which an adapter looks trained before its first step, if it has one.
         self.nonzero_init = f"init_lora_weights={shown(init)}" if is_nonzero else None
+        self.fan_in_fan_out = bool(config.get("fan_in_fan_out"))
         self._rslora = bool(config.get("use_rslora"))
         self._has_zero = 0 in (self._alpha, *self._alphas.values())
 
@@ -87,14 +108,14 @@ class Config:
         return [
             f"{name} is {shown(alpha)}, which is not a finite number"
             for name, alpha in alphas.items()
-            if not _is_finite(alpha)
+            if not is_finite(alpha)
         ][:1]
 
     def scale(self) -> Scale | None:
         """The scale as strict JSON, or None if there is no config file."""
 
         def plain(alpha: object) -> object:
-            return alpha if _is_finite(alpha) else shown(alpha)
+            return alpha if is_finite(alpha) else shown(alpha)
 
         if self.file is None:
             return None
@@ -113,20 +134,7 @@ class Config:
         # PEFT matches the names of the base model, and of the parameter where it adapts one.
         name = module.removeprefix("base_model.model.").replace(".base_layer", "")
         names = [f"{name}.{parameter}" for parameter in self.stacked_parameters(module)] or [name]
-        keys = [next((key for key in self._alphas if self._matches(key, each)), None) for each in names]
+        keys = [first_match(self._label, "alpha_pattern", self._alphas, each) for each in names]
         if any((self._alpha if key is None else self._alphas[key]) != 0 for key in keys):
             return None
         return "lora_alpha" if keys[0] is None else "the alpha from alpha_pattern"
-
-    def _matches(self, key: str, name: str) -> bool:
-        if _REPEATED_GROUP.search(key):
-            raise FormatError(
-                f"{self._label}: the alpha_pattern {quoted(key)} repeats a group, so matching it may never "
-                f"end. Simplify it in {CONFIG}."
-            )
-        try:
-            return key == name or bool(re.search(rf"(?:^|\.)(?:{key})$", name))
-        except (re.error, RecursionError, OverflowError):
-            raise self._error(
-                f"has the alpha_pattern {quoted(key)}, which is no regular expression"
-            ) from None

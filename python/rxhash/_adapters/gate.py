@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .._base.text import counted
+
 
 def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> list[str]:
     """Each way in which the report, as `AdapterReport.to_dict` gives it, is not what was expected."""
@@ -14,4 +16,6 @@ def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> lis
         found.append(
             f"the factors have rank {facts['ranks_in_adapter']}, but the config says {facts['config_rank']}"
         )
+    if unfit := facts.get("unfit_factors"):
+        found.append(f"no weight of the base fits {counted(len(unfit), 'factor')}")
     return found

@@ -7,7 +7,7 @@ import click
 from .._adapters.gate import failures
 from .._base.json_types import JsonObject
 from .._base.text import counted, listed, printable
-from ..lora import AdapterReport, inspect
+from ..lora import AdapterReport, _inspect_on_base, inspect
 from .flags import Command, json_flag, threads_flag
 from .output import MISMATCH, print_json, progress_bar
 
@@ -32,6 +32,16 @@ def _print_pairs(facts: JsonObject) -> None:
             print(f"not trained     {listed(names, 2)}: {reason}")
     for problem in facts["problems"]:
         print(f"problem         {problem}")
+
+
+def _print_fit(facts: JsonObject) -> None:
+    total = facts["n_lora_A"] + facts["n_lora_B"] + facts["n_placeholders"]
+    print(f"fit the base    {total - len(facts['unfit_factors']):,} of {counted(total, 'factor')}")
+    unfit: dict[str, list[str]] = {}
+    for name, reason in facts["unfit_factors"].items():
+        unfit.setdefault(reason, []).append(name)
+    for reason, names in unfit.items():
+        print(f"fit no weight   {listed(names)}: {reason}")
 
 
 def _print_unchecked(facts: JsonObject) -> None:
@@ -62,6 +72,8 @@ def print_report(report: AdapterReport, expect: str | None, rank: int | None, as
     print(f"rank            {', '.join(map(str, facts['ranks_in_adapter']))}")
     print(f"factors         {facts['n_lora_A']:,} A, {facts['n_lora_B']:,} B{placeholders}")
     _print_pairs(facts)
+    if "unfit_factors" in facts:
+        _print_fit(facts)
     for name, file in facts["files"].items():
         print(f"file            {file['sha256']}  {printable(name)} ({counted(file['bytes'], 'byte')})")
     _print_unchecked(facts)
@@ -72,10 +84,16 @@ def print_report(report: AdapterReport, expect: str | None, rank: int | None, as
 
 @click.command("lora")
 @click.argument("source")
+@click.option("--base", metavar="SOURCE", help="Fail unless each factor fits a weight of this model.")
 @threads_flag
 @gate_flags
-def command(source: str, threads: int | None, expect: str | None, rank: int | None, as_json: bool) -> int:
+def command(
+    source: str, base: str | None, threads: int | None, expect: str | None, rank: int | None, as_json: bool
+) -> int:
     """Report a LoRA adapter's digests and rank, and whether it is fresh."""
     with progress_bar() as progress:
-        report = inspect(source, threads=threads, progress=progress)
+        if base is None:
+            report = inspect(source, threads=threads, progress=progress)
+        else:
+            report = _inspect_on_base(source, base, threads, progress)
     return print_report(report, expect, rank, as_json)

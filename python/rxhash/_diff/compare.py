@@ -14,6 +14,7 @@ from .fine_tune import measure_movement
 from .measure import value_statistics
 from .pairing.pairs import Pair, Pairing
 from .quantized.search import with_quantization
+from .revision import Reviser, Revision
 from .sides import Side, are_equal
 from .summary import KINDS, Summary
 
@@ -33,15 +34,19 @@ def _why_unpaired(name: str, manifest: Manifest) -> str:
     return ""
 
 
-def _tensor_findings(expected: Side, actual: Side, pairing: Pairing, values: bool) -> Iterator[Finding]:
+def _tensor_findings(
+    expected: Side, actual: Side, pairing: Pairing, values: bool, judged: set[str]
+) -> Iterator[Finding]:
     missing, differing = pairing.missing, list[Pair]()
     for kind, names, other_side in (
         ("missing", missing, actual),
-        ("unexpected", pairing.unexpected, expected),
+        ("unexpected", [name for name in pairing.unexpected if name not in judged], expected),
     ):
         for name in names:
             yield Finding(kind, name, detail=_why_unpaired(name, other_side.manifest))
     for pair in pairing.pairs:
+        if pair.name in judged:
+            continue
         if not are_equal(expected, pair.name, actual, pair.other):
             differing.append(pair)
         elif pair.name != pair.other:
@@ -85,16 +90,20 @@ def by_kind(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (KINDS.index(finding.kind), finding.name))
 
 
-def compare(expected: Side, actual: Side, values: bool) -> Summary:
+def compare(expected: Side, actual: Side, values: bool, revise: Reviser | None = None) -> Summary:
     ours, theirs = expected.manifest, actual.manifest
     findings, pairing, compared, compared_values = [], None, tensor_count(ours), True
-    if ours != theirs or ours.aliases != theirs.aliases:
+    revision = Revision()
+    if ours != theirs or ours.aliases != theirs.aliases or revise:
         pairing = Pairing(expected, actual)
-        findings, compared = list(_tensor_findings(expected, actual, pairing, values)), len(pairing.pairs)
+        if revise:
+            revision = revise(expected, actual, pairing, values)
+        findings = list(_tensor_findings(expected, actual, pairing, values, revision.judged))
+        compared = len(pairing.pairs)
         compared_values = any(
             expected.entry(pair.name).nbytes and actual.entry(pair.other).nbytes for pair in pairing.pairs
         )
-        findings = with_quantization(expected, actual, pairing, findings, values)
+        findings = with_quantization(expected, actual, pairing, findings, values) + revision.findings
         shared = shared_values(ours, theirs)
         compared, compared_values = compared + shared, compared_values or shared > 0
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
@@ -113,6 +122,8 @@ def compare(expected: Side, actual: Side, values: bool) -> Summary:
         options={"expected": ours.options, "actual": theirs.options},
         names=tuple(ours.tensors) if findings else (),
         has_bytes=not findings or bool(expected.data and actual.data),
+        allowed=frozenset(revision.allowed),
+        notes=revision.notes,
         unchecked_entries=unchecked,
         compared_values=compared_values,
         measured=values,

@@ -16,6 +16,7 @@ from .._tensor.source import Reading
 from .allow import AllowRule, with_allowed
 from .compare import compare
 from .opening import ACTUAL, EXPECTED, TwoSides
+from .revision import Reviser
 from .sides import Side
 from .summary import Summary
 from .viewed import compare_viewed, with_faults
@@ -40,7 +41,15 @@ class ModuleCheck:
     or `allow` does what the library's rules do.
     """
 
-    def __init__(self, sides: TwoSides, place: int, values: bool, allow: Sequence[AllowRule]) -> None:
+    def __init__(
+        self,
+        sides: TwoSides,
+        place: int,
+        values: bool,
+        allow: Sequence[AllowRule],
+        revise: Reviser | None = None,
+    ) -> None:
+        self._revise = revise
         self._sides, self._place, self._values, self._allow = sides, place, values, allow
         self._module: Any = sides.given[place]
         self._transforms = transforms = sides.digester.transforms
@@ -99,9 +108,9 @@ class ModuleCheck:
 
         def judge() -> Summary:
             if view is None:
-                summary = with_faults(compare(*pair, self._values), self._faults, self._place)
+                summary = with_faults(compare(*pair, self._values, self._revise), self._faults, self._place)
             else:
-                summary = compare_viewed(pair, self._place, view, transforms, self._values)
+                summary = compare_viewed(pair, self._place, view, transforms, self._values, self._revise)
             return with_allowed(summary, self._allow)
 
         return max(sides.on_each_rank(judge), key=_failures)

@@ -12,6 +12,7 @@ from .compare import compare, over_ranks
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .optimizers import with_parameter_names
 from .result import Diff
+from .revision import Reviser
 
 
 def compare_sources(
@@ -20,6 +21,7 @@ def compare_sources(
     options: DigestOptions,
     rules: Sequence[AllowRule] = (),
     values: bool = False,
+    revise: Reviser | None = None,
 ) -> Diff:
     with TwoSides(expected, actual, digester := Digester(options)) as sides:
         sides.open()
@@ -28,8 +30,9 @@ def compare_sources(
         if is_module(expected) != is_module(actual) and follows_rules:
             from .loaded import ModuleCheck  # It loads torch.
 
-            return Diff(ModuleCheck(sides, EXPECTED if is_module(expected) else ACTUAL, values, rules).run())
+            place = EXPECTED if is_module(expected) else ACTUAL
+            return Diff(ModuleCheck(sides, place, values, rules, revise).run())
         ours, theirs = (sides.read(side, digester.transforms) for side in (EXPECTED, ACTUAL))
         digester.transforms.check_matched()
-        summary = over_ranks([compare(*pair, values) for pair in sides.paired(ours, theirs)])
+        summary = over_ranks([compare(*pair, values, revise) for pair in sides.paired(ours, theirs)])
     return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))

@@ -15,6 +15,8 @@ from .._tensor.views import before_cast, cast_to
 from .compare import by_kind, compare, in_report_order
 from .findings import Finding, Unchecked, Weight
 from .opening import EXPECTED
+from .pairing.pairs import Pairing
+from .revision import Reviser, Revision
 from .sides import Side
 from .summary import Summary
 
@@ -83,7 +85,12 @@ def with_faults(summary: Summary, faults: Sequence[Fault], place: int) -> Summar
 
 
 def compare_viewed(
-    pair: tuple[Side, Side], place: int, view: CheckpointView, transforms: Transforms, values: bool
+    pair: tuple[Side, Side],
+    place: int,
+    view: CheckpointView,
+    transforms: Transforms,
+    values: bool,
+    revise: Reviser | None = None,
 ) -> Summary:
     """`pair[place]` is the module, digested through `view`."""
     module, checkpoint = pair[place], pair[1 - place]
@@ -91,7 +98,15 @@ def compare_viewed(
     loaded = _rebuilt(checkpoint, view.ignored, view.ties, files)
     if config := _config_file(view, files.get(_CONFIG)):
         module = _rebuilt(module, {}, {}, config)
-    summary = compare(module, loaded, values) if place == EXPECTED else compare(loaded, module, values)
+    judged = set[str]()
+
+    def noting(expected: Side, actual: Side, pairing: Pairing, values: bool) -> Revision:
+        revision = revise(expected, actual, pairing, values) if revise else Revision()
+        judged.update(revision.judged)
+        return revision
+
+    expected, actual = (module, loaded) if place == EXPECTED else (loaded, module)
+    summary = compare(expected, actual, values, noting if revise else None)
 
     def is_by_the_loader(finding: Finding) -> bool:
         name = finding.name
@@ -100,6 +115,9 @@ def compare_viewed(
             and name in loaded.names
             and (module.entry(name).dtype != loaded.entry(name).dtype)
         )
+        if name in judged:  # Its values have a finding of their own, which the loader does not excuse.
+            is_cast = has_two_dtypes and finding.kind in ("widened", "rounded")
+            return is_cast and module.entry(name).dtype == "F32" and view.is_kept_wide(name)
         return has_two_dtypes and _is_exactly_widened(name, module, loaded) and view.is_kept_wide(name)
 
     passed_over = (

@@ -1,0 +1,147 @@
+"""Finds the weight of a base model that each pair of factors adapts, by names and shapes alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from .._base.extras import SideFile
+from .._base.text import quoted
+from .numbers import FACTOR
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|modules_to_save|_orig_mod)(\.|$)")
+_BIAS = re.compile(r"(?:^|\.)lora_B(?:\.(?P<adapter>[^.]+))?\.bias$")
+#: transformers adds one of these to a checkpoint's names when it loads a bare model into one with a head.
+_BODIES = ("model", "transformer", "bert", "roberta", "distilbert", "deberta", "gpt_neox", "vit")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embeddings)\.weight$")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
+HEAD = "lm_head.weight"
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name).removesuffix(".")
+
+
+@dataclasses.dataclass
+class Module:
+    """One adapted module: its name in the base model, and the names of its tensors in the adapter."""
+
+    name: str
+    is_embedding: bool
+    factors: dict[str, str] = dataclasses.field(default_factory=dict)
+    bias: str | None = None
+
+
+class Layout(NamedTuple):
+    """An adapter's tensors, by what they are for."""
+
+    modules: list[Module]
+    #: The names of the tensors that replace the base's own, by their names in the model.
+    saved: dict[str, str]
+    #: The tensors that plain LoRA has no use for, such as DoRA's magnitudes.
+    unknown: list[str]
+
+
+def layout_of(shapes: Shapes) -> Layout:
+    modules: dict[tuple[str, str | None], Module] = {}
+    saved, unknown, biases = {}, [], {}
+    for name in shapes:
+        if match := FACTOR.search(name):
+            module = Module(_unwrapped(name[: match.start()]), bool(match["embedding"]))
+            module = modules.setdefault((module.name, match["adapter"]), module)
+            if module.factors.setdefault(match["side"], name) != name:
+                unknown.append(name)
+        elif match := _BIAS.search(name):
+            biases[_unwrapped(name[: match.start()]), match["adapter"]] = name
+        elif re.search(r"(^|\.)lora_", name):
+            unknown.append(name)
+        elif ".original_module." not in name:  # The saved copy of that module takes its place.
+            saved[_unwrapped(name)] = name
+    for key, module in modules.items():
+        module.bias = biases.pop(key, None)
+        if alpha := saved.pop(f"{module.name}.alpha", None):
+            unknown.append(alpha)
+    return Layout(list(modules.values()), saved, [*unknown, *biases.values()])
+
+
+class Fit(NamedTuple):
+    weight: str
+    #: Whether the weight has a row for each input, as an embedding and GPT-2's Conv1D have.
+    is_transposed: bool
+
+
+class Base:
+    """The names and shapes of a base model. `files` are the other files of its folder."""
+
+    def __init__(self, shapes: Shapes, files: Mapping[str, SideFile]) -> None:
+        self.shapes = dict(shapes)
+        self._roots = {name.partition(".")[0] for name in shapes}
+        self._has_conv1d = any(
+            name.endswith("c_fc.weight") and len(shape) == 2 and shape[0] < shape[1]
+            for name, shape in shapes.items()
+        )
+        #: The embedding that is also the output head, in a checkpoint that stores the two as one.
+        self.tied_head: str | None = None
+        config = files.get("config.json", SideFile()).keys
+        embeddings = [name for name in shapes if _EMBEDDING.search(name)]
+        if config is not None and HEAD not in shapes and len(embeddings) == 1:
+            setting = config.get("tie_word_embeddings")  # Older configs leave it out when it is true.
+            if setting is None or setting.text != "false":
+                self.tied_head, self.shapes[HEAD] = embeddings[0], shapes[embeddings[0]]
+
+    def own_name(self, name: str) -> str:
+        """What the base calls a tensor of the model."""
+        root, _, rest = name.partition(".")
+        return rest if root in _BODIES and root not in self._roots and rest in self.shapes else name
+
+    def weight_of(self, module: Module) -> str:
+        plain, attention = (self.own_name(f"{module.name}.{each}") for each in ("weight", "in_proj_weight"))
+        return attention if attention in self.shapes else plain
+
+    def fit(self, module: Module, adapter: Shapes, fan_in_fan_out: bool) -> Fit | str:
+        """Where the module's factors go, or why they go nowhere."""
+        weight = self.weight_of(module)
+        if weight not in self.shapes:
+            return "the base has no weight of that name"
+        if absent := {"A", "B"} - module.factors.keys():
+            return f"it has no {absent.pop()} factor"
+        a, b, shape = adapter[module.factors["A"]], adapter[module.factors["B"]], self.shapes[weight]
+        if not (len(a) == len(b) > 1 and a[0] == b[1] > 0 and set(b[2:]) <= {1}):
+            return f"A is {list(a)} and B is {list(b)}, which have no product"
+        product = (b[0], *a[1:])
+        # PEFT keeps one fan_in_fan_out for all layers, though it turns each as its own class needs.
+        if len(product) > 2:
+            ways = [False]
+        elif module.is_embedding or (self._has_conv1d and _CONV1D.search(module.name)):
+            ways = [True]
+        else:
+            ways = [True, False] if fan_in_fan_out else [False]
+        for is_transposed in ways:
+            if shape == (product[::-1] if is_transposed else product):
+                return self._with_bias(module, adapter, Fit(weight, is_transposed))
+        needed = product[::-1] if ways[0] else product
+        return f"its factors need a weight of {list(needed)}, and the base's is {list(shape)}"
+
+    def bias_of(self, module: Module) -> str:
+        return self.own_name(f"{module.name}.bias")
+
+    def _with_bias(self, module: Module, adapter: Shapes, fit: Fit) -> Fit | str:
+        if module.bias:
+            shape = adapter[module.bias]
+            if len(shape) != 1 or self.shapes.get(self.bias_of(module)) != shape:
+                return f"the base has no {quoted(self.bias_of(module))} that fits the bias of B"
+        return fit
+
+
+def unfit_factors(adapter: Shapes, base: Base, fan_in_fan_out: bool) -> dict[str, str]:
+    """Each factor that fits no weight of the base, with the reason."""
+    layout = layout_of(adapter)
+    # An adapter brings its own embedding if the vocabulary was resized.
+    saved = {base.own_name(name): adapter[own] for name, own in layout.saved.items()}
+    base.shapes |= {name: shape for name, shape in saved.items() if name in base.shapes}
+    fits = ((module, base.fit(module, adapter, fan_in_fan_out)) for module in layout.modules)
+    return {name: fit for module, fit in fits if isinstance(fit, str) for name in module.factors.values()}

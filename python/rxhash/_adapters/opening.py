@@ -1,0 +1,98 @@
+"""Opens an adapter so that its tensors can be read in any order, and a base for its names and shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._base.parsing import parse_json
+from .._base.places import is_url
+from .._base.text import label_of
+from .._errors import FormatError, WrongTypeError
+from .._frameworks.opening import is_module
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
+from .._io.opening import locate
+from .._manifest import Recorded
+from .._sources import walk
+from .._tensor.base import Tensor, require_readable
+from .._tensor.source import Reading, Source
+from .fitting import Base
+from .reading import CONFIG, MAX_CONFIG, WEIGHTS
+from .settings import MergeSettings
+
+
+class Adapter(NamedTuple):
+    label: str
+    settings: MergeSettings
+    tensors: dict[str, Tensor]
+
+
+def _stored_config(source: str | os.PathLike[str]) -> object:
+    """The config in an adapter's folder, or beside its local weights file."""
+    is_file = not is_url(source) and os.path.isfile(source)
+    if is_file and os.path.basename(source).startswith("adapter_model."):
+        source = os.path.dirname(os.path.abspath(source))
+    if location := locate(source):
+        with location.folder as folder:
+            if location.is_folder and CONFIG in folder.listing(location.path)[0]:
+                with folder.open(location.path + CONFIG) as opened:
+                    return parse_json(opened.reader.read_small_file(MAX_CONFIG), opened.reader.label)
+    raise FormatError(
+        f"{label_of(source)}: no {CONFIG} was found, so the adapter's scale is unknown. Give the folder that "
+        f"holds it and {WEIGHTS}, unpacked if it is an archive."
+    )
+
+
+def _live(model: Any) -> tuple[Source, object]:
+    from .._frameworks.torch.loaders.table import adapter_view
+    from .._frameworks.torch.source import ModuleSource
+
+    if (view := adapter_view(model)) is None:
+        raise WrongTypeError(
+            f"This {type(model).__name__} has no PEFT adapter. Pass a PeftModel, or an adapter's folder."
+        )
+    for fault in view.faults:
+        if fault.name.endswith(".scaling"):
+            raise FormatError(f"The adapter has two scales: {fault.detail}. Save it, and give its folder.")
+    return ModuleSource(model, Reading(walk), view), view.adapter_config
+
+
+@contextlib.contextmanager
+def open_adapter(given: object) -> Iterator[Adapter]:
+    digester = Digester(DigestOptions())
+    with contextlib.ExitStack() as cleanup:
+        if is_module(given):
+            source, config = _live(given)
+            cleanup.enter_context(source)
+            label = "The adapter"
+        elif isinstance(given, str | os.PathLike):
+            source = cleanup.enter_context(digester.open(given))
+            label, config = label_of(given), _stored_config(given)
+        else:
+            raise WrongTypeError(
+                f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
+            )
+        settings = MergeSettings(label, config)
+        if isinstance(source, Recorded) or not source.rereadable:
+            raise FormatError(f"{label}: its tensors can't be read in any order. Give it as a local folder.")
+        require_readable(tensors := digester.whole(source).tensors)
+        yield Adapter(label, settings, {tensor.name: tensor for tensor in tensors})
+        source.check_unchanged()
+
+
+def read_base(given: object, options: DigestOptions) -> Base:
+    """Only a source that must be read in order is read in full."""
+    digester = Digester(options)
+    with digester.open(given, is_expected=True) as source:
+        if isinstance(source, Recorded) or not source.rereadable:
+            manifest = digester.read(source).manifest
+            shapes = {name: row.shape for name, row in manifest.tensors.items()}
+            aliases, files = manifest.aliases, manifest._files
+        else:
+            group = digester.whole(source)
+            shapes = {tensor.name: tensor.shape for tensor in group.tensors}
+            aliases, files = group.aliases or {}, source.side_files
+    return Base(shapes | {alias: shapes[name] for alias, name in aliases.items()}, files)

@@ -1,0 +1,247 @@
+"""`adapter=` and `rxhash lora --base`, against PEFT's own merge."""
+
+import copy
+import json
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from support import cli, extra_memory, python, save
+from torch_support import small_llama
+
+from rxhash import FormatError, MismatchError, diff, digest, verify
+
+TARGETS = ["q_proj", "v_proj", "down_proj"]
+Q = "model.layers.0.self_attn.q_proj.weight"
+
+
+def adapted(base, size=0.02, autocast=True, **settings):
+    """A copy of the base with an adapter whose every trainable tensor has moved."""
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": TARGETS} | settings)
+    model = peft.get_peft_model(copy.deepcopy(base), config, autocast_adapter_dtype=autocast)
+    torch.manual_seed(1)
+    for each in model.parameters():
+        if each.requires_grad:
+            each.data += size * torch.randn_like(each)
+    return model
+
+
+def merged(model, times=1, **options):
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.scaling["default"] *= times
+    return model.merge_and_unload(**options)
+
+
+def failing(result):
+    return {each["name"]: each["detail"] for each in result.to_dict()["findings"] if not each["allowed"]}
+
+
+def saved(folder, base, model):
+    for name, each in (("base", base), ("adapter", model), ("merged", merged(model))):
+        each.save_pretrained(folder / name)
+    return folder / "base", folder / "adapter", folder / "merged"
+
+
+def by_hand(folder, weight=(6, 8), module="q", scale=2, **config):
+    random = np.random.default_rng(0)
+    w, a, b = (random.standard_normal(s, np.float32) for s in (weight, (2, weight[1]), (weight[0], 2)))
+    factors = {f"base_model.model.{module}.lora_{side}.weight": x for side, x in (("A", a), ("B", b))}
+    save(folder / "adapter/adapter_model.safetensors", factors)
+    (folder / "adapter/adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 4} | config))
+    base = save(folder / "base.safetensors", {"q.weight": w, "norm": w[0]})
+    result = save(folder / "merged.safetensors", {"q.weight": w + scale * (b @ a), "norm": w[0]})
+    return base, folder / "adapter", result
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [0.001, 0.3])
+def test_a_right_merge_passes_and_a_wrong_one_gives_its_scale(dtype, autocast, size):
+    base = small_llama().to(dtype)
+    model = adapted(base, size, autocast)
+    for safe in (False, True):
+        result = verify(merged(model, safe_merge=safe), against=base, adapter=model)
+        assert [(each.kind, each.cause) for each in result.findings] == [("changed", "merged")] * 6
+    for times, scale in ((0, "0"), (2, "4"), (4, "8"), (0.5, "1"), (-1, "-2"), (1.1, "2.2")):
+        found = failing(diff(base, merged(model, times), adapter=model, allow="merged"))
+        assert len(found) == 6
+        assert all(each.endswith(f"scale {scale} found, 2 expected") for each in found.values()), found
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (False, {"use_rslora": True, "r": 3}),
+        (False, {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.self_attn\.._proj": 5}}),
+        (False, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (False, {"modules_to_save": ["lm_head", "norm"], "bias": "all"}),
+        (False, {"target_modules": ["q_proj"], "bias": "lora_only", "lora_bias": True}),
+        (True, {}),
+        (True, {"target_modules": ["embed_tokens"]}),
+        (True, {"target_modules": ["lm_head"]}),
+        (True, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (True, {"modules_to_save": ["lm_head"]}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ],
+    ids=str,
+)
+def test_each_setting_from_folders_and_models(tmp_path, dtype, tied, settings):
+    base = small_llama(tie_word_embeddings=tied, attention_bias=True).to(dtype)
+    model = adapted(base, **settings)
+    base_folder, adapter, merged_folder = saved(tmp_path, base, model)
+    for expected in (base, base_folder):
+        for actual in (merged(model), merged_folder):
+            assert not failing(diff(expected, actual, adapter=adapter))
+        for wrong in (base, base_folder, merged(model, 2)):
+            assert failing(diff(expected, wrong, adapter=adapter))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["attn.c_proj", "lm_head"]])
+def test_gpt2s_transposed_weights(tmp_path, targets):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=50, tie_word_embeddings=False)
+    torch.manual_seed(0)
+    base = transformers.GPT2LMHeadModel(config)
+    base, adapter, result = saved(tmp_path, base, adapted(base, target_modules=targets))
+    assert verify(result, against=base, adapter=adapter).findings
+
+
+def test_convolutions_and_attention_in_mappings():
+    nn = torch.nn
+    torch.manual_seed(0)
+    layers = {"a": nn.Conv1d(3, 5, 3), "b": nn.Conv2d(3, 5, (2, 3)), "c": nn.Conv2d(3, 5, 1)}
+    base = nn.ModuleDict(layers | {"d": nn.Conv3d(2, 3, 2), "e": nn.MultiheadAttention(8, 2)})
+    model = adapted(base, target_modules=list("abcde"))
+    assert len(verify(merged(model).state_dict(), against=base.state_dict(), adapter=model).findings) == 6
+    assert len(failing(diff(base, merged(model, 2), adapter=model))) == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [Q, "model.norm.weight", "lm_head.weight"])
+@pytest.mark.parametrize("times", [1.05, float("nan"), float("inf")])
+def test_one_wrong_element_fails(dtype, name, times):
+    base = small_llama().to(dtype)
+    model = adapted(base, modules_to_save=["lm_head"])
+    weights = merged(model).state_dict()
+    weights[name].view(-1)[weights[name].argmax()] *= times
+    found = failing(diff(base.state_dict(), weights, adapter=model, allow="merged", values=True))
+    assert list(found) == [name]
+    assert name != Q or "in 1 value;" in found[name]
+
+
+def test_a_merge_excuses_neither_a_cast_nor_a_renaming(tmp_path):
+    base = small_llama()
+    model = adapted(base)
+    folder, adapter, _ = saved(tmp_path, base, model)
+    narrow = copy.deepcopy(base).bfloat16()
+    loaded = peft.PeftModel.from_pretrained(narrow, adapter, autocast_adapter_dtype=False)
+    for actual in (merged(model).bfloat16().state_dict(), merged(loaded).state_dict()):
+        assert failing(diff(folder, actual, adapter=adapter))[Q] == "f32 to bf16"
+        verify(actual, against=folder, adapter=adapter, allow="rounded")
+        verify(actual, against=folder, adapter=adapter, cast="bfloat16")
+    unmerged = copy.deepcopy(base).bfloat16().state_dict()
+    assert len(failing(diff(folder, unmerged, adapter=adapter, allow="rounded"))) == 6
+    renamed = {f"module.{name}": each for name, each in merged(model).state_dict().items()}
+    assert Q in failing(diff(folder, renamed, adapter=adapter))
+    verify(renamed, against=folder, adapter=adapter, allow="renamed")
+    verify(merged(model), against=folder, adapter=adapter, include="*.layers.0.*", scheme="strict")
+
+
+def test_a_tensor_that_the_loader_widens_must_still_be_merged(tmp_path):
+    config = transformers.T5Config(d_model=8, d_ff=16, d_kv=4, num_layers=1, num_heads=2, vocab_size=20)
+    torch.manual_seed(0)
+    transformers.T5ForConditionalGeneration(config).half().save_pretrained(tmp_path)
+    base = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float16)
+    model = adapted(base, target_modules=["wo"])
+    verify(merged(model), against=tmp_path, adapter=model)
+    assert len(failing(diff(tmp_path, base, adapter=model))) == 2
+
+
+def test_a_fresh_adapter_proves_nothing():
+    base = small_llama()
+    model = adapted(base, size=0, modules_to_save=["lm_head"])
+    with pytest.raises(MismatchError, match="nothing shows that it was merged"):
+        verify(merged(model), against=base, adapter=model, allow="merged")
+    verify(merged(model), against=base, adapter=model, allow="unchecked:adapter")
+
+
+def test_values_are_measured_from_the_merge(tmp_path):
+    base, adapter, result = by_hand(tmp_path, (700, 300))
+    assert diff(base, result, adapter=adapter, values=True).findings[0].values["rel_l2"] < 1e-6
+    assert diff(base, base, adapter=adapter, values=True).findings[0].values["rel_l2"] > 0.5
+
+
+def test_the_commands_need_no_torch(tmp_path):
+    base, adapter, result = by_hand(tmp_path)
+    code = "import rxhash, sys; b, a, m = sys.argv[1:]; rxhash.verify(m, against=b, adapter=a)"
+    done = python("-c", f"{code}; assert 'torch' not in sys.modules", base, adapter, result)
+    assert done.returncode == 0, done.stderr
+    assert cli("diff", base, result, "--adapter", adapter / "adapter_model.safetensors").returncode == 0
+    by_hand(tmp_path, scale=8)
+    done = cli("verify", result, "--against", base, "--adapter", adapter)
+    assert done.returncode == 1
+    assert "scale 8 found, 2 expected" in done.stdout
+
+
+def test_factors_that_fit_no_weight(tmp_path):
+    base, adapter, _ = by_hand(tmp_path)
+    digest(base).save(tmp_path / "base.json")
+    for each in (base, tmp_path / "base.json"):
+        done = cli("lora", adapter, "--base", each)
+        assert done.returncode == 0
+        assert "2 of 2 factors" in done.stdout
+    for module, weight, reason in (("language.q", (6, 8), "no weight of that name"), ("q", (8, 6), "[8, 6]")):
+        _, adapter, _ = by_hand(tmp_path / module, weight, module)
+        names = [f"base_model.model.{module}.lora_{side}.weight" for side in "AB"]
+        done = cli("lora", adapter, "--base", base)
+        assert done.returncode == 1
+        assert all(each in done.stdout for each in (*names, reason))
+        assert list(failing(diff(base, base, adapter=adapter))) == names
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"peft_type": "ADALORA"}, "ADALORA"),
+        ({"init_lora_weights": "pissa"}, "rewrites the base"),
+        ({"target_parameters": ["experts.up"]}, "target_parameters"),
+        ({"use_something_new": True}, "use_something_new"),
+        ({"r": 3}, "factors have rank 2"),
+        ({"lora_alpha": "4"}, "no valid lora_alpha"),
+        ({"rank_pattern": {"(": 2}}, "no regular expression"),
+    ],
+)
+def test_a_merge_that_cannot_be_computed_is_refused(tmp_path, config, message):
+    base, adapter, result = by_hand(tmp_path, **config)
+    with pytest.raises(FormatError, match=message):
+        diff(base, result, adapter=adapter)
+
+
+def test_sides_without_values_are_refused(tmp_path, store):
+    base, adapter, result = by_hand(tmp_path)
+    for expected, actual, message in (
+        (digest(base), result, "only digests"),
+        (base, digest(result), "only digests"),
+        (str(digest(base)), result, "bare digest"),
+        (base, store.url.replace("http", "vllm"), "running engine"),
+        (base, {"q.weight": np.zeros((6, 8), np.int8)}, "quantised"),
+    ):
+        with pytest.raises(FormatError, match=message):
+            verify(actual, against=expected, adapter=adapter)
+    with pytest.raises(TypeError, match="folder"):
+        diff(base, result, adapter={})
+    with pytest.raises(FormatError, match="scale is unknown"):
+        diff(base, result, adapter=base)
+
+
+def test_memory_is_bounded(tmp_path):
+    base, adapter, result = map(str, by_hand(tmp_path, (4096, 4096)))
+    work = f"rxhash.verify({result!r}, against={base!r}, adapter={adapter!r}, threads=1)"
+    assert extra_memory("import numpy, rxhash", work) < 60
