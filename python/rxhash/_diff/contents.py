@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
+import struct
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +17,7 @@ from .._hashing.workers import Workers
 from .._tensor.base import PIECE, Tensor
 from .._tensor.numbers import Array
 from .._tensor.stored import BytesTensor
-from .._tensor.views import Cast, Outline, Permuted, Strided
+from .._tensor.views import Cast, Outline, Permuted, Strided, cast_bytes
 
 #: The most rows that may have moved for a reordering to be proved.
 MAX_MOVED_ROWS = 4_000_000
@@ -25,6 +27,8 @@ SMALL = 4096
 HEAD = 256
 #: In a file, skipping the rest of each row saves time only if a row has this many bytes.
 _WIDE_ROW = 16 << 10
+#: The causes that change values are first tried on this many elements.
+_FEW = 24
 #: Multiples of this number, divided by 2 ** 64, spread evenly between 0 and 1 with no period.
 _GOLDEN_RATIO = 0x9E37_79B9_7F4A_7C15
 
@@ -52,6 +56,23 @@ def held(tensor: Tensor) -> Tensor:
 def head(tensor: Tensor, nbytes: int = HEAD) -> bytes:
     """Its first bytes, or all of them if it has no more."""
     return bytes(tensor.read(0, min(nbytes, tensor.nbytes))) if tensor.nbytes else b""
+
+
+def first_floats(tensor: Tensor) -> tuple[float, ...]:
+    """Its first few numbers, if they are floats of 16 bits or more."""
+    if tensor.dtype not in ("F32", "BF16", "F16", "F64") or not tensor.nbytes:
+        return ()
+    data = head(tensor, _FEW * BITS[tensor.dtype] // 8)
+    if tensor.dtype == "F32":
+        return struct.unpack(f"<{len(data) // 4}f", data)
+    data = cast_bytes(data, tensor.dtype, "F64")
+    return struct.unpack(f"<{len(data) // 8}d", data)
+
+
+def byte_sum(data: bytes | memoryview) -> int:
+    """A number that no order of the bytes changes."""
+    # The low half of an Adler-32 is a sum of the bytes, and takes less time than a call of NumPy.
+    return zlib.adler32(data) & 0xFFFF
 
 
 def same_bytes(ours: Tensor, theirs: Tensor, within: tuple[int, int] | None = None) -> bool:
@@ -121,7 +142,7 @@ def _row_starts(tensor: Tensor, count: int) -> memoryview | None:
 def may_be_reordered(ours: Tensor, theirs: Tensor) -> bool:
     """Compare sums that no order of the rows can change, over as few bytes as possible."""
     if ours.nbytes <= SMALL:
-        return sum(head(ours, SMALL)) == sum(head(theirs, SMALL))
+        return byte_sum(head(ours, SMALL)) == byte_sum(head(theirs, SMALL))
     if ours.nbytes % ours.shape[0]:
         return False
     sums = []

@@ -16,14 +16,17 @@ from ..._tensor.numbers import Array, numbers
 from ..._tensor.views import cast_bytes
 from ..contents import pieces
 
-_MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}
+MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}
+
+
+def are_castable(old: str, new: str) -> bool:
+    """Whether the dtypes are both floats or both integers."""
+    return (old in _native.FLOATS and new in _native.FLOATS) or (old in INTEGERS and new in INTEGERS)
 
 
 def may_be_cast(old: TensorDigest, new: TensorDigest) -> bool:
     """Whether the tensors have one shape, and are both floats or both integers."""
-    are_floats = old.dtype in _native.FLOATS and new.dtype in _native.FLOATS
-    are_integers = old.dtype in INTEGERS and new.dtype in INTEGERS
-    return old.shape == new.shape and (are_floats or are_integers)
+    return old.shape == new.shape and are_castable(old.dtype, new.dtype)
 
 
 def _extremes(tensor: Tensor) -> Array:
@@ -42,13 +45,13 @@ def _extremes(tensor: Tensor) -> Array:
     return np.unique(np.concatenate([finite[:1], finite[-1:], values[np.isinf(values)]]))
 
 
-def _cast(values: Array, dtype: str) -> Array:
+def rounded_to(values: Array, dtype: str) -> Array:
     return numbers(dtype, memoryview(cast_bytes(values.astype("<f8").tobytes(), "F64", dtype)))
 
 
 def _survives(old: Array, new: Array, dtype: str) -> bool:
     # The names of the 8-bit dtypes give their mantissa, as in F8_E4M3.
-    half_step = 0.5 ** (1 + (_MANTISSA_BITS.get(dtype) or int(dtype.partition("M")[2][0])))
+    half_step = 0.5 ** (1 + (MANTISSA_BITS.get(dtype) or int(dtype.partition("M")[2][0])))
     finite = np.isfinite(old)
     if not np.array_equal(old[~finite], new[~finite]):
         return False
@@ -66,7 +69,7 @@ def _may_be_chance(old: Array, new: Array, detour: str) -> bool:
         return False
     if BITS[detour] == 8:
         return True
-    is_round = (new == np.round(new)) | (new == _cast(new, "F8_E4M3"))
+    is_round = (new == np.round(new)) | (new == rounded_to(new, "F8_E4M3"))
     return len(old) == 1 and bool(is_round.all())
 
 
@@ -77,7 +80,7 @@ def only_rounds(tensor: Tensor, dtype: str, detour: str | None = None) -> bool:
         limits = np.iinfo(LIBRARY_NAME[dtype])
         return all(limits.min <= value <= limits.max for value in values.tolist())
     for step in (detour, dtype) if detour else (dtype,):
-        before, values = values.astype(np.float64), _cast(values, step)
+        before, values = values.astype(np.float64), rounded_to(values, step)
         if not _survives(before, values, step):
             return False
     return not (detour and _may_be_chance(original, values, detour))

@@ -119,6 +119,14 @@ class ExaminedPair:
             return []
         return contents.differing_ranges(ours, theirs, self.shared.expected.workers)
 
+    @cached_property
+    def first_values(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The first few numbers of each, if it has floats and both are at hand in one shape."""
+        ours, theirs = self.ours.data, self.theirs.data
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return (), ()
+        return contents.first_floats(ours), contents.first_floats(theirs)
+
     def confirms(self, guess: Tensor, target: SideTensor, *, is_likely: bool = True) -> bool:
         """Whether `guess`, which was made from one tensor of the pair, has the bytes of `target`.
 

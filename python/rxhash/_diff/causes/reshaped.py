@@ -17,12 +17,12 @@ def explain(pair: ExaminedPair) -> Explanation | None:
     old, new = pair.ours.entry, pair.theirs.entry
     if old.dtype != new.dtype or old.nbytes != new.nbytes:
         return None
-    if old.shape != new.shape and _has_same_bytes(pair):
+    if old.shape != new.shape and has_same_bytes(pair):
         return Explanation(f"{list(old.shape)} to {list(new.shape)}")
     return Explanation("transposed") if old.nbytes and _is_transposed(pair) else None
 
 
-def _has_same_bytes(pair: ExaminedPair) -> bool:
+def has_same_bytes(pair: ExaminedPair) -> bool:
     ours, theirs = pair.ours, pair.theirs
     if pair.shared.scheme != "strict":
         return ours.entry.digest == theirs.entry.digest
@@ -36,6 +36,9 @@ def _is_transposed(pair: ExaminedPair) -> bool:
     has_whole_bytes = BITS.get(source.entry.dtype, 1) % 8 == 0
     if source.data is None or not 2 <= len(shape) <= _MAX_AXES or not has_whole_bytes:
         return False
+    width = BITS[source.entry.dtype] // 8
+    if target.data is not None and source.data.read(0, width) != target.data.read(0, width):
+        return False  # No order of the axes moves the first element.
     for order in itertools.permutations(range(len(shape))):
         # Moving an axis of length 1 moves no element.
         long_axes = [axis for axis in order if shape[axis] > 1]

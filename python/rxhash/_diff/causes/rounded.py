@@ -32,6 +32,8 @@ def _possible_detours(original: Tensor, result: Tensor | None, new: str) -> Sequ
     if result is None or not original.nbytes:
         return _detours(old, new)
     before, after = head(original, _SAMPLE * BITS[old] // 8), head(result, _SAMPLE * BITS[new] // 8)
+    if BITS[new] >= 32 and after[0]:  # Every detour would have cleared the low bits.
+        return ()
     return [
         each for each in _detours(old, new) if cast_bytes(cast_bytes(before, old, each), each, new) == after
     ]

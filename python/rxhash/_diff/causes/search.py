@@ -33,8 +33,14 @@ def find_causes(
 ) -> Iterator[tuple[Pair, Cause, Explanation]]:
     """Each differing pair, with the first cause that fits it."""
     found = list(_first_causes(Examination(expected, actual, differing, missing), differing))
-    # Every other kind is proved to hold zeros or the expected side's own values, so it has no new NaN.
-    flaws = find_not_finite(expected, actual, [names for names, cause, _ in found if cause.kind == "changed"])
+    # Every other kind or cause is proved to come from the expected side's own values, so it has no new NaN.
+    # The exception is bytes that are read as another dtype.
+    suspects = [
+        names
+        for names, cause, explanation in found
+        if cause.kind == "changed" and explanation.cause in (None, "reinterpreted")
+    ]
+    flaws = find_not_finite(expected, actual, suspects)
     for names, cause, explanation in found:
         if flaw := flaws.get(names.name):
             explanation = explanation._replace(detail=f"{explanation.detail}, {flaw}".removeprefix(", "))

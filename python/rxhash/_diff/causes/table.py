@@ -31,6 +31,14 @@ CAUSES = (
     Cause("zeroed", "zeroed", mark="0"),
     Cause("swapped", "swapped", mark="S"),
     Cause("reordered", "reordered", mark="R"),
+    Cause("reinterpreted", "changed", mark="#"),
+    Cause("truncated", "changed", mark="#"),
+    Cause("scaled", "changed", mark="#"),
+    Cause("offset", "changed", mark="#"),
+    Cause("permuted", "changed", mark="#"),
+    Cause("sliced", "changed", mark="#"),
+    Cause("repeated", "changed", mark="#"),
+    Cause("padded", "changed", mark="#"),
     Cause("changed", "changed", mark="#"),  # This fits every pair, so it must stay last.
 )
 

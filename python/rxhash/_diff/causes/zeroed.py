@@ -26,11 +26,11 @@ class _Zeros(Tensor):
 def explain(pair: ExaminedPair) -> Explanation | None:
     if pair.ours.entry.shape != pair.theirs.entry.shape:
         return None
-    is_zeroed = _is_zero(pair.theirs, pair.shared) and not _is_zero(pair.ours, pair.shared)
+    is_zeroed = is_zero(pair.theirs, pair.shared) and not is_zero(pair.ours, pair.shared)
     return Explanation() if is_zeroed else None
 
 
-def _is_zero(tensor: SideTensor, shared: Examination) -> bool:
+def is_zero(tensor: SideTensor, shared: Examination) -> bool:
     entry, scheme = tensor.entry, shared.scheme
     if not entry.nbytes or entry.dtype == "F8_E8M0":  # This dtype is a bare exponent, which has no zero.
         return False
