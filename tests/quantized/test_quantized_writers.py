@@ -148,3 +148,11 @@ def test_gpt_oss_experts_are_transposed(columns):
     assert_proved(
         bias | {"mlp2_weight": w}, bias | {"mlp2_weight.blocks": blocks, "mlp2_weight.scales": scales}
     )
+
+
+def test_zero_points_that_were_computed_in_bf16_raise_no_false_alarm():
+    """Only a few groups in a million have roundings that all go one way, so this weight has skewed ones."""
+    models = [torch.nn.Sequential(torch.nn.Linear(128, 16384, dtype=torch.bfloat16)) for _ in range(2)]
+    for model in models:
+        model[0].weight.data, model[0].bias.data = weight(16384, 128) - 0.04, weight(16384)
+    assert_proved(models[0].state_dict(), compress(models[1], "W4A16_ASYM").state_dict())

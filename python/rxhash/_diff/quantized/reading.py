@@ -184,10 +184,13 @@ class QuantizedWeight:
             wanted = self.scale_row_of(start, stop)
             first = int(wanted.min())
             zero = self._zero_points(layout.zero_point, first, int(wanted.max()) + 1)[wanted - first]
-            if zero.any():
-                # Writers add the zero point in the scale's dtype, which rounds once more.
-                zero, slack = self._spread(zero), self.rounding * np.abs(code)
-                centred, low, high = code - zero, low - zero - slack, high - zero + slack
+            # Writers add the zero point in the scale's dtype, which rounds once more. The ends of the range
+            # also carry the three roundings that went into the zero point, each of up to the whole range.
+            zero, slack = self._spread(zero), self.rounding * np.abs(code)
+            beyond = 3 * self.rounding * 2**layout.bits if layout.code_type == "I8" else 0.0
+            centred = code - zero
+            low = low - zero - slack - beyond * (code < -grid.top)
+            high = high - zero + slack + beyond * (code == grid.top)
         low, high = low * scale, high * scale
         if (scale < 0).any():
             low, high = np.minimum(low, high), np.maximum(low, high)
@@ -209,5 +212,5 @@ class BlockMaxima:
         maxima = np.stack([np.fmax.reduceat(each, self._starts, axis=1) for each in quantities])
         if not self.rest.size:
             return maxima
-        np.fmax.at(self.rest, (slice(None), self._weight.scale_row_of(start, stop)), maxima)
+        np.fmax.at(self.rest.swapaxes(0, 1), self._weight.scale_row_of(start, stop), maxima.swapaxes(0, 1))
         return maxima[:, :0]

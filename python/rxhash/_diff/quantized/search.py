@@ -89,6 +89,9 @@ def with_quantization(
                 detail = verdict.detail
             else:
                 detail = "part of a quantised weight" + ("" if verdict.is_proved else " that is not proved")
+            if not verdict.is_proved and finding.detail and (finding.cause or finding.kind != "changed"):
+                # What was proved about the stored bytes, such as a swap of two scales, still helps.
+                detail = f"{finding.detail}; {detail}"
             findings[at] = dataclasses.replace(
                 finding,
                 detail=detail,
