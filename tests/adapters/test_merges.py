@@ -112,6 +112,37 @@ def test_gpt2s_transposed_weights(tmp_path, targets):
     assert verify(result, against=base, adapter=adapter).findings
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_vision_language_model_whose_checkpoint_has_other_names(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes),
+        text_config=transformers.LlamaConfig(vocab_size=30, **sizes),
+    )
+    torch.manual_seed(0)
+    base = transformers.LlavaForConditionalGeneration(config)
+    model = adapted(base, target_modules=["q_proj", "lm_head"])
+    folder, adapter, result = saved(tmp_path, base, model)
+    for actual in (result, merged(model)):
+        assert len(verify(actual, against=folder, adapter=adapter).findings) == 3
+    assert len(failing(diff(folder, base, adapter=adapter))) == 3
+
+
+@pytest.mark.parametrize(
+    ("module", "a", "b", "message"),
+    [
+        ("mlp.experts.w1", (3, 2, 8), (3, 6, 2), "stacked experts"),
+        ("q", (2, 4, 3), (6, 1, 1), "grouped convolution"),
+    ],
+)
+def test_factors_with_another_kind_of_product_are_refused(tmp_path, module, a, b, message):
+    base, adapter, result = by_hand(tmp_path)
+    factors = {f"{module}.lora_A.weight": np.ones(a), f"{module}.lora_B.weight": np.ones(b)}
+    save(adapter / "adapter_model.safetensors", factors)
+    with pytest.raises(FormatError, match=message):
+        diff(base, result, adapter=adapter)
+
+
 def test_convolutions_and_attention_in_mappings():
     nn = torch.nn
     torch.manual_seed(0)

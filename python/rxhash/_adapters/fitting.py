@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._base.extras import SideFile
 from .._base.text import quoted
+from .._errors import FormatError
 from .numbers import FACTOR
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -17,6 +18,16 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|modules_to_sa
 _BIAS = re.compile(r"(?:^|\.)lora_B(?:\.(?P<adapter>[^.]+))?\.bias$")
 #: transformers adds one of these to a checkpoint's names when it loads a bare model into one with a head.
 _BODIES = ("model", "transformer", "bert", "roberta", "distilbert", "deberta", "gpt_neox", "vit")
+#: transformers renames the checkpoints of vision-language models as it loads them, and an adapter has the new
+#: names. By a first word that only such a checkpoint has, these are the model's prefixes and the checkpoint's.
+_OLD_PREFIXES = {
+    "language_model": (
+        ("model.language_model.", "language_model.model."),
+        ("model.vision_tower.", "vision_tower.vision_model."),
+        ("lm_head.", "language_model.lm_head."),
+    ),
+    "visual": (("model.language_model.", "model."), ("model.visual.", "visual.")),
+}
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embeddings)\.weight$")
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
 HEAD = "lm_head.weight"
@@ -68,6 +79,21 @@ def layout_of(shapes: Shapes) -> Layout:
     return Layout(list(modules.values()), saved, [*unknown, *biases.values()])
 
 
+def _refuse_other_products(module: Module, adapter: Shapes) -> None:
+    """These factors may well fit their model, so it would be wrong to say that they don't."""
+    a, b = (adapter.get(module.factors.get(side, ""), ()) for side in "AB")
+    if "experts" in module.name.split(".") and 3 in (len(a), len(b)):
+        kind = "stacked experts"
+    elif len(a) == len(b) > 2 and 0 < b[1] < a[0] and a[0] % b[1] == 0:
+        kind = "a grouped convolution"
+    else:
+        return
+    raise FormatError(
+        f"The factors of {quoted(module.name)} are those of {kind}, which rxhash can't fit to a base. Merge "
+        "the adapter with the library that made it, and compare with that result."
+    )
+
+
 class Fit(NamedTuple):
     weight: str
     #: Whether the weight has a row for each input, as an embedding and GPT-2's Conv1D have.
@@ -96,7 +122,10 @@ class Base:
     def own_name(self, name: str) -> str:
         """What the base calls a tensor of the model."""
         root, _, rest = name.partition(".")
-        return rest if root in _BODIES and root not in self._roots and rest in self.shapes else name
+        candidates = [name, rest] if root in _BODIES and root not in self._roots else [name]
+        for word in sorted(self._roots & _OLD_PREFIXES.keys()):
+            candidates += [old + name[len(new) :] for new, old in _OLD_PREFIXES[word] if name.startswith(new)]
+        return next((each for each in candidates if each in self.shapes), name)
 
     def weight_of(self, module: Module) -> str:
         plain, attention = (self.own_name(f"{module.name}.{each}") for each in ("weight", "in_proj_weight"))
@@ -104,6 +133,7 @@ class Base:
 
     def fit(self, module: Module, adapter: Shapes, fan_in_fan_out: bool) -> Fit | str:
         """Where the module's factors go, or why they go nowhere."""
+        _refuse_other_products(module, adapter)
         weight = self.weight_of(module)
         if weight not in self.shapes:
             return "the base has no weight of that name"

@@ -41,7 +41,7 @@ def _print_fit(facts: JsonObject) -> None:
     for name, reason in facts["unfit_factors"].items():
         unfit.setdefault(reason, []).append(name)
     for reason, names in unfit.items():
-        print(f"fit no weight   {listed(names)}: {reason}")
+        print(f"fit no weight   {listed(names, 2)}: {reason}")
 
 
 def _print_unchecked(facts: JsonObject) -> None:
