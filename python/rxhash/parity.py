@@ -10,28 +10,42 @@ import numpy as np
 from ._base.json_digest import json_digest
 from ._errors import MismatchError
 from ._parity.alignment import read_aligned
-from ._parity.statistics import describe_mismatch, error_report
+from ._parity.masks import read_mask
+from ._parity.pair import read_sides
+from ._parity.statistics import error_report
+from ._parity.verdict import describe_failure
 from ._tensor.numbers import Array
 
 __all__ = ["assert_parity", "importance_sampling", "output_fingerprint", "parity_errors"]
 
 
-def parity_errors(reference: object, actual: object) -> dict[str, Any]:
+def parity_errors(reference: object, actual: object, *, mask: object = None) -> dict[str, Any]:
     """Statistics of `actual - reference`, as strict JSON values.
 
     Each side is a list, an array, a tensor, Tinker's `TensorData`, or a ragged batch of those.
     The statistics cover the positions where both sides are finite. `nonfinite` lists the flat
     indices where they disagree about NaN or infinity.
+
+    For logprobs, give the sampler's as `reference`. `kl` then estimates KL(reference || actual), and
+    `ratio` has quantiles of `exp(actual - reference)`.
+
+    Args:
+        mask: 1 or True for each position that counts, and 0 or False for the rest, whose values are
+            ignored. It has the shape of one side. The other side may hold just the values that count.
     """
-    return error_report(*read_aligned(reference=reference, actual=actual))
+    return error_report(read_sides(reference, actual, None if mask is None else read_mask(mask)))
 
 
-def assert_parity(reference: object, actual: object, *, atol: float = 0.0, rtol: float = 0.0) -> None:
+def assert_parity(
+    reference: object, actual: object, *, atol: float = 0.0, rtol: float = 0.0, mask: object = None
+) -> None:
     """Raise `MismatchError` unless `|actual - reference| <= atol + rtol * |reference|` everywhere.
 
     A NaN never passes, even against another NaN. An infinity passes only against its equal.
+    With a `mask`, as in `parity_errors`, only the positions that it keeps are judged.
     """
-    if mismatch := describe_mismatch(reference, actual, atol, rtol):
+    pair = read_sides(reference, actual, None if mask is None else read_mask(mask))
+    if mismatch := describe_failure(pair, atol, rtol):
         raise MismatchError(mismatch)
 
 

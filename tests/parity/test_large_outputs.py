@@ -47,5 +47,7 @@ def test_chunks_change_no_result(monkeypatch: pytest.MonkeyPatch, dtype: str) ->
     assert whole["max_abs"] == error.max()
     monkeypatch.setattr(column, "CHUNK", 700)
     monkeypatch.setattr(quantiles, "FEW", 0)
-    sums = {key: pytest.approx(whole[key], rel=1e-9) for key in ("mean_abs", "rms", "rel_l2", "cosine")}
+    summed = ("mean_abs", "rms", "rel_l2", "cosine", "mean_signed", "kl")
+    sums = {key: pytest.approx(whole[key], rel=1e-9) for key in summed}
+    sums["worst_sequences"] = [pytest.approx(row, rel=1e-9) for row in whole["worst_sequences"]]
     assert results() == (whole | sums, message)

@@ -31,6 +31,8 @@ def test_one_logprob_in_a_thousand_is_off():
         [],
         False,
     )
+    for key in ("kl", "ratio", "shift", "worst_sequences"):  # These are tested in test_logprobs.py.
+        del errors[key]
     norm = np.linalg.norm
     assert errors == pytest.approx(
         {
@@ -42,6 +44,9 @@ def test_one_logprob_in_a_thousand_is_off():
             "rel_l2": 1.9 / norm(reference),
             "cosine": reference @ actual / norm(reference) / norm(actual),
             "worst_index": 617,
+            "first_index": 617,
+            "mean_signed": -0.0019,
+            "masked": 0,
         }
     )
     with pytest.raises(MismatchError, match="index 617"):

@@ -34,8 +34,8 @@ class OutputBatch(NamedTuple):
     #: The length of each innermost row.
     rows: list[int]
     nesting: Nesting
-    #: The index of its first None, which stands in `values` as NaN.
-    first_none: int | None
+    #: The index of each None, which stands in `values` as NaN.
+    nones: list[int]
     #: The dtype of each array in it. A list has none.
     dtypes: list[str]
     #: The true value at each index where `values` has had to round it.
@@ -50,6 +50,13 @@ class OutputBatch(NamedTuple):
     def shape(self) -> tuple[int, ...] | None:
         """Its shape, if it was given as one array or as a list that is not ragged."""
         return self.nesting if isinstance(self.nesting, tuple) else None
+
+    def value(self, index: int) -> int | Fraction | float:
+        return self.exact.get(index, float(self.column.read(index, index + 1)[0]))
+
+    def shown(self, index: int) -> str:
+        """The value at an index, with no decimal point if it is whole."""
+        return "None" if index in self.nones else str(self.value(index)).removesuffix(".0")
 
     def position(self, index: int) -> list[int]:
         """A flat index as one index for each of three or more axes, or else as a row and a column."""
@@ -77,7 +84,7 @@ def _of_tensor(tensor: Tensor, side: str) -> OutputBatch:
         exact |= {start + index: value for index, value in pairs if value != float(value)}
     width = tensor.shape[-1] if tensor.shape else 1
     rows = [width] * (len(column) // width if width else 1)
-    return OutputBatch(column, rows, tuple(tensor.shape), None, [tensor.dtype], exact)
+    return OutputBatch(column, rows, tuple(tensor.shape), [], [tensor.dtype], exact)
 
 
 def _is_number(kind: type) -> bool:
@@ -102,9 +109,8 @@ def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBat
         values = np.array(row, np.float64)
     except OverflowError:
         raise FormatError(f"{side} holds an integer too large for float64. Check the values.") from None
-    return OutputBatch(
-        Column([values]), [len(row)], (len(row),), row.index(None) if type(None) in kinds else None, [], exact
-    )
+    nones = [index for index, each in enumerate(row) if each is None] if type(None) in kinds else []
+    return OutputBatch(Column([values]), [len(row)], (len(row),), nones, [], exact)
 
 
 def _joined(parts: list[OutputBatch]) -> OutputBatch:
@@ -115,13 +121,13 @@ def _joined(parts: list[OutputBatch]) -> OutputBatch:
         Column(each for part in parts for each in part.column.parts),
         [len(parts)] if inner == () else [row for part in parts for row in part.rows],
         [part.nesting for part in parts] if inner is None else (len(parts), *inner),
-        next((start + part.first_none for start, part in placed if part.first_none is not None), None),
+        [start + index for start, part in placed for index in part.nones],
         [dtype for part in parts for dtype in part.dtypes],
         {start + index: value for start, part in placed for index, value in part.exact.items()},
     )
 
 
-def read_batch(value: Any, side: str, depth: int = 0) -> OutputBatch:
+def read_batch(value: Any, side: str, depth: int = 0, *, with_booleans: bool = False) -> OutputBatch:
     """Read whatever the user gave, which may be of any array library. Errors call it `side`."""
     if isinstance(value, OutputBatch):
         return value
@@ -141,8 +147,8 @@ def read_batch(value: Any, side: str, depth: int = 0) -> OutputBatch:
             raise WrongTypeError(f"{side} holds {shown(value)}. Give numbers: lists, arrays or tensors.")
         return _of_tensor(tensor, side)
     kinds = set(map(type, value))
-    if all(map(_is_number, kinds)):
+    if all(map(_is_number, kinds - {bool, np.bool_} if with_booleans else kinds)):
         return _of_numbers(value, kinds, side)
     if depth == MAX_DEPTH:
         raise FormatError(f"{side} is nested more than {MAX_DEPTH} levels deep. Give rows of numbers.")
-    return _joined([read_batch(part, side, depth + 1) for part in value])
+    return _joined([read_batch(part, side, depth + 1, with_booleans=with_booleans) for part in value])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from .._tensor.stored import BytesTensor
 
 #: How many numbers are worked on at once.
 CHUNK = 1 << 17
-#: Fewer numbers than this are converted at once, since each further read would cost more than they do.
+#: Parts with fewer numbers than this are joined, since each further read would cost more than they do.
 _SMALL = 1 << 12
 
+Part: TypeAlias = "Array | Tensor | _Rows | Spread"
 
-def _count(part: Array | Tensor) -> int:
+
+def _count(part: Part) -> int:
     return 8 * part.nbytes // BITS[part.dtype] if isinstance(part, Tensor) else len(part)
 
 
@@ -36,20 +39,69 @@ def rereadable(tensor: Tensor) -> Tensor:
     return BytesTensor(tensor.name, tensor.dtype, tensor.shape, tensor.read(0, tensor.nbytes), False)
 
 
-def _read(part: Array | Tensor, start: int, stop: int) -> Array:
+def _read(part: Part, start: int, stop: int) -> Array:
     if isinstance(part, Tensor):
         return stored_numbers(part, start, stop).astype(np.float64, copy=False)
-    return part[start:stop]
+    return part.read(start, stop) if isinstance(part, _Rows | Spread) else part[start:stop]
+
+
+def _joining_key(part: Part) -> str | None:
+    """Neighbours with the same key are joined. A part with none stays where it is."""
+    if _count(part) >= _SMALL:
+        return None
+    return part.dtype if isinstance(part, Tensor) else ""
+
+
+def _joined(parts: list[Part], dtype: str) -> Part:
+    if dtype:
+        return _Rows(cast("list[Tensor]", parts), dtype)
+    return np.concatenate([_read(part, 0, _SMALL) for part in parts])
+
+
+class _Rows:
+    """Short tensors of one dtype. They stay in place, and each read converts many of them at once."""
+
+    def __init__(self, tensors: list[Tensor], dtype: str) -> None:
+        self._dtype, self._views = dtype, [tensor.read(0, tensor.nbytes) for tensor in tensors]
+        self._starts = list(itertools.accumulate(map(_count, tensors), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, stop: int) -> Array:
+        first, last = bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        values = numbers(self._dtype, memoryview(b"".join(self._views[first:last])))
+        return values[start - self._starts[first] : stop - self._starts[first]].astype(np.float64, copy=False)
+
+
+class Spread:
+    """A column's numbers, laid on the positions that a mask keeps, with zeros between them."""
+
+    def __init__(self, column: Column, kept: Array) -> None:
+        self._column, self._kept = column, kept
+        counts = (int(np.count_nonzero(kept[at : at + CHUNK])) for at in range(0, len(kept), CHUNK))
+        self._kept_before_chunk = list(itertools.accumulate(counts, initial=0))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def read(self, start: int, stop: int) -> Array:
+        chunk, within = divmod(start, CHUNK)
+        first = self._kept_before_chunk[chunk] + int(np.count_nonzero(self._kept[start - within : start]))
+        values = np.zeros(len(kept := self._kept[start:stop]))
+        if count := int(np.count_nonzero(kept)):
+            values[kept] = self._column.read(first, first + count)
+        return values
 
 
 class Column:
     """Tensors and flat float64 arrays, end to end."""
 
-    def __init__(self, parts: Iterable[Array | Tensor]) -> None:
-        self.parts: list[Array | Tensor] = []
-        for is_small, run in itertools.groupby(parts, lambda part: _count(part) < _SMALL):
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self.parts: list[Part] = []
+        for key, run in itertools.groupby(filter(_count, parts), _joining_key):
             own = list(run)
-            self.parts += [np.concatenate([_read(part, 0, _SMALL) for part in own])] if is_small else own
+            self.parts += own if key is None or len(own) == 1 else [_joined(own, key)]
         self._starts = list(itertools.accumulate(map(_count, self.parts), initial=0))
 
     def __len__(self) -> int:

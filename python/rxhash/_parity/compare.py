@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from .._base.json_types import JsonObject
+from .._base.places import is_url
 from .._base.text import label_of, quoted
 from .._errors import FormatError
-from .alignment import differences_of_form, read_aligned, read_named
-from .files import read_pair
-from .statistics import describe_mismatch, error_report
+from .alignment import differences_of_form, same_shape
+from .batches import read_batch
+from .files import read_mask_file, read_pair
+from .masks import Mask, read_mask
+from .pair import Pair, read_sides
+from .statistics import error_report
+from .verdict import check_tolerances, describe_drift, describe_failure
 
 
 class FileParity(NamedTuple):
@@ -24,6 +33,8 @@ class FileParity(NamedTuple):
     notes: list[str]
     #: The names in the files that were not compared.
     unchecked: list[str]
+    #: What to know of errors that are within the tolerances, such as a bias.
+    drift: list[str]
 
     @property
     def is_identical(self) -> bool:
@@ -39,19 +50,69 @@ class FileParity(NamedTuple):
         }
 
 
-def compare_files(reference: str, actual: str, key: str | None, atol: float, rtol: float) -> FileParity:
-    """Compare the values that `key` picks, or all of them if it is None."""
-    failures, notes = list[str](), list[str]()
-    with contextlib.ExitStack() as resources:
-        outputs = read_pair((reference, actual), key, resources)
+def _read_named(values: Mapping[str, tuple[object, object]], mask: Mask | None) -> dict[str, Pair]:
+    """The pair of each name that has values."""
+    if len(values) == 1:
+        return {name: read_sides(*sides, mask) for name, sides in values.items()}
+    pairs = {}
+    for name, (reference, actual) in values.items():
         try:
-            pairs, whole = read_named(outputs.pairs)
-            errors = error_report(*read_aligned(reference=whole[0], actual=whole[1]))
-            for name, (ours, theirs) in pairs.items():
-                where = f"In {quoted(name)}: " if len(pairs) > 1 else ""
-                notes += (where + note for note in differences_of_form(ours, theirs))
-                if mismatch := describe_mismatch(ours, theirs, atol, rtol):
-                    failures.append(where + mismatch)
+            ours, theirs = read_batch(reference, "reference"), read_batch(actual, "actual")
+            if len(ours.column) or len(theirs.column):
+                pairs[name] = read_sides(ours, theirs, mask)
         except FormatError as error:
-            raise FormatError(f"{label_of(reference)} against {label_of(actual)}: {error}") from None
-    return FileParity(errors, failures, notes, outputs.unchecked)
+            raise FormatError(f"In {quoted(name)}: {error} Or pick what to compare with --key.") from None
+    return pairs
+
+
+def _together(pairs: list[Pair], mask: Mask | None) -> Pair:
+    if len(pairs) == 1:
+        return pairs[0]
+    ours, theirs = (
+        read_batch(side, "") for side in ([p.reference for p in pairs], [p.actual for p in pairs])
+    )
+    # The pairs line up one by one, so the reference's rows can number the positions of both sides.
+    theirs = theirs._replace(rows=ours.rows, nesting=ours.nesting)
+    return read_sides(ours, theirs) if mask is None else Pair(ours, theirs, np.tile(mask.kept, len(pairs)))
+
+
+def _mask_failures(masks: list[Mask]) -> list[str]:
+    """Two files that each hold the mask must agree on it, or one would hide what the other counts."""
+    if len(masks) < 2:
+        return []
+    ours, theirs = masks
+    if not same_shape(ours.batch, theirs.batch):
+        raise FormatError("The two masks differ in shape. Save the one to use alone, and give it to --mask.")
+    if not (differs := ours.kept != theirs.kept).any():
+        return []
+    return [
+        f"The masks differ at {np.count_nonzero(differs):,} of {len(differs):,} positions, first at "
+        f"{ours.batch.position(int(differs.argmax()))}. The reference's mask was used."
+    ]
+
+
+def compare_files(
+    reference: str, actual: str, key: str | None, atol: float, rtol: float, mask: str | None = None
+) -> FileParity:
+    """Compare the values that `key` picks, or all if it is None. `mask` is a file, or a name in these two."""
+    check_tolerances(atol, rtol)
+    is_file = mask is not None and (is_url(mask) or (os.path.exists(mask) and not os.path.isdir(mask)))
+    with contextlib.ExitStack() as resources:
+        outputs = read_pair((reference, actual), key, resources, None if is_file else mask)
+        given = [read_mask_file(mask, resources)] if mask and is_file else outputs.masks
+        try:
+            masks = [read_mask(each) for each in given]
+            failures, notes, used = _mask_failures(masks), list[str](), masks[0] if masks else None
+            pairs = _read_named(outputs.pairs, used)
+            whole = _together([*pairs.values()], used)
+            errors, is_alone = error_report(whole, atol, rtol), len(pairs) == 1
+            for name, pair in pairs.items():
+                where = "" if is_alone else f"In {quoted(name)}: "
+                notes += (where + note for note in differences_of_form(pair.reference, pair.actual))
+                if failure := describe_failure(pair, atol, rtol, errors if is_alone else None):
+                    failures.append(where + failure)
+            drift = describe_drift(whole, errors) if is_alone and not failures else []
+        except FormatError as error:
+            under = f", with the mask {label_of(mask)}" if mask else ""
+            raise FormatError(f"{label_of(reference)} against {label_of(actual)}{under}: {error}") from None
+    return FileParity(errors, failures, notes, outputs.unchecked, drift)

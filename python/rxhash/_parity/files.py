@@ -41,6 +41,8 @@ class PairedOutputs(NamedTuple):
 
     pairs: dict[str, tuple[object, object]]
     unchecked: list[str]
+    #: The mask in each file that holds one under the name that was asked for.
+    masks: tuple[object, ...] = ()
 
 
 def _is_tensor_data(value: JsonObject) -> bool:
@@ -129,7 +131,7 @@ def _of_file(path: str, resources: contextlib.ExitStack) -> dict[str, _Entry]:
     return entries | {name: _Entry(tensor) for name, tensor in tensors.items()}
 
 
-def _picked(entries: dict[str, _Entry], key: str, label: str) -> list[str]:
+def _picked(entries: dict[str, _Entry], key: str, label: str, flag: str = "--key") -> list[str]:
     """The names that `key` stands for: itself, or those under it, or the one that ends with it."""
     if key in entries:
         return [key]
@@ -137,15 +139,44 @@ def _picked(entries: dict[str, _Entry], key: str, label: str) -> list[str]:
         return names
     names = [name for name in entries if name.endswith(f".{key}")]
     if len(names) > 1:
-        raise FormatError(f"{label}: {quoted(key)} may mean {listed(names)}. Give --key the whole name.")
+        raise FormatError(f"{label}: {quoted(key)} may mean {listed(names)}. Give {flag} the whole name.")
     if not names:
-        raise FormatError(f"{label}: it has no {quoted(key)}, only {listed(entries)}. Check --key.")
+        raise FormatError(f"{label}: it has no {quoted(key)}, only {listed(entries)}. Check {flag}.")
     return names
 
 
-def _read(path: str, key: str | None, resources: contextlib.ExitStack) -> tuple[dict[str, object], list[str]]:
+def _only_mask(entries: dict[str, _Entry], label: str) -> object:
+    if len(entries) != 1:
+        raise FormatError(
+            f"{label}: it holds {listed(entries) or 'nothing'}, and not one mask. Give --mask a file with "
+            "the mask alone, or the mask's whole name in the files that are compared."
+        )
+    ((name, entry),) = entries.items()
+    if entry.fault:
+        raise FormatError(f"{label}: {quoted(name)} {entry.fault}. Save the mask anew.")
+    return entry.value
+
+
+def read_mask_file(path: str, resources: contextlib.ExitStack) -> object:
+    return _only_mask(_of_file(path, resources), label_of(path))
+
+
+def _take_masks(files: list[dict[str, _Entry]], labels: list[str], name: str) -> tuple[object, ...]:
+    """Remove the mask of this name from each file that has it, so that it is not taken for an output."""
+    masks = tuple(
+        _only_mask({each: entries.pop(each) for each in _picked(entries, name, label, "--mask")}, label)
+        for entries, label in zip(files, labels, strict=True)
+        if any(each == name or each.endswith(f".{name}") for each in entries)
+    )
+    if not masks:
+        raise FormatError(
+            f"The mask {quoted(name)} is neither a file nor a name in {' or '.join(labels)}. Check --mask."
+        )
+    return masks
+
+
+def _chosen(entries: dict[str, _Entry], label: str, key: str | None) -> tuple[dict[str, object], list[str]]:
     """The values to compare by name, and the names of the rest."""
-    entries, label = _of_file(path, resources), label_of(path)
     names = list(entries) if key is None or list(entries) == [""] else _picked(entries, key, label)
     names = [name for name in names if not entries[name].is_remark] or names
     for name in names:
@@ -180,13 +211,17 @@ def _without_empty(
     return PairedOutputs(kept, sorted({*unchecked, *empty}))
 
 
-def read_pair(paths: tuple[str, str], key: str | None, resources: contextlib.ExitStack) -> PairedOutputs:
+def read_pair(
+    paths: tuple[str, str], key: str | None, resources: contextlib.ExitStack, mask_name: str | None = None
+) -> PairedOutputs:
     """Pair the values of two files by name. They can be read until `resources` is closed."""
-    (ours, our_rest), (theirs, their_rest) = (_read(path, key, resources) for path in paths)
+    files, labels = [_of_file(path, resources) for path in paths], [label_of(path) for path in paths]
+    masks = () if mask_name is None else _take_masks(files, labels, mask_name)
+    (ours, our_rest), (theirs, their_rest) = map(_chosen, files, labels, (key, key))
     unchecked = sorted({*our_rest, *their_rest})
     if len(ours) == len(theirs) == 1:
         ((name, value),), ((other_name, other),) = ours.items(), theirs.items()
-        return PairedOutputs({name or other_name: (value, other)}, unchecked)
+        return PairedOutputs({name or other_name: (value, other)}, unchecked, masks)
     if ours.keys() != theirs.keys() or not ours:
         path, own = (paths[0], ours) if len(ours) != 1 else (paths[1], theirs)
         raise FormatError(
@@ -194,4 +229,4 @@ def read_pair(paths: tuple[str, str], key: str | None, resources: contextlib.Exi
             f"{', unlike the other file' if ours or theirs else ''}. Pick one with --key."
         )
     pairs = {name: (ours[name], theirs[name]) for name in sorted(ours)}
-    return _without_empty(pairs, unchecked, label_of(paths[0]))
+    return _without_empty(pairs, unchecked, labels[0])._replace(masks=masks)

@@ -10,7 +10,7 @@ import numpy as np
 from .._tensor.numbers import Array
 
 #: Up to this many numbers are simply put in one array.
-FEW = 1 << 22
+FEW = 1 << 19
 _DIGIT = 16
 
 #: Gives the same chunks of float64 at each call. None of the numbers is negative or NaN.

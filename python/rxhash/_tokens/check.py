@@ -9,6 +9,7 @@ from .._errors import FormatError, MismatchError, warn
 from .._hashing.workers import Workers
 from .ids import Ids
 from .manifest import Split, WindowManifest, pick_split
+from .offset import describe_offset
 
 
 def _input_faults(ids: Ids, manifest: WindowManifest) -> list[str]:
@@ -70,6 +71,8 @@ def check(ids: Ids, manifest: WindowManifest, names: Sequence[str], workers: Wor
             *filter(None, [corpus]),
             *(windows or ["The pinned windows themselves are intact."]),
         ]
+        if windows and (offset := describe_offset(ids, [*splits.values()], manifest.length, workers)):
+            lines.append(offset)
         raise MismatchError("\n".join(lines))
     matching = (
         "The tokens still match"

@@ -1,0 +1,104 @@
+"""Two batches that line up, walked a chunk at a time over the positions that count."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import sys
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from .._tensor.numbers import Array
+from .alignment import read_aligned
+from .batches import OutputBatch
+from .masks import Mask, read_masked
+
+#: Strict JSON has no infinity, so an overflow reads as this.
+LARGEST = sys.float_info.max
+
+
+class Chunk(NamedTuple):
+    """Some positions of a pair, and the values there."""
+
+    indices: Array
+    ours: Array
+    theirs: Array
+    #: `theirs - ours`, which is 0 only where the two are truly equal.
+    difference: Array
+
+    def where(self, chosen: Array) -> Chunk:
+        return self if chosen.all() else Chunk(*(each[chosen] for each in self))
+
+    def finite(self) -> Chunk:
+        """The positions where both sides are finite, with a difference that is finite too."""
+        if np.isfinite(self.difference).all() and np.isfinite(self.ours).all():
+            return self
+        kept = self.where(np.isfinite(self.ours) & np.isfinite(self.theirs))
+        return kept._replace(difference=np.clip(kept.difference, -LARGEST, LARGEST))
+
+
+def subtract(ours: Array, theirs: Array) -> Array:
+    with np.errstate(all="ignore"):
+        difference: Array = theirs - ours
+    difference[ours == theirs] = 0  # Two equal infinities have no difference.
+    return difference
+
+
+def is_within(ours: Array, difference: Array, atol: float, rtol: float) -> Array:
+    """Which differences the tolerances allow."""
+    with np.errstate(all="ignore"):
+        is_small = np.isfinite(difference) & (np.abs(difference) <= atol + rtol * np.abs(ours))
+    allowed: Array = (difference == 0) | is_small
+    return allowed
+
+
+class Pair:
+    """Each pass over a pair holds one chunk in memory. `kept` is the mask, as flat booleans."""
+
+    def __init__(self, reference: OutputBatch, actual: OutputBatch, kept: Array | None = None) -> None:
+        self.reference, self.actual, self.kept = reference, actual, kept
+        self.count = len(reference.column) if kept is None else int(np.count_nonzero(kept))
+        #: The side whose rows and axes name the positions.
+        self.layout = max(reference, actual, key=lambda batch: (len(batch.rows), len(batch.shape or ())))
+        #: The positions that count and whose value float64 has had to round on either side.
+        self.rounded = sorted(at for at in {*reference.exact, *actual.exact} if kept is None or kept[at])
+        self._row_ends = np.cumsum(self.layout.rows) if self.layout.shape is None else None
+        self._true_differences: dict[int, float] = {}
+
+    def rows_of(self, indices: Array) -> Array:
+        if self._row_ends is None:
+            return indices // self.layout.rows[0]
+        return np.searchsorted(self._row_ends, indices, "right")
+
+    def _true_difference(self, index: int, ours: float, theirs: float) -> float:
+        if index not in self._true_differences:
+            left, right = self.reference.exact.get(index, ours), self.actual.exact.get(index, theirs)
+            exact = Fraction(right) - Fraction(left)
+            size = max(float(min(abs(exact), Fraction(LARGEST))), math.ulp(0)) if exact else 0.0
+            self._true_differences[index] = -size if exact < 0 else size
+        return self._true_differences[index]
+
+    def chunks(self) -> Iterator[Chunk]:
+        for start, ours in self.reference.column.chunks():
+            theirs = self.actual.column.read(start, stop := start + len(ours))
+            difference = subtract(ours, theirs)
+            first, last = (bisect.bisect_left(self.rounded, end) for end in (start, stop))
+            for index in self.rounded[first:last]:
+                if math.isfinite(difference[at := index - start]):
+                    difference[at] = self._true_difference(index, float(ours[at]), float(theirs[at]))
+            chunk = Chunk(np.arange(start, stop), ours, theirs, difference)
+            yield chunk if self.kept is None else chunk.where(self.kept[start:stop])
+
+    def finite_chunks(self) -> Iterator[Chunk]:
+        return (kept for chunk in self.chunks() if len((kept := chunk.finite()).indices))
+
+
+def read_sides(reference: object, actual: object, mask: Mask | None = None) -> Pair:
+    if mask is None:
+        ours, theirs = read_aligned(reference=reference, actual=actual)
+        return Pair(ours, theirs)
+    ours, theirs = read_masked(mask, reference=reference, actual=actual)
+    return Pair(ours, theirs, mask.kept)
