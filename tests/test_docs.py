@@ -50,8 +50,8 @@ def test_links_lead_somewhere(page):
     broken = []
     for target, anchor in re.findall(r"\]\(([^):#]+)(?:#([^)]+))?\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if path.exists() else None
-        if headings is None or (
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if path.exists() and anchor else []
+        if not path.exists() or (
             anchor and anchor not in [each.lower().replace(" ", "-") for each in headings]
         ):
             broken.append(f"{target}#{anchor}")

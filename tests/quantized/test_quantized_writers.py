@@ -5,8 +5,6 @@ import torch
 from quantized_support import assert_fails, assert_proved, assert_real_error, weight
 from safetensors.torch import load_file, save_file
 
-import rxhash
-
 ACTIVATIONS = [f"{kind}:*.input_*" for kind in ("missing", "unexpected")]
 SCHEMES = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "W3A16"]
 SCHEMES += ["NVFP4A16", "NVFP4", "MXFP4A16", "MXFP8A16"]
@@ -104,12 +102,6 @@ TORCHAO = ["int8", "int4", "fp8", "mxfp4", "mxfp8 swizzled", "nvfp4", "nvfp4 swi
 @pytest.mark.parametrize("kind", TORCHAO)
 def test_live_torchao_subclasses(kind):
     plain, made = linear().state_dict(), torchao_weight(kind)
-    try:
-        rxhash.digest({"0.weight": made})
-    except rxhash.FormatError as error:
-        if "kernel_preference" not in str(error):
-            raise
-        pytest.xfail("The walk descends without end into an enum that is registered as a pytree constant.")
     assert_proved(plain, plain | {"0.weight": made})
     made.scale = doubled(made.scale)
     assert_fails(plain, plain | {"0.weight": made})

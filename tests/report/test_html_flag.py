@@ -46,3 +46,12 @@ def test_a_bad_name_is_refused_before_any_work(folder, name, reason):
     assert (done.returncode, done.stdout) == (2, "")
     assert reason in done.stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_large_page_of_an_earlier_run_is_replaced(folder):
+    arguments = "diff", "a.safetensors", "b.safetensors", "--html", "page.html"
+    cli(*arguments, cwd=folder)
+    page = (folder / "page.html").read_text()
+    (folder / "page.html").write_text(page + " " * 100_000)
+    assert cli(*arguments, cwd=folder).returncode == 1
+    assert (folder / "page.html").read_text() == page

@@ -23,6 +23,7 @@ _CHECKPOINT_KEY = (
     r'|tokenizer_class|transformers_version)"\s*:'
 )
 _OUR_FORMAT = r'\s*\{\s*"format"\s*:\s*"(rxhash-[\w-]+)"'
+_OUR_PAGE = r'<!DOCTYPE html>\s*<html [^>]*data-format="rxhash-page"'
 #: These can be made again. A watch log, an init record and a preflight's batch can't.
 _RESULTS = ("rxhash-manifest", "rxhash-windows", "rxhash-preflight-report")
 
@@ -34,6 +35,8 @@ def has_weights_suffix(name: str) -> bool:
 
 def is_result(text: str) -> bool:
     """Whether this is a manifest or a report, even one that is cut short or was formatted anew."""
+    if re.match(_OUR_PAGE, text):
+        return True
     if found := re.match(_OUR_FORMAT, text):
         return found[1] in _RESULTS
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -46,7 +47,8 @@ class Walk:
 
     def contents(self, value: object) -> Contents | None:
         """What a container holds, or None if the value is no container."""
-        if type(value) in SCALARS or type(value) in self._by_type or isinstance(value, type):
+        # torchao registers enums as pytrees, each of which then holds itself.
+        if type(value) in SCALARS or type(value) in self._by_type or isinstance(value, type | enum.Enum):
             return None
         if isinstance(value, Inert | Named | PickledTensor):
             return None
