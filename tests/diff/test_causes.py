@@ -54,6 +54,7 @@ MOVES = [
     ("repeated", (4, 8, 6), lambda w: w[[0, 1, 1, 3]], "axis 0 holds slices 0, 1, 1, 3"),
     ("repeated", (4, 8, 6), lambda w: w[[2, 3, 2, 3]], "axis 0 holds blocks of 2: 1, 1"),
     ("repeated", (6, 32), lambda w: w[:, :16].repeat(1, 2), "axis 1 holds blocks of 16: 0, 0"),
+    ("repeated", (32, 6), lambda w: kv_heads(w[:8]), "axis 0 holds blocks of 4: 0, 0, 0, 0, 1, 1, 1, 1"),
     ("repeated", (16, 6), kv_heads, "4 copies of each block of 8 on axis 0"),
     ("repeated", (5, 6), lambda w: w.repeat(1, 3), "3 copies on axis 1"),
     ("permuted", (6, 64), rope, "rope order, from pairs to halves in heads of 16 on axis 1"),
@@ -233,7 +234,10 @@ def test_odd_dtypes_and_shapes_get_a_finding_and_no_error():
     for number, (shape, dtype, change) in enumerate(cases):
         w = random(*shape, seed=number) * 4
         for new in {dtype, dtypes[number % len(dtypes)]}:
-            ours[f"{number}.{new}"], theirs[f"{number}.{new}"] = w.to(dtype), change(w).to(new).contiguous()
+            ours[f"{number}.{new}"], theirs[f"{number}.{new}"] = (
+                w.to(dtype, copy=True),
+                change(w).to(new).contiguous().clone(),
+            )
     old, new = rxhash.digest(ours), rxhash.digest(theirs)
     differing = {name for name in ours if old.tensors[name] != new.tensors[name]}
     for sides in ((ours, theirs), (old, theirs), (ours, new), (old, new)):

@@ -147,7 +147,7 @@ def test_large_tensors_are_searched_if_few_changed_or_a_small_one_has_nan(monkey
     ours["largest"] = np.arange(501.0)
     spoiled = {"largest": np.append(np.arange(500.0), np.nan)}
     assert details(ours, ours | spoiled) == {"largest": "new NaN"}
-    theirs = {name: each + 0.5 for name, each in ours.items()} | spoiled
+    theirs = {name: each**2 + 0.5 for name, each in ours.items()} | spoiled
     assert details(ours, theirs)["largest"] == ""
     measured = {each.name: each.values for each in diff(ours, theirs, values=True).findings}
     assert measured["largest"]["new_nan"] == 1

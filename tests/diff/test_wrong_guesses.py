@@ -76,3 +76,11 @@ def test_rows_may_move_after_a_cast():
     ours = RNG.standard_normal((300, 67), np.float32)
     theirs = ours.astype(ml_dtypes.bfloat16)[::-1].copy()
     assert diff({"w": ours}, {"w": theirs}, cast="bf16").findings[0].kind == "reordered"
+
+
+@pytest.mark.parametrize("filling", [1.0, np.nan])
+def test_a_filled_tensor_is_not_tried_as_copies_of_every_block(reads, filling):
+    ours = torch.from_numpy(RNG.standard_normal((512, 1024), np.float32))
+    (finding,) = diff({"w": ours}, {"w": torch.full_like(ours, filling)}).findings
+    assert finding.cause is None
+    assert len(reads) < 100

@@ -50,7 +50,7 @@ def _may_be_permuted(source: Tensor, theirs: Tensor, axis: int) -> bool:
         if old != new:
             if byte_sum(old) != byte_sum(new):
                 return False
-            return np.array_equal(*(np.sort(np.frombuffer(each, element)) for each in (old, new)))
+            return np.array_equal(np.sort(np.frombuffer(old, element)), np.sort(np.frombuffer(new, element)))
         # Slices can move and leave a line as it was, if it has equal elements.
         if len(np.unique(np.frombuffer(old, element)[:256])) > 16:
             varied += 1

@@ -45,7 +45,7 @@ def explain(pair: ExaminedPair) -> Explanation | None:
 
 
 def _index(blocks: Array, size: int) -> Array:
-    return (blocks[:, None] * size + np.arange(size)).ravel()
+    return np.ravel(blocks[:, None] * size + np.arange(size))
 
 
 def _describe(blocks: Array, size: int, axis: int) -> str:
@@ -80,12 +80,16 @@ def _grown(pair: ExaminedPair) -> Explanation | None:
     return None
 
 
-def _recurs(tensor: Tensor, axis: int, size: int) -> bool:
-    """Whether the first two blocks of this size start alike. A first row is often zeros, so it is avoided."""
+def _probe(tensor: Tensor, axis: int, size: int, block: int) -> bytes:
+    """Some bytes from the start of a block. A first row is often zeros, so they come from a middle one."""
     outer, length, inner = around(tensor, axis)
-    first, step = outer // 2 * length * inner, size * inner
-    probe = min(step, _PROBE)
-    return tensor.read(first, first + probe) == tensor.read(first + step, first + step + probe)
+    first = (outer // 2 * length + block * size) * inner
+    return bytes(tensor.read(first, first + min(size * inner, _PROBE)))
+
+
+def _recurs(tensor: Tensor, axis: int, size: int) -> bool:
+    """Whether the first two blocks of this size start alike."""
+    return _probe(tensor, axis, size, 0) == _probe(tensor, axis, size, 1)
 
 
 @functools.lru_cache(1024)
@@ -108,13 +112,20 @@ def _guesses(source: Tensor, theirs: Tensor) -> Iterator[tuple[int, int, Array]]
         # Any number of copies of one block is also a prime number of copies of a larger block.
         if not starts_alike and not any(_recurs(theirs, axis, length // count) for count in primes):
             continue
+        # A tensor that is filled with ones or NaN repeats at every distance, and would cost many guesses.
+        start, element = _probe(theirs, axis, length, 0), BITS[source.dtype] // 8
+        if start[element:] == start[:-element]:
+            continue
         for count in counts:
-            size, blocks = length // count, np.arange(count)
-            if _recurs(theirs, axis, size) and not _recurs(source, axis, size):
-                yield from ((axis, size, np.full(count, block)) for block in range(count))
-                for times in axes.divisors(count)[1:-1]:
-                    yield axis, size, blocks // times
-                    yield axis, size, blocks // times * times
+            size = length // count
+            if not _recurs(theirs, axis, size) or _recurs(source, axis, size):
+                continue
+            start = _probe(theirs, axis, size, 0)
+            owners = [block for block in range(count) if _probe(source, axis, size, block) == start]
+            yield from ((axis, size, np.full(count, block)) for block in owners[:_LISTED])
+            for times in axes.divisors(count)[1:-1] if 0 in owners else ():
+                yield axis, size, np.arange(count) // times
+                yield axis, size, np.arange(count) // times * times
 
 
 def _stacked(source: Tensor, theirs: Tensor) -> Array | None:
