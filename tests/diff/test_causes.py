@@ -141,11 +141,16 @@ def test_chance_explains_nothing():
         assert finding(ours, theirs).cause is None
 
 
-def test_a_padding_of_new_values_is_described_but_is_no_cause():
+def test_a_padding_of_new_values_must_be_finite():
     w = random(128, 8)
     found = finding(w[:96], w)
+    assert (found.cause, found.detail[-14:]) == ("padded", "all new values")
+    w[-1, -1] = math.nan
+    found = finding(w[:96], w)
     assert found.cause is None
-    assert found.detail.endswith("equal but for 32 added at the end of axis 0, which hold new values")
+    assert found.detail.endswith(
+        "equal but for 32 added at the end of axis 0, which is an uneven padding, new NaN"
+    )
 
 
 def test_zeros_and_nan_that_were_there_hide_no_scale():

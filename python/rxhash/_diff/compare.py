@@ -105,6 +105,8 @@ def compare(expected: Side, actual: Side, values: bool, revise: Reviser | None =
         )
         findings = with_quantization(expected, actual, pairing, findings, values) + revision.findings
         shared = shared_values(ours, theirs)
+        # A quantised weight may be proved though none of its tensors has the other side's name.
+        shared += not compared and any(finding.cause == "quantized" for finding in findings)
         compared, compared_values = compared + shared, compared_values or shared > 0
     beside = list(compare_beside(expected, actual, pairing.rules if pairing else (), values))
     findings = by_kind(findings + [each for each in beside if isinstance(each, Finding)])

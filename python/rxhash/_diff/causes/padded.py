@@ -1,12 +1,14 @@
 """The actual tensor is the expected one, with a padding before or after it on one axis.
 
-A padding is zeros, one finite constant, or copies of the last slice. Other values can't be proved right,
-so with those the finding says which part is equal, and has no cause.
+A padding is zeros, one finite constant, copies of the last slice, or finite values that were drawn anew. One
+that is nearly one of the first three, or nearly a repetition, may be damaged, so its finding says
+which part is equal, and has no cause.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -36,7 +38,7 @@ def explain(pair: ExaminedPair) -> Explanation | None:
                 padding = part_of(theirs, theirs.name, axis, 0 if start else length, added)
                 if filling := _filling(padding, kept, axis):
                     return axes.explained(pair, "padded", f"{place}, {filling}")
-                return axes.explained(pair, None, f"equal but for {place}, which hold new values")
+                return axes.explained(pair, None, f"equal but for {place}, which is an uneven padding")
         elif source is not None:
             index = np.pad(np.arange(length), (start, added - start), constant_values=ZEROS)
             guess = Rearranged(source, axis, index)
@@ -54,4 +56,17 @@ def _filling(padding: Tensor, kept: Tensor, axis: int) -> str | None:
         is_finite = summarize(padding.dtype, padding.read(0, BITS[padding.dtype] // 8)).flaw is None
         return "all one value" if is_finite else None
     copies = Rearranged(kept, axis, np.full(padding.shape[axis], kept.shape[axis] - 1))
-    return "copies of the last" if contents.same_bytes(copies, padding) else None
+    if contents.same_bytes(copies, padding):
+        return "copies of the last"
+    repeats = Rearranged(kept, axis, np.arange(padding.shape[axis]) % kept.shape[axis])
+    return "all new values" if _is_drawn(padding, (copies, repeats)) else None
+
+
+def _is_drawn(padding: Tensor, patterns: Iterable[Tensor]) -> bool:
+    """Whether its values are finite, varied and unlike each pattern, as are the rows that a resized embedding gets."""
+    width = max(BITS.get(padding.dtype, 8) // 8, 1)
+    own, *others = (np.frombuffer(contents.head(each, 4096), f"V{width}") for each in (padding, *patterns))
+    if len(np.unique(own)) < axes.LEAST_ELEMENTS or any(np.mean(own == each) > 0.5 for each in others):
+        return False
+    pieces = contents.pieces(0, padding.nbytes, unit=width)
+    return not any(summarize(padding.dtype, padding.read(*piece)).flaw for piece in pieces)
