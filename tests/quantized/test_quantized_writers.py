@@ -5,6 +5,8 @@ import torch
 from quantized_support import assert_fails, assert_proved, assert_real_error, weight
 from safetensors.torch import load_file, save_file
 
+import rxhash
+
 ACTIVATIONS = [f"{kind}:*.input_*" for kind in ("missing", "unexpected")]
 SCHEMES = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "W3A16"]
 SCHEMES += ["NVFP4A16", "NVFP4", "MXFP4A16", "MXFP8A16"]
@@ -148,3 +150,45 @@ def test_zero_points_that_were_computed_in_bf16_raise_no_false_alarm():
     for model in models:
         model[0].weight.data, model[0].bias.data = weight(16384, 128) - 0.04, weight(16384)
     assert_proved(models[0].state_dict(), compress(models[1], "W4A16_ASYM").state_dict())
+
+
+@pytest.mark.parametrize("other_values", [{}, {"step": 3}])
+@pytest.mark.parametrize("kind", TORCHAO)
+def test_the_settings_of_a_torchao_format_are_neither_unchecked_nor_findings(kind, other_values):
+    plain = linear().state_dict() | other_values
+    made = plain | {"0.weight": torchao_weight(kind)}
+    assert_proved(plain, made)
+    assert rxhash.diff(plain, made).to_dict()["unchecked_names"] == []
+
+
+def test_two_torchao_formats_agree():
+    assert_proved({"w": torchao_weight("fp8")}, {"w": torchao_weight("int8")})
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "value"),
+    [
+        ("int8", "block_size", [256, 1]),
+        ("int4", "block_size", [32, 1]),
+        ("mxfp4", "block_size", 16),
+        ("mxfp8 swizzled", "elem_dtype", torch.float8_e5m2),
+        ("nvfp4 swizzled", "is_swizzled_scales", False),
+    ],
+)
+def test_a_setting_that_makes_torchao_decode_other_values_fails(kind, setting, value):
+    plain, made = linear().state_dict(), torchao_weight(kind)
+    setattr(made, setting, value)
+    assert_fails(plain, plain | {"0.weight": made}, f"whose {setting} doesn't fit")
+    assert_fails({"w": torchao_weight(kind)}, {"w": made})
+
+
+def test_torchao_settings_that_matter_are_still_reported():
+    ao = pytest.importorskip("torchao.quantization")
+    model = linear()
+    ao.quantize_(model, ao.Int8DynamicActivationInt8WeightConfig())
+    names = rxhash.diff(linear(), model).to_dict()["unchecked_names"]
+    assert names
+    assert all(".act_quant_kwargs." in name for name in names)
+    wider = torchao_weight("int4")
+    wider.target_dtype = torch.int8
+    assert_fails({"w": torchao_weight("int4")}, {"w": wider}, "torch.int8")

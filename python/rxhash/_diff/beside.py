@@ -1,6 +1,7 @@
 """Compares what lies outside the digests: buffers, plain values, and the other files of a folder.
 
-Each is found equal, becomes a finding, or is listed as unchecked. None is passed over.
+Each is found equal, becomes a finding, or is listed as unchecked. Only the settings of a quantised format
+are left to the verdict on their weight.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from .._tensor.views import before_cast, cast_to
 from .findings import Finding, Unchecked, Weight
 from .measure import describe_change, describe_dtype, value_statistics
 from .pairing.rules import Rule
+from .quantized.settings import format_settings
 from .sides import Side, SideTensor, content_of
 
 Outcome: TypeAlias = Finding | Unchecked
@@ -181,7 +183,9 @@ def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: 
     if is_whole(ours):
         yield from _covered_values(extras_of(ours), extras_of(theirs))
     else:
-        yield from _extras(extras_of(ours), extras_of(theirs), rules)
+        settings = format_settings(expected, actual)
+        outcomes = _extras(extras_of(ours), extras_of(theirs), rules)
+        yield from (each for each in outcomes if each.name not in settings)
     yield from _files(ours._files, theirs._files)
     yield from _metadata(expected, actual)
     yield from _placeholders(ours, theirs)

@@ -8,6 +8,7 @@ from ...._base.extras import extra_of_text
 from ...sides import Side
 from ..layout import BYTE_CODES, Layout, Quantized, Unknown, checked, optional, present, scales_per_axis
 from .fp4 import VARIANTS, unpacked_shape
+from .torchao_settings import contradiction
 
 SUFFIXES = (".qdata", "_qdata")
 #: Inner tensors that change what the codes mean, in ways that rxhash doesn't follow.
@@ -23,7 +24,10 @@ def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
         name = module + dot + leaf.removeprefix("_")
     layout = None if present(side, *(prefix + each for each in _FOREIGN)) else _layout(side, name, prefix)
     if layout is not None:
-        return checked(side, layout)
+        weight = checked(side, layout)
+        if isinstance(weight, Layout) and (key := contradiction(side, weight)):
+            return Unknown(name, weight.parts, f"{weight.label} whose {key} doesn't fit its codes and scales")
+        return weight
     inner = ("qdata", "scale", "zero_point", "per_tensor_scale", *_FOREIGN)
     parts = present(side, *(prefix + each for each in inner))
     return Unknown(name, parts, "quantised by torchao in a layout that rxhash doesn't know")
