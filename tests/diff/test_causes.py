@@ -247,3 +247,18 @@ def test_odd_dtypes_and_shapes_get_a_finding_and_no_error():
     differing = {name for name in ours if old.tensors[name] != new.tensors[name]}
     for sides in ((ours, theirs), (old, theirs), (ours, new), (old, new)):
         assert {found.name for found in rxhash.diff(*sides).findings} == differing
+
+
+def test_a_scale_under_which_many_values_vanish_is_no_cause():
+    w = random(64, 32, dtype=F16)
+    assert finding(w, w * 2.0**-23).cause is None
+    assert finding(w, w * 2.0**-12).cause == "scaled"
+    assert finding(w.relu(), w.relu() * 3).cause == "scaled"
+
+
+@pytest.mark.parametrize("dtype", [F64, F32, F16, BF16])
+def test_a_padding_may_hold_zeros_of_both_signs(dtype):
+    w = random(9, 7, dtype=dtype)
+    padded = torch.cat([w, w[:3] * 0])
+    assert finding(w, padded).detail.endswith("all zeros")
+    assert finding(w, nudged(padded, -1)).cause is None

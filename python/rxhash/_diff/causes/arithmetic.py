@@ -34,6 +34,8 @@ _BATCH = 1 << 18
 _ATTEMPTS = 6
 #: With fewer different results than this, a constant could fit by chance.
 _LEAST_VALUES = 4
+#: A scale that turns more than this share of the values into zeros has lost them.
+_MOST_VANISHED = 0.1
 #: The step between the smallest numbers of each dtype.
 _TINY = {"F64": 2.0**-1074, "F32": 2.0**-149, "F16": 2.0**-24, "BF16": 2.0**-133}
 
@@ -111,7 +113,8 @@ def explain_by_constant(pair: ExaminedPair, is_scale: bool) -> Explanation | Non
     sample = _sample(ours), _sample(theirs)
     routes = dict.fromkeys(_Route(old, *each, new) for each in ((old, new), (new, new), (old, old)))
     with np.errstate(all="ignore"):
-        if not _is_telling(numbers(old, memoryview(sample[0])), numbers(new, memoryview(sample[1]))):
+        before, after = numbers(old, memoryview(sample[0])), numbers(new, memoryview(sample[1]))
+        if not _is_telling(before, after) or (is_scale and _has_underflowed(before, after)):
             return None
         for route in routes:
             step, misfits = _first_fit(route, ours, theirs, sample, is_scale)
@@ -137,6 +140,10 @@ def _sample(tensor: Tensor) -> bytes:
 
 def _is_telling(before: Array, after: Array) -> bool:
     return len(np.unique(after[np.isfinite(after) & (before != after)])) >= _LEAST_VALUES
+
+
+def _has_underflowed(before: Array, after: Array) -> bool:
+    return bool(np.mean(after[before != 0] == 0) > _MOST_VANISHED) if before.any() else False
 
 
 def _first_fit(

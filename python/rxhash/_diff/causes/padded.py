@@ -14,11 +14,12 @@ import numpy as np
 
 from ..._base.dtypes import BITS
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import summarize
+from ..._tensor.float_bits import magnitudes, summarize, words
 from ..._tensor.rearranged import ZEROS, Rearranged
 from ..._tensor.views import part_of
 from .. import contents
 from . import axes
+from .casts import MANTISSA_BITS
 from .examination import ExaminedPair, Explanation
 
 
@@ -48,7 +49,7 @@ def explain(pair: ExaminedPair) -> Explanation | None:
 
 
 def _filling(padding: Tensor, kept: Tensor, axis: int) -> str | None:
-    if contents.is_zero(padding):
+    if contents.is_zero(padding) or _is_signed_zeros(padding):
         return "all zeros"
     if math.prod(padding.shape) < axes.LEAST_ELEMENTS:
         return None
@@ -60,6 +61,15 @@ def _filling(padding: Tensor, kept: Tensor, axis: int) -> str | None:
         return "copies of the last"
     repeats = Rearranged(kept, axis, np.arange(padding.shape[axis]) % kept.shape[axis])
     return "all new values" if _is_drawn(padding, (copies, repeats)) else None
+
+
+def _is_signed_zeros(padding: Tensor) -> bool:
+    """Values that were multiplied by zero, as a mask does it, keep their signs."""
+    dtype = padding.dtype
+    return dtype in MANTISSA_BITS and not any(
+        magnitudes(dtype, words(dtype, padding.read(*piece))).any()
+        for piece in contents.pieces(0, padding.nbytes, unit=8)
+    )
 
 
 def _is_drawn(padding: Tensor, patterns: Iterable[Tensor]) -> bool:
