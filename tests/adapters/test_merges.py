@@ -276,3 +276,22 @@ def test_memory_is_bounded(tmp_path):
     base, adapter, result = map(str, by_hand(tmp_path, (4096, 4096)))
     work = f"rxhash.verify({result!r}, against={base!r}, adapter={adapter!r}, threads=1)"
     assert extra_memory("import numpy, rxhash", work) < 60
+
+
+def test_exchanged_sides_are_named(tmp_path):
+    base, adapter, result = by_hand(tmp_path)
+    assert "base and result exchanged" in failing(diff(result, base, adapter=adapter))["q.weight"]
+
+
+def test_the_advice_for_a_rescaled_adapter_leads_to_a_pass(tmp_path):
+    base = small_llama()
+    model = adapted(base)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.set_scale("default", 0.5)
+    with pytest.raises(FormatError, match="change lora_alpha"):
+        verify(merged(model), against=base, adapter=model)
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 4}))
+    assert len(verify(merged(model), against=base, adapter=tmp_path).findings) == 6

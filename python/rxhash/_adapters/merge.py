@@ -25,6 +25,8 @@ from .opening import Adapter
 from .settings import cannot_compute
 
 NEEDS_WEIGHTS = "Checking a merge needs the values on both sides"
+#: The other mistakes that look like a multiple of the right scale.
+_RIVALS = ((2, "merged twice"), (-1, "base and result exchanged"))
 _NOT_AS_SAVED = "not the tensor that the adapter saved"
 
 
@@ -73,8 +75,10 @@ def _why_not(ways: list[Merge], actual: Tensor) -> str:
     for way in ways:
         found = None if estimate is None else way.proved_scale(actual, estimate)
         if found is not None and f"{found:.4g}" != f"{scale:.4g}":
-            twice = "merged twice or " if math.isclose(found, 2 * scale, rel_tol=2e-3) else ""
-            return f"{twice}wrongly scaled: scale {found:.4g} found, {expected}"
+            rivals = (
+                f"{why} or " for times, why in _RIVALS if math.isclose(found, times * scale, rel_tol=2e-3)
+            )
+            return f"{next(rivals, '')}wrongly scaled: scale {found:.4g} found, {expected}"
     outside = min(way.check(actual, stops_early=False).outside for way in ways)
     nearest = "" if estimate is None else f"; the nearest scale is {estimate:.3g}, {expected}"
     return f"not base plus adapter in {counted(outside, 'value')}{nearest}"

@@ -56,7 +56,10 @@ def _live(model: Any) -> tuple[Source, object]:
         )
     for fault in view.faults:
         if fault.name.endswith(".scaling"):
-            raise FormatError(f"The adapter has two scales: {fault.detail}. Save it, and give its folder.")
+            raise FormatError(
+                f"The adapter has two scales: {fault.detail}. Saving it keeps only the config's. If the "
+                "layer's is meant, save it, change lora_alpha in adapter_config.json to fit, and give that folder."
+            )
     return ModuleSource(model, Reading(walk), view), view.adapter_config
 
 
