@@ -51,3 +51,21 @@ def test_chunks_change_no_result(monkeypatch: pytest.MonkeyPatch, dtype: str) ->
     sums = {key: pytest.approx(whole[key], rel=1e-9) for key in summed}
     sums["worst_sequences"] = [pytest.approx(row, rel=1e-9) for row in whole["worst_sequences"]]
     assert results() == (whole | sums, message)
+
+
+@pytest.mark.parametrize("as_row", [np.ndarray.tolist, np.ndarray.copy])
+def test_many_short_rows_need_less_memory_than_they_take(monkeypatch: pytest.MonkeyPatch, as_row) -> None:
+    monkeypatch.setattr(column, "CHUNK", 1000)  # A chunk's own memory would hide that of the rows.
+    rng = np.random.default_rng(2)
+    parity.parity_errors([np.ones(1)], [np.zeros(1)])  # The first call imports modules.
+    tracemalloc.start()
+    try:
+        ours, theirs = ([as_row(rng.random(1 + row % 3)) for row in range(10_000)] for _ in range(2))
+        inputs = tracemalloc.get_traced_memory()[0]
+        errors = parity.parity_errors(ours, theirs)
+        extra = tracemalloc.get_traced_memory()[1] - inputs
+    finally:
+        tracemalloc.stop()
+    assert extra < inputs
+    error = np.abs(np.concatenate(ours) - np.concatenate(theirs))
+    assert (errors["max_abs"], errors["worst_index"]) == (error.max(), error.argmax())

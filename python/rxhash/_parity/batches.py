@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
@@ -17,7 +16,7 @@ from .._errors import FormatError, WrongTypeError
 from .._frameworks.walk import as_tensor
 from .._tensor.base import Tensor, require_readable
 from .._tensor.numbers import Array, has_numbers
-from .column import CHUNK, Column, rereadable, stored_numbers
+from .column import CHUNK, Column, Part, rereadable, stored_numbers
 
 MAX_DEPTH = 32
 #: float64 holds every integer below this, and only some of those above.
@@ -62,9 +61,9 @@ class OutputBatch(NamedTuple):
         """A flat index as one index for each of three or more axes, or else as a row and a column."""
         if self.shape is not None and len(self.shape) >= 2:
             return [int(each) for each in np.unravel_index(index, self.shape)]
-        ends = list(itertools.accumulate(self.rows))
-        row = bisect.bisect_right(ends, index)
-        return [row, index - (ends[row] - self.rows[row])]
+        ends = np.cumsum(self.rows)
+        row = int(np.searchsorted(ends, index, "right"))
+        return [row, index - (int(ends[row]) - self.rows[row])]
 
     def like_input(self, values: Array) -> Array | list[Array]:
         if self.shape is not None:
@@ -113,17 +112,30 @@ def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBat
     return OutputBatch(Column([values]), [len(row)], (len(row),), nones, [], exact)
 
 
-def _joined(parts: list[OutputBatch]) -> OutputBatch:
-    starts = itertools.accumulate((len(part.column) for part in parts), initial=0)
-    placed = list(zip(starts, parts, strict=False))
-    inner = parts[0].shape if all(part.shape == parts[0].shape for part in parts) else None
+def _joined(parts: Iterable[OutputBatch]) -> OutputBatch:
+    """The parts as one batch. Each is let go once it is read, since it is far larger than a short row."""
+    nestings: list[Nesting] = []
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+    rows, nones, dtypes, exact = list[int](), list[int](), list[str](), dict[int, int | Fraction]()
+
+    def pieces() -> Iterator[Part]:
+        start = 0
+        for part in parts:
+            shape = part.shape
+            nestings.append(part.nesting if shape is None else shapes.setdefault(shape, shape))
+            rows.extend(part.rows)
+            nones.extend(start + index for index in part.nones)
+            dtypes.extend(part.dtypes)
+            exact.update((start + index, value) for index, value in part.exact.items())
+            start += len(part.column)
+            yield from part.column.parts
+
+    column = Column(pieces())
+    inner = nestings[0]
+    if isinstance(inner, list) or any(each != inner for each in nestings):
+        return OutputBatch(column, rows, nestings, nones, dtypes, exact)
     return OutputBatch(
-        Column(each for part in parts for each in part.column.parts),
-        [len(parts)] if inner == () else [row for part in parts for row in part.rows],
-        [part.nesting for part in parts] if inner is None else (len(parts), *inner),
-        [start + index for start, part in placed for index in part.nones],
-        [dtype for part in parts for dtype in part.dtypes],
-        {start + index: value for start, part in placed for index, value in part.exact.items()},
+        column, rows if inner else [len(nestings)], (len(nestings), *inner), nones, dtypes, exact
     )
 
 
@@ -151,4 +163,4 @@ def read_batch(value: Any, side: str, depth: int = 0, *, with_booleans: bool = F
         return _of_numbers(value, kinds, side)
     if depth == MAX_DEPTH:
         raise FormatError(f"{side} is nested more than {MAX_DEPTH} levels deep. Give rows of numbers.")
-    return _joined([read_batch(part, side, depth + 1, with_booleans=with_booleans) for part in value])
+    return _joined(read_batch(part, side, depth + 1, with_booleans=with_booleans) for part in value)

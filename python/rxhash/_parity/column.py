@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,10 @@ from .._tensor.stored import BytesTensor
 CHUNK = 1 << 17
 #: Parts with fewer numbers than this are joined, since each further read would cost more than they do.
 _SMALL = 1 << 12
+#: How many small arrays are held at once while they are joined.
+_GROUP = 1 << 10
+#: A view takes about this many bytes, so a copy of fewer is the smaller of the two.
+_VIEW_BYTES = 256
 
 Part: TypeAlias = "Array | Tensor | _Rows | Spread"
 
@@ -52,18 +57,29 @@ def _joining_key(part: Part) -> str | None:
     return part.dtype if isinstance(part, Tensor) else ""
 
 
-def _joined(parts: list[Part], dtype: str) -> Part:
-    if dtype:
-        return _Rows(cast("list[Tensor]", parts), dtype)
-    return np.concatenate([_read(part, 0, _SMALL) for part in parts])
+def _joined(run: Iterator[Part], key: str | None) -> Iterator[Part]:
+    """Neighbours with one key. They are taken one by one, since a batch may have millions of rows."""
+    head = list(itertools.islice(run, 2))
+    parts = itertools.chain(head, run)
+    if key is None or len(head) == 1:
+        yield from parts
+    elif key:
+        yield _Rows(cast("Iterator[Tensor]", parts), key)
+    else:
+        while group := [_read(part, 0, _SMALL) for part in itertools.islice(parts, _GROUP)]:
+            yield np.concatenate(group)
 
 
 class _Rows:
-    """Short tensors of one dtype. They stay in place, and each read converts many of them at once."""
+    """Short tensors of one dtype. Each read converts many of them at once."""
 
-    def __init__(self, tensors: list[Tensor], dtype: str) -> None:
-        self._dtype, self._views = dtype, [tensor.read(0, tensor.nbytes) for tensor in tensors]
-        self._starts = list(itertools.accumulate(map(_count, tensors), initial=0))
+    def __init__(self, tensors: Iterable[Tensor], dtype: str) -> None:
+        self._dtype, self._starts = dtype, array.array("q", [0])
+        self._views: list[bytes | memoryview] = []
+        for tensor in tensors:
+            view = tensor.read(0, tensor.nbytes)
+            self._views.append(bytes(view) if tensor.nbytes < _VIEW_BYTES else view)
+            self._starts.append(self._starts[-1] + _count(tensor))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -100,8 +116,7 @@ class Column:
     def __init__(self, parts: Iterable[Part]) -> None:
         self.parts: list[Part] = []
         for key, run in itertools.groupby(filter(_count, parts), _joining_key):
-            own = list(run)
-            self.parts += own if key is None or len(own) == 1 else [_joined(own, key)]
+            self.parts += _joined(run, key)
         self._starts = list(itertools.accumulate(map(_count, self.parts), initial=0))
 
     def __len__(self) -> int:

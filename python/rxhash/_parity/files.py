@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _Entry]:
     return entries
 
 
-def _of_rows(rows: list[dict[str, _Entry]]) -> dict[str, _Entry]:
+def _of_rows(rows: Iterable[dict[str, _Entry]], count: int) -> dict[str, _Entry]:
     """A list of objects, such as one for each datum, as a batch for each key."""
     columns: dict[str, list[_Entry]] = {}
     for row in rows:
@@ -98,7 +99,7 @@ def _of_rows(rows: list[dict[str, _Entry]]) -> dict[str, _Entry]:
             [entry.value for entry in column],
             all(entry.is_remark for entry in column),
             "is in only some items of its list"
-            if len(column) < len(rows)
+            if len(column) < count
             else next((entry.fault for entry in column if entry.fault), None),
         )
         for name, column in columns.items()
@@ -109,7 +110,7 @@ def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _Entry]:
     if depth < MAX_DEPTH and isinstance(value, dict) and value:
         return _of_object(value, label, depth)
     if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
-        return _of_rows([_of_json(each, label, depth + 1) for each in value])
+        return _of_rows((_of_json(each, label, depth + 1) for each in value), len(value))
     return {"": _Entry(value)}
 
 
@@ -172,6 +173,11 @@ def _take_masks(files: list[dict[str, _Entry]], labels: list[str], name: str) ->
         raise FormatError(
             f"The mask {quoted(name)} is neither a file nor a name in {' or '.join(labels)}. Check --mask."
         )
+    for entries, label in zip(files, labels, strict=True):
+        if not entries:
+            raise FormatError(
+                f"{label}: it holds only the mask {quoted(name)}. Give a file with the outputs to compare."
+            )
     return masks
 
 

@@ -30,6 +30,23 @@ def _agreeing(sides: list[OutputBatch], starts: list[int], count: int) -> tuple[
     return first, count - 1 - last, are_whole
 
 
+def _hint_for_one_more(batches: list[OutputBatch], row: int | None, are_ids: bool) -> str | None:
+    """The usual reason for one extra value at an end, if the rest of the batch fits that reason."""
+    if (
+        row is not None
+        and len({ours - theirs for ours, theirs in zip(*(b.rows for b in batches), strict=True)}) > 1
+    ):
+        return None  # Each of these reasons would add a value to every row.
+    if any(batch.nones for batch in batches):
+        return "prompt logprobs start with None, since the first token has none. Drop the extra value"
+    if are_ids:
+        return (
+            "one side may have a BOS or an EOS more, or inputs and targets are shifted by one token. "
+            "Check which side is right"
+        )
+    return "inputs and targets are shifted by one token. Drop the extra value"
+
+
 def length_error(sides: dict[str, OutputBatch], row: int | None = None) -> FormatError:
     """The error for two batches whose lengths differ in all, or first differ in this row."""
     names, batches = list(sides), list(sides.values())
@@ -46,18 +63,19 @@ def length_error(sides: dict[str, OutputBatch], row: int | None = None) -> Forma
         facts.append(f"The first index that differs is {front}: {values}.")
         # Constant data matches at any offset, so the offset must mend more than the extra values break.
         if back == shared and shared - front - unmoved >= max(extra + 1, LEAST_EVIDENCE):
-            facts.append(f"All of {shorter} matches at an offset of {lengths[1] - lengths[0]}.")
+            whole = shorter if row is None else f"that row of {shorter}"
+            facts.append(f"All of {whole} matches at an offset of {lengths[1] - lengths[0]}.")
         elif back:
             facts.append(f"The two end with the same {counted(min(back, shared - front), 'value')}.")
     remedy = "Compare outputs for the same tokens."
     # If the rows part in the middle, as when two tokens have merged, dropping an end would not help.
-    if extra == 1 and (shared in (front, back) or (front <= 1 and not are_whole)):
-        hint = (
-            "prompt logprobs start with None, since the first token has none"
-            if any(batch.nones for batch in batches)
-            else "inputs and targets are shifted by one token"
-        )
-        remedy = f"That is an offset of one: {hint}. Drop the extra value."
+    is_at_an_end = extra == 1 and (shared in (front, back) or (front <= 1 and not are_whole))
+    if row is not None and len(batches[0].column) == len(batches[1].column):
+        remedy = "Both have as many values in all. Check the order of the rows, and where they are split."
+    elif is_at_an_end:
+        are_ids = are_whole and shared > 0 and batches[0].value(start) >= 0
+        if hint := _hint_for_one_more(batches, row, are_ids):
+            remedy = f"That is an offset of one: {hint}."
     return FormatError(
         f"The lengths differ{'' if row is None else f' in row {row}'}: {names[0]} has {lengths[0]:,} values "
         f"and {names[1]} has {lengths[1]:,}. {' '.join([*facts, remedy])}"

@@ -28,9 +28,10 @@ def read_mask(value: object) -> Mask:
     for start, chunk in batch.column.chunks():
         if (wrong := (chunk != 0) & (chunk != 1)).any():
             index = start + int(wrong.argmax())
+            labels = " For labels, that is `labels != -100`." if batch.value(index) == -100 else ""
             raise FormatError(
                 f"mask has {batch.shown(index)} at index {index}. Give 1 or True where a position counts, "
-                "and 0 or False where it does not."
+                f"and 0 or False where it does not.{labels}"
             )
         kept[start : start + len(chunk)] = chunk
     if not kept.any():
@@ -49,6 +50,24 @@ def _has_only_kept(batch: OutputBatch, mask: Mask) -> bool:
     return len(batch.rows) == 1 or batch.rows == [np.count_nonzero(mask.kept[a:b]) for a, b in bounds]
 
 
+def _first_unfit_row(batch: OutputBatch, mask: Mask) -> str:
+    """Names the first row that is neither padded nor just what the mask keeps, if there is one."""
+    if not 1 < len(batch.rows) == len(mask.batch.rows):
+        return ""
+    start = 0
+    for row, (length, width) in enumerate(zip(batch.rows, mask.batch.rows, strict=True)):
+        kept = np.count_nonzero(mask.kept[start : start + width])
+        if length not in (kept, width):
+            return f" Row {row} has {length:,} where the mask keeps {kept:,} of {width:,}."
+        start += width
+    return ""
+
+
+def _is_one_longer(mask: Mask, batch: OutputBatch) -> bool:
+    rows = mask.batch.rows
+    return len(rows) == len(batch.rows) and all(a == b + 1 for a, b in zip(rows, batch.rows, strict=True))
+
+
 def _padded(batch: OutputBatch, mask: Mask) -> OutputBatch:
     places = np.flatnonzero(mask.kept) if batch.nones or batch.exact else np.empty(0, int)
     return mask.batch._replace(
@@ -65,16 +84,22 @@ def read_masked(mask: Mask, **sides: object) -> list[OutputBatch]:
     unfit = [name for name, batch in batches.items() if not same_shape(batch, mask.batch)]
     if len(unfit) == len(batches):
         shapes = " and ".join(f"{name} has {described(batch)}" for name, batch in batches.items())
+        hint = (
+            " If these are logprobs of each next token, drop the first entry of each row of the mask."
+            if any(_is_one_longer(mask, batch) for batch in batches.values())
+            else ""
+        )
         raise FormatError(
             f"The shapes differ: mask has {described(mask.batch)}, while {shapes}. Give a mask with one "
-            "entry for each value, in the same rows."
+            f"entry for each value, in the same rows.{hint}"
         )
     for name in unfit:
         if len(batches[name].column) != len(mask.kept):
             if not _has_only_kept(batches[name], mask):
                 raise FormatError(
                     f"The shapes differ: {name} has {described(batches[name])}, and mask has "
-                    f"{described(mask.batch)} and keeps {np.count_nonzero(mask.kept):,}. In each row, give "
+                    f"{described(mask.batch)} and keeps {np.count_nonzero(mask.kept):,}."
+                    f"{_first_unfit_row(batches[name], mask)} In each row, give "
                     "a value for every position, or for just those that the mask keeps."
                 )
             batches[name] = _padded(batches[name], mask)

@@ -66,11 +66,14 @@ class Pair:
         #: The positions that count and whose value float64 has had to round on either side.
         self.rounded = sorted(at for at in {*reference.exact, *actual.exact} if kept is None or kept[at])
         self._row_ends = np.cumsum(self.layout.rows) if self.layout.shape is None else None
+        # A gather leaves an axis of size 1 after the tokens, and a sequence runs along the axis before it.
+        inner = [size for size in (self.layout.shape or ())[1:] if size != 1]
+        self._row_length = inner[-1] if inner else self.layout.rows[0]
         self._true_differences: dict[int, float] = {}
 
     def rows_of(self, indices: Array) -> Array:
         if self._row_ends is None:
-            return indices // self.layout.rows[0]
+            return indices // self._row_length
         return np.searchsorted(self._row_ends, indices, "right")
 
     def _true_difference(self, index: int, ours: float, theirs: float) -> float:

@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from .._base.json_types import JsonObject
+from .._base.text import counted
 from .._errors import FormatError
 from .pair import Pair, is_within, read_sides
 from .statistics import error_report
@@ -45,8 +46,12 @@ def _figures(figures: Mapping[str, float], digits: int = 3) -> str:
     return ", ".join(f"{name} {value:.{digits}g}" for name, value in figures.items())
 
 
-def _signed_mean(errors: JsonObject) -> str:
-    mean, count = errors["mean_signed"], errors["count"] - len(errors["nonfinite"])
+def _finite_count(pair: Pair) -> int:
+    return sum(len(chunk.indices) for chunk in pair.finite_chunks())
+
+
+def _signed_mean(errors: JsonObject, count: int) -> str:
+    mean = errors["mean_signed"]
     # The mean is compared with its standard error, squared and arranged so that nothing is divided by 0.
     share = (mean / (errors["rms"] or math.inf)) ** 2
     is_bias = count >= _BIAS_COUNT and share * (count - 1) >= _BIAS_ERRORS**2 * (1 - share)
@@ -58,7 +63,7 @@ def describe_drift(pair: Pair, errors: JsonObject) -> list[str]:
     """Lines on the direction of the errors, and on what they mean if the values can be logprobs."""
     if not errors["max_abs"]:
         return []
-    lines = [_signed_mean(errors)]
+    lines = [_signed_mean(errors, _finite_count(pair))]
     if _may_be_logprobs(pair):
         lines.append(f"As logprobs, KL(reference || actual): {_figures(errors['kl'])}")
         lines.append(f"Importance ratio: {_figures(errors['ratio'], 4)}")
@@ -96,6 +101,8 @@ def describe_failure(pair: Pair, atol: float, rtol: float, errors: JsonObject | 
         )
     if errors["quantiles"]:
         figures = {"max": errors["max_abs"], "mean": errors["mean_abs"], **errors["quantiles"]}
+        if left_out := pair.count - _finite_count(pair):
+            lines.append(f"The figures below leave out {counted(left_out, 'position')} with NaN or infinity.")
         lines.append(f"Absolute error: {_figures(figures)}")
     if not shift and not are_ids:
         lines += describe_drift(pair, errors)

@@ -1,0 +1,61 @@
+"""A failure's figures and remedies fit what is wrong."""
+
+import numpy as np
+import pytest
+
+import rxhash
+from rxhash import parity
+from rxhash._parity.compare import compare_files
+
+LOGPROBS = -np.random.default_rng(0).exponential(size=(3, 12))
+
+
+def failure(reference, actual, **options):
+    with pytest.raises((rxhash.MismatchError, rxhash.FormatError)) as caught:
+        parity.assert_parity(reference, actual, **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.nan])
+def test_figures_say_what_they_leave_out(value):
+    actual = LOGPROBS + 1e-6
+    assert "leave out" not in failure(LOGPROBS, actual)
+    actual[1, :2] = value
+    assert "leave out 2 positions with NaN or infinity" in failure(LOGPROBS, actual, atol=1)
+
+
+def test_equal_infinities_are_no_evidence_of_a_bias():
+    padding = [-np.inf] * 100
+    assert "bias" not in failure([-1.0, -2.0, *padding], [-1.5, -1.9, *padding])
+
+
+def test_an_extra_id_may_be_a_bos():
+    text = failure([5, 900, 17, 33], [1, 5, 900, 17, 33])
+    assert "BOS" in text
+    assert "Drop" not in text
+
+
+def test_a_shift_of_targets_is_blamed_only_if_every_row_has_it():
+    assert "Drop the extra value" in failure(LOGPROBS, LOGPROBS[:, 1:])
+    assert "Drop" not in failure(LOGPROBS, [LOGPROBS[0], LOGPROBS[1, :-1], LOGPROBS[2]])
+    assert "where they are split" in failure([[5, 6, 7], [8, 9]], [[5, 6], [7, 8, 9]])
+
+
+def test_the_axis_that_a_gather_leaves_is_not_a_sequence():
+    for actual in (np.roll(LOGPROBS, 1, 1), LOGPROBS * 1.1):
+        plain, gathered = (parity.parity_errors(LOGPROBS[at], actual[at]) for at in (..., (..., None)))
+        assert (gathered["shift"], gathered["worst_sequences"]) == (plain["shift"], plain["worst_sequences"])
+
+
+def test_a_mask_that_does_not_fit_says_how():
+    mask = np.ones((3, 12), bool)
+    assert "drop the first entry" in failure(LOGPROBS[:, 1:], LOGPROBS[:, 1:], mask=mask)
+    assert "labels != -100" in failure(LOGPROBS, LOGPROBS, mask=np.full((3, 12), -100))
+    text = failure([[5, 6], [8]], [[0, 5, 6], [0, 8, 9]], mask=[[0, 1, 1], [0, 1, 1]])
+    assert "Row 1 has 1 where the mask keeps 2 of 3." in text
+
+
+def test_a_file_with_only_the_mask_is_named_so(tmp_path):
+    np.savez(path := str(tmp_path / "only.npz"), kept=np.ones(3))
+    with pytest.raises(rxhash.FormatError, match="holds only the mask 'kept'"):
+        compare_files(path, path, None, 0, 0, "kept")
