@@ -82,3 +82,18 @@ def test_a_few_changed_tensors_are_listed_as_ever():
     text = str(diff(base, tuned, values=True))
     assert "overall" not in text
     assert "values changed" in text
+
+
+def test_the_fill_value_of_a_mask_does_not_drown_the_weights():
+    base, tuned = fine_tune()
+    fill = {"masked_bias": np.array(-1e4, np.float32)}
+    text = str(diff(base | fill, tuned | fill, values=True))
+    assert f"relative L2 {relative(base, tuned, base):.3g} over 29 of 30 tensors" in text
+
+
+def test_a_model_of_nans_is_not_said_to_have_moved_by_zero():
+    base, _ = fine_tune()
+    result = diff(base, {name: array * np.nan for name, array in base.items()}, values=True)
+    for text in (str(result), result._repr_html_()):
+        assert "unknown: no finite value moved" in text
+        assert "moved most" not in text

@@ -16,6 +16,9 @@ from .summary import Movement
 
 #: A report can list fewer tensors than this one by one, so they need no overview.
 MIN_MOVED = 5
+#: A tensor that did not move, and whose root mean square is above this, is taken for a mask's fill value.
+#: Some models save one, such as -1e4, in each layer, and it would drown the weights in a norm.
+FILL_SIZE = 1e3
 
 
 def has_moved(finding: Finding) -> bool:
@@ -60,5 +63,7 @@ def measure_movement(
             errors.append(values["error_norm"])
     if not errors:  # What changed is not weights that training could have moved.
         return None
-    norms += [found.norm for found in survey(to_read, expected.workers)]
+    for tensor, found in zip(to_read, survey(to_read, expected.workers), strict=True):
+        if found.norm <= FILL_SIZE * math.sqrt(math.prod(tensor.shape)):
+            norms.append(found.norm)
     return Movement(math.hypot(*errors), math.hypot(*norms), len(norms), tuple(unmoved))

@@ -97,8 +97,14 @@ def glance_lines(summary: Summary, movement: Movement) -> list[str]:
     note = ", without NaN and infinity" if lines else "; no new NaN or infinity"
     # Nothing is known about the values of a tensor that could not be measured.
     is_known = lines or all(each.values for each in summary.findings if each.kind == "changed")
-    lines.append(("overall", _overall(movement, summary.compared) + (note if is_known else "")))
-    most = heapq.nlargest(MAX_MOVED, filter(has_moved, summary.findings), key=relative_change)
+    overall = _overall(movement, summary.compared) + (note if is_known else "")
+    # A model that has turned to NaN has no error left to measure, which must not read as no change.
+    lines.append(
+        ("overall", "unknown: no finite value moved" if lines and not movement.error_norm else overall)
+    )
+    moved = (each for each in summary.findings if has_moved(each))
+    measured = (each for each in moved if relative_change(each) or not new_not_finite(each))
+    most = heapq.nlargest(MAX_MOVED, measured, key=relative_change)
     for place, finding in enumerate(most):
         size = relative_change(finding)
         text = f"{size:.3g}" if size < math.inf else "from 0"
