@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import TypedDict, TypeVar
@@ -44,6 +45,11 @@ def check_page(path: str | None, *inputs: str | None) -> None:
     if path is not None:
         check_folder(path)
         check_output(path, *inputs, what="a page", suffix=".html")
+        if os.path.isfile(path) and not path.lower().endswith((".html", ".htm")):
+            raise click.BadParameter(
+                "a page replaces only a file whose name ends in .html. Give another name.",
+                param_hint="--html",
+            )
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[str] | None:
