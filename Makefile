@@ -5,19 +5,19 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rxhash
 VENV ?= $(CACHE)/venv
 
 export VIRTUAL_ENV := $(VENV)
-export PATH := $(VENV)/bin:$(PATH):$(CACHE)/s3/bin
+export PATH := $(VENV)/bin:$(PATH):$(CACHE)/s3/bin:$(CACHE)/llama/bin
 export UV_SYSTEM_CERTS ?= 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # With it set, each process that a test starts would compile torch and transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench sweep fuzz test-engines test-tinker test-cross test-packages setup-demo setup-dev setup-s3 setup-engines
+.PHONY: demo test lint format bench sweep fuzz test-engines test-tinker test-cross test-packages setup-demo setup-dev setup-s3 setup-llama setup-engines
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
 
-test: setup-dev setup-s3
+test: setup-dev setup-s3 setup-llama
 	cargo test --locked
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -37,23 +37,23 @@ format: setup-dev
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
-bench: setup-dev setup-engines
-	$(BIN)/uv pip install --quiet --group bench
+bench: setup-dev setup-engines setup-llama
 	cargo bench --bench kernels
-	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing engines sass; do \
+	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing gguf_files signing engines sass; do \
 		$(BIN)/python benches/$$script.py || exit; \
 	done
 
 sweep: setup-dev
 	$(BIN)/python tests/loaders/architectures.py
 
-# The parser has no unsafe code, so it needs no sanitizer, and that lets stable Rust run it.
+# The parsers have no unsafe code, so they need no sanitizer, and that lets stable Rust run them.
 FUZZ_SECONDS ?= 300
 fuzz:
 	cargo fuzz --version || cargo install cargo-fuzz
-	mkdir -p fuzz/corpus/header
+	mkdir -p fuzz/corpus/header fuzz/corpus/gguf
 	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
-	cargo fuzz run --sanitizer none header -- -max_total_time=$(FUZZ_SECONDS)
+	cp tests/vectors/gguf/*.gguf fuzz/corpus/gguf
+	for target in header gguf; do cargo fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 # Real vLLM and SGLang servers on this CPU. ONLY picks tests by name, as pytest's -k does.
 export RXHASH_TEST_ENGINES := $(CACHE)/engines
@@ -96,6 +96,10 @@ setup-demo setup-dev: setup-%: $(BIN)/uv
 # The S3 tests run a real server, SeaweedFS. Without it they skip.
 setup-s3:
 	command -v weed || ! command -v micromamba || micromamba create --quiet --yes --prefix $(CACHE)/s3 --channel conda-forge seaweedfs
+
+# Some GGUF tests run llama.cpp's own tools. Without them they skip.
+setup-llama:
+	command -v llama-quantize || ! command -v micromamba || micromamba create --quiet --yes --prefix $(CACHE)/llama --channel conda-forge 'llama.cpp=*=cpu*'
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 pub mod dtype;
 pub mod engine;
 mod error;
+pub mod gguf;
 #[cfg(feature = "python")]
 mod python;
 pub mod safetensors;

@@ -178,17 +178,15 @@ class FakeHub:
     `refusals` maps "/api/" and "/org/" to the statuses and headers of their next replies.
     """
 
-    def __init__(self, store, content, knows_accept=True):
+    def __init__(self, store, content, knows_accept=True, name="model.safetensors"):
         self.store, self.content, self.knows_accept = store, content, knows_accept
-        self.refusals, self.resolved = {}, 0
+        self.refusals, self.resolved, self.name = {}, 0, name
 
     def handle(self, request):
         if refusals := self.refusals.get(request.route[:5]):
             return request.reply(b"", *refusals.pop(0))
         if request.route.startswith("/api/"):
-            return request.reply(
-                {"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": "model.safetensors"}]}
-            )
+            return request.reply({"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": self.name}]})
         self.resolved += 1
         headers = {
             "X-Repo-Commit": "a" * 40,

@@ -1,12 +1,13 @@
-//! Files and safetensors headers.
+//! Files, and the headers of safetensors and GGUF files.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use crate::engine::{Reader, SourceFile, Span};
-use crate::safetensors;
+use crate::{gguf, safetensors};
 
 #[pyclass(frozen)]
 pub(super) struct File(pub SourceFile);
@@ -84,19 +85,61 @@ impl Header {
         self.0.entries.iter().map(|entry| entry.tensor.name.as_str()).collect()
     }
 
-    /// `(name, dtype, shape, nbytes, offset in the file)` for each tensor, in the order of the data.
     fn entries<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let list = PyList::empty(py);
-        for safetensors::Entry { tensor, offset } in &self.0.entries {
-            let (shape, offset) =
-                (PyTuple::new(py, &tensor.shape)?, offset.saturating_add(self.0.data_start));
-            list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, offset))?;
-        }
-        Ok(list)
+        entry_list(py, &self.0.entries, self.0.data_start)
+    }
+}
+
+/// `(name, dtype, shape, nbytes, offset in the file)` for each tensor, in the order of the data.
+fn entry_list<'py>(
+    py: Python<'py>,
+    entries: &[safetensors::Entry],
+    data_start: u64,
+) -> PyResult<Bound<'py, PyList>> {
+    let list = PyList::empty(py);
+    for safetensors::Entry { tensor, offset } in entries {
+        let (shape, offset) = (PyTuple::new(py, &tensor.shape)?, offset.saturating_add(data_start));
+        list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, offset))?;
+    }
+    Ok(list)
+}
+
+#[pyclass(frozen)]
+struct GgufHeader(gguf::Header);
+
+#[pymethods]
+impl GgufHeader {
+    #[staticmethod]
+    fn parse(py: Python, start: &[u8], is_whole_file: bool, label: &str) -> PyResult<Option<Self>> {
+        let header = py.detach(|| gguf::Header::parse(start, is_whole_file));
+        Ok(header.map_err(|error| error.about(label))?.map(Self))
+    }
+
+    fn trailing_bytes(&self, size: u64, label: &str) -> PyResult<u64> {
+        Ok(self.0.trailing_bytes(size).map_err(|error| error.about(label))?)
+    }
+
+    #[getter]
+    fn data_start(&self) -> u64 {
+        self.0.data_start
+    }
+
+    #[getter]
+    fn padded_end(&self) -> u64 {
+        self.0.padded_end
+    }
+
+    fn metadata(&self) -> BTreeMap<String, gguf::Value> {
+        self.0.metadata.clone()
+    }
+
+    fn entries<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        entry_list(py, &self.0.entries, self.0.data_start)
     }
 }
 
 pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<File>()?;
+    module.add_class::<GgufHeader>()?;
     module.add_class::<Header>()
 }

@@ -1,10 +1,7 @@
 //! Says what a file is when it is not safetensors.
 
 const SIGNATURES: &[(&[u8], &str)] = &[
-    (
-        b"GGUF",
-        "this is a GGUF file, not safetensors. Use the model's safetensors release, or `rxhash sum` for the digest of the whole file.",
-    ),
+    (b"GGUF", "this is a GGUF file, not safetensors. Unpack it, and name it .gguf."),
     (
         b"PK\x03\x04",
         "this is a zip archive, such as torch.save and numpy.savez write, not safetensors. Name it .pt or .npz, or unpack it.",

@@ -35,7 +35,6 @@ FAULTS = {
     "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "HTML page": b"\n<!DOCTYPE html><html>Sign in</html>",
     "empty": b"",
-    "GGUF": b"GGUF\x03\0\0\0" + bytes(40),
     "zip archive": b"PK\x03\x04" + bytes(40),
     "JSON text": b'{"error": "not found"}',
     "zero bytes": bytes(4096),

@@ -10,7 +10,8 @@ import rxhash
 
 
 @pytest.mark.parametrize(
-    ("name", "data"), [("a.json", b"[1, 2]"), ("a.txt", b"1 2\n"), ("a.bin.gz", gzip.compress(bytes(8), mtime=0))]
+    ("name", "data"),
+    [("a.json", b"[1, 2]"), ("a.txt", b"1 2\n"), ("a.bin.gz", gzip.compress(bytes(8), mtime=0))],
 )
 def test_encoded_ids_are_not_read_as_raw(tmp_path: Path, name: str, data: bytes) -> None:
     (tmp_path / name).write_bytes(data)

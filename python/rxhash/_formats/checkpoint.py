@@ -10,6 +10,7 @@ from .._tensor.source import Group, Reading, Source
 from .._tensor.views import renamed
 from .choice import Selection, superseded
 from .format import Shard
+from .gguf_parts import metadata_files
 from .side_files import beside_checkpoint, config_in_headers
 from .table import read_shard
 
@@ -20,13 +21,16 @@ SHARDS = 4
 class Checkpoint(Source):
     """One file, or the files that were chosen from a folder."""
 
-    def __init__(self, label: str, files: Mapping[str, tuple[Input, Shard]]) -> None:
+    def __init__(self, label: str, files: Mapping[str, tuple[Input, Shard]], lenient: bool = False) -> None:
         super().__init__(label)
         self._inputs = [opened for opened, _ in files.values()]
         self._shards = {path: shard for path, (_, shard) in files.items()}
         self.rereadable = all(opened.file is not None for opened in self._inputs)
         self.headers = [shard.header for shard in self._shards.values() if shard.header]
         self.side_files = config_in_headers(self.headers)
+        if any(shard.gguf_metadata is not None for shard in self._shards.values()):
+            self.side_files |= metadata_files({each.label: shard for each, shard in files.values()}, lenient)
+            self.gguf_metadata = next(iter(self._shards.values())).gguf_metadata
         self._prefixes: dict[str, str] = {}
         self._overruled: set[tuple[str, str]] = set()
 
@@ -37,7 +41,7 @@ class Checkpoint(Source):
             folder.resources.push(opened)
             return opened, read_shard(opened, reading)
 
-        self = cls(label, folder.for_each(open_shard, selection.files))
+        self = cls(label, folder.for_each(open_shard, selection.files), reading.lenient)
         self._prefixes = {file: choice.prefix for choice in selection.choices for file in choice.files}
         for choice in selection.choices:
             if choice.index_file or len(choice.files) > 1:

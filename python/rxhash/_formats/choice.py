@@ -11,6 +11,7 @@ from .._base.text import listed, quoted, shown
 from .._errors import FormatError, warn
 from .._io.folders import Folder
 from .._tensor.source import Reading
+from .gguf_parts import model_among
 from .table import RANKS
 
 _NAME = re.compile(
@@ -28,7 +29,8 @@ _MAIN_STEM = re.compile(
     r"((diffusion_pytorch|pytorch|open_clip(_pytorch)?|tf|flax|rust)_)?model|consolidated(\.\d+)?|weights",
     re.I,
 )
-_UNREADABLE = re.compile(
+#: Weights that have no rank. Of these, rxhash reads only GGUF.
+_UNRANKED = re.compile(
     r"(?P<stem>[^.].*)\.(gguf|ggml|onnx|h5|hdf5|keras|msgpack|ot|tflite|nemo|pb|pdparams|pte|engine|plan"
     r"|mlmodel|llamafile|tensors|sft|distcp|pth\.tar|data-\d+-of-\d+)",
     re.I | re.S,
@@ -191,7 +193,7 @@ def _refuse_stand_in(folder: Folder, base: str, winner: _Name, names: list[_Name
     ]
     rivals += [
         match[0]
-        for match in map(_UNREADABLE.fullmatch, sorted(files))
+        for match in map(_UNRANKED.fullmatch, sorted(files))
         if match and (is_array or not f"{match['stem']}.".startswith((f"{winner.stem}.", f"{winner.stem}-")))
     ]
     # A trainer leaves its earlier checkpoints in subfolders, beside the final adapter.
@@ -334,12 +336,14 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
         return Selection([_pick(folder, base, names, reading.variant)], base)
     if "snapshots" in folders and not base:
         return choose(folder, reading, snapshot(folder, base))
-    if unreadable := sorted(filter(_UNREADABLE.fullmatch, files)):
+    if parts := model_among(folder, base, files, reading):
+        return Selection([Choice(parts)], base)
+    if unreadable := sorted(filter(_UNRANKED.fullmatch, files)):
         raise FormatError(
             f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
             "Convert them to safetensors, or compare whole files with `rxhash sum`."
         )
-    suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)]
+    suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)] + [".gguf"]
     inside = f", such as one of {listed(sorted(folders))}" if folders else ""
     raise FormatError(
         f"{folder.label(base)}: it holds no weights file ({', '.join(suffixes[:-1])} or {suffixes[-1]}). "

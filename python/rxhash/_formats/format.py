@@ -21,6 +21,8 @@ class Shard:
 
     #: Set for a safetensors file.
     header: _native.Header | None = None
+    #: Set for a GGUF file.
+    gguf_metadata: dict[str, object] | None = None
 
     def __init__(self, group: Group) -> None:
         self._group = group

@@ -18,8 +18,9 @@ from .._io.opening import locate, open_input
 from .._manifest import Recorded
 from .._tensor.source import Reading, Source
 from .checkpoint import Checkpoint
-from .choice import METADATA, Selection, choose, from_index, is_distributed_checkpoint
+from .choice import METADATA, Choice, Selection, choose, from_index, is_distributed_checkpoint
 from .format import Shard
+from .gguf_parts import with_other_parts
 from .table import is_archive, is_json, read_shard
 
 
@@ -75,7 +76,9 @@ def _from_file(opened: Input, location: Location | None, reading: Reading) -> So
         from .whole_file import read_alone
 
         return Checkpoint(opened.label, {opened.name: (opened, Shard(read_alone(opened, reading)))})
-    return Checkpoint(opened.label, {opened.name: (opened, read_shard(opened, reading))})
+    if location and len(parts := with_other_parts(location.folder, location.path, reading)) > 1:
+        return Checkpoint.in_folder(opened.label, location.folder, Selection([Choice(parts)]), reading)
+    return Checkpoint(opened.label, {opened.name: (opened, read_shard(opened, reading))}, reading.lenient)
 
 
 def _whole_folder(folder: Folder, base: str, reading: Reading) -> Source:

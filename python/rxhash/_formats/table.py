@@ -10,10 +10,11 @@ from .._base.parsing import encoding_of
 from .._errors import FormatError
 from .._io.inputs import Input
 from .._tensor.source import Reading
-from . import npy, npz, safetensors, torch_file
+from . import gguf, npy, npz, safetensors, torch_file
 from .format import Format, Shard
 
 FORMATS = (
+    gguf.FORMAT,
     safetensors.FORMAT,
     npy.FORMAT,
     npz.FORMAT,
@@ -42,7 +43,7 @@ def is_json(opened: Input) -> bool:
 
 def _refuse_misnamed(opened: Input) -> None:
     """Keep a file that is named as another format from being blamed for not being safetensors."""
-    if opened.name.lower().endswith((*(f".{suffix}" for suffix in RANKS), *ARCHIVE_SUFFIXES)):
+    if opened.name.lower().endswith((*(f".{suffix}" for suffix in RANKS), ".gguf", *ARCHIVE_SUFFIXES)):
         try:
             _native.Header.json_length(opened.start(), opened.label)
         except FormatError as error:

@@ -14,7 +14,8 @@ from .._tensor.source import Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.stream import Stream
 from . import torch_file
-from .format import Shard, access_to, require_file
+from .format import access_to, require_file
+from .gguf_parts import part_of
 from .pickles import OLD_FORMAT
 from .side_files import UNORDERED, header_texts
 from .table import RANKS, format_of, read_shard
@@ -50,8 +51,16 @@ def _as_bytes(opened: Input) -> WholeFile:
     return WholeFile(Group(stream.tensors, stream=stream))
 
 
-def _of_shard(shard: Shard) -> WholeFile:
-    return WholeFile(shard.group(), shard.header)
+def _of_shard(opened: Input, reading: Reading, is_alone: bool = False) -> WholeFile:
+    shard = read_shard(opened, reading)
+    if not shard.gguf_metadata:
+        return WholeFile(shard.group(), shard.header)
+    if is_alone and (count := part_of(shard).of) > 1:
+        raise FormatError(
+            f"{opened.label}: it is one of {count} parts of a model. With whole, give their folder."
+        )
+    metadata = reading.walk({"__metadata__": shard.gguf_metadata}, opened.label)
+    return WholeFile(with_metadata(shard.group(), metadata, opened.label))
 
 
 def _unpickled(opened: Input, reading: Reading) -> WholeFile:
@@ -103,8 +112,8 @@ def _is_saved_by_torch(opened: Input) -> bool:
 def read_member(opened: Input, reading: Reading) -> WholeFile | None:
     """A file of a folder, or None for a manifest. Any bytes may start as a format does, so its name counts too."""
     name = opened.name.lower()
-    if name.endswith((".safetensors", ".npy", ".npz")):
-        return _of_shard(read_shard(opened, reading))
+    if name.endswith((".safetensors", ".gguf", ".npy", ".npz")):
+        return _of_shard(opened, reading)
     if name.endswith(".json"):
         return _json(opened, reading)
     if _is_saved_by_torch(opened):
@@ -124,8 +133,8 @@ def read_alone(opened: Input, reading: Reading) -> Group:
         file = _unpickled(opened, reading) if _is_saved_by_torch(opened) else read_member(opened, reading)
         assert file is not None, "only JSON can be a manifest"
         torch_file.refuse_zero_3(file.group, opened.label)
-    elif found or opened.file is None or opened.name.lower().rpartition(".")[2] in RANKS:
-        file = _of_shard(read_shard(opened, reading))
+    elif found or opened.file is None or opened.name.lower().rpartition(".")[2] in (*RANKS, "gguf"):
+        file = _of_shard(opened, reading, is_alone=True)
     else:
         file = _as_bytes(opened)
     return with_metadata(file.group, metadata_of([file.header], opened.label, reading), opened.label)

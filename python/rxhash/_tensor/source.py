@@ -106,6 +106,8 @@ class Source(Closing):
         self.parallel: tuple[Background, int] | None = None
         #: The headers of its safetensors files.
         self.headers: list[_native.Header] = []
+        #: The metadata of its GGUF file, or of the first part. A long array is only described.
+        self.gguf_metadata: dict[str, object] | None = None
         #: The other files of its folder. An archive's are known once the last group has been read.
         self.side_files: dict[str, SideFile] = {}
         #: The origins of tensors that turned out not to belong, which are known by then too.

@@ -37,7 +37,7 @@ class Window:
 
 
 class Stream:
-    """The data of a file whose reader stands at its first tensor. The tensors follow with no gaps."""
+    """The data of a file whose reader stands at its first tensor. Only padding lies between the tensors."""
 
     def __init__(
         self,
@@ -69,18 +69,20 @@ class Stream:
         start, stop = self.window.offset, self.window.offset + self.window.data.nbytes
         first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
         for tensor in self.tensors[first:last]:
-            yield tensor, max(start - tensor.offset, 0), min(stop - tensor.offset, tensor.nbytes)
+            if start - tensor.offset <= tensor.nbytes:  # Otherwise the window starts in the padding after it.
+                yield tensor, max(start - tensor.offset, 0), min(stop - tensor.offset, tensor.nbytes)
 
     def windows(self, buffers: int) -> Iterator[memoryview]:
         """Move the window over the data. Its bytes stay valid until `buffers` more windows have been taken."""
         self._input.expect_whole_read(self.sharing)
         start = self._input.reader.position
-        end, ring = start + self.nbytes, deque[bytearray]()
+        end = self.tensors[-1].offset + self.tensors[-1].nbytes if self.nbytes else start
+        size, ring = min(WINDOW, end - start), deque[bytearray]()
         while start < end:
             stop = min(start + WINDOW, end)
             if stop < end:  # It is cut at a leaf of the tensor there, which is also between its elements.
                 stop -= (stop - self._offsets[bisect.bisect_right(self._offsets, stop) - 1]) % _native.LEAF
-            ring.append(ring.popleft() if len(ring) == buffers else bytearray(min(WINDOW, self.nbytes)))
+            ring.append(ring.popleft() if len(ring) == buffers else bytearray(size))
             data = memoryview(ring[-1])[: stop - start]
             if self._input.reader.readinto(data) < data.nbytes:
                 break  # The check of the end says by how much the file is short.
