@@ -49,7 +49,7 @@ sweep: setup-dev
 # The parsers have no unsafe code, so they need no sanitizer, and that lets stable Rust run them.
 FUZZ_SECONDS ?= 300
 fuzz:
-	cargo fuzz --version || cargo install cargo-fuzz
+	cargo fuzz --version || cargo install --locked cargo-fuzz
 	mkdir -p fuzz/corpus/header fuzz/corpus/gguf
 	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
 	cp tests/vectors/gguf/*.gguf fuzz/corpus/gguf

@@ -78,7 +78,8 @@ def test_every_type_and_its_manifest(tmp_path):
         expected[number] = [kind["name"], [3, 2 * kind["block_elements"]], hashlib.sha256(own).hexdigest()]
         data += own + bytes(-len(own) % 32)
     (path := tmp_path / "all.gguf").write_bytes(by_hand(*tensors, data=data))
-    assert listing(manifest := digest(path, scheme="flat")) == expected
+    manifest = digest(path, scheme="flat")
+    assert listing(manifest) == expected
     manifest.save(tmp_path / "m.json")
     rxhash.verify(path, against=tmp_path / "m.json")
     # Every option and every cause must cope with elements that have no width of their own.

@@ -16,12 +16,9 @@ _LENIENT = "The tensors are intact: pass lenient=True (--lenient) to digest them
 
 def _header_of(opened: Input) -> _native.GgufHeader:
     """Nothing gives the header's length, so ever more of the file's start is tried, up to the core's limit."""
-    file, length = opened.file, 1 << 17
+    file, length = opened.file if isinstance(opened.file, _native.File) else None, 1 << 17
     while True:
-        if isinstance(file, _native.File):
-            start = file.read(0, min(length, file.size))
-        else:
-            start = opened.reader.peek(length)
+        start = file.read(0, min(length, file.size)) if file else opened.reader.peek(length)
         if header := _native.GgufHeader.parse(start, len(start) < length, opened.label):
             return header
         length *= 4
