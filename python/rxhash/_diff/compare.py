@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from .._base.text import quoted
 from .._manifest import Manifest, shared_values, stateless_optimizers, tensor_count
 from .beside import compare_beside
+from .converted.same_names import with_block_types
 from .findings import Finding, Unchecked
 from .fine_tune import measure_movement
 from .measure import value_statistics
@@ -103,6 +104,7 @@ def compare(expected: Side, actual: Side, values: bool, revise: Reviser | None =
         compared_values = any(
             expected.entry(pair.name).nbytes and actual.entry(pair.other).nbytes for pair in pairing.pairs
         )
+        findings = with_block_types(expected, actual, findings, values)
         findings = with_quantization(expected, actual, pairing, findings, values) + revision.findings
         shared = shared_values(ours, theirs)
         # A quantised weight may be proved though none of its tensors has the other side's name.

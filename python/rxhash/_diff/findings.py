@@ -11,7 +11,7 @@ Statistics: TypeAlias = dict[str, Any]
 #: Every value of `Finding.cause`, in the order of the report.
 CAUSE_NAMES = (
     *("sliced", "padded", "repeated", "permuted", "scaled", "offset", "reinterpreted", "truncated"),
-    *("quantized", "merged"),
+    *("quantized", "merged", "converted"),
 )
 #: In the detail of a finding about an optimizer, these words come last, with the name of the parameter.
 OF_PARAMETER = "of the parameter "

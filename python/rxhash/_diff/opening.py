@@ -68,6 +68,10 @@ class TwoSides(Closing):
                 "compare the weights."
             )
 
+    @property
+    def has_gguf(self) -> bool:
+        return any(each is not None and each.gguf_metadata is not None for each in self._sources)
+
     def _refuse_unlike_replies(self) -> None:
         manifests = (each.manifest if isinstance(each, Recorded) else None for each in self._sources)
         first, second = (each and each.options.get(REPLY) for each in manifests)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
+from .._errors import FormatError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .allow import AllowRule, with_allowed
 from .compare import compare, over_ranks
+from .conversion import compare_converted, gguf_place
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .optimizers import with_parameter_names
 from .result import Diff
 from .revision import Reviser
+from .sides import Side
+
+
+def _read(sides: TwoSides, side: int) -> tuple[list[Side], set[str]]:
+    """The side, and the names that `include` and `exclude` left out of it."""
+    noting, left_out = copy.copy(sides.digester.transforms), set[str]()
+    noting.left_out = left_out
+    return sides.read(side, noting), left_out
 
 
 def compare_sources(
@@ -27,12 +38,19 @@ def compare_sources(
         sides.open()
         # A strict digest and a whole one are of the module as it is, by their definitions.
         follows_rules = digester.scheme != "strict" and not digester.transforms.whole
-        if is_module(expected) != is_module(actual) and follows_rules:
+        if is_module(expected) != is_module(actual) and follows_rules and not sides.has_gguf:
             from .loaded import ModuleCheck  # It loads torch.
 
             place = EXPECTED if is_module(expected) else ACTUAL
             return Diff(ModuleCheck(sides, place, values, rules, revise).run())
-        ours, theirs = (sides.read(side, digester.transforms) for side in (EXPECTED, ACTUAL))
+        (ours, our_rest), (theirs, their_rest) = (_read(sides, side) for side in (EXPECTED, ACTUAL))
         digester.transforms.check_matched()
+        if (at := gguf_place(pair := (ours[0], theirs[0]), (our_rest, their_rest))) is not None:
+            if revise:
+                raise FormatError(
+                    "A merge and a GGUF conversion are checked one at a time. Check the merged model with the "
+                    "adapter, and then the GGUF file against that model."
+                )
+            return Diff(with_allowed(compare_converted(sides, pair, at, values), rules))
         summary = over_ranks([compare(*pair, values, revise) for pair in sides.paired(ours, theirs)])
     return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))

@@ -6,7 +6,7 @@ from ..causes.table import BY_KIND
 from ..findings import Finding
 
 #: The causes that a healthy model has. Every other cause is damage.
-HEALTHY_CAUSES = ("quantized", "merged")
+HEALTHY_CAUSES = ("quantized", "merged", "converted")
 #: Each label's character in the map of layers. A label without one is not drawn.
 MARKS = (
     {"missing": "-", "unexpected": "+"}

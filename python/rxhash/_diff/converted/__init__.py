@@ -1,0 +1,1 @@
+"""Checks a GGUF file against the model that it was converted or quantised from."""

@@ -1,0 +1,93 @@
+"""Compares a model with a GGUF file of a known architecture. Importing this module loads gguf and NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ..._base.extras import Extra
+from ..._hashing.transforms import Transforms
+from ..findings import Finding, Unchecked, Weight
+from ..sides import Side
+from .plan import ROPE_FACTORS, Link, Plan
+from .proof import Proof, Verdict
+from .recognition import is_weighted
+from .rows import as_float32, row_bytes
+from .settings import Settings
+
+#: The converter computes these factors in float32, where the last bits depend on the machine.
+_ROPE_TOLERANCE = 1e-4
+
+
+class ConversionCheck:
+    """`is_reversed` says that the GGUF file is the expected side. Neither side has been filtered."""
+
+    def __init__(
+        self,
+        model: Side,
+        file: Side,
+        config: Mapping[str, Extra] | None,
+        transforms: Transforms,
+        is_reversed: bool,
+    ) -> None:
+        self._model, self._file, self._transforms, self._is_reversed = model, file, transforms, is_reversed
+        self._settings = Settings(config, file.source.gguf_metadata or {})
+        self._plan = Plan(model, file, self._settings)
+        self.links = [link for link in self._plan.links if self._keeps(link.source, link.target)]
+
+    def _keeps(self, *names: str) -> bool:
+        """A pattern may name a tensor as either side does."""
+        is_included, is_excluded = (
+            any(matches(name) for matches in patterns.values() for name in names)
+            for patterns in (self._transforms.include, self._transforms.exclude)
+        )
+        return (is_included or not self._transforms.include) and not is_excluded
+
+    def _judge(self, link: Link, values: bool) -> Finding:
+        verdict, statistics = Verdict(None, link.fault), None
+        if not link.fault:
+            source, target = self._model.data[self._model.names[link.source]], self._file.data[link.target]
+            proof = Proof(source, target, is_weighted(self._file))
+            verdict = proof.judge(link.recipe)
+            statistics = proof.statistics(link.recipe, self._is_reversed) if values else None
+        name, other = (link.target, link.source) if self._is_reversed else (link.source, link.target)
+        return Finding("changed", name, other, verdict.detail, statistics, verdict.cause)
+
+    def _unpaired(self, name: str, is_in_gguf: bool, detail: str, cause: str | None = None) -> Finding:
+        kind = "missing" if is_in_gguf == self._is_reversed else "unexpected"
+        return Finding(kind, name, detail=detail, cause=cause)
+
+    def _rope_factors(self) -> Iterator[Finding]:
+        """The one tensor that the converter makes from the config alone."""
+        if ROPE_FACTORS not in self._file.names:
+            if self._settings.rope_type == "llama3":
+                yield self._unpaired(ROPE_FACTORS, False, "the config's rope scaling needs it")
+            return
+        due, tensor = self._settings.rope_factors(), self._file.data[ROPE_FACTORS]
+        if due is None:
+            yield self._unpaired(ROPE_FACTORS, True, "only a config with Llama 3's rope scaling explains it")
+        elif (tensor.dtype, tensor.shape) == ("F32", (len(due),)) and np.allclose(
+            as_float32(row_bytes(tensor, 0, 1), "F32"), due, rtol=_ROPE_TOLERANCE, atol=0
+        ):
+            yield self._unpaired(ROPE_FACTORS, True, "the config's rope scaling", "converted")
+        else:
+            yield Finding("changed", ROPE_FACTORS, detail="it is not what the config's rope scaling gives")
+
+    def run(self, values: bool) -> Iterator[Finding | Unchecked]:
+        plan = self._plan
+        yield from (self._judge(link, values) for link in self.links)
+        for name, detail in plan.only_in_model.items():
+            if self._keeps(name, plan.targets.get(name, name)):
+                yield self._unpaired(name, False, detail)
+        for name, detail in (
+            dict.fromkeys(plan.only_in_gguf, "the model has no source for it") | plan.gaps
+        ).items():
+            if name != ROPE_FACTORS and self._keeps(name):
+                yield self._unpaired(name, True, detail)
+        if self._keeps(ROPE_FACTORS):
+            yield from self._rope_factors()
+        for name, reason in plan.left_out.items():
+            if self._keeps(name.partition("[")[0]):
+                yield Unchecked(name, Weight.SUSPECT, reason)
+        yield from self._settings.compare()

@@ -1,0 +1,30 @@
+"""The architectures whose conversion rxhash knows, by the names that GGUF files give them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    #: The values of `model_type` in config.json that the converter gives this architecture.
+    model_types: tuple[str, ...]
+    #: Whether the rows of Q and K are interleaved for llama.cpp's rotary embedding.
+    permutes: bool = False
+    #: Whether the 1 that the model adds to a norm's weight is stored with it.
+    adds_one: bool = False
+    #: Whether the output head is the embedding, if config.json does not say.
+    ties_head: bool = False
+    #: The converter may cut the embedding down to the family's tokenizer, which has this many tokens.
+    tokens: int | None = None
+
+
+FAMILIES = {
+    "llama": Family(("llama", "mistral", "mixtral"), permutes=True),
+    "qwen2": Family(("qwen2",)),
+    "qwen2moe": Family(("qwen2_moe",)),
+    "qwen3": Family(("qwen3",)),
+    "qwen3moe": Family(("qwen3_moe",)),
+    "gemma": Family(("gemma",), adds_one=True, ties_head=True),
+    "gemma2": Family(("gemma2",), adds_one=True, ties_head=True),
+    "gemma3": Family(("gemma3", "gemma3_text"), adds_one=True, ties_head=True, tokens=262_144),
+}
