@@ -1,4 +1,4 @@
-"""The `rxhash sum` command, which prints or checks the SHA-256 of whole files."""
+"""The `rxhash sum` command, which prints or checks the SHA-256, or a look-up hash, of files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from .._base.parsing import MAX_TEXT
 from .._base.places import is_url
 from .._base.text import counted, label_of, printable, redacted
 from .._errors import FormatError
-from .._hashing.sum_lists import format_line, parse_list, sha256_files, standard_input
+from .._hashing.lookup_hashes import KINDS
+from .._hashing.sum_lists import format_line, hash_files, parse_list, standard_input
 from .._hashing.workers import Workers
 from .._io.opening import read_bytes
 from .._io.reader import Reader
@@ -20,9 +21,9 @@ from .flags import json_flag, threads_flag
 from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
 
 
-def _hash(names: Sequence[str], threads: int | None) -> Sequence[str | Exception]:
+def _hash(names: Sequence[str], kind: str, threads: int | None) -> Sequence[str | Exception]:
     with progress_bar() as progress:
-        return list(sha256_files(names, Workers(threads, progress)))
+        return list(hash_files(names, KINDS[kind], Workers(threads, progress)))
 
 
 def _public(name: str) -> str:
@@ -35,15 +36,15 @@ def _check_read_once(names: Sequence[str]) -> None:
         raise FormatError("Standard input is named twice, and can be read only once. Save it to a file.")
 
 
-def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int:
+def _write_list(names: Sequence[str], kind: str, threads: int | None, as_json: bool) -> int:
     _check_read_once(names)
     status = 0
-    for name, digest in zip(map(_public, names), _hash(names, threads), strict=True):
+    for name, digest in zip(map(_public, names), _hash(names, kind, threads), strict=True):
         if isinstance(digest, Exception):
             print_error(digest)
             status = ERROR
         elif as_json:
-            print_json({"file": name, "sha256": digest})
+            print_json({"file": name, kind: digest})
         elif sys.stdout.isatty():
             print(printable(os.fsdecode(format_line(digest, name))))
         else:
@@ -51,23 +52,26 @@ def _write_list(names: Sequence[str], threads: int | None, as_json: bool) -> int
     return status
 
 
-def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> int:
+def _check_lists(lists: Sequence[str], kind: str, threads: int | None, as_json: bool) -> int:
     entries = []
     for path in lists:
         label = "standard input" if path == "-" else label_of(path)
         entries += parse_list(
             Reader(standard_input(), label).read_small_file(MAX_TEXT) if path == "-" else read_bytes(path),
             label,
+            KINDS[kind],
         )
     _check_read_once([*lists, *(name for _, name in entries)])
     unread = failed = 0
-    for (expected, name), digest in zip(entries, _hash([name for _, name in entries], threads), strict=True):
+    for (expected, name), digest in zip(
+        entries, _hash([name for _, name in entries], kind, threads), strict=True
+    ):
         result: dict[str, object] = {"file": _public(name), "expected": expected, "ok": digest == expected}
         if isinstance(digest, Exception):
             print_error(digest)
             verdict, result["error"], unread = "FAILED open or read", describe(digest), unread + 1
         else:
-            verdict, result["sha256"] = "OK" if digest == expected else "FAILED", digest
+            verdict, result[kind] = "OK" if digest == expected else "FAILED", digest
             failed += digest != expected
         if as_json:
             print_json(result)
@@ -83,11 +87,17 @@ def _check_lists(lists: Sequence[str], threads: int | None, as_json: bool) -> in
 @click.option(
     "-c", "--check", is_flag=True, help="Read lists of digests, and check the files that they name."
 )
+@click.option(
+    "--kind",
+    type=click.Choice(list(KINDS), case_sensitive=False),
+    default="sha256",
+    help="gguf is the hash of llama-gguf-hash --sha256; autov2 and autov3 are Civitai's.",
+)
 @threads_flag
 @json_flag
-def command(files: tuple[str, ...], check: bool, threads: int | None, as_json: bool) -> int:
+def command(files: tuple[str, ...], check: bool, kind: str, threads: int | None, as_json: bool) -> int:
     """Print or check the SHA-256 of whole files, as sha256sum does.
 
-    With no FILE, or with -, it reads standard input.
+    With no FILE, or with -, it reads standard input. Check a list with the --kind that wrote it.
     """
-    return (_check_lists if check else _write_list)(files or ["-"], threads, as_json)
+    return (_check_lists if check else _write_list)(files or ["-"], kind, threads, as_json)

@@ -13,13 +13,14 @@ from .. import _native
 from .._base.parsing import decode, encoding_of
 from .._base.text import cell_error
 from .._errors import FormatError, RxhashError
+from .lookup_hashes import KINDS, Kind, sha256_of_part
 from .whole_files import sha256_file, sha256_stream, sized_file
 from .workers import Workers
 
 #: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.
 AT_ONCE = 192
 
-_PLAIN = re.compile(rb"(?P<escaped>\\?)(?P<digest>[0-9a-fA-F]{64})[ \t][ *]?(?P<name>[^\0]+)")
+_PLAIN = re.compile(rb"(?P<escaped>\\?)(?P<digest>[0-9a-fA-F]{10,64})[ \t][ *]?(?P<name>[^\0]+)")
 _TAGGED = re.compile(
     rb"(?P<escaped>\\?)SHA2?-?256 ?\((?P<name>[^\0]+)\) ?= ?(?P<digest>[0-9a-fA-F]{64})[ \t]*"
 )
@@ -37,7 +38,7 @@ def _is_comment(line: bytes) -> bool:
     return line.startswith(b"#") and b"\r" not in line.rstrip() and not cell_error(os.fsdecode(line))
 
 
-def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
+def parse_list(data: bytes, label: str, kind: Kind = KINDS["sha256"]) -> list[tuple[str, str]]:
     """The digest and the file name of each line. One bad line refuses the list: it may hide a file."""
     data = os.fsencode(decode(data, label)) if encoding_of(data) == "utf-16" else data
     entries = []
@@ -46,17 +47,23 @@ def parse_list(data: bytes, label: str) -> list[tuple[str, str]]:
         if not line or _is_comment(line):
             continue
         match = _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line)
-        if not match:
+        digits = len(match["digest"]) if match else 0
+        if not match or digits != kind.digits:
+            fitting = next((name for name, other in KINDS.items() if other.digits == digits), None)
             raise FormatError(
-                f"{label}: line {number} is not a SHA-256 digest followed by two spaces and a file name. "
-                "Mend or remove it."
+                f"{label}: line {number} is not {kind.title} followed by two spaces and a file name. "
+                + (
+                    f"If the list is of that kind, pass --kind {fitting}."
+                    if fitting
+                    else "Mend or remove it."
+                )
             )
         name = match["name"]
         if match["escaped"]:
             name = re.sub(rb"\\[\\nr]", lambda escape: _UNESCAPES[escape[0]], name)
         if name.endswith((b" ", b"\t")) and not os.path.lexists(name):  # An editor's, and not the name's.
             name = name.rstrip(b" \t")
-        entries.append((match["digest"].decode().lower(), os.fsdecode(name)))
+        entries.append((kind.spell(match["digest"].decode()), os.fsdecode(name)))
     if not entries:
         raise FormatError(f"{label}: the list names no files. Write one with `rxhash sum FILE... > LIST`.")
     return entries
@@ -94,3 +101,15 @@ def sha256_files(names: Sequence[str], work: Workers) -> Iterator[str | OSError 
             digests = {}  # One file failed. Reading them singly spares the others.
         for position, name in enumerate(batch):
             yield digests.get(position) or _alone(name)
+
+
+def hash_files(names: Sequence[str], kind: Kind, work: Workers) -> Iterator[str | OSError | RxhashError]:
+    """Each file's hash of this kind, or its error, in order."""
+    if kind.part is None:
+        yield from (kind.spell(each) if isinstance(each, str) else each for each in sha256_files(names, work))
+        return
+    for name in names:
+        try:
+            yield kind.spell(sha256_of_part(name, kind.part, work))
+        except (OSError, RxhashError) as error:
+            yield error
