@@ -219,7 +219,8 @@ def test_what_was_not_looked_at_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(raw_file(header, b"abcd"))
     torch.save({"m": torch.ones(2)}, tmp_path / "optimizer.pt")
     result = scan(tmp_path)
-    assert result.to_dict()["unchecked_names"] == ["packed", "optimizer.pt"]
+    assert result.to_dict()["unchecked_names"] == ["packed"]
+    assert "optimizer.pt: by zip CRC; its values were not scanned" in str(result)
     assert all(text in str(result) for text in ("packed: a scan can't read f4", "optimizer.pt"))
     with pytest.raises(FormatError, match="never passes"):
         scan(tmp_path, include="packed")

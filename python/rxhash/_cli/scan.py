@@ -26,7 +26,7 @@ def command(
     threads: int | None,
     as_json: bool,
 ) -> int:
-    """Look for NaN, infinity, matrices of zeros and copied tensors.
+    """Look for NaN, infinity, matrices of zeros, copied tensors and failed checksums.
 
     Exits with 1 only for what can't be healthy. The rest are notes.
     """

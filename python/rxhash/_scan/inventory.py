@@ -53,3 +53,5 @@ class Inventory(NamedTuple):
     #: Whether `include` or `exclude` may have left a part of the model out.
     is_partial: bool
     workers: Workers
+    #: The tensors of quantised blocks whose scales can be read. They have no entry.
+    quantized: list[Tensor]

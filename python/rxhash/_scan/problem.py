@@ -7,9 +7,10 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Problem:
-    """One thing that is wrong with a tensor, or that may be.
+    """One thing that is wrong with a tensor or a file, or that may be.
 
-    `kind` is `nan`, `inf`, `zeros` or `copy`. For a copy, `other` is the first tensor with those bytes.
+    `kind` is `nan`, `inf`, `zeros`, `copy` or `checksum`.
+    For a copy, `other` is the first tensor with those bytes. For a checksum, `name` is the file.
     """
 
     kind: str

@@ -8,14 +8,24 @@ from .._base.precious import has_weights_suffix
 from .._diff.findings import Unchecked, Weight
 from .._hashing.digester import Digester
 from .._hashing.statistics import can_survey, survey_group
+from .._tensor.base import Tensor
 from .._tensor.source import Group, Source
 from .._tensor.views import origin_of
+from .checks.scales import LAYOUTS
 from .inventory import Entry, Inventory
+
+
+def _has_readable_scales(tensor: Tensor, group: Group) -> bool:
+    return tensor.dtype in LAYOUTS and group.stream is None
 
 
 def _passed_over(group: Group) -> Iterator[Unchecked]:
     for tensor in (*group.tensors, *group.buffers):
-        if not can_survey(tensor.dtype):
+        if _has_readable_scales(tensor, group):
+            continue
+        if tensor.dtype in LAYOUTS:
+            yield Unchecked(tensor.name, Weight.SUSPECT, "block scales are scanned only in a file on disk")
+        elif not can_survey(tensor.dtype):
             yield Unchecked(tensor.name, Weight.SUSPECT, f"a scan can't read {tensor.dtype.lower()} values")
         elif tensor.shape == (0,) and tensor.name.endswith(("weight", "bias")):
             yield Unchecked(
@@ -34,14 +44,16 @@ def _other_files(source: Source) -> Iterator[Unchecked]:
             yield Unchecked(name, Weight.STATE if has_weights_suffix(name) else Weight.OTHER)
 
 
-def take_inventory(source: Source, digester: Digester) -> Inventory:
+def take_inventory(source: Source, digester: Digester, with_digests: bool = False) -> Inventory:
     workers = digester.workers
     aliases, unchecked = dict[str, str](), list[Unchecked]()
+    quantized: list[Tensor] = []
 
     def announce(group: Group) -> Group:
         group = digester.transforms.apply(group)
         aliases.update(group.aliases or {})
         unchecked.extend(_passed_over(group))
+        quantized.extend(each for each in group.tensors if _has_readable_scales(each, group))
         saved, unsaved = (
             [each for each in own if can_survey(each.dtype)] for own in (group.tensors, group.buffers)
         )
@@ -52,7 +64,7 @@ def take_inventory(source: Source, digester: Digester) -> Inventory:
         # Which tensors may be copies is known only at the end, when a stream's bytes are gone.
         is_fleeting = not source.rereadable or group.stream is not None
         tensors, found = group.tensors + group.buffers, []
-        results = survey_group(Group(tensors, stream=group.stream), workers, with_digests=is_fleeting)
+        results = survey_group(Group(tensors, stream=group.stream), workers, is_fleeting or with_digests)
         for number, (tensor, (survey, digest)) in enumerate(zip(tensors, results, strict=True)):
             is_unsaved, data = number >= len(group.tensors), None if is_fleeting else tensor
             entry = Entry(tensor.name, tensor.dtype, tensor.shape, survey, is_unsaved, data, digest)
@@ -72,4 +84,4 @@ def take_inventory(source: Source, digester: Digester) -> Inventory:
     entries = [entry for part in parts for origin, entry in part if origin not in source.dropped]
     unchecked.extend(_other_files(source))
     unchecked.sort(key=lambda each: each.weight)
-    return Inventory(source, entries, aliases, unchecked, digester.transforms.filters, workers)
+    return Inventory(source, entries, aliases, unchecked, digester.transforms.filters, workers, quantized)

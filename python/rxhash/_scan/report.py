@@ -9,14 +9,18 @@ from .._base.text import counted
 from .._diff.findings import Unchecked
 from .._diff.report.patterns import fold, template
 from .._diff.report.unchecked import unchecked_lines
+from .checksums.outcome import Checksum
+from .checksums.report import checksum_count, checksum_lines
 from .problem import Problem
 from .values import TensorValues
 
 MAX_LINES = 16
 
 
-def verdict(problems: Sequence[Problem], notes: int, scanned: int, unchecked: int) -> str:
-    facts = f"{counted(scanned, 'tensor')} scanned"
+def verdict(
+    problems: Sequence[Problem], notes: int, scanned: int, unchecked: int, checksums: Sequence[Checksum]
+) -> str:
+    facts = f"{counted(scanned, 'tensor')} scanned{checksum_count(checksums)}"
     facts += f"; files and other values unchecked: {unchecked:,}" if unchecked else ""
     if not problems:
         return f"HEALTHY{', with ' + counted(notes, 'note') if notes else ''} ({facts})"
@@ -29,7 +33,7 @@ def _describe(group: list[Problem], tensors: Mapping[str, TensorValues]) -> str:
     text = fold(each.name for each in group) + (f" ({len(group):,})" if len(group) > 1 else "")
     if first.other is not None:
         text += f" equals {fold(dict.fromkeys(each.other or '' for each in group))}"
-    if first.kind in ("nan", "inf"):
+    if first.kind in ("nan", "inf") and first.name in tensors:
         details.append(counted(sum(getattr(tensors[each.name], first.kind) for each in group), "value"))
     details += [first.detail] if first.detail else []
     return f"{text}: {', '.join(details)}" if details else text
@@ -57,11 +61,15 @@ def report_text(
     found: Sequence[Problem],
     tensors: Mapping[str, TensorValues],
     unchecked: Sequence[Unchecked],
+    checksums: Sequence[Checksum],
 ) -> str:
     sections: dict[tuple[bool, str], list[Problem]] = {}
     for problem in found:
-        sections.setdefault((problem.is_note, problem.kind), []).append(problem)
-    lines = [heading]
+        if problem.kind != "checksum":
+            sections.setdefault((problem.is_note, problem.kind), []).append(problem)
+    lines = [heading, *checksum_lines(checksums, "failed")]
     for problems in sections.values():
         lines += _lines(problems, tensors, max(MAX_LINES // len(sections), 2))
+    for status in ("stale", "ok", "unchecked"):
+        lines += checksum_lines(checksums, status)
     return "\n".join(lines + unchecked_lines(unchecked))

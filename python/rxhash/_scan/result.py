@@ -7,6 +7,7 @@ import math
 from typing import Any, NoReturn
 
 from .._diff.findings import Unchecked
+from .checksums.outcome import Checksum
 from .problem import Problem
 from .report import report_text, verdict
 from .values import TensorValues
@@ -28,6 +29,7 @@ class Scan:
     _unchecked: list[Unchecked]
     #: The number of tensors, in which tied ones count once.
     _scanned: int
+    _checksums: tuple[Checksum, ...] = ()
 
     @property
     def healthy(self) -> bool:
@@ -42,6 +44,7 @@ class Scan:
             "notes": list(map(_as_json, self._notes)),
             "unchecked": len(self._unchecked),
             "unchecked_names": [each.name for each in self._unchecked],
+            "checksums": [each._asdict() for each in self._checksums],
             "tensors": {
                 # The norm of float64 values can overflow, and JSON has no infinity.
                 name: {key: value if math.isfinite(value) else None for key, value in vars(values).items()}
@@ -50,10 +53,12 @@ class Scan:
         }
 
     def _verdict(self) -> str:
-        return verdict(self.problems, len(self._notes), self._scanned, len(self._unchecked))
+        return verdict(self.problems, len(self._notes), self._scanned, len(self._unchecked), self._checksums)
 
     def __str__(self) -> str:
-        return report_text(self._verdict(), self.problems + self._notes, self.tensors, self._unchecked)
+        return report_text(
+            self._verdict(), self.problems + self._notes, self.tensors, self._unchecked, self._checksums
+        )
 
     def __repr__(self) -> str:
         return f"<Scan: {self._verdict()}>"

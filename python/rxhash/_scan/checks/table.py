@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 
 from ..inventory import Inventory
 from ..problem import Problem
-from . import copies, not_finite, zeros
+from . import copies, not_finite, scales, zeros
 
 CHECKS: tuple[Callable[[Inventory], Iterable[Problem]], ...] = (
     not_finite.check,
+    scales.check,
     zeros.check,
     copies.check,
 )

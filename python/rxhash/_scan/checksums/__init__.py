@@ -1,0 +1,1 @@
+"""Checks, offline, the checksums that files on disk carry with them."""

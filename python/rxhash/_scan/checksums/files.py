@@ -1,0 +1,78 @@
+"""The files on disk that a source stands for. No other file is ever checked, whatever a checksum names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._errors import RxhashError
+from ..._formats.gguf_parts import with_other_parts
+from ..._io.folders import LocalFolder
+from ..._sources import walk
+from ..._tensor.source import Reading
+
+#: A folder's files are listed nearest first, and no further subfolder is entered past this count.
+MAX_FILES = 100_000
+
+
+class Files(NamedTuple):
+    root: str
+    #: Their paths from the root. Each is a regular file, a link to one, or a link that leads nowhere.
+    names: list[str]
+    is_folder: bool
+    #: The subfolders that were not entered.
+    skipped: list[str]
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def present(self) -> Iterator[str]:
+        return (name for name in self.names if os.path.isfile(self.path(name)))
+
+
+def _in_folder(root: str) -> Files:
+    files, waiting = Files(root, [], True, []), [""]
+    folder, seen = LocalFolder(root), set[str]()
+    for parent in waiting:
+        if (real := os.path.realpath(files.path(parent))) in seen:
+            continue
+        seen.add(real)
+        if len(files.names) + len(seen) > MAX_FILES or (parent and os.path.islink(files.path(parent[:-1]))):
+            files.skipped.append(parent)
+            continue
+        try:
+            names, folders = folder.listing(parent)
+        except OSError:
+            files.skipped.append(parent)
+            continue
+        paths = ((parent + name, files.path(parent + name)) for name in sorted(names))
+        files.names.extend(name for name, path in paths if os.path.isfile(path) or not os.path.exists(path))
+        waiting.extend(f"{parent}{name}/" for name in sorted(folders) if not name.startswith("."))
+    return files
+
+
+def _companions(root: str, name: str) -> list[str]:
+    """The other files that an index, or the first part of a GGUF model, stands for."""
+    folder = LocalFolder(root)
+    with contextlib.suppress(RxhashError, OSError):
+        if not re.search(r"\.index(\.[\w-]+)?\.json$", name):
+            return with_other_parts(folder, name, Reading(walk, lenient=True))
+        index = folder.json(name)
+        if isinstance(index, dict) and isinstance(shards := index.get("weight_map"), dict):
+            return sorted(set(map(str, shards.values())).intersection(_in_folder(root).names))
+    return []
+
+
+def files_at(path: str) -> Files | None:
+    """None for what is neither a folder nor a file, such as a pipe."""
+    root, name = os.path.split(path)
+    if os.path.isdir(path):
+        return _in_folder(path)
+    if not os.path.isfile(path) and (os.path.exists(path) or not os.path.islink(path)):
+        return None
+    if name == ".metadata":
+        return _in_folder(root)
+    return Files(root, list(dict.fromkeys([name, *_companions(root, name)])), False, [])

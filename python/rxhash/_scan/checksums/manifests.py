@@ -1,0 +1,157 @@
+"""The rxhash manifests that lie in a folder. Nothing in one says which weights it was made of."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ... import _manifest, _native
+from ..._base.parsing import encoding_of
+from ..._base.precious import has_weights_suffix
+from ..._base.text import counted, first_line, listed
+from ..._diff.sources import compare_sources
+from ..._errors import FormatError, RxhashError
+from ..._formats.side_files import MAX_JSON
+from ..._hashing.digester import Digester
+from ..._hashing.options import DigestOptions
+from ..._hashing.workers import Workers
+from ..._manifest import Manifest
+from ..inventory import Inventory
+from .files import Files
+from .outcome import Checksum, unreadable
+
+KIND = "manifest"
+_MARK = re.compile(rf'"format"\s*:\s*"{_manifest.FORMAT}"')
+_REPEATABLE = {"rename", "split", "include", "exclude", "cast", "whole"}
+_BY_HAND = "Check it with `rxhash verify` and the options that it was made with"
+
+
+def _is_manifest(path: str) -> bool:
+    file = _native.File(path)
+    start = file.read(0, min(file.size, MAX_JSON if path.lower().endswith(".json") else _native.PROBE))
+    text = start.decode(encoding_of(start), "ignore")
+    return text.lstrip().startswith("{") and bool(_MARK.search(text))
+
+
+def load(files: Files) -> dict[str, Manifest | Checksum]:
+    """Each manifest by its name, or the reason why it can't be used."""
+    found: dict[str, Manifest | Checksum] = {}
+    for name in files.present() if files.is_folder else ():
+        try:
+            if has_weights_suffix(name) or not _is_manifest(files.path(name)):
+                continue
+        except (OSError, FormatError):
+            continue  # The scan lists it among the folder's other files.
+        if "/" in name:
+            found[name] = Checksum(name, KIND, "unchecked", "it lies in a subfolder, so scan that one")
+            continue
+        try:
+            found[name] = Manifest.load(files.path(name))
+        except (OSError, FormatError) as error:
+            found[name] = unreadable(name, KIND, error)
+    return found
+
+
+def is_plain(manifest: Manifest | Checksum) -> bool:
+    """Whether the digests that a scan can take while it counts values are enough to confirm it."""
+    if not isinstance(manifest, Manifest):
+        return False
+    return manifest.scheme == "tree" and not (manifest.options or manifest.extras or manifest.aliases)
+
+
+def _is_confirmed(manifest: Manifest, inventory: Inventory | None) -> bool:
+    if inventory is None or inventory.is_partial or inventory.quantized or not is_plain(manifest):
+        return False
+    ours = {each.name: (each.dtype, each.shape, each.digest) for each in inventory.entries}
+    return ours == {name: (each.dtype, each.shape, each.digest) for name, each in manifest.tensors.items()}
+
+
+def _is_quick(pattern: str) -> bool:
+    """Whether it is simple enough to run, though it came with a download. Some patterns never finish."""
+    return len(re.findall("[*+?{|]", pattern)) <= 5 and not re.search(r"\)[*+{]|\(\?[a-z]*x", pattern)
+
+
+def _repeatable(options: Mapping[str, Any]) -> bool:
+    rename, split = options.get("rename", {}), options.get("split", {})
+    if not (options.keys() <= _REPEATABLE and isinstance(rename, dict) and isinstance(split, dict)):
+        return False
+    if not all(isinstance(options.get(each, []), list) for each in ("include", "exclude")):
+        return False
+    has_function = any(str(new).startswith("<function ") for new in rename.values())
+    return not has_function and all(map(_is_quick, [*rename, *split]))
+
+
+def _compare(name: str, manifest: Manifest, actual: Manifest) -> Checksum:
+    findings = compare_sources(manifest, actual, DigestOptions()).findings
+    added = [each.name for each in findings if each.kind == "unexpected"]
+    faults = [each for each in findings if each.kind != "unexpected"]
+    if not faults and (manifest.options.get("include") or manifest.options.get("exclude")):
+        return Checksum(name, KIND, "ok", "it covers only the tensors that its options pick")
+    if not faults:
+        return Checksum(name, KIND, "ok", f"it does not cover {listed(added, 3)}" if added else "")
+    # A digest that occurs twice is that of a constant, such as a norm's ones, which any two models share.
+    counts = Counter(each.digest for each in manifest.tensors.values())
+    agree = any(
+        counts[each.digest] == 1 and manifest.tensors.get(each.name) == each
+        for each in actual.tensors.values()
+    )
+    is_lone_change = [each.kind for each in faults] == ["changed"]
+    is_other_layout = all(each.kind in ("missing", "renamed") for each in faults) and (
+        bool(added) or all(each.kind == "renamed" for each in faults)
+    )
+    if is_other_layout or not (agree or is_lone_change):
+        cause = "it describes other weights, another version or another layout, so it proves nothing here"
+        return Checksum(
+            name, KIND, "stale", f"{cause}. `rxhash diff` of it and the folder shows how they differ"
+        )
+    names = listed((each.name for each in faults), 3)
+    return Checksum(
+        name,
+        KIND,
+        "failed",
+        f"the folder differs from it in {counted(len(faults), 'place')}: {names}. Copy the files again or, if they "
+        "were changed on purpose, write the manifest again",
+    )
+
+
+def _files_in(manifest: Manifest, files: Files) -> list[str]:
+    """The files that a whole manifest has entries for, which are named like `config.json/rope_theta`."""
+    entries = (name.split("/") for name in (*manifest.tensors, *manifest.extras))
+    paths = {path for parts in entries for path in itertools.accumulate(parts, "{}/{}".format)}
+    return [name for name in files.names if name in paths]
+
+
+def check(
+    manifests: Mapping[str, Manifest | Checksum],
+    files: Files,
+    inventory: Inventory | None,
+    given: DigestOptions,
+    workers: Workers,
+) -> Iterator[Checksum]:
+    digests: dict[str, Manifest] = {}
+    for name, manifest in manifests.items():
+        if isinstance(manifest, Checksum):
+            yield manifest
+        elif _is_confirmed(manifest, inventory):
+            yield Checksum(name, KIND, "ok")
+        elif not _repeatable(manifest.options):
+            yield Checksum(name, KIND, "unchecked", f"a scan can't repeat its options. {_BY_HAND}")
+        else:
+            key = json.dumps([manifest.scheme, manifest.options])
+            try:
+                if key not in digests:
+                    variant = None if _manifest.is_whole(manifest) else given.variant
+                    options = DigestOptions(manifest.scheme, variant=variant, lenient=given.lenient)
+                    digester = Digester(options._replace(**manifest.options))
+                    digester.workers = workers
+                    digests[key] = digester.digest(files.root or ".")
+                yield (outcome := _compare(name, manifest, digests[key]))
+                if outcome.status == "ok" and manifest.options == {"whole": True}:
+                    yield from (Checksum(each, KIND, "ok") for each in _files_in(manifest, files))
+            except (RxhashError, OSError) as error:
+                cause = f"the folder can't be digested as it was ({first_line(error)})"
+                yield Checksum(name, KIND, "unchecked", cause)

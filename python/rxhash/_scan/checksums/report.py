@@ -1,0 +1,46 @@
+"""The lines of a report that say which checksums were checked, and which could not be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._base.text import counted, printable, shortened
+from .outcome import Checksum
+
+MAX_NAMES, MAX_LINES = 3, 8
+_TITLES = {"hub": "the hub's hash", "manifest": "the manifest's digests", "any": "a subfolder"}
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_NAMES:,} more" if len(names) > MAX_NAMES else ""
+    return ", ".join(shortened(name, 100) for name in names[:MAX_NAMES]) + more
+
+
+def _lines(label: str, groups: dict[str, list[str]]) -> list[str]:
+    texts = [f"{_names(names)}: {printable(text)}" for text, names in groups.items()]
+    if len(texts) > MAX_LINES:
+        rest = sum(map(len, list(groups.values())[MAX_LINES - 1 :]))
+        texts[MAX_LINES - 1 :] = [f"and {rest:,} more; --json or .to_dict() lists them all"]
+    return [f"  {label:<11} {text}" for text in texts]
+
+
+def checksum_lines(checksums: Sequence[Checksum], status: str) -> list[str]:
+    """The lines for those with this status. Files of which the same is to be said share one."""
+    groups: dict[str, list[str]] = {}
+    for each in checksums:
+        if each.status == status:
+            heading = {
+                "ok": f"by {_TITLES.get(each.kind, each.kind)}",
+                "unchecked": _TITLES.get(each.kind, each.kind),
+            }.get(status)
+            groups.setdefault("; ".join(filter(None, [heading, each.detail])), []).append(each.file)
+    label = {"ok": "verified", "failed": "checksum", "stale": "note: checksum", "unchecked": "unverified"}
+    return _lines(label[status], groups)
+
+
+def checksum_count(checksums: Sequence[Checksum]) -> str:
+    """What the verdict adds."""
+    right = sum(each.status == "ok" for each in checksums)
+    if right == len(checksums):
+        return f"; {counted(right, 'checksum')} verified" if right else ""
+    return f"; {right:,} of {counted(len(checksums), 'checksum')} verified"
