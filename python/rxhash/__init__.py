@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ._manifest import Manifest, TensorDigest
     from ._scan.api import scan
     from ._scan.result import Scan
+    from ._signing.signer import sign
     from ._tokens.ids import token_digest
     from ._watch.handle import Watch, watch
 
@@ -47,6 +48,7 @@ __all__ = [
     "scan",
     "sha256_file",
     "sha256_many",
+    "sign",
     "tap",
     "tensor_digest",
     "token_digest",
@@ -68,6 +70,7 @@ _HOMES = {
     "._hashing.whole_files": ("sha256_file",),
     "._scan.api": ("scan",),
     "._scan.result": ("Scan",),
+    "._signing.signer": ("sign",),
     "._tokens.ids": ("token_digest",),
     "._watch.handle": ("Watch", "watch"),
 }

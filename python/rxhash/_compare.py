@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ._base.engines import is_engine
 from ._base.globs import Globs
+from ._base.places import StrPath
 from ._diff.allow import AllowRule, parse_allow, with_allowed
 from ._diff.bare import bare_digest, verify_bare
 from ._diff.result import Diff, passes, ranks_at_fault
@@ -106,6 +107,7 @@ def verify(
     source: object,
     *,
     against: object,
+    key: StrPath | None = None,
     allow: Globs = (),
     values: bool = False,
     adapter: object = None,
@@ -126,14 +128,28 @@ def verify(
 
     Args:
         source: Any source, or a running engine: `vllm://HOST:PORT`, `sglang://HOST:PORT`, or its object.
-        against: A source, a manifest, or a digest such as `"tree:<hex>"`.
+        against: A source, a manifest, a digest such as `"tree:<hex>"`, or with `key` a signature.
+        key: The file of the signer's public key. No option may then narrow the check.
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """
     options = DigestOptions.among(locals())
-    if adapter is None and (bare := bare_digest(against)):
+    if key is not None:
+        from ._signing.verifier import verify_signed
+
+        result: Diff = verify_signed(
+            source,
+            against,
+            key,
+            options,
+            allows=bool(parse_allow(allow)),
+            adapter=adapter,
+            compare_live=lambda manifest: _compare(manifest, source, options, (), values, None),
+        )
+    elif adapter is None and (bare := bare_digest(against)):
         parse_allow(allow)  # A bare digest has no findings to allow, but a mistyped rule is still an error.
         return verify_bare(source, *bare, options)
-    result = _compare(against, source, options, allow, values, adapter)
+    else:
+        result = _compare(against, source, options, allow, values, adapter)
     if not passes(result):
         names = [finding.name for finding in result.findings]
         raise MismatchError(str(result), result, names=names, ranks=ranks_at_fault(result))

@@ -7,6 +7,8 @@ import re
 
 #: Text that is longer than this is data, such as a corpus or a vocabulary, and not a scratch file.
 SMALL_TEXT = 64 << 10
+#: How the media type of a signature starts.
+BUNDLE_TYPE = "application/vnd.dev.sigstore.bundle"
 
 # The patterns are compiled on first use, which keeps them out of every command's start-up.
 _WEIGHTS_NAME = (
@@ -22,6 +24,7 @@ _CHECKPOINT_KEY = (
     r'"(weight_map|model_type|architectures|hidden_size|_class_name|peft_type|added_tokens|vocab'
     r'|tokenizer_class|transformers_version)"\s*:'
 )
+_KEY = r"-----BEGIN [A-Z0-9 ]*(KEY|CERTIFICATE)|(ecdsa-sha2-\w+|ssh-\w+) AAAA"
 _OUR_FORMAT = r'\s*\{\s*"format"\s*:\s*"(rxhash-[\w-]+)"'
 _OUR_PAGE = r'<!DOCTYPE html>\s*<html [^>]*data-format="rxhash-page"'
 #: These can be made again. A watch log, an init record and a preflight's batch can't.
@@ -34,7 +37,7 @@ def has_weights_suffix(name: str) -> bool:
 
 
 def is_result(text: str) -> bool:
-    """Whether this is a manifest or a report, even one that is cut short or was formatted anew."""
+    """Whether this is a manifest, a report or a signature, even one that is cut short or was formatted anew."""
     if re.match(_OUR_PAGE, text):
         return True
     if found := re.match(_OUR_FORMAT, text):
@@ -45,6 +48,7 @@ def is_result(text: str) -> bool:
         return False
     return isinstance(data, dict) and (
         data.get("format") in _RESULTS
+        or str(data.get("mediaType")).startswith(BUNDLE_TYPE)
         or "per_gpu_checksum" in data
         or ("seqlen" in data and any(key.endswith("_starts") for key in data))
     )
@@ -58,6 +62,8 @@ def what_is_lost(names: set[str], text: str | None) -> str | None:
         return "binary data, which may be weights"
     if any(re.fullmatch(_CHECKPOINT_NAME, name) for name in names) or re.search(_CHECKPOINT_KEY, text):
         return "a part of a checkpoint"
+    if re.search(_KEY, text):
+        return "a key"
     if re.match(_OUR_FORMAT, text):
         return "a record that can't be made again"
     if len(text) > SMALL_TEXT:

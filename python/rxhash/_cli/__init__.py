@@ -17,7 +17,20 @@ from .._errors import MismatchError, RxhashError
 from . import streams
 from .output import ERROR, MISMATCH, print_error, print_warning
 
-_COMMANDS = ("hash", "verify", "diff", "scan", "sum", "log", "lora", "tokens", "parity", "tinker", "bench")
+_COMMANDS = (
+    "hash",
+    "verify",
+    "diff",
+    "sign",
+    "scan",
+    "sum",
+    "log",
+    "lora",
+    "tokens",
+    "parity",
+    "tinker",
+    "bench",
+)
 
 
 class _Commands(click.Group):

@@ -9,16 +9,32 @@ import click
 from .._base.text import label_of
 from .._base.writing import write_text
 from .._compare import verify
-from .._diff.result import Diff
+from .._diff.result import Diff, passes, render_page
 from .._errors import MismatchError
 from .diff import print_diff
 from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
 from .output import MISMATCH, describe, print_json, progress_bar
 
 
+def _print_signed(result: Diff, as_json: bool, html: str | None, expected: str, actual: str) -> int:
+    from .._signing.result import SignedDiff
+
+    assert isinstance(result, SignedDiff), "a check with a key gives no other result"
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+    if html:
+        write_text(html, result.with_own_verdict(render_page(result, (label_of(expected), label_of(actual)))))
+    return 0 if passes(result) else MISMATCH
+
+
 @click.command("verify")
 @click.argument("source")
-@click.option("--against", required=True, metavar="EXPECTED", help="A manifest, a source, or tree:<hex>.")
+@click.option(
+    "--against", required=True, metavar="EXPECTED", help="A manifest, a source, tree:<hex>, or a signature."
+)
+@click.option("--key", metavar="PUBLIC.pem", help="The signer's public key, which a signature needs.")
 @values_flag
 @allow_flag
 @adapter_flag
@@ -27,6 +43,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
 def command(
     source: str,
     against: str,
+    key: str | None,
     values: bool,
     allow: list[str],
     adapter: str | None,
@@ -39,12 +56,14 @@ def command(
     SOURCE may be a running server: vllm://HOST:PORT or sglang://HOST:PORT. Its key is read from
     VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
     """
-    check_page(html, source, against, adapter)
+    check_page(html, source, against, adapter, key)
+    show = print_diff if key is None else _print_signed
     try:
         with progress_bar() as progress:
             result = verify(
                 source,
                 against=against,
+                key=key,
                 values=values,
                 allow=allow,
                 adapter=adapter,
@@ -53,7 +72,7 @@ def command(
             )
     except MismatchError as error:
         if isinstance(error.diff, Diff):
-            return print_diff(error.diff, as_json, html, against, source)
+            return show(error.diff, as_json, html, against, source)
         if html:
             from .._diff.report.page import mismatch_page
 
@@ -62,4 +81,4 @@ def command(
             raise
         print_json({"identical": False, "passed": False, "message": str(error)})
         return MISMATCH
-    return print_diff(result, as_json, html, against, source)
+    return show(result, as_json, html, against, source)

@@ -5,7 +5,7 @@ Pickles name `from_json` and `TensorDigest` by this module, so both must stay de
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -176,6 +176,14 @@ def build(
     return manifest
 
 
+def with_files(manifest: Manifest, keeps: Callable[[str, SideFile], bool]) -> Manifest:
+    """The same digests, with only some of the folder's other files."""
+    narrowed = Manifest.__new__(Manifest)
+    vars(narrowed).update(vars(manifest))
+    narrowed._files = {name: file for name, file in manifest._files.items() if keeps(name, file)}
+    return narrowed
+
+
 def to_json(manifest: Manifest) -> JsonObject:
     optional = {
         "aliases": manifest.aliases,
@@ -218,6 +226,11 @@ def from_json(data: object, label: str) -> Manifest:
         raise FormatError(
             f"{label}: this is neither an rxhash manifest nor a weight checker's result. "
             "Write one with `rxhash hash SOURCE -o FILE`."
+        )
+    if stored.is_bundle(data):
+        raise FormatError(
+            f"{label}: this is a signature, and nothing in it is believed without the signer's public key. "
+            "Run: rxhash verify SOURCE --against SIGNATURE --key PUBLIC.pem (key=)"
         )
     if data.get("format") == FORMAT:
         return _from_our_layout(data, label)

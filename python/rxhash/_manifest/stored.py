@@ -11,6 +11,7 @@ from .._base.dtypes import BITS, size_of
 from .._base.extras import UNREAD, Extra, SideFile
 from .._base.json_types import JsonMapping, JsonObject
 from .._base.parsing import check_version, hex_digest, is_count
+from .._base.precious import BUNDLE_TYPE
 from .._base.text import quoted, shown
 from .._errors import FormatError
 from . import checker_reply, engine_replies
@@ -61,12 +62,20 @@ def file_to_json(file: SideFile) -> JsonObject:
     return {"note": file.note} if file.note else {}
 
 
+def is_bundle(data: object) -> TypeGuard[JsonMapping]:
+    """Whether this is a Sigstore bundle, as a model's signature is."""
+    kind = data.get("mediaType") if isinstance(data, Mapping) else None
+    return isinstance(kind, str) and kind.startswith(BUNDLE_TYPE)
+
+
 def is_manifest(data: object) -> TypeGuard[JsonMapping]:
+    """A signature counts as one, so that whoever reads it as a manifest is told that it needs its key."""
     if not isinstance(data, Mapping):
         return False
     kind = data.get("format")
     return (
         (isinstance(kind, str) and kind == FORMAT)
+        or is_bundle(data)
         or checker_reply.is_reply(data)
         or engine_replies.is_reply(data)
     )

@@ -1,0 +1,25 @@
+"""The `rxhash sign` command, which signs a model's files and tensors."""
+
+from __future__ import annotations
+
+import click
+
+from .._base.text import label_of
+from .._signing.signer import sign_with_progress
+from .output import progress_bar
+
+
+@click.command("sign")
+@click.argument("source")
+@click.option("--key", required=True, metavar="PRIVATE.pem", help="A private key on P-256, P-384 or P-521.")
+@click.option("-o", "--output", required=True, metavar="MODEL.sig", help="Save the signature to this file.")
+def command(source: str, key: str, output: str) -> int:
+    """Sign a model's folder or file, with its tensors.
+
+    The signature is an OpenSSF Model Signing bundle. An encrypted key's password is read from
+    RXHASH_KEY_PASSWORD, or else asked for.
+    """
+    with progress_bar() as progress:
+        manifest = sign_with_progress(source, key, output, progress)
+    print(f"{manifest}  {label_of(source)}")
+    return 0

@@ -1,0 +1,1 @@
+"""OpenSSF Model Signing bundles, whose signed statement also holds the tensors' manifest."""

@@ -1,0 +1,117 @@
+"""Checks a folder against a signature.
+
+Every file must be as signed, with one exception: other files of weights may take the place of the signed
+ones, if they hold the signed tensors. That excuses no other file. Only a folder with nothing but such
+weights, and so with no config or code to have been tampered with, may lack the other signed files.
+"""
+
+from __future__ import annotations
+
+from .._base.precious import has_weights_suffix
+from .._base.text import first_line
+from .._diff.findings import Finding
+from .._errors import RxhashError
+from .._formats.choice import is_weights_name
+from .._formats.layouts import open_folder
+from .._hashing.digester import Digester
+from .._io.folders import Folder
+from .._manifest import Manifest
+from .._sources import walk
+from .._tensor.source import Reading
+from .file_digests import hashing
+from .listing import Listing
+from .one_read import files_of
+from .pickles import code_findings, may_hold_code
+from .result import Outcome
+from .statement import Statement
+from .tensors import compare_stored
+
+
+def changed_file(name: str) -> Finding:
+    return Finding("changed", name, detail="the file's SHA-256 is not the signed one")
+
+
+def _is_weights(path: str) -> bool:
+    return is_weights_name(path.rpartition("/")[2]) or path.lower().endswith(".gguf")
+
+
+def _is_index(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+class FolderCheck:
+    def __init__(self, statement: Statement, folder: Folder, base: str, listing: Listing, digester: Digester):
+        self._statement, self._folder, self._base = statement, folder, base
+        self._listing, self._digester = listing, digester
+        self._present = frozenset(listing.files)
+
+    def run(self) -> Outcome:
+        signed, oddities = self._statement.files, self._listing.oddities
+        # Only names from the folder's own listing are opened, so no path in a bundle can lead elsewhere.
+        shared = sorted(self._present & signed.keys())
+        with hashing(self._folder, [self._base + path for path in shared], self._digester.workers) as wait:
+            digests = wait()
+        findings = [changed_file(path) for path in shared if digests[self._base + path] != signed[path]]
+        findings += (
+            Finding("changed" if path in signed else "unexpected", path, detail=f"it is {what}")
+            for path, what in oddities.items()
+        )
+        findings += (
+            Finding("missing", path, detail="the file is signed, and is not there")
+            for path in signed.keys() - self._present - oddities.keys()
+        )
+        findings += (
+            Finding("unexpected", path, detail="the file is not signed")
+            for path in self._present - signed.keys()
+        )
+        outcome = Outcome(shared, findings, ignored=self._listing.ignored)
+        if any(each.name in self._statement.weights or has_weights_suffix(each.name) for each in findings):
+            if self._statement.manifest is None:
+                outcome.advice = ["This signature lists only files, so it can't tell which tensors differ."]
+            else:
+                self._compare_tensors(self._statement.manifest, outcome)
+        return outcome
+
+    def _compare_tensors(self, signed: Manifest, outcome: Outcome) -> None:
+        if self._listing.oddities:  # A reader must not follow a link that has been refused.
+            return
+        try:
+            with open_folder(self._folder, self._base, Reading(walk)) as source:
+                weights = files_of(source, self._folder, self._base)
+                outcome.tensors = compare_stored(signed, source, self._digester, in_folder=True)
+        except RxhashError as error:  # The files have already failed, and this only leaves them unexplained.
+            outcome.advice = [f"The tensors could not be compared: {first_line(error)}."]
+            return
+        if self._stand_in(weights):
+            self._excuse(weights, outcome)
+        if outcome.file_findings and outcome.tensors.passes:
+            outcome.advice = [
+                "The tensors are the signed ones. To check them alone, which vouches for no file, give "
+                "the weights file or its index as the source."
+            ]
+
+    def _stand_in(self, weights: frozenset[str]) -> bool:
+        """Whether these files have replaced signed weights. An index alone, gone or added, is no resharding."""
+        gone, added = self._statement.weights - self._present, weights - self._statement.files.keys()
+        is_replaced = not all(map(_is_index, gone)) and not all(map(_is_index, added))
+        # An index may call any file a shard, such as one that a loader would also read as a template.
+        are_weights = weights <= self._present and all(map(_is_weights, added))
+        return is_replaced and are_weights and self._statement.weights & self._present <= weights
+
+    def _may_hold_code(self, path: str) -> bool:
+        with self._folder.open(self._base + path) as opened:
+            return may_hold_code(opened)
+
+    def _excuse(self, weights: frozenset[str], outcome: Outcome) -> None:
+        statement = self._statement
+        excused = {
+            "missing": statement.files.keys() if weights == self._present else statement.weights,
+            "unexpected": weights,
+            "changed": set(filter(_is_index, weights & statement.weights)),
+        }
+        rewritten = {each.name for each in outcome.file_findings if each.name in excused["changed"]}
+        outcome.compared = [path for path in outcome.compared if path not in rewritten]
+        outcome.file_findings = [
+            *(each for each in outcome.file_findings if each.name not in excused[each.kind]),
+            *code_findings(filter(self._may_hold_code, sorted(weights - statement.files.keys()))),
+        ]

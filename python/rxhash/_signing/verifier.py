@@ -1,0 +1,174 @@
+"""Checks a signature, and then a source against what it signs: by its files, or else by its tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import cast
+
+from .._base.engines import is_engine
+from .._base.places import StrPath, is_url
+from .._base.text import first_line, listed
+from .._diff.result import Diff
+from .._diff.summary import Summary
+from .._errors import FormatError, RxhashError
+from .._formats.choice import from_index
+from .._formats.table import is_archive, is_json
+from .._frameworks.opening import is_module
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
+from .._io.files import FileObject
+from .._io.folders import Folder, Location
+from .._io.inputs import Input
+from .._io.opening import locate, open_input
+from .._manifest import Manifest
+from .bundle import signed_payload
+from .file_digests import one_at_a_time, sha256_of
+from .folder_check import FolderCheck, changed_file
+from .keys import PublicKey
+from .listing import Listing, is_own_link, list_folder, list_local, path_inside
+from .pickles import code_findings, may_hold_code
+from .result import Outcome, SignedDiff, conclude
+from .statement import Statement, from_payload
+from .tensors import compare_stored
+
+
+def _refuse(given: Mapping[str, object], reason: str) -> None:
+    if names := [name for name, is_given in given.items() if is_given]:
+        raise FormatError(f"{reason} Leave out {listed(names, 9)}.")
+
+
+def _refuse_narrowing(options: DigestOptions, allows: bool, adapter: object) -> None:
+    given = {name: getattr(options, name) is not None for name in ("include", "exclude", "cast", "variant")}
+    given |= {
+        "allow": allows,
+        "adapter": adapter is not None,
+        "whole": options.whole,
+        "lenient": options.lenient,
+    }
+    _refuse(given, "A signature vouches for a model just as it was signed, and no option narrows that check.")
+
+
+def _is_stored(source: object) -> bool:
+    is_stream = not is_module(source) and (hasattr(source, "read") or hasattr(source, "readinto"))
+    return (isinstance(source, str | os.PathLike) or is_stream) and not is_engine(source)
+
+
+class _Check:
+    def __init__(self, statement: Statement, bundle: StrPath, label: str, options: DigestOptions) -> None:
+        self._statement, self._bundle, self._label, self._options = statement, bundle, label, options
+        scheme = statement.manifest.scheme if statement.manifest else options.scheme
+        self._digester = Digester(options._replace(scheme=scheme, progress=one_at_a_time(options.progress)))
+
+    def manifest(self) -> Manifest:
+        if self._statement.manifest is None:
+            what = "file" if self._statement.is_lone_file else "folder"
+            raise FormatError(
+                f"{self._label}: the signature is good, but it lists only files and no tensors. Give the {what} "
+                "that was signed, or have it signed with `rxhash sign`."
+            )
+        return self._statement.manifest
+
+    def stored(self, source: object) -> Outcome:
+        with contextlib.ExitStack() as resources:
+            if location := locate(source):
+                folder = resources.enter_context(location.folder)
+                if location.is_folder:
+                    root = None if is_url(source) else os.fsdecode(cast(StrPath, source))
+                    return self._folder(folder, location.path, root)
+            opened = resources.enter_context(open_input(source))
+            if is_archive(opened) and not self._statement.is_lone_file:
+                from .._formats.unpacked import Unpacked
+
+                unpacked = resources.enter_context(Unpacked(opened))
+                return self._folder(unpacked, unpacked.only_subfolder(), None)
+            return self._file(source, opened, location)
+
+    def _local_listing(self, root: str, ignored: set[str]) -> Listing:
+        own = path_inside(root, self._bundle)
+        listing = list_local(root, ignored | ({own} - self._statement.files.keys() if own else set()))
+        if own in listing.ignored:
+            listing.ignored.remove(own)
+        if not self._statement.allows_links:
+            for path in (each for each in listing.links if not is_own_link(root, each)):
+                listing.files.remove(path)
+                listing.oddities[path] = "a link that leaves the folder, and the signer allowed no links"
+        return listing
+
+    def _folder(self, folder: Folder, base: str, root: str | None) -> Outcome:
+        """`root` is the folder's path, if it is on this machine."""
+        changes = {"rename": self._options.rename is not None, "split": self._options.split is not None}
+        _refuse(changes, "A folder is checked against a signature file by file.")
+        # A file that is signed is checked, even if it is also said to be ignored.
+        parts = [path.split("/") for path in self._statement.files]
+        signed = {"/".join(each[:count]) for each in parts for count in range(1, len(each) + 1)}
+        ignored = set(self._statement.ignored - signed)
+        listing = list_folder(folder, base, ignored) if root is None else self._local_listing(root, ignored)
+        return FolderCheck(self._statement, folder, base, listing, self._digester).run()
+
+    def _tensors(self, source: object, opened: Input) -> Summary:
+        manifest = self.manifest()
+        if isinstance(opened.file, FileObject):
+            opened.file.rewind()
+        with self._digester.open(opened.reader if opened.file is None else source) as weights:
+            return compare_stored(manifest, weights, self._digester, in_folder=False)
+
+    def _is_signed(self, opened: Input) -> bool:
+        return sha256_of(opened, self._digester.workers) in self._statement.files.values()
+
+    def _unsigned_pickles(self, location: Location) -> Iterator[str]:
+        """Those among the shards of an index."""
+        folder = location.folder
+        for path in from_index(folder, location.path, folder.json(location.path)).files:
+            with folder.open(path) as shard:
+                if may_hold_code(shard) and not self._is_signed(shard):
+                    yield path
+
+    def _changed(self, source: object, opened: Input) -> Outcome:
+        outcome = Outcome([self._statement.name], [changed_file(self._statement.name)])
+        if self._statement.manifest is not None:
+            try:
+                outcome.tensors = self._tensors(source, opened)
+            except RxhashError as error:
+                outcome.advice = [f"The tensors could not be compared: {first_line(error)}."]
+        return outcome
+
+    def _file(self, source: object, opened: Input, location: Location | None) -> Outcome:
+        statement, name = self._statement, os.path.basename(opened.name)
+        is_index, is_pickle = is_json(opened), may_hold_code(opened)
+        # A stream can be read only once, which is for its tensors unless the signature has none.
+        if statement.is_lone_file and (opened.file is not None or statement.manifest is None):
+            if self._is_signed(opened):
+                return Outcome([statement.name])
+            if name == statement.name or statement.manifest is None:
+                return self._changed(source, opened)
+        elif is_pickle and opened.file is not None and statement.manifest is not None:
+            is_pickle = not self._is_signed(opened)
+        tensors, pickles = self._tensors(source, opened), [name or opened.label] * is_pickle
+        if is_index and location:
+            pickles += self._unsigned_pickles(location)
+        return Outcome(file_findings=code_findings(pickles), tensors=tensors)
+
+
+def verify_signed(
+    source: object,
+    bundle: object,
+    key: StrPath,
+    options: DigestOptions,
+    *,
+    allows: bool,
+    adapter: object,
+    compare_live: Callable[[Manifest], Diff],
+) -> SignedDiff:
+    """`compare_live` compares a source that is in memory, or in an engine, with the signed manifest."""
+    public_key = PublicKey(key)
+    payload, label = signed_payload(bundle, public_key)
+    assert isinstance(bundle, str | os.PathLike), "anything else has been refused as unsigned"
+    statement = from_payload(payload, label)
+    _refuse_narrowing(options, allows, adapter)
+    check = _Check(statement, bundle, label, options)
+    if _is_stored(source):
+        return conclude(statement, public_key.fingerprint, check.stored(source))
+    tensors = compare_live(check.manifest())._summary
+    return conclude(statement, public_key.fingerprint, Outcome(tensors=tensors))
