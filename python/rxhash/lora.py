@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import re
 from collections import Counter
 from typing import Any
 
 from . import _manifest
 from ._adapters.config import Config
-from ._adapters.numbers import FACTOR
+from ._adapters.factors import factor_named
+from ._adapters.mlx import is_snapshot
 from ._adapters.pairs import Pair, is_zero_bytes, pair_up
-from ._adapters.reading import Contents, read_adapter
+from ._adapters.reading import Contents, gguf_error, read_adapter
 from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
 from ._frameworks.opening import is_module
@@ -21,8 +23,9 @@ from ._manifest import Manifest
 
 __all__ = ["AdapterReport", "inspect"]
 
-#: Files that may hold tensors too. Their bytes are hashed, but their tensors are not looked at.
+#: Files that may hold tensors too. Their bytes are hashed, though their tensors may not have been looked at.
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".npy")
+_LYCORIS = re.compile(r"\.(hada_w1_a|lokr_w[12](_a)?)(\.|$)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +45,8 @@ def inspect(source: object, *, threads: int | None = None, progress: Progress | 
     """Read an adapter in one pass.
 
     Args:
-        source: A folder, a safetensors file or a tar archive (as a path, URL or file object), a
-            mapping of file names to URLs, or a live PEFT model.
+        source: A folder, a safetensors or torch file, or a tar archive (as a path, URL or file
+            object), a mapping of file names to URLs, or a live PEFT model.
     """
     return _report(*_read(source, Workers(threads, progress)))
 
@@ -52,14 +55,15 @@ def _inspect_on_base(
     source: object, base: object, threads: int | None, progress: Progress | None
 ) -> AdapterReport:
     """The report of `rxhash lora --base`, which also says which factors fit no weight of the base."""
-    from ._adapters.fitting import unfit_factors
+    from ._adapters.fitting import refuse_other_namings, unfit_factors
     from ._adapters.opening import read_base
 
     contents, faults = _read(source, Workers(threads, progress))
     report, config = _report(contents, faults), Config(contents)
     shapes = {name: row.shape for name, row in report.manifest.tensors.items()}
+    refuse_other_namings(contents.label, shapes, "Leave out --base.")
     for name in shapes:
-        if (match := FACTOR.search(name)) and config.stacked_parameters(name[: match.start()]):
+        if (factor := factor_named(name)) and config.stacked_parameters(factor.module):
             raise FormatError(
                 f"{contents.label}: its config sets target_parameters, whose factors rxhash can't fit to a "
                 "base. Leave out --base."
@@ -68,18 +72,26 @@ def _inspect_on_base(
     return dataclasses.replace(report, _facts=report._facts | {"unfit_factors": unfit})
 
 
+def _no_weights_error(contents: Contents) -> FormatError:
+    weights = any(name.endswith(".safetensors") for name in contents.files)
+    others = [name for name in contents.files if name.lower().endswith(_OTHER_WEIGHTS)]
+    if not weights and others and all(name.lower().endswith(".gguf") for name in others):
+        return gguf_error(contents.label)
+    cause = (
+        "its weights file has no tensors"
+        if weights
+        else "it has no .safetensors file, nor an adapter_model.bin with tensors"
+    )
+    folders = [name for name in contents.skipped if name.endswith("/") and not name.startswith(".")]
+    remedy = f"Export it again, or give a subfolder: {listed(folders)}" if folders else "Export it again"
+    if others and not weights and len(contents.files) > 1:
+        remedy += f". If the adapter is one of {listed(others)}, give that file"
+    return FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
+
+
 def _report(contents: Contents, faults: list[str]) -> AdapterReport:
     if not contents.tensors:
-        weights = any(name.endswith(".safetensors") for name in contents.files)
-        cause = "its weights file has no tensors" if weights else "it has no .safetensors file"
-        folders = [name for name in contents.skipped if name.endswith("/") and not name.startswith(".")]
-        remedy = f"Export it again, or give a subfolder: {listed(folders)}" if folders else "Export it again"
-        if not weights and (others := [name for name in contents.files if _is_torch_adapter(name)]):
-            raise FormatError(
-                f"{contents.label}: {cause}, and {listed(others)} is in a format that is not read here. "
-                "Export it again with safe_serialization=True."
-            )
-        raise FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
+        raise _no_weights_error(contents)
     manifest = _manifest.build("tree", contents.tensors)
     tensors = {
         name: {"shape": list(row.shape), "dtype": row.dtype, "all_zero": is_zero_bytes(row)}
@@ -102,8 +114,13 @@ def _read(source: object, workers: Workers) -> tuple[Contents, list[str]]:
     return read_live_adapter(source, workers)
 
 
-def _is_torch_adapter(name: str) -> bool:
-    return name.rpartition("/")[2] in ("adapter_model.bin", "pytorch_lora_weights.bin")
+def _unread_weights(contents: Contents) -> list[str]:
+    read = {numbers.file for numbers in contents.numbers.values()}
+    return [
+        name
+        for name in contents.files
+        if name not in read and (name.lower().endswith(_OTHER_WEIGHTS) or is_snapshot(name, contents.files))
+    ]
 
 
 def _problems(contents: Contents, pairs: list[Pair], config: Config) -> list[str]:
@@ -137,6 +154,11 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
     zero = {
         side: [is_zero_bytes(pair.factors[side]) for pair in pairs if side in pair.factors] for side in "AB"
     }
+    if not pairs and any(map(_LYCORIS.search, manifest.tensors)):
+        raise FormatError(
+            f"{contents.label}: it is a LoHa or LoKr adapter, whose update is no product of two factors. "
+            "Use `rxhash hash`, `diff` or `scan` on it."
+        )
     if not zero["A"] or not zero["B"]:
         raise FormatError(
             f"{contents.label}: it lacks lora_A or lora_B factors, so it is no LoRA adapter. Its tensors are "
@@ -158,9 +180,7 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
         "ranks_in_adapter": sorted(ranks),
         "n_lora_A": len(zero["A"]),
         "n_lora_B": len(zero["B"]),
-        "n_placeholders": sum(
-            not row.nbytes for name, row in manifest.tensors.items() if FACTOR.search(name)
-        ),
+        "n_placeholders": sum(not row.nbytes for name, row in manifest.tensors.items() if factor_named(name)),
         "all_B_zero": all(zero["B"]),
         "all_A_nonzero": not any(zero["A"]),
         "fresh": not not_fresh,
@@ -176,12 +196,10 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
         "problems": problems,
         "why_not_fresh": not_fresh,
         "why_not_trained": not_trained,
-        "other_tensors": [
-            name for name in manifest.tensors if not FACTOR.search(name) and name not in scales
-        ],
+        "other_tensors": [name for name in manifest.tensors if not factor_named(name) and name not in scales],
         "unchecked": [
             *(name for name in contents.configs if name != config.file),
-            *(name for name in contents.files if name.lower().endswith(_OTHER_WEIGHTS)),
+            *_unread_weights(contents),
             *contents.skipped,
         ],
     }

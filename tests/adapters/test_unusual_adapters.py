@@ -33,9 +33,3 @@ def test_an_init_that_looks_trained_is_named(
 ) -> None:
     assert print_report(adapter(tmp_path, 1, 0, init_lora_weights=init), "trained", None, False) == 0
     assert ("whether training moved it" in capsys.readouterr().out) == is_said
-
-
-def test_a_pickled_adapter_is_not_called_absent(tmp_path: Path) -> None:
-    (tmp_path / "adapter_model.bin").write_bytes(b"PK")
-    with pytest.raises(rxhash.FormatError, match=r"adapter_model\.bin.*safe_serialization"):
-        rxhash.lora.inspect(tmp_path)

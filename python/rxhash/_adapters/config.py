@@ -10,7 +10,8 @@ from typing import TypedDict
 
 from .._base.text import listed, quoted, shown
 from .._errors import FormatError
-from .numbers import FACTOR
+from .factors import factor_named
+from .mlx import as_peft_config, mlx_parameters
 from .reading import CONFIG, Contents
 
 #: A group that repeats, as in `(a+)+`, can make a match take for ever.
@@ -27,7 +28,7 @@ def _home(file: str, contents: Contents) -> str:
 
 
 def _config_file(contents: Contents) -> str | None:
-    files = {numbers.file for name, numbers in contents.numbers.items() if FACTOR.search(name)}
+    files = {numbers.file for name, numbers in contents.numbers.items() if factor_named(name)}
     homes = sorted({_home(file, contents) for file in files})
     if len(homes) > 1:
         raise FormatError(
@@ -74,6 +75,9 @@ class Config:
     def __init__(self, contents: Contents) -> None:
         self._label, self.file = contents.label, _config_file(contents)
         config = contents.configs[self.file] if self.file else {}
+        self._alpha_name = "lora_alpha"
+        if (parameters := mlx_parameters(config)) is not None:
+            config, self._alpha_name = as_peft_config(parameters), "the scale"
         if not isinstance(config, dict):
             raise self._error("gives no valid rank")
         pattern = config.get("rank_pattern") or {}
@@ -102,7 +106,7 @@ class Config:
         return FormatError(f"{self._label}: {CONFIG} {cause}. Export the adapter again.")
 
     def problems(self) -> list[str]:
-        alphas = {"lora_alpha": self._alpha} | {
+        alphas = {self._alpha_name: self._alpha} | {
             f"the alpha_pattern for {quoted(key)}": alpha for key, alpha in self._alphas.items()
         }
         return [
@@ -137,4 +141,4 @@ class Config:
         keys = [first_match(self._label, "alpha_pattern", self._alphas, each) for each in names]
         if any((self._alpha if key is None else self._alphas[key]) != 0 for key in keys):
             return None
-        return "lora_alpha" if keys[0] is None else "the alpha from alpha_pattern"
+        return self._alpha_name if keys[0] is None else "the alpha from alpha_pattern"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from .._base.extras import SideFile
 from .._base.text import quoted
 from .._errors import FormatError
-from .numbers import FACTOR
+from .factors import Naming, factor_named
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -30,6 +30,8 @@ _OLD_PREFIXES = {
 }
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embeddings)\.weight$")
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
+#: MLX names an embedding's factors as it names a linear layer's, so only the module's name tells them apart.
+_MAY_BE_EMBEDDING = re.compile(r"(embed[^.]*|wte|wpe)$")
 HEAD = "lm_head.weight"
 
 
@@ -43,8 +45,15 @@ class Module:
 
     name: str
     is_embedding: bool
+    #: Whether its factors are the transposes of PEFT's, as MLX stores them.
+    is_mlx: bool
     factors: dict[str, str] = dataclasses.field(default_factory=dict)
     bias: str | None = None
+
+    def shape(self, side: str, adapter: Shapes) -> tuple[int, ...]:
+        """A factor's shape as PEFT would store it."""
+        shape = adapter.get(self.factors.get(side, ""), ())
+        return shape[::-1] if self.is_mlx and len(shape) == 2 else shape
 
 
 class Layout(NamedTuple):
@@ -57,14 +66,24 @@ class Layout(NamedTuple):
     unknown: list[str]
 
 
+def refuse_other_namings(label: str, names: Iterable[str], remedy: str) -> None:
+    """Their modules are not named as a checkpoint's weights are, so a sound adapter would seem not to fit."""
+    for name in names:
+        if (factor := factor_named(name)) and factor.naming not in (Naming.PEFT, Naming.MLX):
+            raise FormatError(
+                f"{label}: its factors are {factor.naming.value}, and rxhash can't tell which weight of a base "
+                f"a module such as {quoted(factor.module)} stands for. {remedy}"
+            )
+
+
 def layout_of(shapes: Shapes) -> Layout:
     modules: dict[tuple[str, str | None], Module] = {}
     saved, unknown, biases = {}, [], {}
     for name in shapes:
-        if match := FACTOR.search(name):
-            module = Module(_unwrapped(name[: match.start()]), bool(match["embedding"]))
-            module = modules.setdefault((module.name, match["adapter"]), module)
-            if module.factors.setdefault(match["side"], name) != name:
+        if factor := factor_named(name):
+            module = Module(_unwrapped(factor.module), factor.is_embedding, factor.naming is Naming.MLX)
+            module = modules.setdefault((module.name, factor.adapter), module)
+            if module.factors.setdefault(factor.side, name) != name:
                 unknown.append(name)
         elif match := _BIAS.search(name):
             biases[_unwrapped(name[: match.start()]), match["adapter"]] = name
@@ -81,8 +100,8 @@ def layout_of(shapes: Shapes) -> Layout:
 
 def _refuse_other_products(module: Module, adapter: Shapes) -> None:
     """These factors may well fit their model, so it would be wrong to say that they don't."""
-    a, b = (adapter.get(module.factors.get(side, ""), ()) for side in "AB")
-    if "experts" in module.name.split(".") and 3 in (len(a), len(b)):
+    a, b = (module.shape(side, adapter) for side in "AB")
+    if (module.is_mlx or "experts" in module.name.split(".")) and 3 in (len(a), len(b)):
         kind = "stacked experts"
     elif len(a) == len(b) > 2 and 0 < b[1] < a[0] and a[0] % b[1] == 0:
         kind = "a grouped convolution"
@@ -139,7 +158,12 @@ class Base:
             return "the base has no weight of that name"
         if absent := {"A", "B"} - module.factors.keys():
             return f"it has no {absent.pop()} factor"
-        a, b, shape = adapter[module.factors["A"]], adapter[module.factors["B"]], self.shapes[weight]
+        if module.is_mlx and self.own_name(f"{module.name}.scales") in self.shapes:
+            raise FormatError(
+                f"The base's {quoted(weight)} is quantised by MLX, so its shape is not the layer's. Give the "
+                "base from before it was quantised."
+            )
+        a, b, shape = module.shape("A", adapter), module.shape("B", adapter), self.shapes[weight]
         if not (len(a) == len(b) > 1 and a[0] == b[1] > 0 and set(b[2:]) <= {1}):
             return f"A is {list(a)} and B is {list(b)}, which have no product"
         product = (b[0], *a[1:])
@@ -148,6 +172,8 @@ class Base:
             ways = [False]
         elif module.is_embedding or (self._has_conv1d and _CONV1D.search(module.name)):
             ways = [True]
+        elif module.is_mlx and _MAY_BE_EMBEDDING.search(module.name):
+            ways = [True, False]
         else:
             ways = [True, False] if fan_in_fan_out else [False]
         for is_transposed in ways:

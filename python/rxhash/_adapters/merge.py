@@ -18,7 +18,7 @@ from .._diff.sides import Side, SideTensor, are_equal
 from .._errors import FormatError
 from .._tensor.base import PIECE, Tensor
 from .._tensor.float_bits import summarize
-from .._tensor.views import before_cast
+from .._tensor.views import Permuted, before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
 from .fitting import HEAD, Base, layout_of
 from .opening import Adapter
@@ -122,11 +122,18 @@ class MergeCheck:
             raise cannot_compute(label, f"it holds {listed(layout.unknown, 2)}, which plain LoRA does not")
         if not modules:
             raise FormatError(f"{label}: it has no lora_A or lora_B factors. Give a LoRA adapter.")
+        if any(module.is_mlx != adapter.settings.is_mlx for module in modules):
+            raise cannot_compute(
+                label, "its factors are not named as the tool that wrote its config names them"
+            )
         if len({module.name for module in modules}) < len(modules):
             raise FormatError(f"{label}: it holds several adapters. Save each by itself, and give one.")
         for name in (name for each in modules for name in (*each.factors.values(), each.bias) if name):
             if (dtype := adapter.tensors[name].dtype) not in ROUNDING:
                 raise cannot_compute(label, f"the factor {quoted(name)} is {describe_dtype(dtype)}")
+            if adapter.settings.is_mlx and BITS[dtype] < 32:
+                cause = f"MLX scales the {describe_dtype(dtype)} factor {quoted(name)} before the product"
+                raise cannot_compute(label, f"{cause}, which rounds it")
             for piece in _pieces(adapter.tensors[name]):
                 if flaw := summarize(dtype, piece).flaw:
                     raise FormatError(
@@ -179,6 +186,8 @@ class _Comparison:
                     self._add(Finding("missing", name, detail=f"fits no weight: {fit}"))
                 continue
             a, b = (tensors[module.factors[side]] for side in "AB")
+            if module.is_mlx:
+                a, b = Permuted(a, (1, 0)), Permuted(b, (1, 0))
             scale = settings.scale(module.name, a.shape[0])
             self._terms.setdefault(fit.weight, []).append(Term(a, b, scale, fit.is_transposed))
             if module.bias:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 
 import numpy as np
@@ -13,24 +12,11 @@ from .._tensor.boxes import boxes
 from .._tensor.float_bits import NAN, magnitudes, summarize, words
 from .._tensor.numbers import Array
 from .._tensor.stream import Stage, Stream
+from .factors import factor_named
 
-# PEFT may put the adapter's name after the factor's, and gives embedding factors no ".weight".
-FACTOR = re.compile(
-    r"(?:^|\.)lora_(?P<embedding>embedding_)?(?P<side>[AB])"
-    r"(?:\.(?!(?:bias|weight)$)(?P<adapter>[^.]+))?(?:\.weight)?$"
-)
 #: A header can claim any shape, so a factor with more components than this is judged as a whole.
 MAX_COMPONENTS = 1 << 16
 _BY_COMPONENT = ("F64", "F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
-
-
-def factor_axes(shape: tuple[int, ...], side: str) -> tuple[int, int, int, int]:
-    """A factor's shape as four axes: its experts, what comes before its rank, its rank, and the rest."""
-    # Experts stack along a leading axis. A convolution's kernel takes the trailing ones.
-    experts, (rows, columns, *kernel) = (shape[0], shape[1:]) if len(shape) == 3 else (1, shape)
-    if side == "A":
-        return experts, 1, rows, columns * math.prod(kernel)
-    return experts, rows, columns, math.prod(kernel)
 
 
 class Numbers:
@@ -42,9 +28,9 @@ class Numbers:
         self.flaw: str | None = None
         #: For a factor: whether each row of A, or column of B, is non-zero, for each expert.
         self.components: Array | None = None
-        match = FACTOR.search(tensor.name)
-        if match and len(tensor.shape) > 1 and tensor.nbytes and tensor.dtype in _BY_COMPONENT:
-            self._axes = experts, _, rank, _ = factor_axes(tensor.shape, match["side"])
+        factor = factor_named(tensor.name)
+        if factor and len(tensor.shape) > 1 and tensor.nbytes and tensor.dtype in _BY_COMPONENT:
+            self._axes = experts, _, rank, _ = factor.axes(tensor.shape)
             if experts * rank <= MAX_COMPONENTS:
                 self.components = np.zeros((experts, rank), bool)
 

@@ -19,9 +19,10 @@ from .._manifest import Recorded
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.source import Reading, Source
-from .fitting import Base
+from .fitting import Base, refuse_other_namings
+from .mlx import MLX_WEIGHTS, is_mlx_file
 from .reading import CONFIG, MAX_CONFIG, WEIGHTS
-from .settings import MergeSettings
+from .settings import MergeSettings, cannot_compute
 
 
 class Adapter(NamedTuple):
@@ -33,7 +34,8 @@ class Adapter(NamedTuple):
 def _stored_config(source: str | os.PathLike[str]) -> object:
     """The config in an adapter's folder, or beside its local weights file."""
     is_file = not is_url(source) and os.path.isfile(source)
-    if is_file and os.path.basename(source).startswith("adapter_model."):
+    name = os.path.basename(source)
+    if is_file and (name.startswith("adapter_model.") or is_mlx_file(name)):
         source = os.path.dirname(os.path.abspath(source))
     if location := locate(source):
         with location.folder as folder:
@@ -44,6 +46,12 @@ def _stored_config(source: str | os.PathLike[str]) -> object:
         f"{label_of(source)}: no {CONFIG} was found, so the adapter's scale is unknown. Give the folder that "
         f"holds it and {WEIGHTS}, unpacked if it is an archive."
     )
+
+
+def _weights_of(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """An MLX folder also holds the earlier steps, which are no part of the adapter."""
+    mlx, peft = (os.path.join(source, name) for name in (MLX_WEIGHTS, WEIGHTS))
+    return mlx if os.path.isfile(mlx) and not os.path.exists(peft) else source
 
 
 def _live(model: Any) -> tuple[Source, object]:
@@ -72,17 +80,24 @@ def open_adapter(given: object) -> Iterator[Adapter]:
             cleanup.enter_context(source)
             label = "The adapter"
         elif isinstance(given, str | os.PathLike):
-            source = cleanup.enter_context(digester.open(given))
-            label, config = label_of(given), _stored_config(given)
+            source = cleanup.enter_context(digester.open(_weights_of(given)))
+            label, config = label_of(given), None
         else:
             raise WrongTypeError(
                 f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
             )
-        settings = MergeSettings(label, config)
         if isinstance(source, Recorded) or not source.rereadable:
             raise FormatError(f"{label}: its tensors can't be read in any order. Give it as a local folder.")
         require_readable(tensors := digester.whole(source).tensors)
-        yield Adapter(label, settings, {tensor.name: tensor for tensor in tensors})
+        named = {tensor.name: tensor for tensor in tensors}
+        if any(name.endswith(".weight.lora_a") for name in named):
+            raise cannot_compute(label, "it is a GGUF adapter, with llama.cpp's names and order of rows")
+        refuse_other_namings(
+            label, named, "Merge it with the tool that made it, and compare with that result."
+        )
+        if isinstance(given, str | os.PathLike):
+            config = _stored_config(given)
+        yield Adapter(label, MergeSettings(label, config), named)
         source.check_unchanged()
 
 

@@ -9,7 +9,8 @@ from .._errors import FormatError
 from .._hashing.zeros import tree_of_zeros
 from .._manifest import TensorDigest
 from .config import Config
-from .numbers import FACTOR, Numbers, factor_axes
+from .factors import Factor, factor_named
+from .numbers import Numbers
 from .reading import WEIGHTS, Contents
 
 
@@ -20,16 +21,26 @@ def is_zero_bytes(tensor: TensorDigest) -> bool:
 class Pair:
     """The factors of one module, by side. A side may be absent, or an empty placeholder."""
 
-    def __init__(
-        self, module: str, adapter: str | None, is_embedding: bool, numbers: Mapping[str, Numbers]
-    ) -> None:
-        self.module, self.adapter, self.is_embedding = module, adapter, is_embedding
+    def __init__(self, factor: Factor, numbers: Mapping[str, Numbers]) -> None:
+        """`factor` is either of the two."""
+        self._factor = factor
+        self.module, self.adapter, self.is_embedding = factor.module, factor.adapter, factor.is_embedding
         self.factors: dict[str, TensorDigest] = {}
         self.placeholders: set[str] = set()
         self._numbers = numbers
         # kohya's tools keep a module's alpha in a tensor, and AdaLoRA keeps a scale for each component.
-        prefix, suffix = f"{module}." if module else "", f".{adapter}" if adapter else ""
-        self.scales = [name for name in (f"{prefix}alpha", f"{prefix}lora_E{suffix}") if name in numbers]
+        prefix, suffix = (
+            (f"{self.module}." if self.module else ""),
+            (f".{self.adapter}" if self.adapter else ""),
+        )
+        # LyCORIS may put a convolution's kernel between the factors, which mixes their components.
+        self._middle = f"{prefix}lora_mid.weight"
+        self._scale_kinds = {
+            f"{prefix}alpha": "alpha",
+            f"{prefix}lora_E{suffix}": "lora_E",
+            self._middle: "lora_mid",
+        }
+        self.scales = [name for name in self._scale_kinds if name in numbers]
         # With PEFT's lora_bias, B has a bias, which changes the output whatever the factors are.
         self._bias = numbers.get(f"{prefix}lora_B{suffix}.bias")
 
@@ -44,7 +55,9 @@ class Pair:
         return self.adapter, self._numbers[self.name].file.rpartition("/")[2] == WEIGHTS
 
     def _axes(self) -> list[tuple[int, int, int, int]]:
-        return [factor_axes(factor.shape, side) for side, factor in sorted(self.factors.items())]
+        return [
+            self._factor._replace(side=side).axes(each.shape) for side, each in sorted(self.factors.items())
+        ]
 
     def _convolution_rank(self) -> int | None:
         """The rank, if the shapes fit as a 1-D or a grouped convolution's do, and not in the usual way."""
@@ -97,12 +110,13 @@ class Pair:
             rows is not None
             and columns is not None
             and self._fits_as_matrices()
+            and self._middle not in self.scales
             and not (rows & columns).any()
         ):
             return "B is zero wherever A is not, so their product is zero"
         for name in self.scales:
             if not self._numbers[name].nonzero:
-                return f"its {'alpha' if name.endswith('alpha') else 'lora_E'} tensor is 0"
+                return f"its {self._scale_kinds[name]} tensor is 0"
         setting = config.zero_alpha(self.module)
         return setting and f"{setting} is 0"
 
@@ -124,12 +138,12 @@ class Pair:
 
 def pair_up(contents: Contents, tensors: Mapping[str, TensorDigest]) -> list[Pair]:
     """Every pair that has a factor. One made of two placeholders is left out."""
-    pairs: dict[tuple[str, str | None, bool], Pair] = {}
+    pairs: dict[Factor, Pair] = {}
     for name, tensor in tensors.items():
-        if not (match := FACTOR.search(name)):
+        if not (factor := factor_named(name)):
             continue
-        key = name[: match.start()], match["adapter"], bool(match["embedding"])
-        pair, side = pairs.setdefault(key, Pair(*key, contents.numbers)), match["side"]
+        pair = pairs.setdefault(factor._replace(side=""), Pair(factor, contents.numbers))
+        side = factor.side
         if side in pair.factors or side in pair.placeholders:
             raise FormatError(
                 f"{contents.label}: {quoted(name)} is the second {side} factor of its module. "

@@ -2,6 +2,7 @@
 
 Those are the SHA-256 of each file, the `tree` digest of each tensor, and `adapter_sha256`, which is one
 SHA-256 over all tensors in name order. Weights that arrive in another order are spooled to a temporary file.
+A torch or NumPy file can't be read in order, so its tensors are read after its bytes have been hashed.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from .._base.parsing import check_size, parse_json
 from .._base.places import is_http, is_url
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
+from .._formats import gguf, safetensors
 from .._formats.safetensors import StreamedFile
-from .._formats.table import is_archive
+from .._formats.table import format_of, is_archive
 from .._hashing.digests import hash_group
 from .._hashing.workers import Workers
 from .._io import tar
@@ -30,11 +32,17 @@ from .._io.folders import Folder
 from .._io.inputs import Input
 from .._io.opening import locate, open_input
 from .._io.reader import Reader
-from .._tensor.base import PIECE, Tensor
+from .._sources import values_in
+from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.source import Group
+from .factors import factor_named
+from .mlx import is_snapshot
 from .numbers import Numbers, noting_stage
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG = 16 << 20
+#: The names that tools give an adapter in other formats. They are read only if no safetensors file has factors.
+_FALLBACKS = ("adapter_model.bin", "adapter_model.pt", "pytorch_lora_weights.bin", "adapters.npz")
 
 
 class FileDigest(TypedDict):
@@ -53,7 +61,7 @@ class Contents(NamedTuple):
     configs: dict[str, object]
     #: What each tensor holds, by its name.
     numbers: dict[str, Numbers]
-    #: The subfolders, links and special files that were not read.
+    #: The subfolders, links and special files that were not read, and a torch file's values that are no tensors.
     skipped: list[str]
 
 
@@ -98,6 +106,46 @@ class _AdapterReader:
         self.adapter_sha256, self.last_file = _native.Sha256(), ""
         #: The spooled files, which go into `adapter_sha256` once all files have been seen.
         self.deferred: dict[str, _NameOrder] = {}
+        self.fallbacks: dict[str, Input] = {}
+
+    def add_fallback(self, name: str, opened: Input) -> None:
+        """Hash a torch or NumPy file, and keep it at hand in case it turns out to be the adapter."""
+        file_sha256, reader = _native.Sha256(), opened.reader
+        if _local(opened):
+            reader.drain(file_sha256.update)
+        else:
+            spool = self.cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            while piece := reader.read(PIECE):
+                file_sha256.update(piece)
+                spool.write(piece)
+            spool.seek(0)
+            opened = Input(name, Reader(spool, reader.label), FileObject(spool, reader.label))
+        self.fallbacks[name] = opened
+        self.files[name] = {"sha256": file_sha256.hexdigest(), "bytes": reader.position}
+
+    def _read_fallback(self, name: str, opened: Input) -> list[str]:
+        """Take in its tensors, and return the names of its other values."""
+        named, others = values_in(opened)
+        require_readable(tensors := list(named.values()))
+        numbers = self._new_numbers(name, tensors)
+        self.workers.expect(sum(tensor.nbytes for tensor in tensors))
+        self.rows += hash_group("tree", Group(tensors), self.workers).rows()
+        self._extend(_NameOrder(tensors).take())
+        for tensor in tensors:
+            for start in range(0, tensor.nbytes, PIECE):
+                numbers[tensor.name].add(start, tensor.read(start, min(start + PIECE, tensor.nbytes)))
+        opened.check_unchanged()
+        return others
+
+    def _new_numbers(self, name: str, tensors: Sequence[Tensor]) -> dict[str, Numbers]:
+        numbers = {tensor.name: Numbers(tensor, name) for tensor in tensors}
+        if repeated := numbers.keys() & self.numbers.keys():
+            raise FormatError(
+                f"{self.label}: two tensors are named {quoted(twice := min(repeated))}, in "
+                f"{quoted(self.numbers[twice].file)} and {quoted(name)}. Give one adapter at a time."
+            )
+        self.numbers |= numbers
+        return numbers
 
     def add(
         self, name: str, reader: Reader, again: RandomAccess | None, *, weights: bool, defer: bool = False
@@ -146,14 +194,7 @@ class _AdapterReader:
                     self.adapter_sha256.update_beside, list(order.take(len(data))), file_sha256, data
                 )
             ]
-        numbers = {tensor.name: Numbers(tensor, name) for tensor in file.tensors}
-        if repeated := numbers.keys() & self.numbers.keys():
-            raise FormatError(
-                f"{self.label}: two tensors are named {quoted(twice := min(repeated))}, in "
-                f"{quoted(self.numbers[twice].file)} and {quoted(name)}. Give one adapter at a time."
-            )
-        self.numbers |= numbers
-        file.stages.append(noting_stage(file, numbers))
+        file.stages.append(noting_stage(file, self._new_numbers(name, file.tensors)))
         self.workers.expect(file.nbytes)
         self.rows += hash_group("tree", shard.group(), self.workers).rows()
         if name in self.deferred:
@@ -170,6 +211,12 @@ class _AdapterReader:
     def finish(self, skipped: Sequence[str] = ()) -> Contents:
         for name in sorted(self.deferred):
             self._extend(self.deferred[name].take())
+        has_own_file = any(
+            name.rpartition("/")[2] == WEIGHTS for name in self.files.keys() - self.fallbacks.keys()
+        )
+        if not has_own_file and not any(map(factor_named, self.numbers)):
+            for name, opened in sorted(self.fallbacks.items()):
+                skipped = [*skipped, *self._read_fallback(name, opened)]
         files, digest = dict(sorted(self.files.items())), self.adapter_sha256.hexdigest()
         return Contents(self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped))
 
@@ -190,6 +237,17 @@ def _without_top_folder(contents: Contents) -> Contents:
 
 def _is_weights(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+def _is_fallback(name: str) -> bool:
+    return name.rpartition("/")[2] in _FALLBACKS
+
+
+def gguf_error(label: str) -> FormatError:
+    return FormatError(
+        f"{label}: it is in GGUF, llama.cpp's format, whose adapters are not read here. Inspect the adapter "
+        "that it was converted from. `rxhash hash`, `diff` and `scan` do read it."
+    )
 
 
 def _local(opened: Input) -> RandomAccess | None:
@@ -213,23 +271,35 @@ def read_files(
         adapter = _AdapterReader(label, workers, cleanup)
         for name in sorted(files):
             with _opened(files[name]) as opened:
-                adapter.add(name, opened.reader, _local(opened), weights=_is_weights(name))
+                if _is_fallback(name) and WEIGHTS not in files:
+                    adapter.add_fallback(name, opened)
+                else:
+                    is_weights = _is_weights(name) and not is_snapshot(name, files)
+                    adapter.add(name, opened.reader, _local(opened), weights=is_weights)
         return adapter.finish(skipped)
 
 
 def _read_one(source: object, workers: Workers, spool_all: bool = False) -> Contents:
-    """Read a lone safetensors file or an archive. An archive that is out of name order is read again."""
+    """Read a lone file of weights or an archive. An archive that is out of name order is read again."""
     with contextlib.ExitStack() as cleanup:
         opened = cleanup.enter_context(_opened(source))
         reader, adapter = opened.reader, _AdapterReader(opened.reader.label, workers, cleanup)
         if not is_archive(opened):
-            adapter.add(os.path.basename(opened.name) or WEIGHTS, reader, _local(opened), weights=True)
+            name, kind = os.path.basename(opened.name), format_of(opened)
+            if kind is gguf.FORMAT:
+                raise gguf_error(reader.label)
+            if kind in (None, safetensors.FORMAT):
+                adapter.add(name or WEIGHTS, reader, _local(opened), weights=True)
+            else:
+                adapter.add_fallback(name or _FALLBACKS[0], opened)
             return adapter.finish()
         reopens = callable(source) or is_http(source) or opened.file is not None
         links = []
         try:
             for name, body in tar.members(reader):
-                if body or _is_weights(name):
+                if body and _is_fallback(name):
+                    adapter.add_fallback(name, Input(name, body))
+                elif body or _is_weights(name):
                     # A pipe can't be read again, so files that may come out of order are spooled as they pass.
                     defer = spool_all or not (reopens or name.endswith(WEIGHTS))
                     adapter.add(

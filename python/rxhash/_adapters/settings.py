@@ -8,6 +8,7 @@ from typing import Any
 from .._base.text import quoted, shown
 from .._errors import FormatError
 from .config import first_match, is_finite
+from .mlx import as_peft_config, mlx_parameters
 from .reading import CONFIG
 
 #: Besides these, any `use_*` or `*_config` that is set and not known to be plain selects a variant of LoRA.
@@ -37,6 +38,14 @@ class MergeSettings:
         self._label = label
         if not isinstance(config, dict):
             raise self._invalid("is no JSON object")
+        parameters = mlx_parameters(config)
+        self.is_mlx = parameters is not None
+        if parameters is not None:
+            if (kind := config.get("fine_tune_type", "lora")) != "lora" or config.get("use_dora"):
+                raise cannot_compute(label, f"it is MLX's {shown('dora' if kind == 'lora' else kind)} tuning")
+            if "alpha" in parameters or "scale" not in parameters:
+                raise cannot_compute(label, "its lora_parameters do not give the scale by `scale` alone")
+            config = as_peft_config(parameters)
         self._config: dict[str, Any] = config
         self._refuse_variants()
         for default, pattern, is_valid in (

@@ -47,7 +47,9 @@ def _print_fit(facts: JsonObject) -> None:
 def _print_unchecked(facts: JsonObject) -> None:
     if facts["other_tensors"]:
         print(f"other tensors   {listed(facts['other_tensors'], 2)}: checked only for NaN and infinity")
-    if facts["config_file"] is None:
+    # kohya's tools keep each pair's alpha in a tensor, and have no config.
+    alphas = {name for name in facts["tensors"] if name.endswith(".alpha")} - set(facts["other_tensors"])
+    if facts["config_file"] is None and len(alphas) < facts["n_pairs"]:
         print("unchecked       lora_alpha, as no adapter_config.json was read with the weights")
     if facts["nonzero_init"] and facts["trained"]:
         print(
