@@ -1,7 +1,7 @@
 """Pin, verify and rebuild windows of training tokens by their content.
 
 Wherever a function takes `ids`, that is a list, an array, a tensor, or the path of a file of ids.
-Its keyword arguments may then be `dtype` for a raw file and `key` for a file of several tensors.
+Its keyword arguments may then be `dtype` for a raw file and `key` for a file of several tensors or columns.
 With `tokenizer`, `ids` is the path of a text, JSON Lines or Parquet file, whose rows' `field`
 ("text") is joined by `separator` (two newlines) and encoded once with no special tokens.
 """

@@ -48,7 +48,9 @@ def source_flags(command: Command) -> Command:
         click.option(
             "--tokenizer", metavar="PATH", help="For text: a tokenizer's file, folder or name on the hub."
         ),
-        click.option("--key", metavar="NAME", help="Which tensor holds the ids, if the file has several."),
+        click.option(
+            "--key", metavar="NAME", help="Which tensor or column holds the ids, if there are several."
+        ),
         click.option("--dtype", help="How a raw file stores its ids, such as uint16."),
         click.argument("source"),
     ):
@@ -79,8 +81,8 @@ def _mismatch_as(as_json: bool) -> Iterator[None]:
 def command() -> None:
     """Digest token ids, and pin, verify or rebuild windows of them.
 
-    SOURCE is a .npy, .pt, safetensors or raw file of ids; or, with --tokenizer, a text, JSONL or
-    Parquet file.
+    SOURCE is a .npy, .pt, safetensors, Parquet, Arrow or raw file of ids, or a saved dataset's folder;
+    or, with --tokenizer, a text, JSONL or Parquet file.
     """
 
 

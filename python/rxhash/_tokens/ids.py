@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from numbers import Integral
@@ -15,7 +16,7 @@ from .. import _native
 from .._base.closing import Closing
 from .._base.dtypes import BITS, INTEGERS, dtype_named
 from .._base.places import is_url
-from .._base.text import counted, listed, quoted, shown
+from .._base.text import counted, label_of, listed, quoted, shown
 from .._errors import FormatError, WrongTypeError, warn
 from .._frameworks.numpy import from_array
 from .._frameworks.walk import as_tensor
@@ -27,10 +28,13 @@ from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
 from .._tensor.numbers import Array, numbers
 from .._tensor.stored import FileTensor
+from .columns import dataset_files, is_table, read_column
+from .megatron import indexed_dtype
+from .raw import refuse_encoded, warn_of_wrong_dtype
 
 MAX_DEPTH = 32
-_COMPRESSED = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd", "xz": b"\xfd7zXZ", "bz2": b"BZh"}
-_SELF_DESCRIBING = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+#: `.npy` is not among these, since OLMo and Dolma give that suffix to raw ids.
+_SELF_DESCRIBING = (".npz", ".pt", ".pth", ".safetensors")
 
 
 class Ids(Closing):
@@ -150,48 +154,72 @@ def _integer_dtype(dtype: object) -> str:
     return name
 
 
-def _refuse_encoded(label: str, start: bytes) -> None:
-    """Refuse a file whose name and first bytes both show that its bytes are not raw ids."""
-    suffix = label.lower().rpartition(".")[2]
-    is_text = suffix in ("json", "jsonl", "txt", "csv", "tsv") and start and b"\0" not in start
-    if is_text or (suffix == "parquet" and start.startswith(b"PAR1")):
-        raise FormatError(
-            f"{label}: this is a .{suffix} file, and not raw ids. If it lists ids, save them as .npy. For "
-            "text, give tokenizer= (--tokenizer)."
-        )
-    if suffix in _COMPRESSED and start.startswith(_COMPRESSED[suffix]):
-        raise FormatError(f"{label}: the file is compressed, so its bytes are not the ids. Unpack it first.")
+def _check_dtype(given: object, stored: str, claim: str) -> None:
+    if given is not None and stored != _integer_dtype(given):
+        raise FormatError(f"{claim} that its dtype is {quoted(stored)}. Leave out --dtype.")
 
 
 def _from_file(path: str, dtype: object, key: str | None) -> Ids:
     with contextlib.ExitStack() as resources:
-        ids = _from_opened(*resources.enter_context(open_file(path)), dtype, key)
+        if os.path.isdir(path):
+            ids = _from_column(dataset_files(path), label_of(path), dtype, key, resources)
+        else:
+            opened, file = resources.enter_context(open_file(path))
+            refuse_encoded(opened.label, opened.start())
+            if is_table(opened, file):
+                ids = _from_column([path], opened.label, dtype, key, resources)
+            elif _describes_itself(opened, file):
+                ids = _from_tensors(opened, file, dtype, key)
+            else:
+                ids = _from_raw(path, opened.label, file, dtype)
         ids.resources.enter_context(resources.pop_all())
         return ids
 
 
-def _from_opened(opened: Input, file: RandomAccess, dtype: object, key: str | None) -> Ids:
-    label, start = opened.label, opened.start()
-    _refuse_encoded(label, start)
-    has_header = start.startswith(b"\x93NUMPY") or (
-        start.startswith(b"PK\3\4") and zipfile.is_zipfile(open_seekable(file))
+def _from_column(
+    paths: Sequence[str], label: str, dtype: object, key: str | None, resources: contextlib.ExitStack
+) -> Ids:
+    tensor = read_column(paths, key, resources)
+    _check_dtype(dtype, tensor.dtype, f"{label}: the file says")
+    return Ids(tensor, label)
+
+
+def _describes_itself(opened: Input, file: RandomAccess) -> bool:
+    """Whether the file has a header. Raw ids may start as one does, so a few bytes are no proof."""
+    start = opened.start()
+    is_zip = start.startswith(b"PK\3\4") and (
+        b"/data.pkl" in start or b"\x93NUMPY" in start or zipfile.is_zipfile(open_seekable(file))
     )
-    if dtype is not None and not has_header and not label.lower().endswith(_SELF_DESCRIBING):
-        name = _integer_dtype(dtype)
-        count, odd = divmod(file.size, BITS[name] // 8)
-        if odd:
-            raise FormatError(
-                f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. "
-                "Check --dtype."
-            )
-        return Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
-    is_safetensors = start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
+    header = start[8 : 8 + int.from_bytes(start[:8], "little")]
+    is_safetensors = start[4:8] == bytes(4) and bool(re.fullmatch(rb'\s*\{\s*["}][^\0]*', header))
     is_old_torch = start.startswith(b"\x80") and b"\x8a\x0a\x6c\xfc" in start[:24]
-    if not (has_header or is_safetensors or is_old_torch or label.lower().endswith(_SELF_DESCRIBING)):
+    is_named = opened.label.lower().endswith(_SELF_DESCRIBING)
+    return start.startswith(b"\x93NUMPY") or is_zip or is_safetensors or is_old_torch or is_named
+
+
+def _from_raw(path: str, label: str, file: RandomAccess, dtype: object) -> Ids:
+    if indexed := indexed_dtype(path, file.size, label):
+        _check_dtype(dtype, indexed, f"{label}: the Megatron index beside it says")
+    elif dtype is None:
+        cause = "has no NumPy header" if label.lower().endswith(".npy") else "does not say what it holds"
         raise FormatError(
-            f"{label}: the file does not say what it holds. For raw ids give dtype= (--dtype uint16, for "
-            "example), and for text give tokenizer= (--tokenizer)."
+            f"{label}: the file {cause}. For raw ids give dtype= (--dtype uint16, for example), and for "
+            "text give tokenizer= (--tokenizer)."
         )
+    name = indexed or _integer_dtype(dtype)
+    count, odd = divmod(file.size, BITS[name] // 8)
+    if odd:
+        raise FormatError(
+            f"{label}: its {counted(file.size, 'byte')} are not a whole number of {name} ids. Check --dtype."
+        )
+    ids = Ids(FileTensor("", name, (count,), file.size, 0, file), label, file)
+    if not indexed:
+        warn_of_wrong_dtype(ids.tensor, label)
+    return ids
+
+
+def _from_tensors(opened: Input, file: RandomAccess, dtype: object, key: str | None) -> Ids:
+    label = opened.label
     tensors, others = values_in(opened)
     # The ids may be a list beside the one tensor. A list's items have names such as "input_ids.0".
     has_list = any(name.rpartition(".")[2].isdigit() for name in others)
@@ -207,10 +235,7 @@ def _from_opened(opened: Input, file: RandomAccess, dtype: object, key: str | No
             f"{label}: it holds {listed(tensors) or 'no tensor'}{beside}. Name the one with the ids by "
             "key= (--key)."
         )
-    if dtype is not None and tensors[key].dtype != _integer_dtype(dtype):
-        raise FormatError(
-            f"{label}: the file says that its dtype is {quoted(tensors[key].dtype)}. Leave out --dtype."
-        )
+    _check_dtype(dtype, tensors[key].dtype, f"{label}: the file says")
     return Ids(tensors[key], label, file)
 
 
@@ -227,16 +252,20 @@ def open_ids(source: object, dtype: object = None, key: str | None = None) -> Id
         raise WrongTypeError(
             f"{shown(source)} is neither token ids nor a file of them. Give a list, array, tensor or path."
         )
-    return Ids(tensor, "The ids")
+    ids = Ids(tensor, "The ids")
+    if isinstance(source, np.memmap):  # Its dtype was as much the caller's guess as a raw file's is.
+        warn_of_wrong_dtype(tensor, ids.label)
+    return ids
 
 
 def token_digest(ids: object, *, dtype: object = None, key: str | None = None) -> str:
     """The SHA-256 of token ids as little-endian int64, whatever width they are stored in.
 
     Args:
-        ids: A list, array or tensor of integers, or the path of a `.npy`, `.pt`, safetensors or raw file.
+        ids: A list, array or tensor of integers, or the path of a `.npy`, `.pt`, safetensors, Parquet,
+            Arrow or raw file.
         dtype: How a raw file stores its ids, such as `"uint16"`.
-        key: Which tensor of a file holds the ids, if it has several.
+        key: Which tensor or column of a file holds the ids, if it has several.
     """
     with open_ids(ids, dtype, key) as opened:
         return opened.digest(Workers())

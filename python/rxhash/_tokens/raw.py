@@ -1,0 +1,95 @@
+"""Guards the reading of a file as raw ids, which succeeds on any bytes and with any dtype."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from .._base.dtypes import BITS
+from .._errors import FormatError, warn
+from .._tensor.base import Tensor
+from .._tensor.numbers import Array, numbers
+from . import megatron
+
+_COMPRESSED = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd", "xz": b"\xfd7zXZ", "bz2": b"BZh"}
+#: Starts that are too long for raw ids to have by chance, with what they show and the remedy.
+_NOT_IDS = {
+    megatron.MAGIC: "a Megatron index, which holds no ids. Give the .bin beside it",
+    b"\x89HDF\r\n\x1a\n": "an HDF5 file, which rxhash does not read. Save its ids as .npy",
+    b"SQLite format 3\0": "an SQLite database, which rxhash does not read. Save its ids as .npy",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    b"GGUF\3\0\0\0": "a GGUF file, which holds weights. Give a file of token ids",
+    b"<!DOCTYPE html": "a web page. Download the file itself",
+    b"<!doctype html": "a web page. Download the file itself",
+}
+#: A pickle's protocol and first frame, and then a list, a dict or the name of a class.
+_PICKLE = re.compile(rb"\x80[\x04\x05]\x95....\x00{4}[]}\x8c]", re.DOTALL)
+#: Vocabularies stay well below this, and two 16-bit ids that are read as one mostly lie above it.
+_LARGEST_ID = 1 << 21
+#: How many bytes are looked at, in each of three places.
+_SAMPLE = 1 << 15
+#: Fewer ids than this may show a pattern by chance.
+_FEWEST = 32
+
+
+def refuse_encoded(label: str, start: bytes) -> None:
+    """Refuse a file whose first bytes, with its name if they are few, show that its bytes are not ids."""
+    suffix = label.lower().rpartition(".")[2]
+    if suffix in ("json", "jsonl", "txt", "csv", "tsv") and start and b"\0" not in start:
+        raise FormatError(
+            f"{label}: this is a .{suffix} file, and not raw ids. If it lists ids, save them as .npy. For "
+            "text, give tokenizer= (--tokenizer)."
+        )
+    # A .npy file with no header is taken for raw ids, so its name must not hide what it is.
+    if suffix == "npy" and re.fullmatch(rb"[\s -~]{16,}", start):
+        raise FormatError(f"{label}: it holds text, and no ids. Download or save it again.")
+    if _PICKLE.match(start):
+        raise FormatError(f"{label}: this is a pickle, so its bytes are not the ids. Save them as .npy.")
+    for kind, magic in _COMPRESSED.items():
+        if start.startswith(magic) and (suffix == kind or (suffix == "npy" and len(magic) > 3)):
+            raise FormatError(
+                f"{label}: the file is compressed, so its bytes are not the ids. Unpack it first."
+            )
+    if start[257:265] in (b"ustar\x0000", b"ustar  \0"):
+        raise FormatError(f"{label}: this is a tar archive, so its bytes are not the ids. Unpack it first.")
+    for magic, what in _NOT_IDS.items():
+        if start.startswith(magic):
+            raise FormatError(f"{label}: this is {what}.")
+
+
+def _sample(tensor: Tensor) -> bytes:
+    if tensor.nbytes <= 3 * _SAMPLE:
+        return bytes(tensor.read(0, tensor.nbytes))
+    starts = (at // 8 * 8 for at in (0, tensor.nbytes // 2, tensor.nbytes - _SAMPLE))
+    return b"".join(tensor.read(at, at + _SAMPLE) for at in starts)
+
+
+def _too_large(ids: Array) -> Array:
+    return np.abs(ids.astype(np.float64)) >= _LARGEST_ID
+
+
+def _doubt(tensor: Tensor) -> tuple[str, str] | None:
+    """What is odd about the ids, and the dtype with which it would not be."""
+    data, bits = _sample(tensor), BITS[tensor.dtype]
+    ids = numbers(tensor.dtype, memoryview(data))
+    # Padding reads as 0 in any dtype, so it is evidence of nothing.
+    if bits > 16 and 4 * np.count_nonzero(_too_large(ids)) > np.count_nonzero(ids):
+        is_32 = bits == 64 and not _too_large(np.frombuffer(data, "<i4")).any()
+        largest = max(abs(int(ids.max())), abs(int(ids.min())))
+        return f"ids reach {largest:,} in size, far beyond any vocabulary", "uint32" if is_32 else "uint16"
+    if tensor.dtype == "I16" and ids.min() < -100:  # -100 is the label that a loss ignores.
+        return f"ids go down to {int(ids.min()):,}", "uint16"
+    for wider, name in ((64, "int64"), (32, "uint32")):
+        if 8 < bits < wider and len(ids) >= _FEWEST and tensor.nbytes % (wider // 8) == 0:
+            wide = np.frombuffer(data, f"<i{wider // 8}")
+            if not _too_large(wide).any() and 2 * np.count_nonzero(ids[:: wider // bits] > 255) > len(wide):
+                return "every second id is 0 or nearly so", name
+    return None
+
+
+def warn_of_wrong_dtype(tensor: Tensor, label: str) -> None:
+    if doubt := _doubt(tensor):
+        warn(
+            f"{label}: {doubt[0]}. The file may hold {doubt[1]}: try dtype='{doubt[1]}' (--dtype {doubt[1]})."
+        )
