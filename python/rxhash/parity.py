@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ._base.json_digest import json_digest
-from ._errors import MismatchError
+from ._errors import FormatError, MismatchError
 from ._parity.alignment import read_aligned
 from ._parity.masks import read_mask
 from ._parity.pair import read_sides
+from ._parity.reply_pairs import read_objects
 from ._parity.statistics import error_report
 from ._parity.verdict import describe_failure
 from ._tensor.numbers import Array
@@ -23,6 +24,7 @@ def parity_errors(reference: object, actual: object, *, mask: object = None) -> 
     """Statistics of `actual - reference`, as strict JSON values.
 
     Each side is a list, an array, a tensor, Tinker's `TensorData`, or a ragged batch of those.
+    It may also be an OpenAI-style or SGLang reply, or a list of them. Replies whose tokens differ are an error.
     The statistics cover the positions where both sides are finite. `nonfinite` lists the flat
     indices where they disagree about NaN or infinity.
 
@@ -33,7 +35,11 @@ def parity_errors(reference: object, actual: object, *, mask: object = None) -> 
         mask: 1 or True for each position that counts, and 0 or False for the rest, whose values are
             ignored. It has the shape of one side. The other side may hold just the values that count.
     """
-    return error_report(read_sides(reference, actual, None if mask is None else read_mask(mask)))
+    used = None if mask is None else read_mask(mask)
+    reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
+    if other_tokens:
+        raise FormatError(other_tokens)
+    return error_report(read_sides(reference, actual, used))
 
 
 def assert_parity(
@@ -43,9 +49,11 @@ def assert_parity(
 
     A NaN never passes, even against another NaN. An infinity passes only against its equal.
     With a `mask`, as in `parity_errors`, only the positions that it keeps are judged.
+    Two replies must also have the same tokens there.
     """
-    pair = read_sides(reference, actual, None if mask is None else read_mask(mask))
-    if mismatch := describe_failure(pair, atol, rtol):
+    used = None if mask is None else read_mask(mask)
+    reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
+    if mismatch := other_tokens or describe_failure(read_sides(reference, actual, used), atol, rtol):
         raise MismatchError(mismatch)
 
 

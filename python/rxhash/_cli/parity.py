@@ -30,7 +30,7 @@ def _verdict(result: FileParity) -> str:
 def command(
     reference: str, actual: str, atol: float, rtol: float, key: str | None, mask: str | None, as_json: bool
 ) -> int:
-    """Compare two sets of outputs in JSON, .npy, .pt or safetensors files."""
+    """Compare two sets of outputs in JSON, .npy, .pt or safetensors files, or in servers' replies."""
     result = compare_files(reference, actual, key, atol, rtol, mask)
     if as_json:
         print_json(result.to_dict())

@@ -18,6 +18,7 @@ from .batches import read_batch
 from .files import read_mask_file, read_pair
 from .masks import Mask, read_mask
 from .pair import Pair, read_sides
+from .reply_pairs import check_tokens
 from .statistics import error_report
 from .verdict import check_tolerances, describe_drift, describe_failure
 
@@ -100,9 +101,12 @@ def compare_files(
     with contextlib.ExitStack() as resources:
         outputs = read_pair((reference, actual), key, resources, None if is_file else mask)
         given = [read_mask_file(mask, resources)] if mask and is_file else outputs.masks
+        mismatches: list[str] = []
         try:
             masks = [read_mask(each) for each in given]
             failures, notes, used = _mask_failures(masks), list[str](), masks[0] if masks else None
+            checks = [check_tokens(*rows, used.kept if used else None) for rows in outputs.rows]
+            failures += (mismatches := [each.mismatch for each in checks if each.mismatch][:1])
             pairs = _read_named(outputs.pairs, used)
             whole = _together([*pairs.values()], used)
             errors, is_alone = error_report(whole, atol, rtol), len(pairs) == 1
@@ -114,5 +118,8 @@ def compare_files(
             drift = describe_drift(whole, errors) if is_alone and not failures else []
         except FormatError as error:
             under = f", with the mask {label_of(mask)}" if mask else ""
-            raise FormatError(f"{label_of(reference)} against {label_of(actual)}{under}: {error}") from None
-    return FileParity(errors, failures, notes, outputs.unchecked, drift)
+            cause = " ".join([*mismatches, str(error)])
+            raise FormatError(f"{label_of(reference)} against {label_of(actual)}{under}: {cause}") from None
+    unchecked = outputs.unchecked + ["tokens"] * any(each.is_partial for each in checks)
+    errors["bitwise_equal"] &= not mismatches
+    return FileParity(errors, failures, notes, unchecked, drift)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import FROM_LIBRARY
 from .._base.json_types import JsonObject
-from .._base.parsing import is_count, parse_json
+from .._base.parsing import decode, is_count, parse_json
 from .._base.places import is_url
 from .._base.text import label_of, listed, quoted
 from .._errors import FormatError
 from .._formats.table import is_json
-from .._io.opening import open_file, read_json
+from .._io.opening import open_file, read_bytes
 from .._sources import values_in
 from .batches import MAX_DEPTH, OutputBatch, read_batch
+from .replies import OUTPUT, Replies, Row, read_replies
+from .reply_pairs import KEY_REMEDY, logprobs_of, paired_rows, part_named
 
 #: An object with one of these keys is a saved output, which also says things about its run.
 _OUTPUT_KEYS = {"loss_fn_outputs", "logprobs", "data"}
@@ -44,6 +48,21 @@ class PairedOutputs(NamedTuple):
     unchecked: list[str]
     #: The mask in each file that holds one under the name that was asked for.
     masks: tuple[object, ...] = ()
+    #: If both files hold replies, the rows whose tokens must agree.
+    rows: tuple[tuple[list[Row], list[Row]], ...] = ()
+
+
+@dataclasses.dataclass
+class _File:
+    """The JSON that a file holds, or else its tensors."""
+
+    label: str
+    json: object = None
+    tensors: dict[str, _Entry] | None = None
+
+    @functools.cached_property
+    def entries(self) -> dict[str, _Entry]:
+        return _of_json(self.json, self.label) if self.tensors is None else self.tensors
 
 
 def _is_tensor_data(value: JsonObject) -> bool:
@@ -114,14 +133,28 @@ def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _Entry]:
     return {"": _Entry(value)}
 
 
-def _of_file(path: str, resources: contextlib.ExitStack) -> dict[str, _Entry]:
-    """All that a file holds, by name. The entries can be read until `resources` is closed."""
-    if not os.path.isfile(path) and not (is_url(path) and not label_of(path).endswith(".json")):
-        return _of_json(read_json(path), label_of(path))  # The path may be a pipe, which can't be read twice.
+def _parsed(data: bytes, label: str) -> object:
+    """One JSON value, or a list of the values in a file of JSON Lines."""
+    text = decode(data, label)
+    try:
+        return parse_json(text, label)
+    except FormatError:
+        lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        if len(lines) < 2 or not (lines[0][1].startswith("{") and lines[0][1].endswith("}")):
+            raise
+    return [parse_json(line, f"{label}, line {number}") for number, line in lines]
+
+
+def _read_file(path: str, resources: contextlib.ExitStack) -> _File:
+    """Its tensors can be read until `resources` is closed."""
+    label = label_of(path)
+    if not os.path.isfile(path) and not (is_url(path) and not label.endswith((".json", ".jsonl"))):
+        # The path may be a pipe, which can't be read twice. JSON Lines would not show that it was cut short.
+        return _File(label, _parsed(read_bytes(path, is_json=not label.endswith(".jsonl")), label))
     opened, _ = resources.enter_context(open_file(path))
     start = opened.start()
     if is_json(opened) or (b"[" in start[:8] and bytes(3) not in start[:8]):
-        return _of_json(parse_json(opened.read_whole(is_json=True), opened.label), label_of(path))
+        return _File(label, _parsed(opened.read_whole(is_json=True), opened.label))
     tensors, others = values_in(opened)
     plain = _Entry(None, fault="is not a tensor, and only tensors are read from this kind of file")
     # A list has a name for each of its items, such as "logits.0", and one name for them all is enough.
@@ -129,7 +162,7 @@ def _of_file(path: str, resources: contextlib.ExitStack) -> dict[str, _Entry]:
     entries = {
         whole if whole not in tensors else name: plain for name, whole in zip(others, lists, strict=True)
     }
-    return entries | {name: _Entry(tensor) for name, tensor in tensors.items()}
+    return _File(label, tensors=entries | {name: _Entry(tensor) for name, tensor in tensors.items()})
 
 
 def _picked(entries: dict[str, _Entry], key: str, label: str, flag: str = "--key") -> list[str]:
@@ -159,7 +192,7 @@ def _only_mask(entries: dict[str, _Entry], label: str) -> object:
 
 
 def read_mask_file(path: str, resources: contextlib.ExitStack) -> object:
-    return _only_mask(_of_file(path, resources), label_of(path))
+    return _only_mask(_read_file(path, resources).entries, label_of(path))
 
 
 def _take_masks(files: list[dict[str, _Entry]], labels: list[str], name: str) -> tuple[object, ...]:
@@ -217,11 +250,77 @@ def _without_empty(
     return PairedOutputs(kept, sorted({*unchecked, *empty}))
 
 
+def _against_replies(
+    files: Sequence[_File], replies: Sequence[Replies | None], key: str | None, mask_name: str | None
+) -> PairedOutputs:
+    """Pair the logprobs of replies with those of other replies, or with the other file's one set of numbers."""
+    labels = [file.label for file in files]
+    parts = paired_rows(replies, labels, part_named(key or ""), KEY_REMEDY)
+    unchecked = {name for each in replies if each for name in each.unread}
+    unchecked.update(name for each in replies if each and key for name in each.parts if name not in parts)
+    masks: tuple[object, ...] = ()
+    other: object = None
+    for file in (file for file, each in zip(files, replies, strict=True) if not each):
+        entries = file.entries
+        masks = () if mask_name is None else _take_masks([entries], [file.label], mask_name)
+        is_alone = sum(not entry.is_remark for entry in entries.values()) == 1
+        values, rest = _chosen(entries, file.label, None if is_alone and part_named(key or "") else key)
+        if len(values) != 1:
+            raise FormatError(
+                f"{file.label}: it holds {listed(sorted(values)) or 'nothing'}, and the other file a reply. "
+                "Pick one with --key."
+            )
+        ((name, other),) = values.items()
+        # A name such as "logprobs" may stand for either part, but the others say which they are.
+        if not key and name != OUTPUT and part_named(name) not in (None, *parts):
+            raise FormatError(
+                f"{file.label}: it holds {quoted(name)}, and the reply only {listed(parts)}. If those are "
+                f"meant, give --key {next(iter(parts))}."
+            )
+        unchecked.update(rest)
+    if mask_name is not None and not masks:
+        raise FormatError(
+            f"The mask {quoted(mask_name)} is no file, and a reply holds no mask. Check --mask."
+        )
+    pairs = {
+        name: (logprobs_of(ours) if ours else other, logprobs_of(theirs) if theirs else other)
+        for name, (ours, theirs) in parts.items()
+    }
+    rows = tuple((ours, theirs) for ours, theirs in parts.values() if ours and theirs)
+    return PairedOutputs(pairs, sorted(unchecked), masks, rows)
+
+
+def _common_rows(files: Sequence[_File]) -> tuple[tuple[list[Row], list[Row]], ...]:
+    """The rows of two replies of which `--key` picks something else, such as their `top_logprobs`."""
+    try:
+        ours, theirs = (read_replies(file.json, file.label) for file in files)
+    except FormatError:
+        return ()  # What is wrong with their logprobs is no matter, since those are not asked for.
+    if not (ours and theirs):
+        return ()
+    return tuple((rows, theirs.parts[name]) for name, rows in ours.parts.items() if name in theirs.parts)
+
+
+def _has_key(file: _File, key: str) -> bool:
+    return any(f".{key}." in f".{name}." for name in file.entries)
+
+
 def read_pair(
     paths: tuple[str, str], key: str | None, resources: contextlib.ExitStack, mask_name: str | None = None
 ) -> PairedOutputs:
     """Pair the values of two files by name. They can be read until `resources` is closed."""
-    files, labels = [_of_file(path, resources) for path in paths], [label_of(path) for path in paths]
+    files = [_read_file(path, resources) for path in paths]
+    if key is not None and not part_named(key) and all(_has_key(file, key) for file in files):
+        return _by_name(files, key, mask_name)._replace(rows=_common_rows(files))
+    replies = [read_replies(file.json, file.label) for file in files]
+    # Beside one reply, any other key picks from the file that is none.
+    if any(replies) and (key is None or part_named(key) or not all(replies)):
+        return _against_replies(files, replies, key, mask_name)
+    return _by_name(files, key, mask_name)
+
+
+def _by_name(given: Sequence[_File], key: str | None, mask_name: str | None) -> PairedOutputs:
+    files, labels = [file.entries for file in given], [file.label for file in given]
     masks = () if mask_name is None else _take_masks(files, labels, mask_name)
     (ours, our_rest), (theirs, their_rest) = map(_chosen, files, labels, (key, key))
     unchecked = sorted({*our_rest, *their_rest})
@@ -229,9 +328,9 @@ def read_pair(
         ((name, value),), ((other_name, other),) = ours.items(), theirs.items()
         return PairedOutputs({name or other_name: (value, other)}, unchecked, masks)
     if ours.keys() != theirs.keys() or not ours:
-        path, own = (paths[0], ours) if len(ours) != 1 else (paths[1], theirs)
+        label, own = (labels[0], ours) if len(ours) != 1 else (labels[1], theirs)
         raise FormatError(
-            f"{label_of(path)}: it holds {listed(sorted(own)) or 'nothing'}"
+            f"{label}: it holds {listed(sorted(own)) or 'nothing'}"
             f"{', unlike the other file' if ours or theirs else ''}. Pick one with --key."
         )
     pairs = {name: (ours[name], theirs[name]) for name in sorted(ours)}
