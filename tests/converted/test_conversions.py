@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import transformers
@@ -233,3 +234,17 @@ def test_what_llama_quantize_makes_is_quantized(kind, out):
     edited = Editable(out)
     edited.tensors["blk.0.attn_q.weight"] = interleaved(edited.tensors["blk.0.attn_q.weight"], 4)[1]
     assert "is missing" in failures(rxhash.diff(model, edited.save(out.with_name("flat.gguf"))))[Q]
+
+
+def test_the_file_that_was_quantised_may_have_rounded_the_model(out):
+    model, file = pair("llama3-bf16")
+    edited, name, kind = Editable(file), "blk.0.attn_q.weight", gguf.GGMLQuantizationType.Q8_0
+    rounded = gguf.dequantize(edited.tensors[name], edited.types[name])
+    edited.tensors[name], edited.types[name] = gguf.quantize(rounded, kind), kind
+    result = rxhash.verify(edited.save(out), against=model, allow="quantized")
+    assert [each.name for each in result.findings if each.cause == "quantized"] == [Q]
+
+
+def test_a_whole_comparison_follows_no_conversion():
+    result = rxhash.diff(*pair("llama-bf16"), whole=True)
+    assert {each.cause for each in result.findings} == {None}

@@ -75,8 +75,6 @@ def compare_converted(sides: TwoSides, pair: tuple[Side, Side], place: int, valu
     transforms, metadata = sides.digester.transforms, pair[place].source.gguf_metadata
     if metadata is not None and str(architecture := metadata.get("general.architecture")) not in FAMILIES:
         return dataclasses.replace(compare(*pair, values), remarks=(_unknown(architecture),))
-    if transforms.whole:
-        raise FormatError("A GGUF file holds no copy of a model's other files. Leave out whole to check it.")
     _require_values(pair)
     if not has_package():
         raise FormatError(f"Checking a GGUF conversion {NEEDS_PACKAGE}")

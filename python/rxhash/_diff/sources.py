@@ -45,12 +45,14 @@ def compare_sources(
             return Diff(ModuleCheck(sides, place, values, rules, revise).run())
         (ours, our_rest), (theirs, their_rest) = (_read(sides, side) for side in (EXPECTED, ACTUAL))
         digester.transforms.check_matched()
-        if (at := gguf_place(pair := (ours[0], theirs[0]), (our_rest, their_rest))) is not None:
+        pair = ours[0], theirs[0]
+        # A whole comparison asks for the same files and values, which a conversion never has.
+        if not digester.transforms.whole and (at := gguf_place(pair, (our_rest, their_rest))) is not None:
             if revise:
                 raise FormatError(
                     "A merge and a GGUF conversion are checked one at a time. Check the merged model with the "
                     "adapter, and then the GGUF file against that model."
                 )
             return Diff(with_allowed(compare_converted(sides, pair, at, values), rules))
-        summary = over_ranks([compare(*pair, values, revise) for pair in sides.paired(ours, theirs)])
+        summary = over_ranks([compare(*each, values, revise) for each in sides.paired(ours, theirs)])
     return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))

@@ -12,7 +12,7 @@ MARKS = (
     {"missing": "-", "unexpected": "+"}
     | {kind: cause.mark for kind, cause in BY_KIND.items() if cause.mark}
     | {"sliced": "/", "padded": "P", "repeated": "=", "permuted": "X", "scaled": "*", "offset": "^"}
-    | {"reinterpreted": "?", "truncated": "t", "quantized": "q", "merged": "m"}
+    | {"reinterpreted": "?", "truncated": "t", "quantized": "q", "merged": "m", "converted": "c"}
 )
 
 
