@@ -27,6 +27,10 @@ from .pickles import OLD_FORMAT, check_claims
 from .rebuilding import PYTHON, Rebuilder
 
 
+class _NotOnePickle(ValueError):
+    """The file may well be intact."""
+
+
 class _File:
     def __init__(self, file: RandomAccess, label: str, access: Access | None = None) -> None:
         self._file, self._label, self._access = file, label, access
@@ -39,7 +43,7 @@ class _File:
         if type(first) is int and first == OLD_FORMAT:
             return self._old_format()
         if self._position < self._file.size:
-            raise ValueError("other data follows its pickle")
+            raise _NotOnePickle("other data follows its pickle")
         return self._rebuild(first, dict[str, Tensor]().__getitem__)
 
     def _range(self, offset: int, size: int) -> Tensor:
@@ -93,7 +97,7 @@ class _File:
                 if size >= left:
                     raise
                 if size >= MAX_TEXT:
-                    raise ValueError(f"no pickle ends within {MAX_TEXT >> 20} MiB") from None
+                    raise _NotOnePickle(f"no pickle ends within {MAX_TEXT >> 20} MiB") from None
                 size *= 16
             else:
                 self._position += length
@@ -113,6 +117,10 @@ class _File:
         return self._rebuild(calls, storages.__getitem__)
 
 
+def _is_from_joblib(file: RandomAccess) -> bool:
+    return b"joblib.numpy_pickle" in file.read(0, min(file.size, 1 << 16))
+
+
 def content_of(file: RandomAccess, label: str, access: Access | None = None) -> object:
     """The object that a file holds. Its tensors are read from the file when they are digested."""
     try:
@@ -122,6 +130,12 @@ def content_of(file: RandomAccess, label: str, access: Access | None = None) -> 
     except RecursionError:
         raise FormatError(f"{label}: its objects nest too deeply. Save a state dict.") from None
     except Exception as error:  # A damaged pickle can hold any shape of data.
+        if isinstance(error, _NotOnePickle) or _is_from_joblib(file):
+            cause = first_line(error) if isinstance(error, _NotOnePickle) else "joblib put raw data inside it"
+            raise FormatError(
+                f"{label}: rxhash does not read this kind of pickle ({cause}). If you trust it, load it and "
+                "digest the result. Otherwise compare whole files with `rxhash sum`."
+            ) from None
         cause = f"it lacks {first_line(error)}" if isinstance(error, KeyError) else first_line(error)
         raise FormatError(
             f"{label}: its pickle can't be read ({cause}). Download it again, or save a state dict."

@@ -29,6 +29,9 @@ class _ArchiveFolder(ListedFolder):
     def label(self, path: str = "") -> str:
         return f"{self._label}, member {quoted(path)}" if path else self._label
 
+    def names(self) -> list[str]:
+        return [path.rpartition("/")[2] for path in self._paths]
+
     def open(self, path: str) -> Input:
         if (content := self._contents.get(path)) is None:
             raise FormatError(f"{self.label(path)}: it can't be read from the archive. Unpack the archive.")
@@ -67,12 +70,17 @@ class Archive(Source):
         self._choose(_ArchiveFolder(self.label, paths, kept), shards)
 
     def _choose(self, folder: _ArchiveFolder, shards: dict[str, StreamedFile]) -> None:
+        needs_unpacking = FormatError(
+            f"{self.label}: only plain safetensors checkpoints are read in an archive. Unpack it."
+        )
+        if not shards and any(
+            is_weights_name(name) or name.endswith((".distcp", ".gguf")) for name in folder.names()
+        ):
+            raise needs_unpacking
         selection = choose(folder, self._reading, folder.only_subfolder())
         choices = selection.choices
         if len(choices) != 1 or choices[0].prefix or not shards.keys() >= set(selection.files):
-            raise FormatError(
-                f"{self.label}: only plain safetensors checkpoints are read in an archive. Unpack it."
-            )
+            raise needs_unpacking
         names = {file: shards[file].names() for file in selection.files}
         overruled = superseded(folder, choices[0], names)
         self.headers = [shards[file].header for file in names]

@@ -11,6 +11,7 @@ from .._base.text import listed, quoted, shown
 from .._errors import FormatError, warn
 from .._io.folders import Folder
 from .._tensor.source import Reading
+from . import foreign
 from .gguf_parts import model_among
 from .table import RANKS
 
@@ -96,8 +97,20 @@ def is_weights_name(file: str) -> bool:
     return _parse(file, None) is not None
 
 
-def is_distributed_checkpoint(folder: Folder, base: str) -> bool:
-    files = folder.listing(base)[0]
+def metadata_among(files: Iterable[str]) -> list[str]:
+    """What describes a distributed checkpoint: one file, or one for each rank if they saved on their own."""
+    found = [file for file in files if re.fullmatch(r"(__\d{1,9})?\.metadata", file)]
+    return [METADATA] if METADATA in found else sorted(found, key=lambda file: (len(file), file))
+
+
+def has_own_weights(folder: Folder, base: str, files: list[str]) -> bool:
+    """Whether `choose` finds the checkpoint among the folder's own files."""
+    if any(is_weights_name(file) or file.lower().endswith(".gguf") for file in files):
+        return True
+    return "model_index.json" in files or ("config.json" in files and bool(_named_by_config(folder, base)))
+
+
+def is_distributed_checkpoint(folder: Folder, base: str, files: list[str]) -> bool:
     if not any(file.endswith(".distcp") for file in files) and not {METADATA, "common.pt"} <= set(files):
         return False
     # Megatron keeps its arguments in common.pt.
@@ -224,6 +237,24 @@ def _named_by_config(folder: Folder, base: str) -> Choice | None:
     return from_index(folder, path, folder.json(path)) if path.endswith(".json") else Choice([path])
 
 
+def _is_stale(folder: Folder, base: str, index: _Name, names: list[_Name]) -> bool:
+    """Whether an index outlived all of its shards, as when a model is saved unsharded over a sharded one."""
+    single = index._replace(is_index=False, file="")
+    if not index.is_index or all(name._replace(file="") != single for name in names):
+        return False
+    data = folder.json(base + index.file)
+    homes = data.get("weight_map") if isinstance(data, dict) else None
+    if not isinstance(homes, dict) or not homes:
+        return False
+    files = {str(file).removeprefix("./") for file in homes.values()}
+    present = files.intersection(folder.listing(base)[0])
+    if present and present != files:
+        raise _compete(
+            folder.label(base), [index.file, *(n.file for n in names if n._replace(file="") == single)]
+        )
+    return not present and not any("/" in file for file in files)
+
+
 def _pick(folder: Folder, base: str, names: list[_Name], wanted: str | None) -> Choice:
     choice = _pick_by_rank(folder, base, names, wanted)
     files = {file.removeprefix(base) for file in (*choice.files, choice.index_file or "")}
@@ -238,6 +269,9 @@ def _pick_by_rank(folder: Folder, base: str, names: list[_Name], wanted: str | N
     names = _of_variant(names, wanted, label)
     best = min(name.rank for name in names)
     names = [name for name in names if name.rank == best]
+    for index in [name for name in names if _is_stale(folder, base, name, names)]:
+        warn(f"{label}: {quoted(index.file)} is stale, since none of its shards is there, so it is ignored.")
+        names.remove(index)
     if any(name.is_index and name.stem != "consolidated" for name in names):
         # Mistral ships the same model twice, and loaders take the indexed one.
         indexes = [name for name in names if name.is_index and name.stem != "consolidated"]
@@ -338,10 +372,14 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
         return choose(folder, reading, snapshot(folder, base))
     if parts := model_among(folder, base, files, reading):
         return Selection([Choice(parts)], base)
+    if kind := foreign.by_listing(files):
+        raise kind.error(folder.label(base))
     if unreadable := sorted(filter(_UNRANKED.fullmatch, files)):
+        kind = foreign.by_name(unreadable[0])
+        remedy = f"{quoted(unreadable[0])} is {kind.what}. {kind.remedy}" if kind else foreign.CONVERT
         raise FormatError(
             f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
-            "Convert them to safetensors, or compare whole files with `rxhash sum`."
+            f"{remedy}"
         )
     suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)] + [".gguf"]
     inside = f", such as one of {listed(sorted(folders))}" if folders else ""

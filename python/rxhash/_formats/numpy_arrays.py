@@ -24,7 +24,7 @@ from .._io.files import ByteRanges, FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.spool import Spool, Spooled
 from .._io.zips import data_offset
-from .._tensor.base import Tensor
+from .._tensor.base import Refused, Tensor
 from .._tensor.numpy_dtypes import dtype_name, refusal
 from .._tensor.stored import FileTensor
 from .._tensor.views import ByteSwapped, Permuted
@@ -53,6 +53,11 @@ def _diagnosed(label: str) -> Iterator[None]:
         raise FormatError(
             f"{label}: NumPy's format is broken here ({first_line(error)}). Save it again."
         ) from None
+
+
+def _stored_dtype(stored: np.dtype[Any]) -> str | None:
+    """NumPy's format has no bfloat16, so JAX and MLX store it as two bytes of no type."""
+    return "BF16" if stored == np.dtype("V2") else dtype_name(stored)
 
 
 class _Layout(NamedTuple):
@@ -90,13 +95,15 @@ class StoredArrays:
 
     def _layout(self, start: bytes, size: int, label: str) -> _Layout:
         with _diagnosed(label):
-            old = np.lib.format.read_magic(stream := io.BytesIO(start)) == (1, 0)
+            # ml_dtypes describes float8_e5m2 as "<f1", which NumPy refuses. Its other 8-bit types are "<V1".
+            stream = io.BytesIO(start.replace(b"{'descr': '<f1'", b"{'descr': '<V1'", 1))
+            old = np.lib.format.read_magic(stream) == (1, 0)
             read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
             shape, fortran, stored = read_header(stream)
             np.broadcast_to(np.zeros((), np.uint8), shape)  # Refuses an impossible shape.
         # With at most one axis longer than 1, both orders are the same.
         layout = _Layout(shape, stored, fortran and sum(length > 1 for length in shape) > 1, stream.tell())
-        if dtype_name(stored) is None:
+        if _stored_dtype(stored) is None:
             return layout
         if (surplus := size - layout.offset - layout.nbytes) < 0:
             raise FormatError(
@@ -149,7 +156,10 @@ class _Unpacker:
 
 
 def _tensor(name: str, label: str, layout: _Layout, file: ByteRanges) -> Tensor:
-    if (dtype := dtype_name(layout.stored)) is None:
+    if layout.stored == np.dtype("V1"):
+        cause = "has a 1-byte type, such as fp8, and NumPy's files don't say which. Save it as safetensors."
+        return Refused(name, cause, label)
+    if (dtype := _stored_dtype(layout.stored)) is None:
         return refusal(name, layout.stored, label)
     shape = layout.shape[::-1] if layout.is_fortran else layout.shape
     tensor: Tensor = FileTensor(name, dtype, shape, layout.nbytes, layout.offset, file)

@@ -18,9 +18,10 @@ from .._io.opening import locate, open_input
 from .._manifest import Recorded
 from .._tensor.source import Reading, Source
 from .checkpoint import Checkpoint
-from .choice import METADATA, Choice, Selection, choose, from_index, is_distributed_checkpoint
+from .choice import Choice, Selection, from_index, metadata_among
 from .format import Shard
 from .gguf_parts import with_other_parts
+from .layouts import is_nemo, open_folder, open_nemo
 from .table import is_archive, is_json, read_shard
 
 
@@ -66,6 +67,8 @@ def _from_file(opened: Input, location: Location | None, reading: Reading) -> So
 
         folder = opened.resources.enter_context(Unpacked(opened))
         return _whole_folder(folder, folder.only_subfolder(), reading)
+    if is_archive(opened) and is_nemo(opened.name):
+        return open_nemo(opened, reading)
     if is_archive(opened):
         from .archive import Archive
 
@@ -101,14 +104,12 @@ def _open(place: object, reading: Reading, resources: contextlib.ExitStack) -> S
     folder, path = resources.enter_context(location.folder), location.path
     if not location.is_folder:
         opened = resources.enter_context(folder.open(path))
-        if os.path.basename(path) == METADATA:
-            return _distributed(folder, path.removesuffix(METADATA), reading)
+        if metadata_among([name := os.path.basename(path)]):
+            return _distributed(folder, path.removesuffix(name), reading)
         return _from_file(opened, location, reading)
     if reading.whole:
         return _whole_folder(folder, path, reading)
-    if is_distributed_checkpoint(folder, path):
-        return _distributed(folder, path, reading)
-    return Checkpoint.in_folder(folder.label(path), folder, choose(folder, reading, path), reading)
+    return open_folder(folder, path, reading)
 
 
 def open_stored(place: object, reading: Reading) -> Source:

@@ -13,7 +13,7 @@ from .._tensor.base import Refused, Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor
 from .._tensor.views import ByteSwapped, Outline, Strided, origin_of
 from .calls import PERSISTENT
-from .pickles import STORAGES
+from .pickles import ONE_RANKS_SHARD, STORAGES
 from .rebuilding import Builder
 
 _NOT_DENSE = {
@@ -55,7 +55,7 @@ class TorchTensors:
 
     def _subclass(self, kind: Named) -> PickledTensor:
         if kind.name.endswith(("DTensor", "ShardedTensor")):
-            return self._refused("is only one rank's shard. Save with torch.distributed.checkpoint")
+            return self._refused(ONE_RANKS_SHARD)
         return self._refused(
             f"is a {quoted(kind.name)}, whose values only its own code can give. Load it yourself"
         )

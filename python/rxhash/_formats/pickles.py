@@ -12,6 +12,10 @@ from .._base.dtypes import FROM_LIBRARY
 
 #: The number with which a file of torch's old format starts, as a pickle of its own.
 OLD_FORMAT = 0x1950A86A20F9469CFC6C
+ONE_RANKS_SHARD = (
+    "is only one rank's shard, as in a file that one FSDP rank saved. Save a full state dict "
+    "or with torch.distributed.checkpoint"
+)
 _CHECKPOINT = "torch.distributed.checkpoint"
 STORAGES = {
     "Double": "F64",

@@ -76,9 +76,13 @@ class StreamedFile(Shard):
             _report_warnings(self.header, reader.label)
 
 
+def has_header(start: bytes) -> bool:
+    """A header's length can spell any short signature, but then the header follows it."""
+    return start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{"
+
+
 def _recognises(name: str, start: bytes) -> bool:
-    # A header's length can spell any short signature, but then the header follows it.
-    return name.endswith(".safetensors") or (start[4:8] == bytes(4) and start[8:].lstrip()[:1] == b"{")
+    return name.endswith(".safetensors") or has_header(start)
 
 
 def _read(opened: Input, reading: Reading) -> Shard:

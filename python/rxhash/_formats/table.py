@@ -5,12 +5,16 @@ Every format's module is imported at start-up, so each imports its heavy librari
 
 from __future__ import annotations
 
+import os
+import re
+from typing import NoReturn
+
 from .. import _native
 from .._base.parsing import encoding_of
 from .._errors import FormatError
 from .._io.inputs import Input
 from .._tensor.source import Reading
-from . import gguf, npy, npz, safetensors, torch_file
+from . import foreign, gguf, npy, npz, safetensors, torch_file
 from .format import Format, Shard
 
 FORMATS = (
@@ -41,23 +45,36 @@ def is_json(opened: Input) -> bool:
     return (opened.name.lower().endswith(".json") or text.lstrip()[:1] == "{") and not format_of(opened)
 
 
-def _refuse_misnamed(opened: Input) -> None:
-    """Keep a file that is named as another format from being blamed for not being safetensors."""
-    if opened.name.lower().endswith((*(f".{suffix}" for suffix in RANKS), ".gguf", *ARCHIVE_SUFFIXES)):
-        try:
-            _native.Header.json_length(opened.start(), opened.label)
-        except FormatError as error:
-            if "safetensors" not in str(error).removeprefix(opened.label):
-                raise  # It is an LFS pointer, an error page or the like.
-            raise FormatError(
-                f"{opened.label}: its content is not what its name says, nor any other format that rxhash "
-                "reads. Download or save it again."
-            ) from None
+def refuse_unread(opened: Input) -> NoReturn:
+    """Say what a file in none of the formats is. Only one that is named as ours can be called damaged."""
+    name, label = opened.name.lower(), opened.label
+    try:
+        _native.Header.json_length(opened.start(), label)
+    except FormatError as error:
+        if not re.search("safetensors|header's length", str(error).removeprefix(label)):
+            raise  # It is an LFS pointer, an error page or the like.
+    if kind := foreign.by_signature(name, opened.start()) or foreign.by_name(name):
+        raise kind.error(label)
+    # Many formats use .bin and .ckpt, so those two say nothing of a file's content.
+    suffixes = (*(f".{each}" for each in RANKS.keys() - {"bin", "ckpt"}), ".gguf", ".nemo", *ARCHIVE_SUFFIXES)
+    if name.endswith(suffixes):
+        raise FormatError(
+            f"{label}: its content is not what its name says, nor any other format that rxhash "
+            "reads. Download or save it again."
+        )
+    raise FormatError(
+        f"{label}: it is not safetensors, GGUF, a torch or NumPy file, or a tar archive. If it holds weights, "
+        "convert it to safetensors. For raw token ids use `rxhash tokens`, and for any whole file `rxhash sum`."
+    )
 
 
 def read_shard(opened: Input, reading: Reading) -> Shard:
+    start = opened.start()
+    if not safetensors.has_header(start) and (kind := foreign.by_signature(opened.name.lower(), start)):
+        raise kind.error(opened.label)
     if found := format_of(opened):
         return found.read(opened, reading)
-    _refuse_misnamed(opened)
-    # The safetensors parser knows best how to say what else a file is.
-    return safetensors.FORMAT.read(opened, reading)
+    # A stream or a blob has no suffix. One that starts with a header's length is damaged safetensors.
+    if not os.path.splitext(opened.name)[1] and start[4:8] == bytes(4):
+        return safetensors.FORMAT.read(opened, reading)
+    refuse_unread(opened)

@@ -7,14 +7,13 @@ that has shrunk kills the process. What that loader refuses is read by `any_pick
 
 from __future__ import annotations
 
-import pickle
 import sys
 import warnings
 from types import ModuleType
 from typing import BinaryIO
 
 from .. import _native
-from .._base.text import first_line
+from .._base.libraries import is_instance
 from .._errors import FormatError, MissingExtraError, require
 from .._io.files import open_seekable
 from .._io.inputs import Input
@@ -22,7 +21,9 @@ from .._tensor.base import ZERO_3, Refused, Tensor
 from .._tensor.source import Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.views import Strided
+from . import foreign
 from .format import ZIP_MAGICS, Format, Shard, access_to, require_file
+from .pickles import ONE_RANKS_SHARD
 
 
 def _records(file: _native.File, label: str) -> dict[int, int] | None:
@@ -32,13 +33,6 @@ def _records(file: _native.File, label: str) -> dict[int, int] | None:
     if file.read(0, 2) != b"PK":
         return None
     members, records = members_of(file, label), {}
-    inside = {member.filename.partition("/")[2] for member in members}
-    if "constants.pkl" in inside:
-        raise FormatError(
-            f"{label}: it is a TorchScript program, which holds code. If you trust it, digest torch.jit.load(path)."
-        )
-    if "data.pkl" not in inside:
-        raise FormatError(f"{label}: it is a zip archive, and no torch file. Unpack it, and give the folder.")
     for member in members:
         path = member.filename.partition("/")[2]
         if member.compress_type:
@@ -73,7 +67,7 @@ def _require_torch(label: str) -> ModuleType:
 
 
 def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group | None:
-    """None if the file holds more than torch's restricted loader accepts."""
+    """None if torch's restricted loader refuses the file, which it does to many that are intact."""
     torch = _require_torch(label)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -81,11 +75,7 @@ def _load(source: str | BinaryIO, label: str, reading: Reading) -> Group | None:
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, FormatError) or (isinstance(error, OSError) and error.filename):
             raise
-        if isinstance(error, pickle.UnpicklingError) or "magic number" in str(error):
-            return None
-        raise FormatError(
-            f"{label}: torch can't load it safely ({first_line(error)}). Download it again, or save a state dict."
-        ) from None
+        return None
     return _walked(content, label, reading)
 
 
@@ -95,6 +85,9 @@ def _walked(content: object, label: str, reading: Reading) -> Group:
     for tensor in group.tensors:
         if isinstance(tensor, Refused):
             tensor.label = label
+            # torch loads a DTensor once its class is imported. A live one's advice doesn't fit a file.
+            if is_instance(tensor.value, "torch.distributed.tensor", "DTensor"):
+                tensor.cause = f"{ONE_RANKS_SHARD}, or exclude it."
     return group
 
 
@@ -132,12 +125,18 @@ def _with_any_objects(opened: Input, reading: Reading) -> Shard:
 def _read(opened: Input, reading: Reading) -> Shard:
     from .._io.zips import members_of
     from .state_dict import plain_state_dict
+    from .unpacked import PackedFile
 
     file = require_file(opened, "torch")
+    members = members_of(file, opened.label) if opened.start().startswith(b"PK") else None
+    if members is not None and (kind := foreign.by_members([each.filename for each in members])):
+        raise kind.error(opened.label)
+    if isinstance(file, PackedFile):  # torch's loader would hold all of it in memory.
+        return _with_any_objects(opened, reading)
     if (
         isinstance(file, _native.File)
-        and opened.start().startswith(b"PK")
-        and (tensors := plain_state_dict(file, members_of(file, opened.label), opened.label))
+        and members
+        and (tensors := plain_state_dict(file, members, opened.label))
     ):
         _require_torch(opened.label)  # Whether torch is needed must not depend on what a file holds.
         return Shard(Group(tensors))

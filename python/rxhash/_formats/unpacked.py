@@ -1,4 +1,4 @@
-"""A tar archive as a folder whose files can be read in any order, which `whole=True` needs."""
+"""A tar archive as a folder whose files can be read in any order, which `whole=True` and `.nemo` files need."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from .._io.spool import Spool
 from .._io.tar import GZIP_MAGIC, members
 
 
-class _Member:
+class PackedFile:
+    """One member of the archive."""
+
     def __init__(self, archive: Input, data: ByteRanges, offset: int, size: int, label: str) -> None:
         self._archive, self._data, self._offset, self.size, self._label = archive, data, offset, size, label
 
@@ -31,7 +33,7 @@ class Unpacked(ListedFolder):
     """A plain archive on this machine is read in place. Any other is copied to a temporary file."""
 
     def __init__(self, archive: Input) -> None:
-        self._label, self._members = archive.label, dict[str, _Member | None]()
+        self._label, self._members = archive.label, dict[str, PackedFile | None]()
         spool = archive.resources.enter_context(contextlib.closing(Spool()))
         file = None if archive.background or archive.start().startswith(GZIP_MAGIC) else archive.file
         archive.expect_whole_read()
@@ -44,7 +46,7 @@ class Unpacked(ListedFolder):
                 offset = spool.add(lambda _, count: read(count), size, body.label)  # noqa: B023 - It runs now.
             else:
                 offset = archive.reader.position
-            self._members[path] = _Member(archive, file or spool, offset, size, body.label)
+            self._members[path] = PackedFile(archive, file or spool, offset, size, body.label)
         super().__init__(self._members)
 
     def label(self, path: str = "") -> str:

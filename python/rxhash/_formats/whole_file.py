@@ -116,6 +116,8 @@ def read_member(opened: Input, reading: Reading) -> WholeFile | None:
         return _of_shard(opened, reading)
     if name.endswith(".json"):
         return _json(opened, reading)
+    if name.endswith(".distcp"):  # It holds many archives, of which a zip reader sees only the last.
+        return _as_bytes(opened)
     if _is_saved_by_torch(opened):
         return _unpickled(opened, reading)
     if name.endswith((".pkl", ".pickle", *_TORCH_SUFFIXES)) and opened.start().startswith(_PICKLE_STARTS):
@@ -130,7 +132,8 @@ def read_alone(opened: Input, reading: Reading) -> Group:
     """A file that the user named, which is no JSON. Its content tells its format, as it does without `whole`."""
     found = format_of(opened)
     if found is torch_file.FORMAT:
-        file = _unpickled(opened, reading) if _is_saved_by_torch(opened) else read_member(opened, reading)
+        is_one_archive = not opened.name.endswith(".distcp") and _is_saved_by_torch(opened)
+        file = _unpickled(opened, reading) if is_one_archive else read_member(opened, reading)
         assert file is not None, "only JSON can be a manifest"
         torch_file.refuse_zero_3(file.group, opened.label)
     elif found or opened.file is None or opened.name.lower().rpartition(".")[2] in (*RANKS, "gguf"):

@@ -14,7 +14,7 @@ from .._io.inputs import Input
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import renamed
 from .checkpoint import SHARDS
-from .choice import METADATA, from_index, snapshot
+from .choice import METADATA, from_index, metadata_among, snapshot
 from .whole_file import WholeFile, metadata_of, read_member
 
 MAX_PATHS, MAX_LEVELS = 100_000, 32
@@ -85,7 +85,7 @@ class WholeFolder(Source):
                 f"{self.label}: it has more than {MAX_PATHS:,} files or {MAX_LEVELS} levels of folders, at "
                 f"{quoted(self._name(parent))}. Look for a link that leads in a circle, or give a subfolder."
             )
-        is_distributed = METADATA in files and any(name.endswith(".distcp") for name in files)
+        is_distributed = metadata_among(files) and any(name.endswith(".distcp") for name in files)
         used = self._read_distributed(parent, files) if is_distributed else set()
         for name in sorted(set(files) - used):
             if name.startswith(".git"):
@@ -102,7 +102,7 @@ class WholeFolder(Source):
         """Return the files that it is made of, which show how it was sharded and not what it holds."""
         from .dcp import DistributedCheckpoint
 
-        own = {METADATA, *(name for name in files if name.endswith(".distcp"))}
+        own = {*metadata_among(files), *(name for name in files if name.endswith(".distcp"))}
         try:
             checkpoint = self.resources.enter_context(
                 DistributedCheckpoint(self._folder, parent, self._reading)
@@ -140,12 +140,14 @@ class WholeFolder(Source):
 
     def _join_shards(self, path: str, index: dict[str, object], unsharded: str) -> None:
         """Shards that are just as their index says count as the one file that they would be unsharded."""
+        if unsharded in self._files:
+            return
         try:
             choice = from_index(self._folder, path, index)
         except FormatError as error:
             self._files[path] = _unreadable(error)
             return
-        if unsharded in self._files or not choice.homes or not self._files.keys() >= set(choice.files):
+        if not choice.homes or not self._files.keys() >= set(choice.files):
             return
         found = [(name, file) for file in choice.files for name in _names(self._files[file].group)]
         if sorted(found) != sorted(choice.homes.items()):

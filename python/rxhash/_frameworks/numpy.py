@@ -49,7 +49,7 @@ def from_array(name: str, value: object) -> Tensor:
             )
         try:
             value = np.asarray(value)
-        except (RuntimeError, TypeError) as error:  # A JAX array that was donated, for one.
+        except (RuntimeError, TypeError, ValueError) as error:  # A JAX array that was donated, for one.
             return Refused(name, f"has no values to read ({first_line(error)}). Pass a live array.")
     dtype = dtype_name(value.dtype)
     if dtype is None:

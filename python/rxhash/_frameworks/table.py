@@ -17,6 +17,7 @@ from .framework import Framework
 _MODULES = {
     "torch": ".torch.framework",
     "jax": ".jax",
+    "mlx.core": ".mlx",
     "numpy": ".numpy",
     "builtins": ".python",
 }

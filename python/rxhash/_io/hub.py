@@ -143,6 +143,11 @@ def _repository(label: str, kind: str | None, repository: str, revision: str | N
 
 
 def locate_on_hub(url: str, label: str) -> Location:
+    if url.startswith("hf://buckets/"):
+        raise FormatError(
+            f"{label}: this is a bucket, and on the hub rxhash reads only repositories. Copy its files here with "
+            "`hf buckets sync`, and give the folder."
+        )
     if not (match := _HUB.fullmatch(url)):
         raise FormatError(f"{label}: this is no address on the hub. Write hf://org/model[@revision][/path].")
     path, revision = (match[4] or "").strip("/"), match[3] and urllib.parse.unquote(match[3])

@@ -125,12 +125,27 @@ def _next_member(archive: Reader) -> tuple[tarfile.TarInfo, dict[bytes, bytes]] 
     return None
 
 
+def _require_tar(unpacked: Reader) -> None:
+    """gzip also holds single files, which must not be called damaged archives."""
+    block = unpacked.peek(BLOCK)
+    if block[257:262] == b"ustar" or not any(block):
+        return
+    try:
+        tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+    except (tarfile.HeaderError, ValueError):
+        raise FormatError(
+            f"{unpacked.label}: it is gzip-compressed data, and no tar archive. Decompress it first, or pipe it "
+            "in: `gzip -dc FILE | rxhash hash -`."
+        ) from None
+
+
 def members(archive: Reader) -> Iterator[tuple[str, Reader | None]]:
     """Each file's path and bytes. A link or a sparse file comes with no bytes."""
     label, seen, count = archive.label, set(), 0
     archive.notices_cuts = True  # An archive has an end marker.
     if archive.peek(2) == GZIP_MAGIC:
         archive = Reader(Gunzip(archive), label)
+        _require_tar(archive)
     while member := _next_member(archive):
         if (count := count + 1) > MAX_MEMBERS:
             raise FormatError(
