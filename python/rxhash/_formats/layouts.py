@@ -72,8 +72,9 @@ def _refuse_unread_parts(label: str, files: list[str], weights: list[str]) -> No
         )
     ranks = list(filter(_FSDP_SLICES.fullmatch, weights))
     if len(ranks) > 1 and all("_world_size_" in name for name in weights):
-        raise rank_files.split_error(
-            label, listed(ranks), "Merge these FSDP shards, or save with torch.distributed.checkpoint."
+        raise FormatError(
+            f"{label}: its model is split among FSDP ranks ({listed(ranks)}), which rxhash can't join. Merge "
+            "them, or save with torch.distributed.checkpoint. To check a copy of the files, use `rxhash sum`."
         )
     if weights == ["common.pt"] and "metadata.json" in files:
         raise FormatError(

@@ -38,7 +38,7 @@ def is_rank_folder(name: str) -> bool:
     return bool(_RANK_FOLDER.fullmatch(name))
 
 
-def split_error(label: str, sign: str, remedy: str = f"{_SAVE_WHOLE}.") -> FormatError:
+def _split_error(label: str, sign: str, remedy: str = f"{_SAVE_WHOLE}.") -> FormatError:
     return FormatError(
         f"{label}: its model is split among ranks or files ({sign}), which rxhash can't join. {remedy} "
         "To check a copy of the files as they are, pass whole=True (--whole)."
@@ -105,15 +105,15 @@ def deepspeed(folder: Folder, root: str, base: str, reading: Reading) -> Source:
             "Wait until it has been saved, or copy it from the machine of rank 0."
         )
     if models != [DEEPSPEED_MODEL]:
-        raise split_error(label, listed(models))
+        raise _split_error(label, listed(models))
     source = _ModelInFile(folder, root, base + DEEPSPEED_MODEL, "module", reading)
     # A copy may lack the other files, so the settings are asked too.
     if source.is_above_one("mp_world_size"):
-        raise split_error(label, "mp_world_size is above 1")
+        raise _split_error(label, "mp_world_size is above 1")
     if any(name.startswith("num_experts.") for name in source.settings):
-        raise split_error(label, "its experts have files of their own")
+        raise _split_error(label, "its experts have files of their own")
     if not source.model.tensors:
-        raise split_error(label, f"{DEEPSPEED_MODEL} has no layers, as with a pipeline")
+        raise _split_error(label, f"{DEEPSPEED_MODEL} has no layers, as with a pipeline")
     _check_frozen(source.settings, label, reading.lenient)
     return source
 
@@ -122,12 +122,12 @@ def megatron(folder: Folder, root: str, base: str, reading: Reading) -> Source:
     """`base` is the folder of one iteration, and `root` the folder that the user gave."""
     label, ranks = folder.label(base), sorted(filter(is_rank_folder, folder.listing(base)[1]))
     if ranks != ["mp_rank_00"]:
-        raise split_error(label, listed(ranks), _MEGATRON_REMEDY)
+        raise _split_error(label, listed(ranks), _MEGATRON_REMEDY)
     files = folder.listing(inner := f"{base}mp_rank_00/")[0]
     if (file := next((name for name in _MEGATRON_MODELS if name in files), None)) is None:
-        raise split_error(label, f"mp_rank_00 has no {_MEGATRON_MODELS[0]}", _MEGATRON_REMEDY)
+        raise _split_error(label, f"mp_rank_00 has no {_MEGATRON_MODELS[0]}", _MEGATRON_REMEDY)
     source = _ModelInFile(folder, root, inner + file, "model", reading)
     for size in _PARALLEL_SIZES:
         if source.is_above_one(f"args.{size}"):
-            raise split_error(label, f"{size} is above 1", _MEGATRON_REMEDY)
+            raise _split_error(label, f"{size} is above 1", _MEGATRON_REMEDY)
     return source
