@@ -5,10 +5,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 from common import MODELS, ROUNDS, RXHASH, THREADS, model_folder, report, report_cost, title
 
-import gguf
 from rxhash._bench import peers
 from rxhash._bench.timing import Contender, race
 

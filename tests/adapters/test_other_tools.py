@@ -4,16 +4,16 @@ import io
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
 from support import Pipe, tar_of
 
-import gguf
 from rxhash import FormatError, diff, lora
 
-KOHYA = Path(__file__).parents[1] / "vectors/kohya_lora/lora.safetensors"
+KOHYA = Path(__file__).parents[1] / "vectors/kohya/lora.safetensors"
 
 
 def normal(*shape):

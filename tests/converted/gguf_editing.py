@@ -4,9 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 VECTORS = Path(__file__).parent.parent / "vectors" / "gguf"
 #: Each model's folder, with the file that convert_hf_to_gguf.py made of it.

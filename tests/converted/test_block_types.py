@@ -1,10 +1,10 @@
 """The bound of each block type. libggml quantised the tensor `source` of the files into all the others."""
 
+import gguf
 import numpy as np
 import pytest
 from gguf_editing import VECTORS, Editable
 
-import gguf
 import rxhash
 
 TYPES = ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS"]

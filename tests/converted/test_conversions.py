@@ -4,13 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import transformers
 from gguf_editing import CONVERSIONS, VECTORS, Editable, failures, pair, with_config
 from safetensors.torch import load_file, save_file
 
-import gguf
 import rxhash
 
 Q, K = (f"model.layers.0.self_attn.{each}_proj.weight" for each in "qk")

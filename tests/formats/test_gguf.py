@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,7 +14,6 @@ from hypothesis import strategies as st
 from servers import FakeHub, serving
 from support import VECTORS, Pipe, cli, kinds, reference_digest, save, weights
 
-import gguf
 import rxhash
 from rxhash import FormatError, diff, digest
 

@@ -2,11 +2,11 @@
 
 import io
 
+import gguf
 import numpy as np
 import pytest
 from support import VECTORS
 
-import gguf
 from rxhash import scan
 from rxhash._scan.checks.scales import LAYOUTS
 

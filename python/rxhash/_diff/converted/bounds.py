@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 from ..._tensor.numbers import Array
 

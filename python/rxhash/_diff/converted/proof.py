@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 from ..._tensor.base import Tensor
 from ..._tensor.numbers import Array
