@@ -26,6 +26,7 @@ _CHECKPOINT_KEY = (
 )
 _KEY = r"-----BEGIN [A-Z0-9 ]*(KEY|CERTIFICATE)|(ecdsa-sha2-\w+|ssh-\w+) AAAA"
 _OUR_FORMAT = r'\s*\{\s*"format"\s*:\s*"(rxhash-[\w-]+)"'
+_BUNDLE = rf'\s*\{{\s*"mediaType"\s*:\s*"{re.escape(BUNDLE_TYPE)}'
 _OUR_PAGE = r'<!DOCTYPE html>\s*<html [^>]*data-format="rxhash-page"'
 #: These can be made again. A watch log, an init record and a preflight's batch can't.
 _RESULTS = ("rxhash-manifest", "rxhash-windows", "rxhash-preflight-report")
@@ -36,19 +37,28 @@ def has_weights_suffix(name: str) -> bool:
     return bool(re.fullmatch(_WEIGHTS_NAME, name))
 
 
+def _object_in(text: str) -> dict[str, object]:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def is_signature(text: str) -> bool:
+    """Whether this is a signature, even one that is cut short or was formatted anew."""
+    return bool(re.match(_BUNDLE, text)) or str(_object_in(text).get("mediaType")).startswith(BUNDLE_TYPE)
+
+
 def is_result(text: str) -> bool:
-    """Whether this is a manifest, a report or a signature, even one that is cut short or was formatted anew."""
+    """Whether this is a manifest or a report, even one that is cut short or was formatted anew."""
     if re.match(_OUR_PAGE, text):
         return True
     if found := re.match(_OUR_FORMAT, text):
         return found[1] in _RESULTS
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(data, dict) and (
+    data = _object_in(text)
+    return (
         data.get("format") in _RESULTS
-        or str(data.get("mediaType")).startswith(BUNDLE_TYPE)
         or "per_gpu_checksum" in data
         or ("seqlen" in data and any(key.endswith("_starts") for key in data))
     )
@@ -60,6 +70,8 @@ def what_is_lost(names: set[str], text: str | None) -> str | None:
         return "weights"
     if text is None or re.search(r"[\x00-\x08\x0e-\x1a]", text):
         return "binary data, which may be weights"
+    if is_signature(text):
+        return "a signature, which can't be made again without its key"
     if any(re.fullmatch(_CHECKPOINT_NAME, name) for name in names) or re.search(_CHECKPOINT_KEY, text):
         return "a part of a checkpoint"
     if re.search(_KEY, text):

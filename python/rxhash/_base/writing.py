@@ -14,7 +14,7 @@ from typing import BinaryIO
 from .._errors import FormatError
 from .parsing import MAX_TEXT, encoding_of
 from .places import StrPath
-from .precious import is_result, what_is_lost
+from .precious import is_result, is_signature, what_is_lost
 from .text import label_of
 
 
@@ -63,30 +63,33 @@ def _is_inside(path: StrPath, folder: StrPath) -> bool:
     )
 
 
-def _loss(path: StrPath, inputs: Iterable[StrPath]) -> str | None:
+def _loss(path: StrPath, inputs: Iterable[StrPath], signing: bool) -> str | None:
     if not os.path.isfile(path):
         return "a disk" if os.path.exists(path) and stat.S_ISBLK(os.stat(path).st_mode) else None
     inputs = [each for each in inputs if os.path.exists(each)]
     if any(os.path.samefile(path, each) for each in inputs):
         return "an input of this command"
     text = _text_of(path)
-    if text is not None and (not text.strip() or is_result(text)):
+    if text is not None and (not text.strip() or is_result(text) or (signing and is_signature(text))):
         return None
     is_input = any(_is_inside(path, each) for each in inputs)
     return what_is_lost(names_of(path), text) or ("a file in an input's folder" if is_input else None)
 
 
-def check_replaceable(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
-    """Refuse to lose a file, unless it is empty, an earlier result, or scratch text outside `inputs`."""
-    if loss := _loss(path, inputs):
+def check_replaceable(path: StrPath, inputs: Iterable[StrPath] = (), *, signing: bool = False) -> None:
+    """Refuse to lose a file, unless it is empty, an earlier result, or scratch text outside `inputs`.
+
+    A signature is replaced only by another, which `signing` announces.
+    """
+    if loss := _loss(path, inputs, signing):
         raise FormatError(f"{label_of(path)}: the result would replace {loss}. Choose another name.")
 
 
 @contextlib.contextmanager
-def atomic_file(path: StrPath, *, overwrite: bool = True) -> Iterator[BinaryIO]:
+def atomic_file(path: StrPath, *, overwrite: bool = True, signing: bool = False) -> Iterator[BinaryIO]:
     """Yield a temporary file, which takes the place of `path` only if the block succeeds."""
     if overwrite:
-        check_replaceable(path)
+        check_replaceable(path, signing=signing)
     else:
         refuse_existing(path)
     if os.path.exists(path) and not os.path.isfile(path):

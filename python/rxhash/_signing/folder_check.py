@@ -8,31 +8,26 @@ weights, and so with no config or code to have been tampered with, may lack the 
 from __future__ import annotations
 
 from .._base.precious import has_weights_suffix
-from .._base.text import first_line
 from .._diff.findings import Finding
 from .._errors import RxhashError
-from .._formats.choice import is_weights_name
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
 from .._io.folders import Folder
 from .._manifest import Manifest
 from .._sources import walk
 from .._tensor.source import Reading
+from .advice import not_compared
 from .file_digests import hashing
 from .listing import Listing
 from .one_read import files_of
 from .pickles import code_findings, may_hold_code
-from .result import Outcome
+from .result import Outcome, is_weights
 from .statement import Statement
 from .tensors import compare_stored
 
 
 def changed_file(name: str) -> Finding:
     return Finding("changed", name, detail="the file's SHA-256 is not the signed one")
-
-
-def _is_weights(path: str) -> bool:
-    return is_weights_name(path.rpartition("/")[2]) or path.lower().endswith(".gguf")
 
 
 def _is_index(path: str) -> bool:
@@ -70,7 +65,15 @@ class FolderCheck:
                 outcome.advice = ["This signature lists only files, so it can't tell which tensors differ."]
             else:
                 self._compare_tensors(self._statement.manifest, outcome)
+        if findings and self._is_signed_subfolder():
+            outcome.advice = ["These files are named as in a subfolder of the signed folder. Give all of it."]
         return outcome
+
+    def _is_signed_subfolder(self) -> bool:
+        inside: dict[str, set[str]] = {}
+        for parent, _, rest in (path.partition("/") for path in self._statement.files if "/" in path):
+            inside.setdefault(parent, set()).add(rest)
+        return self._present in inside.values() and not self._statement.weights <= self._present
 
     def _compare_tensors(self, signed: Manifest, outcome: Outcome) -> None:
         if self._listing.oddities:  # A reader must not follow a link that has been refused.
@@ -80,7 +83,11 @@ class FolderCheck:
                 weights = files_of(source, self._folder, self._base)
                 outcome.tensors = compare_stored(signed, source, self._digester, in_folder=True)
         except RxhashError as error:  # The files have already failed, and this only leaves them unexplained.
-            outcome.advice = [f"The tensors could not be compared: {first_line(error)}."]
+            outcome.advice = [not_compared(error)]
+            return
+        if weights.isdisjoint(self._statement.weights) and weights <= self._statement.files.keys():
+            # With the checkpoint gone, a signed variant was read, which never had the signed tensors.
+            outcome.tensors = None
             return
         if self._stand_in(weights):
             self._excuse(weights, outcome)
@@ -95,7 +102,7 @@ class FolderCheck:
         gone, added = self._statement.weights - self._present, weights - self._statement.files.keys()
         is_replaced = not all(map(_is_index, gone)) and not all(map(_is_index, added))
         # An index may call any file a shard, such as one that a loader would also read as a template.
-        are_weights = weights <= self._present and all(map(_is_weights, added))
+        are_weights = weights <= self._present and all(map(is_weights, added))
         return is_replaced and are_weights and self._statement.weights & self._present <= weights
 
     def _may_hold_code(self, path: str) -> bool:

@@ -7,12 +7,13 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from .._base.text import counted, shortened
+from .._base.text import counted, listed, shortened
 from .._diff.compare import by_kind, in_report_order
 from .._diff.findings import Finding, Unchecked, Weight
 from .._diff.report.text import report_text, verdict
 from .._diff.result import Diff
 from .._diff.summary import Summary
+from .._formats.choice import is_weights_name
 from .statement import Statement, in_signed_order, root_digest
 
 MAX_FILE_LINES = 12
@@ -87,12 +88,20 @@ class Outcome:
     advice: Sequence[str] = ()
 
 
+def is_weights(path: str) -> bool:
+    return is_weights_name(path.rpartition("/")[2]) or path.lower().endswith(".gguf")
+
+
 def _not_checked(statement: Statement, outcome: Outcome, names: Sequence[str]) -> str:
     if outcome.compared and statement.weights.issuperset(names):
         return "the weights are in other files than the signed ones, so only their tensors were checked"
     first = min(names, key=lambda name: (name != "config.json", name in statement.weights, name))
     others = f" and {counted(len(names) - 1, 'other file')} were" if len(names) > 1 else " was"
-    return f"tensors only: the signed {shortened(first, 60)}{others} not checked"
+    scope = f"tensors only: the signed {shortened(first, 60)}{others} not checked"
+    # The manifest is of one checkpoint, and a folder may have had more, such as a head in a subfolder.
+    if more := [name for name in names if is_weights(name) and name not in statement.weights]:
+        scope += f", nor any tensors in {listed(more, 2)}"
+    return scope
 
 
 def _heading(
@@ -108,8 +117,9 @@ def _heading(
         return (
             f"{'ACCEPTED' if summary.findings else 'IDENTICAL'}: as signed by key {key[:16]} ({facts}){scope}"
         )
-    files, tensors = len(outcome.file_findings), len(summary.findings) - len(outcome.file_findings)
-    faults = [counted(count, noun) for count, noun in ((files, "file"), (tensors, "tensor")) if count]
+    files, values = len(outcome.file_findings), sum(each.kind == "extra" for each in summary.findings)
+    at_fault = {"file": files, "tensor": len(summary.findings) - files - values, "other value": values}
+    faults = [counted(count, noun) for noun, count in at_fault.items() if count]
     return f"DIFFERENT: {' and '.join(faults) or 'it is'} not as signed by key {key[:16]} ({facts}){scope}"
 
 

@@ -7,11 +7,12 @@ import os
 from .._base.places import StrPath, is_url
 from .._base.precious import has_weights_suffix
 from .._base.text import label_of, quoted
-from .._base.writing import check_folder, check_replaceable, names_of, write_text
+from .._base.writing import atomic_file, check_folder, check_replaceable, names_of
 from .._errors import FormatError, WrongTypeError
 from .._hashing.workers import Progress
 from .._io.opening import locate
 from .._manifest import Manifest
+from .advice import names_a_refused_option
 from .bundle import bundle_text
 from .keys import PrivateKey
 from .listing import Listing, list_local, path_inside
@@ -37,10 +38,10 @@ def _local_path(source: object) -> str:
 
 
 def _check_out(out: StrPath, source: str, key: StrPath) -> None:
-    if not isinstance(out, str | os.PathLike) or not os.fsdecode(out) or is_url(out):
+    if not isinstance(out, str | os.PathLike) or os.fsdecode(out) in ("", "-") or is_url(out):
         raise FormatError("out must be the path of a file on this machine, such as model.sig.")
     check_folder(out)
-    check_replaceable(out, [source, key])
+    check_replaceable(out, [source, key], signing=True)
     if any(map(has_weights_suffix, names_of(out))):
         raise FormatError(
             f"{label_of(out)}: a signature under this name would be taken for weights. End it with .sig."
@@ -67,7 +68,7 @@ def _read(path: str, files: list[str] | None, progress: Progress | None) -> Dige
     try:
         return read_once(path, files, progress)
     except FormatError as error:
-        if "(--variant)" not in str(error) and "(--lenient)" not in str(error):
+        if not names_a_refused_option(str(error)):
             raise
         raise FormatError(
             f"{error} That option is not for signing, which takes one sound model, as a file or as a folder."
@@ -95,7 +96,9 @@ def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Pr
         manifest=digests.manifest,
         weights=digests.weights,
     )
-    write_text(out, bundle_text(to_payload(statement, digests.manifest), private_key))
+    bundle = bundle_text(to_payload(statement, digests.manifest), private_key)
+    with atomic_file(out, signing=True) as file:
+        file.write(bundle.encode())
     return digests.manifest
 
 

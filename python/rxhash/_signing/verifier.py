@@ -9,7 +9,7 @@ from typing import cast
 
 from .._base.engines import is_engine
 from .._base.places import StrPath, is_url
-from .._base.text import first_line, listed
+from .._base.text import listed, quoted
 from .._diff.result import Diff
 from .._diff.summary import Summary
 from .._errors import FormatError, RxhashError
@@ -23,6 +23,7 @@ from .._io.folders import Folder, Location
 from .._io.inputs import Input
 from .._io.opening import locate, open_input
 from .._manifest import Manifest
+from .advice import not_compared, remedies_for_signatures
 from .bundle import signed_payload
 from .file_digests import one_at_a_time, sha256_of
 from .folder_check import FolderCheck, changed_file
@@ -125,13 +126,29 @@ class _Check:
                 if may_hold_code(shard) and not self._is_signed(shard):
                     yield path
 
+    def _part_of_the_folder(self, location: Location) -> Iterator[str]:
+        """Advice for a signed file that is not the signed checkpoint, such as a variant or a component."""
+        statement, name = self._statement, os.path.basename(location.path)
+        alike = [
+            path for path in statement.files if os.path.basename(path) == name and {path} != statement.weights
+        ]
+        if not alike:
+            return
+        with location.folder.open(location.path) as opened:
+            digest = sha256_of(opened, self._digester.workers)
+        if same := [path for path in alike if statement.files[path] == digest]:
+            yield (
+                f"This file has the bytes of the signed {quoted(same[0])}, but it is not the whole checkpoint "
+                "whose tensors were signed. Give the signed folder."
+            )
+
     def _changed(self, source: object, opened: Input) -> Outcome:
         outcome = Outcome([self._statement.name], [changed_file(self._statement.name)])
         if self._statement.manifest is not None:
             try:
                 outcome.tensors = self._tensors(source, opened)
             except RxhashError as error:
-                outcome.advice = [f"The tensors could not be compared: {first_line(error)}."]
+                outcome.advice = [not_compared(error)]
         return outcome
 
     def _file(self, source: object, opened: Input, location: Location | None) -> Outcome:
@@ -148,7 +165,8 @@ class _Check:
         tensors, pickles = self._tensors(source, opened), [name or opened.label] * is_pickle
         if is_index and location:
             pickles += self._unsigned_pickles(location)
-        return Outcome(file_findings=code_findings(pickles), tensors=tensors)
+        advice = list(self._part_of_the_folder(location)) if location and not tensors.passes else []
+        return Outcome(file_findings=code_findings(pickles), tensors=tensors, advice=advice)
 
 
 def verify_signed(
@@ -168,7 +186,9 @@ def verify_signed(
     statement = from_payload(payload, label)
     _refuse_narrowing(options, allows, adapter)
     check = _Check(statement, bundle, label, options)
-    if _is_stored(source):
-        return conclude(statement, public_key.fingerprint, check.stored(source))
-    tensors = compare_live(check.manifest())._summary
-    return conclude(statement, public_key.fingerprint, Outcome(tensors=tensors))
+    with remedies_for_signatures():
+        if _is_stored(source):
+            outcome = check.stored(source)
+        else:
+            outcome = Outcome(tensors=compare_live(check.manifest())._summary)
+    return conclude(statement, public_key.fingerprint, outcome)
