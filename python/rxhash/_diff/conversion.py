@@ -24,11 +24,22 @@ from .opening import ACTUAL, EXPECTED, TwoSides
 from .sides import Side
 from .summary import Summary
 
+_NEEDS_NO_CAST = "The check follows the converter's own casts, so try it without --cast (cast=)."
+_NOT_WHOLE = (
+    "One side is a GGUF file and the other is not, so they can't hold the same files. To check the "
+    "conversion, leave out --whole (whole=)."
+)
+
 
 def _config(given: Any, side: Side) -> Mapping[str, Extra] | None:
     if is_module(given) and hasattr(getattr(given, "config", None), "to_json_string"):
         return dict(json_keys(json.loads(given.config.to_json_string(use_diff=False))))
     file = side.manifest._files.get("config.json")
+    if file and file.keys is None:
+        raise FormatError(
+            f"The config.json of {side.source.label} can't be read as JSON, so the GGUF file's settings can't "
+            "be checked. Repair it, or give the weights' file in place of the folder to check the tensors alone."
+        )
     return file.keys if file else None
 
 
@@ -44,6 +55,15 @@ def gguf_place(pair: tuple[Side, Side], left_out: tuple[set[str], set[str]]) -> 
     return place if are_gguf[place := are_ggml.index(True)] else None
 
 
+def with_whole_advice(summary: Summary, pair: tuple[Side, Side]) -> Summary:
+    """In a whole digest a name may start with its file's, and a GGUF file's metadata is among the values."""
+    are_ggml = [has_ggml_names([name.rpartition("/")[2] for name in side.names]) for side in pair]
+    if are_ggml[EXPECTED] == are_ggml[ACTUAL]:
+        return summary
+    is_gguf = any("general.architecture" in key for key in pair[are_ggml.index(True)].manifest.extras)
+    return dataclasses.replace(summary, remarks=(_NOT_WHOLE,)) if is_gguf else summary
+
+
 def _require_values(pair: tuple[Side, Side]) -> None:
     for which, side in zip(("expected", "actual"), pair, strict=True):
         if not side.source.rereadable or not side.names.keys() <= {*side.data, *side.manifest.aliases}:
@@ -54,6 +74,11 @@ def _require_values(pair: tuple[Side, Side]) -> None:
 
 
 def _unknown(architecture: object) -> str:
+    if architecture is None:
+        return (
+            "The GGUF file names no architecture, so its conversion was not checked. Of a split model, only the "
+            "first part does: give that one, which stands for all."
+        )
     return (
         f"The GGUF file's architecture, {quoted(str(architecture))}, is unknown to rxhash, so this says nothing "
         f"about whether it was converted rightly. The known ones are {', '.join(FAMILIES)}."
@@ -86,6 +111,11 @@ def compare_converted(sides: TwoSides, pair: tuple[Side, Side], place: int, valu
         model, file, _config(sides.given[1 - place], model), transforms, place == EXPECTED
     )
     outcomes = [*compare_beside(*pair, (), values), *check.run(values)]
+    if not check.links and not any(isinstance(each, Finding) for each in outcomes):
+        raise FormatError(
+            f"No tensor of {model.source.label} is left to compare, and a check of nothing never passes. "
+            "Widen include or exclude."
+        )
     findings = by_kind(each for each in outcomes if isinstance(each, Finding))
     unchecked = in_report_order(each for each in outcomes if isinstance(each, Unchecked))
     for side in full:
@@ -102,4 +132,5 @@ def compare_converted(sides: TwoSides, pair: tuple[Side, Side], place: int, valu
         allowed=frozenset(finding for finding in findings if finding.cause == "converted"),
         unchecked_entries=unchecked,
         measured=values,
+        notes=(_NEEDS_NO_CAST,) if transforms.cast and not all(each.cause for each in findings) else (),
     )

@@ -11,7 +11,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .allow import AllowRule, with_allowed
 from .compare import compare, over_ranks
-from .conversion import compare_converted, gguf_place
+from .conversion import compare_converted, gguf_place, with_whole_advice
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .optimizers import with_parameter_names
 from .result import Diff
@@ -55,4 +55,6 @@ def compare_sources(
                 )
             return Diff(with_allowed(compare_converted(sides, pair, at, values), rules))
         summary = over_ranks([compare(*each, values, revise) for each in sides.paired(ours, theirs)])
+        if digester.transforms.whole:
+            summary = with_whole_advice(summary, pair)
     return Diff(with_allowed(with_parameter_names(summary, sides.given), rules))

@@ -10,7 +10,7 @@ from ..._base.extras import Extra
 from ..._hashing.transforms import Transforms
 from ..findings import Finding, Unchecked, Weight
 from ..sides import Side
-from .plan import ROPE_FACTORS, Link, Plan
+from .plan import EMBEDDING, HEAD, ROPE_FACTORS, Link, Plan
 from .proof import Proof, Verdict
 from .recognition import is_weighted
 from .rows import as_float32, row_bytes
@@ -44,6 +44,9 @@ class ConversionCheck:
         )
         return (is_included or not self._transforms.include) and not is_excluded
 
+    def _is_copy(self, link: Link) -> bool:
+        return any(each.source == link.source and each.target == EMBEDDING for each in self._plan.links)
+
     def _judge(self, link: Link, values: bool) -> Finding:
         verdict, statistics = Verdict(None, link.fault), None
         if not link.fault:
@@ -51,6 +54,8 @@ class ConversionCheck:
             proof = Proof(source, target, is_weighted(self._file))
             verdict = proof.judge(link.recipe)
             statistics = proof.statistics(link.recipe, self._is_reversed) if values else None
+        if not verdict.cause and link.target == HEAD and not self._is_reversed and self._is_copy(link):
+            verdict = Verdict(None, f"as the tied head {HEAD}: {verdict.detail}")
         name, other = (link.target, link.source) if self._is_reversed else (link.source, link.target)
         return Finding("changed", name, other, verdict.detail, statistics, verdict.cause)
 
@@ -90,4 +95,10 @@ class ConversionCheck:
         for name, reason in plan.left_out.items():
             if self._keeps(name.partition("[")[0]):
                 yield Unchecked(name, Weight.SUSPECT, reason)
+        is_untied = self._settings.config.get("tie_word_embeddings") is False
+        if is_untied and HEAD not in {*plan.targets.values(), *self._file.names} and self._keeps(HEAD):
+            detail = (
+                "the config has an untied head, but neither side holds one, so llama.cpp uses the embedding"
+            )
+            yield Unchecked(HEAD, Weight.SUSPECT, detail)
         yield from self._settings.compare()

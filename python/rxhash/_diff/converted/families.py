@@ -16,6 +16,8 @@ class Family(NamedTuple):
     ties_head: bool = False
     #: The converter may cut the embedding down to the family's tokenizer, which has this many tokens.
     tokens: int | None = None
+    #: Every so many layers, one does without the sliding window, unless a setting says otherwise.
+    window_period: int | None = None
 
 
 FAMILIES = {
@@ -25,6 +27,8 @@ FAMILIES = {
     "qwen3": Family(("qwen3",)),
     "qwen3moe": Family(("qwen3_moe",)),
     "gemma": Family(("gemma",), adds_one=True, ties_head=True),
-    "gemma2": Family(("gemma2",), adds_one=True, ties_head=True),
-    "gemma3": Family(("gemma3", "gemma3_text"), adds_one=True, ties_head=True, tokens=262_144),
+    "gemma2": Family(("gemma2",), adds_one=True, ties_head=True, window_period=2),
+    "gemma3": Family(
+        ("gemma3", "gemma3_text"), adds_one=True, ties_head=True, tokens=262_144, window_period=6
+    ),
 }

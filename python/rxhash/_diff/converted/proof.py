@@ -86,6 +86,12 @@ class Proof:
         if recipe.ones:
             yield recipe._replace(ones=0), "the 1 that Gemma's norms need was not added"
             yield recipe._replace(ones=2), "the 1 that Gemma's norms need was added twice"
+        if self._target.dtype in PLAIN:
+            for dtype in ("F16", "BF16"):
+                text = (
+                    f"it was rounded to {describe_dtype(dtype)} on the way; compare with the file in between"
+                )
+                yield recipe._replace(by_way_of=dtype), text
 
     def _index(self, position: int) -> list[int]:
         return list(map(int, np.unravel_index(position, self._target.shape)))

@@ -13,6 +13,7 @@ from ..._base.extras import Extra
 from ..._base.text import shortened
 from ..findings import Finding, Unchecked, Weight
 from .families import FAMILIES
+from .windows import layer_types
 
 #: Each GGUF key, without its architecture, with the config's keys for it. The first that is set counts.
 _CONFIG_KEYS = {
@@ -50,6 +51,18 @@ _DEFAULTS: dict[str, object] = {
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
 }
+_GEMMA2_DEFAULTS = {
+    "attn_logit_softcapping": 50,
+    "final_logit_softcapping": 30,
+    "attention.sliding_window": 4096,
+}
+#: Keys that no config has, with the values at which llama.cpp computes what the model does.
+_NEUTRAL: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
+#: Keys that switch a feature on, which a config without the setting does not have.
+_SWITCHES = ("expert_count", "expert_used_count", "attn_logit_softcapping", "final_logit_softcapping")
+#: The rope base that transformers takes where a config has none, if it is not llama.cpp's 10,000.
+_ROPE_BASES = dict.fromkeys(("mixtral", "gemma3", "gemma3_text"), 1_000_000)
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _ROPE = re.compile(r"^rope_(parameters|scaling)\.(full_attention\.)?")
 
 
@@ -92,6 +105,21 @@ class Settings:
         self.family, self.has_config = FAMILIES[self.architecture], keys is not None
         self.config, self._metadata = _flattened(keys or {}), metadata
         self.rope_type = self._given("rope.scaling.type")
+        self._layer_types = (keys or {}).get("text_config.layer_types") or (keys or {}).get("layer_types")
+        if self.config.get("layer_types", ()) is None or self._layer_types is None:
+            period = self.config.get("sliding_window_pattern", self.family.window_period)
+            self._layer_types = self._windows(period)
+
+    def _windows(self, pattern: object) -> Extra | None:
+        return layer_types(pattern, self.count("block_count") or 0)
+
+    def _is_off(self, key: str) -> bool:
+        """Whether the config's silence about a feature means that the model does not have it."""
+        if key not in _SWITCHES or "model_type" not in self.config:
+            return False
+        if key.startswith("expert"):
+            return self.architecture == "llama" and self.config["model_type"] != "mixtral"
+        return key in self.config or self.architecture == "gemma3"
 
     def _given(self, key: str) -> object:
         values = (self.config.get(name) for name in _CONFIG_KEYS[key])
@@ -116,11 +144,15 @@ class Settings:
     def _in_config(self, key: str) -> object:
         value = self._given(key)
         if key == "rope.scaling.type":
-            return "none" if value in (None, "default", "llama3") else value
+            return "none" if value in (None, "default", "llama3", "dynamic") else value
         if key.startswith("rope.scaling.") and self.rope_type == "llama3":
             return None  # These went into the tensor rope_freqs.
-        if key == "attention.sliding_window" and not self.architecture.startswith("gemma"):
-            return None  # llama.cpp has no window for the others.
+        if key.startswith("rope.scaling.") and self.rope_type == "dynamic":
+            return None
+        if key == _WINDOW and (not self.family.window_period or self._layer_types == self._windows(1)):
+            return None  # Either llama.cpp has no window for the architecture, or no layer uses it.
+        if value is None and key == "rope.freq_base" and "model_type" in self.config:
+            return _ROPE_BASES.get(str(self.config["model_type"]), 10_000)
         if value is None and key == "attention.head_count_kv" and self.architecture == "llama":
             return self._given("attention.head_count")
         if value is None and _CONFIG_KEYS[key] == ("head_dim",) and not self.architecture.startswith("gemma"):
@@ -135,6 +167,8 @@ class Settings:
         if key == "rope.scaling.type":
             factor = self._stored("rope.scaling.factor") or self._stored("rope.scale_linear")
             return "none" if factor in (None, 0, 1) else "linear"  # llama.cpp applies a factor with no type.
+        if self.architecture == "gemma2" and key in _GEMMA2_DEFAULTS:
+            return _GEMMA2_DEFAULTS[key]
         if key == "rope.dimension_count":
             return self._in_gguf("attention.key_length")
         if _CONFIG_KEYS[key] == ("head_dim",):
@@ -146,12 +180,25 @@ class Settings:
             ours = self._in_config(key)
             # A vocabulary that was cut is judged with its embedding.
             if not (key == "vocab_size" and self.family.tokens):
-                theirs = self._stored(key) if ours is None else self._in_gguf(key)
+                theirs = self._stored(key) if ours is None and not self._is_off(key) else self._in_gguf(key)
                 yield Setting(f"{self.architecture}.{key}", ours, theirs)
         for key, value in self._metadata.items():
             family, _, rest = key.partition(".")
-            if family == self.architecture and rest not in _CONFIG_KEYS:
-                yield Setting(key, None, value)
+            is_pattern = rest == _PATTERN and self.family.window_period
+            if family == self.architecture and rest not in _CONFIG_KEYS and not is_pattern:
+                is_given = rest == "attention.causal" and self.config.get("use_bidirectional_attention")
+                yield Setting(key, False if is_given else _NEUTRAL.get(rest), value)
+
+    def _compare_windows(self) -> Iterator[Finding | Unchecked]:
+        pattern, key = self._stored(_PATTERN), f"{self.architecture}.{_PATTERN}"
+        if self.architecture == "gemma3" and not self._stored(_WINDOW):
+            pattern = 1
+        stored = self._windows(self.family.window_period if pattern is None else pattern)
+        if stored is None or self._layer_types is None:
+            yield Unchecked(key, Weight.SUSPECT, "rxhash can't tell which layers use the sliding window")
+        elif stored != self._layer_types:
+            detail = "llama.cpp will use the sliding window in other layers than the config says"
+            yield Finding("extra", key, detail=detail)
 
     def compare(self) -> Iterator[Finding | Unchecked]:
         if not self.has_config:
@@ -161,11 +208,17 @@ class Settings:
         if (kind := self.config.get("model_type")) and kind not in self.family.model_types:
             detail = f"rxhash knows no conversion of the model type {_text(kind)} to {self.architecture}"
             yield Finding("extra", "general.architecture", detail=detail)
+        if self.family.window_period:
+            yield from self._compare_windows()
+        if self.rope_type == "dynamic":
+            detail = "the converter drops the config's dynamic scaling, which acts beyond the context length"
+            yield Unchecked(f"{self.architecture}.rope.scaling", Weight.SUSPECT, detail)
         for key, ours, theirs in self._settings():
-            if _are_equal(ours, theirs):
+            is_off = ours is None and self._is_off(key.partition(".")[2])
+            if _are_equal(ours, theirs) or (is_off and theirs == 0):
                 continue
-            detail = f"{_text(ours)} in the config, {_text(theirs)} in the GGUF file"
-            if ours is None:
+            detail = f"{_text(ours, theirs)} in the config, {_text(theirs, ours)} in the GGUF file"
+            if ours is None and not is_off:
                 yield Unchecked(key, Weight.SUSPECT, "rxhash finds no such setting in the config")
             elif key.endswith(".context_length"):
                 # It is only llama.cpp's default for the size of its cache, and publishers often change it.
@@ -194,5 +247,7 @@ def _quotient(width: object, heads: object) -> int | None:
     return width // heads if isinstance(width, int) and isinstance(heads, int) and heads > 0 else None
 
 
-def _text(value: object) -> str:
+def _text(value: object, other: object = None) -> str:
+    if isinstance(value, str) and isinstance(other, int | float):
+        return f"the text {shortened(repr(value), 40)}"
     return "none" if value is None else shortened(str(value), 40)
