@@ -158,3 +158,65 @@ def test_large_vocabularies_labels_and_padding_get_no_warning(tmp_path):
         ids.astype("<i4").tofile(tmp_path / "a.bin")
         with warnings.catch_warnings(action="error"):
             assert token_digest(tmp_path / "a.bin", dtype="int32") == token_digest(ids)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"\x80\x02}q",
+        b"\x1f\x8b\x08\0",
+        b"PK\3\4",
+        b'{"',
+        b'\x10\0\0\0\0\0\0\0{"abcdefghijklmn',
+        b"PAR1\x15\x20",
+        b"ARROW1\0\0",
+        struct.pack("<3i", -1, 264, 16),
+    ],
+)
+def test_raw_ids_may_begin_as_another_format_does(tmp_path, start):
+    (tmp_path / "a.bin").write_bytes(data := start + bytes(IDS.astype("<u2")))
+    assert token_digest(tmp_path / "a.bin", dtype="uint16") == token_digest(np.frombuffer(data, "<u2"))
+
+
+def test_a_name_alone_does_not_overrule_a_dtype(tmp_path):
+    ids = IDS | 0x101  # These have no zero byte.
+    for name in ("a.txt", "a.arrow"):
+        ids.astype("<u2").tofile(tmp_path / name)
+    assert token_digest(tmp_path / "a.txt", dtype="uint16") == token_digest(ids)
+    with pytest.warns(UserWarning, match="read as raw ids"):
+        assert token_digest(tmp_path / "a.arrow", dtype="uint16") == token_digest(ids)
+    with pytest.raises(FormatError, match="neither Parquet nor Arrow"):
+        token_digest(tmp_path / "a.arrow")
+
+
+def test_the_bytes_of_a_text_are_ids_only_as_bytes(tmp_path):
+    (path := tmp_path / "input.txt").write_bytes(text := b"To be, or not to be\n")
+    with pytest.warns(UserWarning, match="each byte"):
+        assert token_digest(path, dtype="uint8") == token_digest(list(text))
+    with pytest.raises(FormatError, match="--tokenizer"):
+        token_digest(path, dtype="uint16")
+
+
+def test_a_bad_index_only_warns_if_the_dtype_is_given(tmp_path):
+    data, index = megatron(tmp_path, "uint16", 8)
+    index.write_bytes(index.read_bytes()[:-8])
+    with pytest.warns(UserWarning, match="cut short or damaged"):
+        assert token_digest(data, dtype="uint16") == token_digest(FLAT)
+
+
+@pytest.mark.parametrize(
+    ("ids", "stored", "read"),
+    [
+        (IDS % 65, "uint32", "uint16"),
+        (IDS % 65, "int64", "int32"),
+        (np.where(IDS < 45_000, 0, IDS * 5), "uint32", "uint16"),
+        *((np.where(IDS < 20_000, -100, IDS), "int32", read) for read in ("uint16", "uint32", "int64")),
+        (IDS % 90 + 32, "uint8", "int32"),
+    ],
+)
+def test_the_warning_knows_small_ids_padding_and_labels(tmp_path, ids, stored, read):
+    ids.astype(stored).tofile(path := tmp_path / "a.bin")
+    with pytest.warns(UserWarning, match=f"--dtype {stored}"):
+        token_digest(path, dtype=read)
+    with warnings.catch_warnings(action="error"):
+        assert token_digest(path, dtype=stored) == token_digest(ids)

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from .._base.dtypes import BITS, FROM_LIBRARY
 from .._base.text import first_line, label_of, listed, printable, quoted
-from .._errors import FormatError, require
+from .._errors import FormatError, require, warn
 from .._io.files import FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.opening import open_file, read_json
@@ -23,6 +23,8 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = "Parquet", "Arrow", "Arrow stream"
 _CONTINUATION = b"\xff" * 4
 _END_OF_STREAM = _CONTINUATION + bytes(4)
 _SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+#: Parquet's first page has a type (data, dictionary or data of version 2), and then a size.
+_PAGE_HEADERS = (b"\x15\0\x15", b"\x15\4\x15", b"\x15\6\x15")
 #: A row may be a whole document, so only this many are decoded at once.
 _ROWS = 1024
 
@@ -31,24 +33,41 @@ def _tail(file: RandomAccess) -> bytes:
     return file.read(max(file.size - 8, 0), min(file.size, 8))
 
 
+def _has_schema(start: bytes) -> bool:
+    """A stream opens with a length and a flatbuffer, whose table points back at a vtable that ends there."""
+    if len(start) < 28 or start[4] % 8 or start[8:12] != b"\x10\0\0\0":
+        return False
+    back = int.from_bytes(start[24:28], "little")
+    return back in (10, 12) and start[24 - back] == back and all(start[26 - back : 24 : 2][:3])
+
+
 def _kind(opened: Input, file: RandomAccess) -> str | None:
     """Raw ids could begin with four such bytes, so each format must show more than those."""
     start, is_named = opened.start(), opened.label.lower().endswith(_SUFFIXES)
     if start.startswith((b"PAR1", b"PARE")) and (
-        is_named or start[4:5] == b"\x15" or _tail(file)[4:] == start[:4]
+        is_named or start[4:7] in _PAGE_HEADERS or _tail(file)[4:] == start[:4]
     ):
         return _PARQUET
-    if start.startswith(b"ARROW1\0\0"):
+    if start.startswith(b"ARROW1\0\0") and (
+        is_named or start[8:].lstrip(b"\0").startswith(_CONTINUATION) or _tail(file).endswith(b"ARROW1")
+    ):
         return _ARROW_FILE
-    # A stream opens with its schema: a length that is a multiple of 8, and a table 16 bytes further on.
-    has_schema = start[8:12] == b"\x10\0\0\0" and start[4] % 8 == 0
-    if start.startswith(_CONTINUATION) and (is_named or has_schema):
+    if start.startswith(_CONTINUATION) and (is_named or _has_schema(start)):
         return _ARROW_STREAM
     return None
 
 
-def is_table(opened: Input, file: RandomAccess) -> bool:
-    return bool(_kind(opened, file)) or opened.label.lower().endswith(_SUFFIXES)
+def is_table(opened: Input, file: RandomAccess, has_dtype: bool) -> bool:
+    """A name alone does not overrule a caller who says that the file holds raw ids."""
+    if _kind(opened, file):
+        return True
+    is_named = opened.label.lower().endswith(_SUFFIXES)
+    if is_named and has_dtype:
+        warn(
+            f"{opened.label}: its content is neither Parquet nor Arrow, so it is read as raw ids. If it "
+            "should be a table, download or save it again."
+        )
+    return is_named and not has_dtype
 
 
 def dataset_files(folder: str) -> list[str]:

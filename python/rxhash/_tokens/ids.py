@@ -35,6 +35,8 @@ from .raw import refuse_encoded, warn_of_wrong_dtype
 MAX_DEPTH = 32
 #: `.npy` is not among these, since OLMo and Dolma give that suffix to raw ids.
 _SELF_DESCRIBING = (".npz", ".pt", ".pth", ".safetensors")
+#: An empty object, a first name with its value, or a name that is longer than what is looked at.
+_SAFETENSORS_HEADER = re.compile(rb'\s*\{\s*(\}\s*|"[ -\xff]*"\s*:\s*(\{|null)[\s -\xff]*|"[ -\xff]{400,})')
 
 
 class Ids(Closing):
@@ -165,8 +167,9 @@ def _from_file(path: str, dtype: object, key: str | None) -> Ids:
             ids = _from_column(dataset_files(path), label_of(path), dtype, key, resources)
         else:
             opened, file = resources.enter_context(open_file(path))
-            refuse_encoded(opened.label, opened.start())
-            if is_table(opened, file):
+            as_bytes = dtype is not None and dtype_named(dtype) in ("U8", "I8")
+            refuse_encoded(opened.label, opened.start(), as_bytes)
+            if is_table(opened, file, dtype is not None):
                 ids = _from_column([path], opened.label, dtype, key, resources)
             elif _describes_itself(opened, file):
                 ids = _from_tensors(opened, file, dtype, key)
@@ -191,14 +194,22 @@ def _describes_itself(opened: Input, file: RandomAccess) -> bool:
         b"/data.pkl" in start or b"\x93NUMPY" in start or zipfile.is_zipfile(open_seekable(file))
     )
     header = start[8 : 8 + int.from_bytes(start[:8], "little")]
-    is_safetensors = start[4:8] == bytes(4) and bool(re.fullmatch(rb'\s*\{\s*["}][^\0]*', header))
+    is_safetensors = start[4:8] == bytes(4) and bool(_SAFETENSORS_HEADER.fullmatch(header))
     is_old_torch = start.startswith(b"\x80") and b"\x8a\x0a\x6c\xfc" in start[:24]
     is_named = opened.label.lower().endswith(_SELF_DESCRIBING)
     return start.startswith(b"\x93NUMPY") or is_zip or is_safetensors or is_old_torch or is_named
 
 
 def _from_raw(path: str, label: str, file: RandomAccess, dtype: object) -> Ids:
-    if indexed := indexed_dtype(path, file.size, label):
+    try:
+        indexed = indexed_dtype(path, file.size, label)
+    except FormatError as error:
+        if dtype is None:
+            raise
+        # With a dtype the index is not needed, so a bad one must not keep the ids from being read.
+        warn(f"{error} The .bin is read as it is, with the dtype that was given.")
+        indexed = None
+    if indexed:
         _check_dtype(dtype, indexed, f"{label}: the Megatron index beside it says")
     elif dtype is None:
         cause = "has no NumPy header" if label.lower().endswith(".npy") else "does not say what it holds"

@@ -46,8 +46,8 @@ def indexed_dtype(path: str, size: int, label: str) -> str | None:
         _, version, code, sequences = _HEADER.unpack(index.read(0, _HEADER.size))
         if version != 1:
             raise FormatError(
-                f"{opened.label}: this Megatron index has version {version}, and rxhash reads 1. Give a "
-                "copy of the .bin alone, with dtype= (--dtype)."
+                f"{opened.label}: this Megatron index has version {version}, and rxhash reads 1. Without "
+                "it, the .bin needs dtype= (--dtype)."
             )
         if code not in _DTYPES:
             raise FormatError(

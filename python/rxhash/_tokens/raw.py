@@ -25,6 +25,9 @@ _NOT_IDS = {
 }
 #: A pickle's protocol and first frame, and then a list, a dict or the name of a class.
 _PICKLE = re.compile(rb"\x80[\x04\x05]\x95....\x00{4}[]}\x8c]", re.DOTALL)
+#: Raw ids soon have a control character, even where they have no zero byte.
+_TEXT = re.compile(rb"[\s -\xff]+")
+_NUMBERS = re.compile(rb"(\xef\xbb\xbf)?[][\s\d,;-]+")
 #: Vocabularies stay well below this, and two 16-bit ids that are read as one mostly lie above it.
 _LARGEST_ID = 1 << 21
 #: How many bytes are looked at, in each of three places.
@@ -33,14 +36,15 @@ _SAMPLE = 1 << 15
 _FEWEST = 32
 
 
-def refuse_encoded(label: str, start: bytes) -> None:
+def refuse_encoded(label: str, start: bytes, as_bytes: bool) -> None:
     """Refuse a file whose first bytes, with its name if they are few, show that its bytes are not ids."""
     suffix = label.lower().rpartition(".")[2]
-    if suffix in ("json", "jsonl", "txt", "csv", "tsv") and start and b"\0" not in start:
-        raise FormatError(
-            f"{label}: this is a .{suffix} file, and not raw ids. If it lists ids, save them as .npy. For "
-            "text, give tokenizer= (--tokenizer)."
-        )
+    if suffix in ("json", "jsonl", "txt", "csv", "tsv") and _TEXT.fullmatch(start):
+        remedy = "If it lists ids, save them as .npy. For text, give tokenizer= (--tokenizer)."
+        if not as_bytes or _NUMBERS.fullmatch(start):
+            raise FormatError(f"{label}: this is a .{suffix} file, and not raw ids. {remedy}")
+        # The bytes of a text are the ids of a byte-level model.
+        warn(f"{label}: each byte of this .{suffix} file is taken for an id. {remedy}")
     # A .npy file with no header is taken for raw ids, so its name must not hide what it is.
     if suffix == "npy" and re.fullmatch(rb"[\s -~]{16,}", start):
         raise FormatError(f"{label}: it holds text, and no ids. Download or save it again.")
@@ -69,22 +73,32 @@ def _too_large(ids: Array) -> Array:
     return np.abs(ids.astype(np.float64)) >= _LARGEST_ID
 
 
+def _likeliest(data: bytes, most_bits: int) -> str:
+    """The widest dtype in which these bytes are ids. Labels such as -100 need a signed one."""
+    for bits in (each for each in (64, 32) if each <= most_bits):
+        if not _too_large(ids := np.frombuffer(data, f"<i{bits // 8}")).any():
+            return f"int{bits}" if bits == 64 or ids.min() < 0 else "uint32"
+    return "uint8" if _TEXT.fullmatch(data) else "uint16"
+
+
 def _doubt(tensor: Tensor) -> tuple[str, str] | None:
     """What is odd about the ids, and the dtype with which it would not be."""
     data, bits = _sample(tensor), BITS[tensor.dtype]
     ids = numbers(tensor.dtype, memoryview(data))
     # Padding reads as 0 in any dtype, so it is evidence of nothing.
     if bits > 16 and 4 * np.count_nonzero(_too_large(ids)) > np.count_nonzero(ids):
-        is_32 = bits == 64 and not _too_large(np.frombuffer(data, "<i4")).any()
         largest = max(abs(int(ids.max())), abs(int(ids.min())))
-        return f"ids reach {largest:,} in size, far beyond any vocabulary", "uint32" if is_32 else "uint16"
+        return f"ids reach {largest:,} in size, far beyond any vocabulary", _likeliest(data, bits)
     if tensor.dtype == "I16" and ids.min() < -100:  # -100 is the label that a loss ignores.
         return f"ids go down to {int(ids.min()):,}", "uint16"
-    for wider, name in ((64, "int64"), (32, "uint32")):
+    for wider in (64, 32):
         if 8 < bits < wider and len(ids) >= _FEWEST and tensor.nbytes % (wider // 8) == 0:
-            wide = np.frombuffer(data, f"<i{wider // 8}")
-            if not _too_large(wide).any() and 2 * np.count_nonzero(ids[:: wider // bits] > 255) > len(wide):
-                return "every second id is 0 or nearly so", name
+            wide, low = np.frombuffer(data, f"<i{wider // 8}"), ids[:: wider // bits]
+            # Small ids are evidence only if nothing at all stands between them.
+            telling = low[low > (0 if np.array_equal(wide, low) else 255)]
+            is_varied = len(np.unique(telling)) >= _FEWEST // 2
+            if not _too_large(wide).any() and (is_varied or 2 * np.count_nonzero(low > 255) > len(wide)):
+                return "every second id is 0 or nearly so", _likeliest(data, wider)
     return None
 
 
