@@ -179,3 +179,25 @@ def test_choices_and_lines_are_rows(files):
 def test_a_reply_that_cannot_be_checked_is_refused(files, reply, says):
     with pytest.raises(FormatError, match=says):
         files(reply, reply)
+
+
+def test_a_doubled_bos_is_another_prompt(files):
+    result = files(chat(prompt_token_ids=[1, 5]), chat(prompt_token_ids=[1, 1, 5]))
+    assert "2 tokens against 3" in result.failures[0]
+
+
+def test_ids_that_do_not_line_up_with_the_logprobs_are_named(files):
+    assert "token_ids" in files(completion(token_ids=[1, 2, 3, 4]), completion()).unchecked
+
+
+def test_the_middle_of_a_name_leads_to_the_whole(files):
+    with pytest.raises(FormatError, match=r"may mean.*content\.top_logprobs\.logprob"):
+        files(chat(), chat(), "top_logprobs")
+
+
+@pytest.mark.parametrize("key", ["response.choices.logprobs.token_logprobs", "token_logprobs"])
+@pytest.mark.parametrize("lines", [1, 2])
+def test_tokens_are_checked_in_replies_that_a_log_wraps(files, key, lines):
+    ours, theirs = (({"response": completion(text=text)},) * lines for text in ("abc", "axc"))
+    assert not files(ours, ours, key).failures
+    assert "tokens differ" in files(ours, theirs, key).failures[0]

@@ -172,8 +172,9 @@ def _picked(entries: dict[str, _Entry], key: str, label: str, flag: str = "--key
     if names := [name for name in entries if name.startswith(f"{key}.")]:
         return names
     names = [name for name in entries if name.endswith(f".{key}")]
-    if len(names) > 1:
-        raise FormatError(f"{label}: {quoted(key)} may mean {listed(names)}. Give {flag} the whole name.")
+    meant = names or [name for name in entries if f".{key}." in name]
+    if len(names) != 1 and meant:
+        raise FormatError(f"{label}: {quoted(key)} may mean {listed(meant)}. Give {flag} the whole name.")
     if not names:
         raise FormatError(f"{label}: it has no {quoted(key)}, only {listed(entries)}. Check {flag}.")
     return names
@@ -290,10 +291,26 @@ def _against_replies(
     return PairedOutputs(pairs, sorted(unchecked), masks, rows)
 
 
-def _common_rows(files: Sequence[_File]) -> tuple[tuple[list[Row], list[Row]], ...]:
+def _replies_around(file: _File, key: str) -> Replies | None:
+    """The replies in which `key` lies. A log may keep each under a name of its own, such as "response"."""
+    value = file.json
+    name = next((each for each in file.entries if f".{key}." in f".{each}."), key)
+    for step in name.split("."):
+        if replies := read_replies(value, file.label):
+            return replies
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, list) and all(isinstance(each, dict) for each in value):
+            value = [each.get(step) for each in value]
+        else:
+            break
+    return None
+
+
+def _common_rows(files: Sequence[_File], key: str) -> tuple[tuple[list[Row], list[Row]], ...]:
     """The rows of two replies of which `--key` picks something else, such as their `top_logprobs`."""
     try:
-        ours, theirs = (read_replies(file.json, file.label) for file in files)
+        ours, theirs = (_replies_around(file, key) for file in files)
     except FormatError:
         return ()  # What is wrong with their logprobs is no matter, since those are not asked for.
     if not (ours and theirs):
@@ -311,12 +328,13 @@ def read_pair(
     """Pair the values of two files by name. They can be read until `resources` is closed."""
     files = [_read_file(path, resources) for path in paths]
     if key is not None and not part_named(key) and all(_has_key(file, key) for file in files):
-        return _by_name(files, key, mask_name)._replace(rows=_common_rows(files))
+        return _by_name(files, key, mask_name)._replace(rows=_common_rows(files, key))
     replies = [read_replies(file.json, file.label) for file in files]
     # Beside one reply, any other key picks from the file that is none.
     if any(replies) and (key is None or part_named(key) or not all(replies)):
         return _against_replies(files, replies, key, mask_name)
-    return _by_name(files, key, mask_name)
+    paired = _by_name(files, key, mask_name)
+    return paired if key is None else paired._replace(rows=_common_rows(files, key))
 
 
 def _by_name(given: Sequence[_File], key: str | None, mask_name: str | None) -> PairedOutputs:

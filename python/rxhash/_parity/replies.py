@@ -225,6 +225,8 @@ class _Reader:
             ids, prompt_ids = [*prompt_ids, *ids], ()
         if len(ids) == len(tokens):
             tokens = [token._replace(id=number) for token, number in zip(tokens, ids, strict=True)]
+        elif ids:  # Which id belongs to which logprob is then unknown.
+            self.found.unread.add("token_ids")
         self._add(OUTPUT, logprobs, tokens, [Token(each) for each in prompt_ids])
 
     def _own_ids(self, positions: list[dict[str, Any]]) -> list[str]:

@@ -76,7 +76,13 @@ def check_tokens(ours: Sequence[Row], theirs: Sequence[Row], kept: Array | None 
             )
         is_partial |= verdict is None
     for number, rows in enumerate(zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()):
-        # One side may name only the end of the prompt.
+        # A reply names the whole prompt, or only the one token before those that it scores.
+        counts = [len(row.before) for row in rows]
+        if min(counts) > 1 and counts[0] != counts[1]:
+            return TokenCheck(
+                f"The tokens differ in the prompt of row {number}: it has {counts[0]:,} tokens against "
+                f"{counts[1]:,}. Give both sides the same prompt."
+            )
         for token, other in zip(*(reversed(row.before) for row in rows), strict=False):
             if _are_same(token, other) is False:
                 return TokenCheck(
