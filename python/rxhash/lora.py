@@ -12,7 +12,7 @@ from . import _manifest
 from ._adapters.config import Config
 from ._adapters.factors import factor_named
 from ._adapters.mlx import is_snapshot
-from ._adapters.pairs import Pair, is_zero_bytes, pair_up
+from ._adapters.pairs import Pair, is_zero_bytes, other_changes, pair_up
 from ._adapters.reading import Contents, gguf_error, read_adapter
 from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
@@ -84,7 +84,7 @@ def _no_weights_error(contents: Contents) -> FormatError:
     )
     folders = [name for name in contents.skipped if name.endswith("/") and not name.startswith(".")]
     remedy = f"Export it again, or give a subfolder: {listed(folders)}" if folders else "Export it again"
-    if others and not weights and len(contents.files) > 1:
+    if others and not weights and (len(contents.files) > 1 or not contents.label.endswith(others[0])):
         remedy += f". If the adapter is one of {listed(others)}, give that file"
     return FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
 
@@ -173,7 +173,9 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
         )
     problems = _problems(contents, pairs, config) + faults
     untrained = {pair.name: reason for pair in pairs if (reason := pair.why_untrained(config))}
-    not_fresh = problems or sorted({reason for pair in pairs if (reason := pair.why_not_fresh())})
+    not_fresh = problems or sorted(
+        {reason for pair in pairs if (reason := pair.why_not_fresh())} | other_changes(contents.numbers)
+    )
     not_trained = problems or _why_not_trained(pairs, untrained)
     scales = {name for pair in pairs for name in pair.scales}
     return {

@@ -155,3 +155,26 @@ def test_adapters_of_other_kinds_are_told_what_they_are(tmp_path):
             call()
     with pytest.raises(FormatError, match="LoHa or LoKr"):
         facts(tmp_path, {"m.lokr_w1": normal(2, 2), "m.lokr_w2": normal(3, 3)})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["m.lora_up.bias"],
+        ["m.diff_b"],
+        ["n.diff"],
+        ["n.hada_w1_a", "n.hada_w2_a"],
+        ["n.lokr_w1", "n.lokr_w2"],
+    ],
+)
+def test_what_changes_the_base_beside_zero_factors_is_not_fresh(tmp_path, names):
+    tensors = {"m.lora_down.weight": normal(2, 5), "m.lora_up.weight": np.zeros((7, 2), "f4")}
+    tensors |= {name: normal(7) for name in names}
+    assert not facts(tmp_path, tensors)["fresh"]
+    assert facts(tmp_path, tensors | {names[-1]: np.zeros(7, "f4")})["fresh"]
+
+
+def test_a_folder_with_one_torch_file_says_to_give_that_file(tmp_path):
+    torch.save({"m.lora_down.weight": torch.ones(2, 5)}, tmp_path / "style.ckpt")
+    with pytest.raises(FormatError, match=r"'style\.ckpt', give that file"):
+        lora.inspect(tmp_path)

@@ -42,7 +42,7 @@ class Pair:
         }
         self.scales = [name for name in self._scale_kinds if name in numbers]
         # With PEFT's lora_bias, B has a bias, which changes the output whatever the factors are.
-        self._bias = numbers.get(f"{prefix}lora_B{suffix}.bias")
+        self._bias = numbers.get(f"{prefix}lora_B{suffix}.bias") or numbers.get(f"{prefix}lora_up.bias")
 
     @property
     def name(self) -> str:
@@ -134,6 +134,21 @@ class Pair:
         if "B" not in self.factors or is_zero_bytes(self.factors["B"]):
             return "an A factor is zero"
         return f"a B factor {'is not zero' if self._numbers[self.name].nonzero else 'holds -0.0'}"
+
+
+def other_changes(numbers: Mapping[str, Numbers]) -> set[str]:
+    """Why LyCORIS' other kinds of tensor, beside the factors, keep an adapter from being fresh."""
+    reasons, products = set(), dict[str, bool]()
+    for name, each in numbers.items():
+        module, _, last = name.rpartition(".")
+        if last in ("diff", "diff_b") and each.nonzero:
+            reasons.add(f"a {last} tensor, which is added to the base, is not zero")
+        elif last.startswith(("hada_", "lokr_")):
+            # Such a module is a product, which starts with one of its parts at zero.
+            products[module] = products.get(module, True) and bool(each.nonzero)
+    if any(products.values()):
+        reasons.add("a LoHa or LoKr module has no part that is zero")
+    return reasons
 
 
 def pair_up(contents: Contents, tensors: Mapping[str, TensorDigest]) -> list[Pair]:
