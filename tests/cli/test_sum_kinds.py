@@ -61,3 +61,11 @@ def test_a_wrong_or_cut_file_has_no_hash(tmp_path, kind, path, length, cause):
     (copy := tmp_path / "file").write_bytes(data := path.read_bytes()[:length])
     done = cli("sum", "--kind", kind, copy, "-", input=data, text=False)
     assert (done.returncode, done.stdout, done.stderr.decode().count(cause)) == (2, b"", 2)
+
+
+@pytest.mark.parametrize("kind", ["sha256", "autov2"])
+def test_a_pointer_is_hashed_with_a_warning(tmp_path, kind):
+    (path := tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    done = cli("sum", "--kind", kind, path, LORA)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 2)
+    assert done.stderr.count("Git LFS pointer") == 1

@@ -119,3 +119,16 @@ def test_an_index_that_outlived_its_shards(tmp_path):
     with pytest.warns(UserWarning, match="stale"):
         assert verify(tmp_path, against=weights()).unchecked == [index.name]
     assert "model.safetensors/a" in digest(tmp_path, whole=True).tensors
+
+
+def test_executorch_is_known_under_any_name(tmp_path):
+    # A flatbuffer starts with the offset of its root, and then its identifier.
+    (path := tmp_path / "model.bin").write_bytes(b"\x1c\0\0\0ET12" + FILLER)
+    assert_told(path, "an ExecuTorch program")
+
+
+@pytest.mark.parametrize(("compress", "says"), [(0, "joblib put raw data"), (3, "a compressed one")])
+def test_joblib(tmp_path, compress, says):
+    joblib = pytest.importorskip("joblib")
+    joblib.dump({"w": np.ones(300)}, path := tmp_path / "model.joblib", compress=compress)
+    assert_told(path, says)

@@ -316,3 +316,33 @@ def test_a_file_name_stays_text(tmp_path):
     save(tmp_path / "model.safetensors", weights())
     (tmp_path / "\x1b[2J.pt").write_bytes(b"PK\3\4 and no more")
     assert "checksum    \\x1b[2J.pt: " in str(scan(tmp_path))
+
+
+@pytest.mark.parametrize("layout", ["links", "xet"])
+def test_a_repository_names_each_file_once(tmp_path, layout):
+    repository = (snapshot := cache(tmp_path, layout)).parents[1]
+    assert list(statuses(repository).values()) == ["ok"] * 3
+    assert scan(repository).to_dict()["unchecked_names"] == []
+    flip(snapshot / "config.json")
+    assert failed(repository) == {f"snapshots/{COMMIT}/config.json"}
+
+
+@pytest.mark.parametrize("content", [b"", bytes(4096)])
+def test_a_torch_file_that_was_never_filled(tmp_path, content):
+    save(tmp_path / "model.safetensors", weights())
+    for name in ("optimizer.pt", "._optimizer.pt", "tokens.bin"):
+        (tmp_path / name).write_bytes(content)
+    assert failed(tmp_path) == {"optimizer.pt"}
+
+
+def test_the_model_file_of_deepspeed_counts_as_scanned():
+    found = scan(VECTORS / "deepspeed/zero2").to_dict()["checksums"]
+    assert {each["file"].rsplit("_", 2)[1]: each["detail"] for each in found} == {
+        "model": "",
+        "optim": "its values were not scanned",
+    }
+
+
+def test_a_pickled_module_is_named_as_unchecked(tmp_path):
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "module.pt")
+    assert "unchecked   the object that holds the tensors" in str(scan(tmp_path / "module.pt"))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._base.parsing import parse_json
+from .._base.precious import has_weights_suffix
 from .._base.text import listed, quoted, shown
 from .._errors import FormatError, warn
 from .._io.folders import Folder
@@ -186,7 +187,7 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
 def _compete(label: str, rivals: Iterable[str]) -> FormatError:
     return FormatError(
         f"{label}: it holds more than one checkpoint: {listed(rivals, 8)}. These files compete, so "
-        "give the path of the file or index that you mean, or remove the others."
+        "give the path of the file or index that you mean, or move the others to another folder."
     )
 
 
@@ -352,6 +353,24 @@ def snapshot(folder: Folder, base: str) -> str:
     return f"{base}snapshots/{revisions[0]}/"
 
 
+def _where_to_look(folder: Folder, base: str, folders: list[str]) -> str:
+    """The remedy for a folder with no weights. A subfolder that plainly has none is not suggested."""
+
+    def may_hold_weights(name: str) -> bool:
+        try:
+            files, inner = folder.listing(f"{base}{name}/")
+        except (FormatError, OSError):
+            return True
+        return bool(inner) or any(has_weights_suffix(file) or file == "data.pkl" for file in files)
+
+    names = sorted(name for name in folders if not name.startswith("."))
+    if likely := list(filter(may_hold_weights, names[:16])) + names[16:]:
+        return f"Give the folder that holds the weights, such as one of {listed(likely)}."
+    if re.search(r"snapshots[/\\][0-9a-f]{40}[/\\]?$", folder.label(base)):
+        return "They were not downloaded, or a copy of the cache left out its links. Run `hf download`."
+    return "Give the folder that holds the weights."
+
+
 def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
     files, folders = folder.listing(base)
     if "model_index.json" in files:
@@ -382,10 +401,9 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
             f"{remedy}"
         )
     suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)] + [".gguf"]
-    inside = f", such as one of {listed(sorted(folders))}" if folders else ""
     raise FormatError(
         f"{folder.label(base)}: it holds no weights file ({', '.join(suffixes[:-1])} or {suffixes[-1]}). "
-        f"Give the folder that holds the weights{inside}."
+        f"{_where_to_look(folder, base, folders)}"
     )
 
 

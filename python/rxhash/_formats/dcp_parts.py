@@ -60,7 +60,8 @@ class Section:
     def __init__(self, file: RandomAccess, offset: int, size: int, label: str) -> None:
         if offset + size > file.size:
             raise FormatError(
-                f"{label}: it is truncated by at least {offset + size - file.size:,} bytes. Copy it again."
+                f"{label}: it is truncated by at least {offset + size - file.size:,} bytes, or it and the "
+                "metadata are from different saves. Copy all files of one checkpoint again."
             )
         self.file, self.offset, self.size, self.label = file, offset, size, label
 

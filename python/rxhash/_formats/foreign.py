@@ -36,7 +36,7 @@ def _if_trusted(expression: str) -> str:
 
 
 def _compressed(tool: str, signature: bytes, suffix: str) -> Foreign:
-    remedy = f"Decompress it first, or pipe it in: `{tool} -dc FILE | rxhash hash -`."
+    remedy = f"Decompress it first. Safetensors can also be piped in: `{tool} -dc FILE | rxhash hash -`."
     return Foreign(f"{tool}-compressed data", remedy, signature, (suffix,))
 
 
@@ -89,6 +89,12 @@ _FILES = (
         rb"PAR1|ARROW1",
         (".arrow",),
     ),
+    # Git without links, SMB shares, NTFS drivers and Cygwin each store a link as a small file.
+    Foreign(
+        "a symbolic link that a copy turned into a plain file",
+        "Give the file that it pointed to, or copy the original folder again with `cp -rL`.",
+        rb"\.\.?/[\w ./-]+\r?\n?\Z|XSym\n\d{4}\n|IntxLNK\x01|!<symlink>",
+    ),
     Foreign("an image", _NO_WEIGHTS, rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xee]|GIF8[79]a|RIFF....WEBP"),
 )
 #: Zip archives, by a member that only they have.
@@ -105,6 +111,10 @@ _ZIPS = {
 }
 _ANY_ZIP = Foreign("a zip archive that is no torch file", "Unpack it, and give the folder.")
 _ORBAX = Foreign("an Orbax checkpoint", "Restore it with orbax.checkpoint, and digest the tree of arrays.")
+_UNZIPPED = Foreign(
+    "a torch file that was unzipped",
+    "Give the original, or zip it again: `python -m zipfile -c model.pt FOLDER`.",
+)
 _TENSORFLOW = Foreign("a TensorFlow checkpoint", _load_with("tf.train.load_checkpoint"))
 _ONE_PART = Foreign(
     "one data file of a distributed checkpoint", "Give its folder, since only the metadata there names it."
@@ -134,4 +144,6 @@ def by_members(paths: Collection[str]) -> Foreign | None:
 
 def by_listing(files: Collection[str]) -> Foreign | None:
     """What a folder is."""
+    if {"data.pkl", "version"} <= set(files):
+        return _UNZIPPED
     return _ORBAX if {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"} & set(files) else None

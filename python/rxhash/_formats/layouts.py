@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .._base.text import listed, quoted
-from .._errors import FormatError
+from .._errors import FormatError, warn
 from .._io.folders import Folder
 from .._io.inputs import Input
 from .._tensor.source import Reading, Source
@@ -95,6 +95,11 @@ def _in_layout(folder: Folder, root: str, base: str, reading: Reading) -> Source
     _refuse_unread_parts(folder.label(base), files, weights)
     # A folder that is given with only one weights file has that file's digest, whoever wrote it.
     is_lone_file = base == root and len(weights) == 1
+    if is_lone_file and rank_files.is_deepspeed_file(weights[0]) and weights[0].endswith("_optim_states.pt"):
+        warn(
+            f"{folder.label(base)}: its only weights file, {quoted(weights[0])}, is one rank's optimizer state. "
+            f"The model is in {rank_files.DEEPSPEED_MODEL}, on the machine of rank 0."
+        )
     if weights and not is_lone_file and all(map(rank_files.is_deepspeed_file, weights)):
         return rank_files.deepspeed(folder, root, base, reading)
     if has_own_weights(folder, base, files):

@@ -70,7 +70,10 @@ def refuse_unread(opened: Input) -> NoReturn:
 
 def read_shard(opened: Input, reading: Reading) -> Shard:
     start = opened.start()
-    if not safetensors.has_header(start) and (kind := foreign.by_signature(opened.name.lower(), start)):
+    name = opened.name.lower()
+    # A data file of a distributed checkpoint may be safetensors inside, and is still read with its folder.
+    is_part = name.endswith(".distcp") and not (reading.lenient or reading.whole)
+    if (is_part or not safetensors.has_header(start)) and (kind := foreign.by_signature(name, start)):
         raise kind.error(opened.label)
     if found := format_of(opened):
         return found.read(opened, reading)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import re
 import sys
@@ -11,14 +12,16 @@ from typing import BinaryIO
 
 from .. import _native
 from .._base.parsing import decode, encoding_of
-from .._base.text import cell_error
-from .._errors import FormatError, RxhashError
+from .._base.precious import has_weights_suffix
+from .._base.text import cell_error, label_of
+from .._errors import FormatError, RxhashError, warn
 from .lookup_hashes import KINDS, Kind, sha256_of_part
 from .whole_files import sha256_file, sha256_stream, sized_file
 from .workers import Workers
 
 #: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.
 AT_ONCE = 192
+_LFS_POINTER = b"version https://git-lfs"
 
 _PLAIN = re.compile(rb"(?P<escaped>\\?)(?P<digest>[0-9a-fA-F]{10,64})[ \t][ *]?(?P<name>[^\0]+)")
 _TAGGED = re.compile(
@@ -103,9 +106,21 @@ def sha256_files(names: Sequence[str], work: Workers) -> Iterator[str | OSError 
             yield digests.get(position) or _alone(name)
 
 
+def _warn_of_pointer(name: str) -> None:
+    """No site knows the hash of a pointer, so looking it up would wrongly show the model to be unknown."""
+    with contextlib.suppress(OSError, FormatError):
+        file = sized_file(name) if has_weights_suffix(name) else None
+        if file and file.read(0, min(file.size, len(_LFS_POINTER))) == _LFS_POINTER:
+            warn(
+                f"{label_of(name)}: this is a Git LFS pointer, so its hash is not the model's. Run `git lfs pull`."
+            )
+
+
 def hash_files(names: Sequence[str], kind: Kind, work: Workers) -> Iterator[str | OSError | RxhashError]:
     """Each file's hash of this kind, or its error, in order."""
     if kind.part is None:
+        for name in names:
+            _warn_of_pointer(name)
         yield from (kind.spell(each) if isinstance(each, str) else each for each in sha256_files(names, work))
         return
     for name in names:

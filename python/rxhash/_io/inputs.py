@@ -10,7 +10,7 @@ from .._base.parsing import MAX_TEXT
 from .._base.text import label_of
 from .._errors import TransferError
 from .files import RandomAccess
-from .local import LazyFile
+from .local import LazyFile, refuse_broken_link
 from .read_ahead import Background
 from .reader import Reader
 
@@ -51,6 +51,7 @@ class Input(Closing):
 
 def local_input(path: str) -> Input:
     """A regular file. Anything else is refused, since reading it could wait for ever."""
+    refuse_broken_link(path)
     file, stream = _native.File(path), LazyFile(path)
     opened = Input(path, Reader(stream, label_of(path), file.size), file)
     opened.resources.callback(stream.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import stat
@@ -10,7 +11,7 @@ import time
 from typing import TYPE_CHECKING, BinaryIO
 
 from .._base.places import StrPath
-from .._base.text import label_of
+from .._base.text import label_of, quoted
 from .._errors import FormatError
 
 if TYPE_CHECKING:
@@ -43,8 +44,20 @@ class _StartedPipe(io.RawIOBase):
         super().close()
 
 
+def refuse_broken_link(path: StrPath) -> None:
+    """The system calls such a link missing, though the user can see it in its folder."""
+    if os.path.islink(path) and not os.path.exists(path):
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"No such file or directory: it is a link to {quoted(os.readlink(path))}, which leads nowhere. "
+            "If its folder was copied or moved, copy the original with `cp -rL`",
+            os.fspath(path),
+        )
+
+
 def open_local(path: StrPath) -> BinaryIO:
     """Open a local file, device or pipe. A plain `open` would wait for ever on a pipe with no writer."""
+    refuse_broken_link(path)
     if os.name != "posix" or not stat.S_ISFIFO(os.stat(path).st_mode):
         return open(path, "rb")
     with contextlib.ExitStack() as cleanup:

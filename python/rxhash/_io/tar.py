@@ -134,8 +134,8 @@ def _require_tar(unpacked: Reader) -> None:
         tarfile.TarInfo.frombuf(block, "utf-8", "replace")
     except (tarfile.HeaderError, ValueError):
         raise FormatError(
-            f"{unpacked.label}: it is gzip-compressed data, and no tar archive. Decompress it first, or pipe it "
-            "in: `gzip -dc FILE | rxhash hash -`."
+            f"{unpacked.label}: it is gzip-compressed data, and no tar archive. Decompress it first. "
+            "Safetensors can also be piped in: `gzip -dc FILE | rxhash hash -`."
         ) from None
 
 

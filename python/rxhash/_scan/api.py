@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import posixpath
+from collections.abc import Callable
 
 from .._base.globs import Globs
 from .._base.text import first_line, listed
@@ -59,9 +60,11 @@ def _result(
     unchecked: list[Unchecked],
     scanned: int,
     checksums: list[Checksum],
+    path_of: Callable[[str], str] = str,
 ) -> Scan:
+    """`path_of` gives the name that the checksums have for an unchecked file."""
     # A file that is as it was saved may have been saved with NaN in it, so the report still says so.
-    unscanned = {each.name for each in unchecked if each.weight is Weight.STATE}
+    unscanned = {path_of(each.name) for each in unchecked if each.weight is Weight.STATE}
     checksums = [
         each._replace(detail="its values were not scanned")
         if each.status == "ok" and each.file in unscanned
@@ -75,7 +78,9 @@ def _result(
         for each in checksums
         if each.kind == INTEGRITY and each.status == "ok"
     }
-    unchecked = [each for each in unchecked if each.name not in judged or each.weight is Weight.SUSPECT]
+    unchecked = [
+        each for each in unchecked if path_of(each.name) not in judged or each.weight is Weight.SUSPECT
+    ]
     differing = [each for each in checksums if each.status in ("failed", "stale")]
     found = [
         Problem("checksum", each.file, None, each.detail, each.status == "stale") for each in differing
@@ -124,4 +129,4 @@ def scan(
     tensors = {entry.name: _values(entry) for entry in inventory.entries}
     tensors |= {alias: tensors[name] for alias, name in inventory.aliases.items() if name in tensors}
     scanned = len(inventory.entries) + len(inventory.quantized)
-    return _result(found, tensors, inventory.unchecked, scanned, checksums)
+    return _result(found, tensors, inventory.unchecked, scanned, checksums, audit.path_of)

@@ -41,7 +41,9 @@ def _other_files(source: Source) -> Iterator[Unchecked]:
         if file.note:
             yield Unchecked(name, Weight.SUSPECT, file.note)
         else:
-            yield Unchecked(name, Weight.STATE if has_weights_suffix(name) else Weight.OTHER)
+            # A torch file that has keys was opened for its model, and its other tensors are named apart.
+            is_unopened = has_weights_suffix(name) and file.keys is None
+            yield Unchecked(name, Weight.STATE if is_unopened else Weight.OTHER)
 
 
 def take_inventory(source: Source, digester: Digester, with_digests: bool = False) -> Inventory:

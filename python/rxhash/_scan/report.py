@@ -72,4 +72,5 @@ def report_text(
         lines += _lines(problems, tensors, max(MAX_LINES // len(sections), 2))
     for status in ("stale", "ok", "unchecked"):
         lines += checksum_lines(checksums, status)
-    return "\n".join(lines + unchecked_lines(unchecked))
+    named = [each._replace(name=each.name or "the object that holds the tensors") for each in unchecked]
+    return "\n".join(lines + unchecked_lines(named))

@@ -83,6 +83,10 @@ class Audit:
         """Whether taking the tensors' digests during the scan would save a second read."""
         return any(map(manifests.is_plain, self._manifests.values()))
 
+    def path_of(self, name: str) -> str:
+        """A source names a cached repository's files from its snapshot, and checksums do from the top."""
+        return (self._files.snapshot if self._files else "") + name
+
     def _check(self, files: Files, inventory: Inventory | None) -> list[Checksum]:
         recorded = [each for find in FINDERS for each in find(files)]
         found = [

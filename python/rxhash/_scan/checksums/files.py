@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._errors import RxhashError
+from ..._formats.choice import has_own_weights, snapshot
 from ..._formats.gguf_parts import with_other_parts
 from ..._io.folders import LocalFolder
 from ..._sources import walk
@@ -25,6 +26,8 @@ class Files(NamedTuple):
     is_folder: bool
     #: The subfolders that were not entered.
     skipped: list[str]
+    #: In a repository of the Hugging Face cache, the path of the revision that is scanned.
+    snapshot: str = ""
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
@@ -51,7 +54,24 @@ def _in_folder(root: str) -> Files:
         paths = ((parent + name, files.path(parent + name)) for name in sorted(names))
         files.names.extend(name for name, path in paths if os.path.isfile(path) or not os.path.exists(path))
         waiting.extend(f"{parent}{name}/" for name in sorted(folders) if not name.startswith("."))
-    return files
+    return _as_repository(files) if os.path.isdir(files.path("snapshots")) else files
+
+
+def _as_repository(files: Files) -> Files:
+    """A blob that a snapshot links to is checked under the link's name, which people know, and not twice."""
+    folder = LocalFolder(files.root)
+    try:
+        own = folder.listing("")[0]
+        revision = "" if has_own_weights(folder, "", own) else snapshot(folder, "")
+    except (RxhashError, OSError):
+        revision = ""
+    linked = {os.path.realpath(files.path(name)) for name in files.names if name.startswith("snapshots/")}
+    names = [
+        name
+        for name in files.names
+        if not (name.startswith("blobs/") and os.path.realpath(files.path(name)) in linked)
+    ]
+    return files._replace(names=names, snapshot=revision)
 
 
 def _companions(root: str, name: str) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ KIND = "zip CRC"
 _REMEDY = "Download or copy it again, or use another checkpoint"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError)
 _MAX_THREADS = 8
+#: No intact file of such a name is empty or starts with zeros, whereas a .bin may.
+_ZIP_NAME = r"(?i)(^|/)[^./][^/]*\.(pt|pth|npz)$"
 
 
 class _Start:
@@ -80,8 +83,13 @@ def check(files: Files, workers: Workers) -> Iterator[Checksum]:
                 continue
             try:
                 file = _native.File(files.path(name))
-                if file.read(0, min(file.size, 4)) == b"PK\3\4":
+                if (start := file.read(0, min(file.size, 64))).startswith(b"PK\3\4"):
                     yield _check_file(name, file, pool, workers)
+                elif files.is_folder and not any(start) and re.search(_ZIP_NAME, name):
+                    cause = "it starts with zeros" if start else "it is empty"
+                    yield Checksum(
+                        name, KIND, "failed", f"{cause}, as when a save or a copy is cut off. {_REMEDY}"
+                    )
             except (OSError, FormatError) as error:
                 yield unreadable(name, KIND, error)
             except (NotImplementedError, RuntimeError) as error:  # It is encrypted, or packed in a rare way.
