@@ -1,6 +1,6 @@
 """Draws the README's chart.
 
-rxhash bench SOURCE --json | python benches/chart.py > docs/speed.svg
+rxhash bench SOURCE --json | python benches/chart.py > docs/reference/speed.svg
 """
 
 import json

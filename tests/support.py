@@ -26,7 +26,7 @@ def code_blocks(page, language="python"):
 
 
 reference = {}
-exec(code_blocks("docs/digests.md")[0], reference)
+exec(code_blocks("docs/reference/digests.md")[0], reference)
 tensor_digest, aggregate = reference["tensor_digest"], reference["aggregate"]
 
 

@@ -1,58 +1,71 @@
-"""Every `python` and `sh` sample in the docs runs, in a folder that has the files it names."""
+"""The manual's samples run in an empty folder and print what it shows, and it names all that is public."""
 
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from fake_tinker import FakeTinker
+from manual import follow, samples_of
 from servers import serving
-from support import ROOT, SMOL, VECTORS, code_blocks, python
-from torch_support import small_llama
+from support import FROZEN, ROOT, SMOL, python
 
 PAGES = [
     "README.md",
     "CONTRIBUTING.md",
-    *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md"))),
+    *sorted(str(each.relative_to(ROOT)) for each in ROOT.glob("docs/**/*.md")),
 ]
+TEXTS = {page: (ROOT / page).read_text() for page in PAGES}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page) or code_blocks(page, "sh")])
-def test_the_samples_run(page, tmp_path, store, hub_model):
-    small_llama().save_pretrained(tmp_path / "model")
-    shutil.copytree(VECTORS / "adapter", tmp_path / "adapter")
+@pytest.mark.parametrize("page", [page for page in PAGES if samples_of(TEXTS[page])])
+def test_the_samples_run_and_print_what_is_shown(page, tmp_path, store, hub_model):
+    if SMOL in TEXTS[page]:
+        hub_model(SMOL)  # This skips the page where the hub can't be reached.
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(VECTORS / "tokens.npy", tmp_path)
     with serving(FakeTinker(store)) as server:
-        env = {
-            "TINKER_BASE_URL": server.url,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        }
-        env |= {"MODEL": str(hub_model(SMOL))} if "tinker" in page else {}
-        script = "".join(code_blocks(page, "sh"))
-        shell = subprocess.run(
-            ["bash", "-eo", "pipefail", "-c", script],
-            cwd=tmp_path,
-            env=os.environ | env,
-            capture_output=True,
-            text=True,
-        )
-        assert shell.returncode == 0, shell.stdout + shell.stderr
-        done = python("-c", "".join(code_blocks(page)), cwd=tmp_path, env=env)
-        assert done.returncode == 0, done.stderr
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env = {"TINKER_BASE_URL": server.url, "PATH": path}
+        done = python(ROOT / "tests/manual.py", ROOT / page, cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(tmp_path)  # Many pages leave copies of a model.
+
+
+def test_an_output_that_is_not_as_shown_is_noticed():
+    page = "```python\nprint('one two')\n```\n```text\n{}\n```\n```console\n$ echo three\n{}\n```\n"
+    assert follow(page.format("one ...", "three")) == []
+    assert len(follow(page.format("one", "four"))) == 2
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "/guides/" in page])
+def test_a_guide_opens_with_a_call_and_its_output_and_is_listed(page):
+    opening = "".join(re.split(r"^(?=## )", TEXTS[page], flags=re.M)[:2])
+    assert any(sample.output for sample in samples_of(opening))
+    assert f"({page})" in TEXTS["README.md"]
+
+
+def test_the_reference_names_every_public_name_and_flag():
+    absent = []
+    for line in (FROZEN / "api.txt").read_text().splitlines():
+        is_command = line.startswith("$")
+        word = line.split()[-1] if is_command else re.match(r"[\w.]+", line)[0].rpartition(".")[2]
+        if (
+            not word.startswith("_")
+            and word not in TEXTS[f"docs/reference/{'commands' if is_command else 'api'}.md"]
+        ):
+            absent.append(line)
+    assert not absent
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     broken = []
-    for target, anchor in re.findall(r"\]\(([^):#]+)(?:#([^)]+))?\)", (ROOT / page).read_text()):
-        path = (ROOT / page).parent / target
+    for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]+))?\)", TEXTS[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if path.exists() and anchor else []
-        if not path.exists() or (
-            anchor and anchor not in [each.lower().replace(" ", "-") for each in headings]
-        ):
+        anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        if not path.exists() or (anchor and anchor not in anchors):
             broken.append(f"{target}#{anchor}")
     assert not broken

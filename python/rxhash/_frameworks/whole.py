@@ -1,6 +1,6 @@
 """The walk for `whole=True`, in which all that an object holds becomes a tensor, a value or an error.
 
-docs/digests.md defines the names and the texts that are made here, so neither may change.
+docs/reference/digests.md defines the names and the texts that are made here, so neither may change.
 """
 
 from __future__ import annotations
