@@ -11,6 +11,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     AWS_EC2_METADATA_DISABLED="true",
+    # The count of threads changes the order of torch's sums, so runs in different processes must share it.
+    OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
     TINKER_TELEMETRY="0",
     TINKER_API_KEY="tml-dummy",

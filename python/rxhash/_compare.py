@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ._base.engines import is_engine
 from ._base.globs import Globs
 from ._base.places import StrPath
+from ._base.tracebacks import without_our_frames
 from ._diff.allow import AllowRule, parse_allow, with_allowed
 from ._diff.bare import bare_digest, verify_bare
 from ._diff.result import Diff, passes, ranks_at_fault
@@ -30,14 +31,17 @@ def _compare_merged(
     from ._adapters.merge import NEEDS_WEIGHTS, MergeCheck
     from ._adapters.opening import open_adapter
 
-    for kind, is_kind in (("a bare digest", bare_digest), ("a running engine", is_engine)):
+    for kind, is_kind in (("a digest such as tree:<hex>", bare_digest), ("a running engine", is_engine)):
         if is_kind(expected) or is_kind(actual):
             raise FormatError(
                 f"{NEEDS_WEIGHTS}, and {kind} does not give them. Check the merged files against the base "
                 "with the adapter, and then compare it with those files."
             )
     if options.whole:
-        raise FormatError("An adapter says what becomes of the weights alone. With adapter, leave out whole.")
+        raise FormatError(
+            "An adapter changes only the weights, so adapter= (--adapter) does not go with whole=True (--whole). "
+            "Leave out one of them."
+        )
     with open_adapter(adapter) as opened:
         check = MergeCheck(opened, Digester(options).transforms.keeps)
         return compare_sources(expected, actual, options, rules, values, check)
@@ -50,7 +54,10 @@ def _compare(
     if adapter is not None:
         return _compare_merged(expected, actual, adapter, options, rules, values)
     if bare_digest(expected) or bare_digest(actual):
-        raise FormatError("A bare digest lists no tensors to compare. Pass a manifest, or use verify.")
+        raise FormatError(
+            "A digest such as tree:<hex> lists no tensors, so diff can't say what differs. Give a manifest "
+            "(rxhash hash SOURCE -o FILE.json), or use verify for a yes or no."
+        )
     if is_engine(expected) or is_engine(actual):
         from ._engines.check import check_engine
 
@@ -103,6 +110,7 @@ def diff(
     return _compare(expected, actual, DigestOptions.among(locals()), allow, values, adapter)
 
 
+@without_our_frames
 def verify(
     source: object,
     *,

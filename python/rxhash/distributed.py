@@ -11,6 +11,7 @@ require("torch", "torch", "rxhash.distributed")
 from torch.distributed import ProcessGroup
 
 from ._base.globs import Globs
+from ._base.tracebacks import without_our_frames
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 from ._manifest import Manifest
@@ -57,6 +58,7 @@ def digest(
     return digest_on_all_ranks(Ranks(group), source, shards, options)
 
 
+@without_our_frames
 def check_replicas(
     model: object,
     *,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._base.json_digest import json_digest
+from ._base.tracebacks import without_our_frames
 from ._errors import FormatError, MismatchError
 from ._parity.alignment import read_aligned
 from ._parity.masks import read_mask
@@ -42,6 +43,7 @@ def parity_errors(reference: object, actual: object, *, mask: object = None) -> 
     return error_report(read_sides(reference, actual, used))
 
 
+@without_our_frames
 def assert_parity(
     reference: object, actual: object, *, atol: float = 0.0, rtol: float = 0.0, mask: object = None
 ) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from ._base.places import StrPath
 from ._base.text import quoted
+from ._base.tracebacks import without_our_frames
 from ._errors import FormatError, MismatchError
 from ._hashing.workers import Workers
 from ._tensor.numbers import Array
@@ -87,6 +88,7 @@ def _loaded(manifest: WindowManifest | Mapping[str, object] | StrPath) -> Window
     return manifest if isinstance(manifest, WindowManifest) else WindowManifest.load(manifest)
 
 
+@without_our_frames
 def verify(
     ids: object,
     manifest: WindowManifest | Mapping[str, object] | StrPath,
@@ -106,6 +108,7 @@ def verify(
         check(corpus, pinned, list(pinned.splits) if split is None else [split], Workers())
 
 
+@without_our_frames
 def rebuild(
     ids: object,
     manifest: WindowManifest | Mapping[str, object] | StrPath,

@@ -260,7 +260,7 @@ def test_sides_without_values_are_refused(tmp_path, store):
     for expected, actual, message in (
         (digest(base), result, "only digests"),
         (base, digest(result), "only digests"),
-        (str(digest(base)), result, "bare digest"),
+        (str(digest(base)), result, "such as tree:<hex>"),
         (base, store.url.replace("http", "vllm"), "running engine"),
         (base, {"q.weight": np.zeros((6, 8), np.int8)}, "quantised"),
     ):

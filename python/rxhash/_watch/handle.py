@@ -17,6 +17,7 @@ from .._base.globs import glob as compile_glob
 from .._base.parsing import is_count
 from .._base.places import StrPath
 from .._base.text import counted, first_line, listed, quoted, shown
+from .._base.tracebacks import without_our_frames
 from .._diff.bare import bare_digest
 from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
 from .._hashing.digester import Digester
@@ -301,6 +302,7 @@ class Watch:
         )
         return self._at_start
 
+    @without_our_frames
     def assert_moved(self, glob: str = "*") -> None:
         """Raise `MismatchError` unless a matching tensor has moved, and none to NaN or infinity.
 
@@ -336,6 +338,7 @@ class Watch:
                 names=sorted(names),
             )
 
+    @without_our_frames
     def assert_frozen(self, glob: str) -> None:
         """Raise `MismatchError` if any match differs from the first record, or did at a later step."""
         current, names, unread = self._look(glob)
