@@ -32,8 +32,9 @@ def open_source(given: object, reading: Reading) -> Source:
     """The caller closes the source."""
     if is_engine(given):
         raise FormatError(
-            "A running engine holds slices of a model, which have no digest of their own. Check it against its "
-            "weights: rxhash verify vllm://HOST:PORT --against SOURCE."
+            "The ranks of a running engine hold only slices of a model, which have no digest of their own. "
+            "Check it against the weights that it should hold: rxhash verify vllm://HOST:PORT --against "
+            "SOURCE."
         )
     if isinstance(given, str | os.PathLike):
         return open_stored(given, reading)

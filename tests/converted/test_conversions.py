@@ -205,11 +205,11 @@ def test_values_are_measured_in_the_layout_of_the_gguf_file(out):
 def test_digests_alone_are_refused():
     model, file = pair("llama-bf16")
     for sides in ((rxhash.digest(model), file), (model, rxhash.digest(file))):
-        with pytest.raises(rxhash.FormatError, match="needs the values of both sides"):
+        with pytest.raises(rxhash.FormatError, match="needs the values of both models"):
             rxhash.diff(*sides)
     command = [sys.executable, "-m", "rxhash", "diff", model, "-"]
     done = subprocess.run(command, input=file.read_bytes(), capture_output=True, check=False)
-    assert (done.returncode, b"needs the values of both sides" in done.stderr) == (2, True)
+    assert (done.returncode, b"needs the values of both models" in done.stderr) == (2, True)
     assert rxhash.diff(rxhash.digest(file), file).identical
 
 

@@ -103,7 +103,7 @@ def test_a_rounding_on_the_way_is_named(tmp_path):
 
 def test_options_that_do_not_suit_a_conversion_are_explained():
     model, file = pair("llama3-bf16")
-    with pytest.raises(rxhash.FormatError, match="Widen include or exclude"):
+    with pytest.raises(rxhash.FormatError, match="so that some tensors remain"):
         rxhash.diff(model, file, exclude="*")
     assert "without --cast" in str(rxhash.diff(model, file, cast="bf16"))
     assert "leave out --whole" in str(rxhash.diff(model, file, whole=True))
@@ -112,7 +112,7 @@ def test_options_that_do_not_suit_a_conversion_are_explained():
 def test_a_later_part_points_to_the_first():
     with pytest.warns(Warning, match="part 2 of 4"):
         result = rxhash.diff(VECTORS / "mixtral", VECTORS / "mixtral-split-00002-of-00004.gguf")
-    assert "only the first part does" in str(result)
+    assert "give the first one" in str(result)
 
 
 def test_the_model_can_be_renamed_as_the_actual_side():

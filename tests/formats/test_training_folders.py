@@ -68,7 +68,8 @@ def test_a_lone_file_of_model_states_keeps_its_digest(tmp_path):
 @pytest.mark.parametrize(
     ("name", "lost", "says"),
     [
-        ("zero3", None, "ZeRO-3.*zero_to_fp32.py"),
+        ("zero3", None, "ZeRO-3.*Join them with the zero_to_fp32.py"),
+        ("zero3", "*rank_1_*optim_states.pt", "lacks .zero_pp_rank_1_mp_rank_00_optim_states.pt.*Copy"),
         ("moe", None, "split.*expert_0"),
         ("moe", "layer_*", "split.*experts"),
         ("pipe", None, "split.*layer_00"),

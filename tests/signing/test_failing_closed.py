@@ -154,7 +154,7 @@ def test_links_and_special_files(signed, tmp_path):
 )
 def test_no_option_narrows_the_check(signed, options):
     for source in (signed.source, ARRAYS):
-        with pytest.raises(rxhash.FormatError, match=f"Leave out '{next(iter(options))}'"):
+        with pytest.raises(rxhash.FormatError, match=f"Leave out these options: '{next(iter(options))}'"):
             signed.verify(source, **options)
 
 

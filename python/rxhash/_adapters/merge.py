@@ -24,7 +24,7 @@ from .fitting import HEAD, Base, layout_of
 from .opening import Adapter
 from .settings import cannot_compute
 
-NEEDS_WEIGHTS = "Checking a merge needs the values on both sides"
+NEEDS_WEIGHTS = "Checking a merge needs the values of both the base and the merged model"
 #: The other mistakes that look like a multiple of the right scale.
 _RIVALS = ((2, "merged twice"), (-1, "base and result exchanged"))
 _NOT_AS_SAVED = "not the tensor that the adapter saved"

@@ -87,7 +87,10 @@ def open_adapter(given: object) -> Iterator[Adapter]:
                 f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
             )
         if isinstance(source, Recorded) or not source.rereadable:
-            raise FormatError(f"{label}: its tensors can't be read in any order. Give it as a local folder.")
+            raise FormatError(
+                f"{label}: its tensors can't be read out of order, as checking a merge needs: it is a stream "
+                "or a manifest. Give it as a local folder."
+            )
         require_readable(tensors := digester.whole(source).tensors)
         named = {tensor.name: tensor for tensor in tensors}
         if any(name.endswith(".weight.lora_a") for name in named):

@@ -56,8 +56,8 @@ def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.T
     if not size_of_group(group):
         cause = "only empty tensors" if tensors else "no tensors"
         raise FormatError(
-            f"weights_checker: the model has {cause} to check, and a check of nothing never passes. "
-            "Load or gather its weights, or widen include or exclude."
+            f"weights_checker: the model has {cause} to check, and a check of nothing never passes. Load or "
+            "gather its weights, or change include= or exclude= so that some tensors remain."
         )
     from_numpy = {tensor.name for tensor in tensors if tensor.from_numpy}
     beside = [*(buffer.name for buffer in group.buffers), *group.extras]

@@ -28,12 +28,13 @@ def parse_allow(allow: Globs) -> list[AllowRule]:
         kind, colon, pattern = rule.strip().partition(":")
         if kind not in (*KINDS, *CAUSE_NAMES):
             raise FormatError(
-                f"allow: {quoted(kind)} is not a kind of finding. The kinds are {', '.join(KINDS)}, "
-                f"and the causes {', '.join(CAUSE_NAMES)}."
+                f"allow= (--allow): {quoted(kind)} is not a kind of finding. The kinds are "
+                f"{', '.join(KINDS)}, and the causes {', '.join(CAUSE_NAMES)}."
             )
         if kind == "unchecked" and not pattern.strip("*?"):
             raise FormatError(
-                "allow: what is unchecked can be allowed only by name. Write unchecked:NAME or a glob."
+                "allow= (--allow): what is unchecked can be allowed only by name, not all at once. Write "
+                "unchecked:NAME, where NAME is a name from the report or a glob such as 'lm_head.*'."
             )
         rules.append(AllowRule(kind, glob(pattern if colon else "*")))
     return rules

@@ -32,8 +32,9 @@ def bare_digest(value: object) -> tuple[str, str] | None:
     scheme, digits, without_scheme = match.groups()
     if without_scheme:
         raise FormatError(
-            f"The digest {without_scheme} has no scheme. Write it as tree:<hex>, flat:<hex> or strict:<hex>; "
-            "for the SHA-256 of a whole file, use sha256_file or `rxhash sum -c`."
+            f"The digest {without_scheme} has no scheme, the prefix that says how it was computed. Write it "
+            "as rxhash printed it: tree:<hex>, flat:<hex> or strict:<hex>. For the SHA-256 of a whole file, "
+            "use rxhash.sha256_file or `rxhash sum -c`."
         )
     return scheme.lower(), hex_digest(digits, "The expected digest")
 
@@ -56,7 +57,9 @@ def _as_saved(module: Any, digester: Digester) -> tuple[Manifest, list[Unchecked
 def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions) -> Diff:
     if options.cast is not None:
         raise FormatError(
-            "cast applies to the expected side, and a bare digest can't be cast. Verify digest(source, cast=...)."
+            "cast= (--cast) converts the expected weights, but only their digest was given, and a digest "
+            "can't be cast. Check against the weights themselves. Or, to cast the source, verify "
+            "rxhash.digest(source, cast=...) against the digest."
         )
     digester = Digester(options._replace(scheme=scheme))
     with digester.open(given) as source:
@@ -71,7 +74,8 @@ def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions)
     if actual.digest != digest:
         raise MismatchError(
             f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"
-            "A bare digest can't say what differs. Check against a manifest or the checkpoint to find out."
+            "A digest alone can't say what differs. To find out, check against the original checkpoint, or "
+            "against its manifest (`rxhash hash ORIGINAL -o FILE` writes one)."
         )
     outside = (each for each in outside_the_digest(actual) if isinstance(each, Unchecked))
     unchecked = in_report_order((*outside, *left_out))

@@ -24,10 +24,13 @@ from .opening import ACTUAL, EXPECTED, TwoSides
 from .sides import Side
 from .summary import Summary
 
-_NEEDS_NO_CAST = "The check follows the converter's own casts, so try it without --cast (cast=)."
+_NEEDS_NO_CAST = (
+    "The check of a GGUF conversion already allows for the converter's changes of dtype, so try it without "
+    "--cast (cast=)."
+)
 _NOT_WHOLE = (
-    "One side is a GGUF file and the other is not, so they can't hold the same files. To check the "
-    "conversion, leave out --whole (whole=)."
+    "One of the two models is a GGUF file and the other is not, so they can't hold the same files. To check "
+    "the conversion, leave out --whole (whole=)."
 )
 
 
@@ -68,7 +71,7 @@ def _require_values(pair: tuple[Side, Side]) -> None:
     for which, side in zip(("expected", "actual"), pair, strict=True):
         if not side.source.rereadable or not side.names.keys() <= {*side.data, *side.manifest.aliases}:
             raise FormatError(
-                f"Checking a GGUF conversion needs the values of both sides, and the {which} side gives only "
+                f"Checking a GGUF conversion needs the values of both models, and the {which} one gives only "
                 "digests, as a manifest, a stream or a download does. Give both as local files."
             )
 
@@ -76,8 +79,9 @@ def _require_values(pair: tuple[Side, Side]) -> None:
 def _unknown(architecture: object) -> str:
     if architecture is None:
         return (
-            "The GGUF file names no architecture, so its conversion was not checked. Of a split model, only the "
-            "first part does: give that one, which stands for all."
+            "The GGUF file names no architecture, so its conversion was not checked. If the model is split "
+            "into several files, give the first one: it names the architecture, and rxhash finds the others "
+            "from it."
         )
     return (
         f"The GGUF file's architecture, {quoted(str(architecture))}, is unknown to rxhash, so this says nothing "
@@ -114,7 +118,7 @@ def compare_converted(sides: TwoSides, pair: tuple[Side, Side], place: int, valu
     if not check.links and not any(isinstance(each, Finding) for each in outcomes):
         raise FormatError(
             f"No tensor of {model.source.label} is left to compare, and a check of nothing never passes. "
-            "Widen include or exclude."
+            "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
     findings = by_kind(each for each in outcomes if isinstance(each, Finding))
     unchecked = in_report_order(each for each in outcomes if isinstance(each, Unchecked))

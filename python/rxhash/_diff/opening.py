@@ -64,8 +64,8 @@ class TwoSides(Closing):
         has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
         if self.digester.transforms.whole and has_folder and any(map(is_module, self.given)):
             raise FormatError(
-                "A whole folder has files that no module holds, so the two can't match. Leave out whole to "
-                "compare the weights."
+                "whole=True compares every file of the folder, such as its config, and a model in memory "
+                "has no files, so the two can't match. Leave out whole=True to compare the weights."
             )
 
     @property
@@ -77,9 +77,10 @@ class TwoSides(Closing):
         first, second = (each and each.options.get(REPLY) for each in manifests)
         if first != second:
             raise FormatError(
-                f"One side is an engine's reply ({shortened(str(first or second))}), which lists each rank's own "
-                "tensors and so compares only with a reply of the same kind. To check a server against weights, "
-                "give its address, as in vllm://HOST:PORT."
+                "One of the two inputs is the reply of an inference engine's weight checker "
+                f"({shortened(str(first or second))}). It has checksums of each rank's own slices, so it can "
+                "be compared only with a reply of the same kind. To check a server against weights, give "
+                "its address, as in vllm://HOST:PORT."
             )
 
     def _open(self, given: object, is_expected: bool = False) -> Source:
@@ -111,8 +112,9 @@ class TwoSides(Closing):
     def paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
         if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
             raise FormatError(
-                f"One side has {len(ours)} ranks and the other {len(theirs)}, so their shards can't be "
-                "paired. Compare servers of one parallel layout."
+                f"One weight checker's result has {len(ours)} ranks and the other {len(theirs)}, so their "
+                "shards can't be paired. Compare servers that split the model among their ranks in the same "
+                "way."
             )
         count = max(len(ours), len(theirs))
         pairs = [(ours[rank % len(ours)], theirs[rank % len(theirs)]) for rank in range(count)]

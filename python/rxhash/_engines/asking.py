@@ -48,7 +48,7 @@ def _with_later_stages(connection: Connection, answers: list[Any], nonce: str) -
 def _round(connection: Connection, request: Request) -> list[Any]:
     answers = _with_later_stages(connection, connection.ask(request.text()), request.nonce)
     if not answers or not all(isinstance(each, dict) for each in answers):
-        raise StateError(f"{connection.label}: no rank answered. See its log.")
+        raise StateError(f"{connection.label}: no rank answered. See the server's log.")
     for answer in answers:
         if "error" in answer:
             raise StateError(f"{connection.label}: {shortened(str(answer['error']), 600).rstrip('.')}.")
@@ -133,5 +133,6 @@ def ask_every_rank(connection: Connection, listing: list[Listed], on_device: boo
         return _by_rank([_checked(each, listing) for each in answers], connection)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise StateError(
-            f"{connection.label}: its answer is not one that this rxhash understands. Use one version on both sides."
+            f"{connection.label}: its answer is not one that this rxhash understands. Install the same "
+            "version of rxhash here and on the server."
         ) from None

@@ -30,8 +30,8 @@ def _refuse_misuse(reference: object, options: DigestOptions) -> None:
     for name in ("rename", "split", "whole"):
         if getattr(options, name):
             raise FormatError(
-                f"{name} does not go with a running engine, whose own loader says which tensor goes where. "
-                "Give the reference under the names that the engine loads."
+                f"The option {name}= (--{name}) does not go with a running engine, whose own loader says "
+                "which tensor goes where. Give the reference under the names that the engine loads."
             )
 
 
@@ -82,8 +82,8 @@ def check_engine(engine: object, given: object, options: DigestOptions, values: 
         reference.filters.check_matched()
     if not any(each.compared or each.findings for each in verdicts):
         raise FormatError(
-            "The options leave no tensor that the engine holds, and a check of nothing never passes. "
-            "Widen include or exclude."
+            "The options leave no tensor that the engine holds, and a check of nothing never passes. Change "
+            "include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
     labels = [label for label, _ in engines]
     findings = by_kind(

@@ -62,8 +62,9 @@ class Reference(Closing):
         self.source = source = self.resources.enter_context(self._digester.open(given, is_expected=True))
         if isinstance(source, Recorded) or not source.rereadable:
             raise FormatError(
-                f"Each rank holds slices of tensors, and {source.label} can't be read by range. Give a folder, "
-                "a file, an address on the hub, a model, or a dict of tensors."
+                f"Each rank of the engine holds slices of tensors, and {source.label} can't be read by "
+                "range, so the same slices can't be cut from it. Give a folder, a file, an address on the "
+                "hub, a model, or a dict of tensors."
             )
         self._group = Group()
         for group in source.groups():
@@ -97,7 +98,11 @@ class Reference(Closing):
         if not any(each.nbytes for each in cast.tensors):
             raise FormatError(
                 f"There are no values in {self.source.label}, and a check of nothing never passes. "
-                + (ZERO_3 if cast.tensors else "Check that it is the right one.")
+                + (
+                    ZERO_3
+                    if cast.tensors
+                    else "Check that it is the file, folder or object that holds the weights."
+                )
             )
         #: What lies beside its tensors, which no engine is asked about.
         self.beside = [*(each.name for each in self._group.buffers), *self._group.extras]

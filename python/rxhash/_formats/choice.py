@@ -128,7 +128,8 @@ def _inside(folder: Folder, base: str, file: str, label: str, listings: dict[str
     parts = [part for part in file.split("/") if part != "."]
     if not parts or ".." in parts or "" in parts or re.search(r"[\\\0]|^\w:", file):
         raise FormatError(
-            f"{label}: the shard name {quoted(file)} leaves the folder. Use an index whose shards lie beside it."
+            f"{label}: the shard name {quoted(file)} leaves the folder. Use an index file whose shards are "
+            "in its own folder."
         )
     path = base + "/".join(parts)
     parent = path.removesuffix(parts[-1])
@@ -167,7 +168,9 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
     first = 0 if 0 in numbers else 1
     if len(shards) != len(numbers) or max(numbers) > count:
         raise FormatError(
-            f"{label}: the shards {listed(s.file for s in shards)} are misnumbered. Remove the strays."
+            f"{label}: the shards {listed(s.file for s in shards)} are misnumbered: a number appears "
+            "twice, or is above the count in the names. Move the files that belong to another set out of "
+            "the folder."
         )
     # Sets that count from 0 end at either count - 1 or count.
     absent = next((n for n in range(first, first + count) if n not in numbers), None)
@@ -180,7 +183,10 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
     if first or count in numbers:
         return choice
     last = re.sub(r"-\d+(-of-\d+)(?!.*-of-)", lambda match: f"-{match[1][4:]}{match[1]}", shards[0].file)
-    warn(f"{label}: it has no {quoted(last)}. {MAY_BE_SHORT.capitalize()}.")
+    warn(
+        f"{label}: it has no {quoted(last)}. The shards are numbered from 0 and no index file lists them, so "
+        "the set may be complete or may be short by that file. Check whether the original has it."
+    )
     return choice._replace(doubtful=base + last)
 
 
@@ -332,7 +338,10 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
         ):
             cause = f"{label}: the pipeline's component {quoted(part)} has no weights."
             if not reading.lenient:
-                raise FormatError(f"{cause} Download them, or pass lenient=True (--lenient) to go without.")
+                raise FormatError(
+                    f"{cause} Download them, or pass lenient=True (--lenient) to go on without that "
+                    "component."
+                )
             warn(cause)
     if reading.variant and not has_variant:
         raise FormatError(f"{label}: no component has the variant {quoted(reading.variant)}. Check its name.")

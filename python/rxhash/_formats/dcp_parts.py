@@ -185,6 +185,6 @@ class Replicated(Tensor):
         if any(bytes(each.read(start, stop)) != data for each in self._copies[1:]):
             raise FormatError(
                 f"{self._label}: the ranks saved different values for {quoted(self.name)}. If each rank is "
-                "meant to have its own, exclude it."
+                "meant to have its own, exclude it with exclude= (--exclude)."
             )
         return memoryview(data)

@@ -45,12 +45,18 @@ def _from_json(opened: Input, location: Location | None, reading: Reading) -> So
 
         return Source(opened.label, json_group(data, opened, reading))
     if is_index and reading.whole:
-        raise FormatError(f"{opened.label}: an index names only the weights. With whole, give the folder.")
+        raise FormatError(
+            f"{opened.label}: an index file names only the weights, and whole=True (--whole) covers every "
+            "file. Give the folder that holds it."
+        )
     if is_index and location:
         selection = Selection([from_index(location.folder, location.path, data)])
         return Checkpoint.in_folder(opened.label, location.folder, selection, reading)
     if is_index:
-        raise FormatError(f"{opened.label}: an index is no use without its folder. Give the folder.")
+        raise FormatError(
+            f"{opened.label}: an index file only lists the shards, and they can't be found from here. Give "
+            "the folder that holds the index and its shards."
+        )
     if location and not _manifest.is_manifest(data):
         raise FormatError(
             f"{opened.label}: this JSON is neither a manifest nor a checkpoint's index. "

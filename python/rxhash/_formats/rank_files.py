@@ -7,7 +7,7 @@ files don't say how the ranks' slices join, so anything else is refused.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .._base.extras import Extra, SideFile, extra_of
 from .._base.text import listed
@@ -93,12 +93,27 @@ def _check_frozen(settings: dict[str, Extra], label: str, lenient: bool) -> None
         warn(cause)
 
 
+def _zero_3_remedy(models: list[str], files: Iterable[str]) -> str:
+    """zero_to_fp32.py reads the weights from the optimizer's files, and needs that of every rank."""
+    present = {name.removeprefix("bf16_") for name in files}
+    needed = (name.replace("model_states", "optim_states") for name in models)
+    if absent := [name for name in needed if name not in present]:
+        return (
+            "DeepSpeed's ZeRO-3 keeps the values in one *_optim_states.pt file for each rank, and the folder "
+            f"lacks {listed(absent)} (with bf16_ in front, if it was trained in bf16). The weights can't be "
+            "rebuilt without them. Copy them from the machines that saved them, and then run zero_to_fp32.py."
+        )
+    return ZERO_3
+
+
 def deepspeed(folder: Folder, root: str, base: str, reading: Reading) -> Source:
     """`base` is the folder of one tag, and `root` the folder that the user gave."""
     label = folder.label(base)
-    models = sorted(name for name in folder.listing(base)[0] if name.endswith("model_states.pt"))
-    if any(name.startswith("zero_pp_rank_") for name in models):
-        raise FormatError(f"{label}: its *_model_states.pt files hold only empty parameters. {ZERO_3}")
+    files = folder.listing(base)[0]
+    models = sorted(name for name in files if name.endswith("model_states.pt"))
+    if ranks := [name for name in models if name.startswith("zero_pp_rank_")]:
+        remedy = _zero_3_remedy(ranks, files)
+        raise FormatError(f"{label}: its *_model_states.pt files hold only empty parameters. {remedy}")
     if not models:
         raise FormatError(
             f"{label}: this DeepSpeed checkpoint lacks {DEEPSPEED_MODEL}, which holds the model. "

@@ -57,7 +57,8 @@ def _of_shard(opened: Input, reading: Reading, is_alone: bool = False) -> WholeF
         return WholeFile(shard.group(), shard.header)
     if is_alone and (count := part_of(shard).of) > 1:
         raise FormatError(
-            f"{opened.label}: it is one of {count} parts of a model. With whole, give their folder."
+            f"{opened.label}: it is one of {count} parts of a model. With whole=True (--whole), give their "
+            "folder."
         )
     metadata = reading.walk({"__metadata__": shard.gguf_metadata}, opened.label)
     return WholeFile(with_metadata(shard.group(), metadata, opened.label))
@@ -145,6 +146,9 @@ def read_alone(opened: Input, reading: Reading) -> Group:
 
 def with_metadata(group: Group, metadata: Group, label: str) -> Group:
     if not metadata.extras.keys().isdisjoint(tensor.name for tensor in group.tensors):
-        raise FormatError(f"{label}: a tensor is named as a key of its __metadata__ is. Rename the tensor.")
+        raise FormatError(
+            f"{label}: a tensor has the name that whole=True (--whole) gives to an entry of the file's "
+            "__metadata__, so the two can't be told apart. Rename the tensor."
+        )
     group.extras |= metadata.extras
     return group

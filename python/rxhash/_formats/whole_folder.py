@@ -48,7 +48,9 @@ class WholeFolder(Source):
         super().__init__(folder.label(base))
         if reading.variant is not None:
             raise FormatError(
-                "whole reads every variant of a folder. Leave variant out, and use include or exclude."
+                "whole=True (--whole) reads every variant of a folder, so it does not go with variant= "
+                "(--variant). Leave out the variant, and pick files with include= (--include) or exclude= "
+                "(--exclude)."
             )
         if not base and {"snapshots", "blobs"} <= set(folder.listing(base)[1]):
             base = snapshot(folder, base)

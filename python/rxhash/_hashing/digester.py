@@ -50,11 +50,14 @@ class Digester:
         options, whole = self._options, self.transforms.whole
         if whole and self.scheme == "strict":
             raise FormatError(
-                "The strict scheme has no digest for a plain value. With whole, use tree or flat."
+                "whole=True (--whole) also covers values that are not tensors, and the strict scheme has no "
+                "digest for those. Use scheme='tree' or 'flat' (--scheme)."
             )
         if whole and options.as_saved:
             raise FormatError(
-                "A model and its folder never hold the same whole, so as_saved does not go with whole. Give only one."
+                "as_saved=True does not go with whole=True: as_saved gives the digest of the weights that "
+                "the model would save, while whole also covers files and values that a model and its folder "
+                "don't share. Give only one of the two."
             )
         reading = Reading(
             walk_whole if whole else walk,
@@ -74,9 +77,16 @@ class Digester:
     def require_tensors(self, manifest: Manifest, label: str) -> None:
         if _manifest.tensor_count(manifest):
             return
-        remedy = "Widen include or exclude." if self.transforms.filters else "Check that it is the right one."
+        remedy = (
+            "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
+            if self.transforms.filters
+            else "Check that it is the file, folder or object that holds the weights."
+        )
         if label == ITERABLE and not self.transforms.filters:
-            remedy = "An iterator can be read only once. For a tap that has ended, give its .manifest."
+            remedy = (
+                "An iterator can be read only once. Give a new one or, if it came from rxhash.tap and has "
+                "ended, give its .manifest."
+            )
         if _manifest.stateless_optimizers(manifest):
             remedy = "It has no optimizer state, as before the first step or when a restore is missed."
         raise FormatError(f"There are no tensors in {label}, and a check of nothing never passes. {remedy}")
@@ -113,7 +123,8 @@ class Digester:
             return Digested(self._from_record(source.manifest))
         if self.transforms.whole and not source.is_whole:
             raise FormatError(
-                f"The manifest was made with whole, and {source.label} was not read so. Pass whole=True (--whole)."
+                "The manifest was made with whole=True, so it covers more than the tensors, but only the "
+                f"tensors of {source.label} were read. Pass whole=True (--whole)."
             )
         tally = Tally(self, source)
         for group, table in self._hash_groups(source):
@@ -124,12 +135,14 @@ class Digester:
         if manifest.scheme != self.scheme:
             raise FormatError(
                 f"The manifest has {manifest.scheme} digests, which can't be turned into {self.scheme} ones. "
-                "Use one scheme throughout."
+                "Use one scheme throughout: make the manifest again with that scheme= (--scheme), or give "
+                "the weights themselves."
             )
         if self.transforms.whole and not _manifest.is_whole(manifest):
             raise FormatError(
-                "The manifest was made without whole, so it can't stand for a whole checkpoint. Make it again "
-                "with whole=True (--whole), or use whole on neither side."
+                "The manifest was made without whole=True, so it can't vouch for anything but the tensors. "
+                "Make it again with whole=True (--whole), or compare only the tensors, without that option "
+                "here or in the other manifest."
             )
         return self.transforms.apply_to_manifest(manifest)
 

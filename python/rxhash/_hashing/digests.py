@@ -96,7 +96,8 @@ def hash_group(scheme: str, group: Group, workers: Workers) -> _native.Table:
     """The digests of a group's tensors, those in bulk first. The caller has announced their size."""
     if workers.on_device and scheme != "tree":
         raise FormatError(
-            f"on_device hashes leaves, and the {scheme} scheme has none. Use tree, or leave it out."
+            f"on_device=True works only with the tree scheme, because the {scheme} scheme can't be computed "
+            "in parallel pieces on a GPU. Use scheme='tree', or leave out on_device=True."
         )
     tables, tensors = list(_hash_bulk(scheme, group.bulk, workers)), group.tensors
     if tensors or group.stream or not tables:

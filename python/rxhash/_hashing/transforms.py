@@ -103,7 +103,8 @@ class Transforms:
             for pattern in own:
                 if (option, pattern) not in self.matched:
                     hint = (
-                        "In a comparison it applies to the actual side"
+                        "In a comparison it applies to the actual side: the second argument of diff, or the "
+                        "source of verify"
                         if option in ("rename", "split")
                         else "A glob must match the whole name, as '*.bias' does"
                     )
@@ -183,7 +184,10 @@ class Transforms:
         causes |= {each.name: f"it {each.cause}" for each in tensors if isinstance(each, Refused)}
         for name, cause in causes.items():
             if self._may_keep_a_part(self._new_name(name)):
-                what = f"{quoted(name) if name else 'This'} can't be part of a whole digest"
+                what = (
+                    f"{quoted(name) if name else 'This'} can't be part of a digest made with whole=True "
+                    "(--whole)"
+                )
                 pattern = self._new_name(name)
                 remedy = f" To go without it: exclude={quoted(pattern)} (--exclude)." if name else ""
                 raise FormatError(
@@ -234,13 +238,15 @@ class Transforms:
         if self.cast or self.split:
             option, side = ("cast", "expected") if self.cast else ("split", "actual")
             raise FormatError(
-                f"A manifest has no values to {option}, and in a comparison {option} applies to the "
-                f"{side} side. "
-                f"Give the weights there, or make the manifest with {option} and leave {option} out here."
+                f"A manifest has no values to {option}, only digests, and in a comparison {option}= "
+                f"(--{option}) applies to the {side} side. Give the weights in place of the manifest, or use "
+                "that option when you make the manifest and leave it out here."
             )
         if self.rename and manifest.scheme == "strict":
             raise FormatError(
-                "A strict digest covers its tensor's name, so its manifest can't be renamed. Swap the sides."
+                "In the strict scheme a tensor's digest covers its name, so the tensors of this manifest "
+                "can't be renamed. Give the manifest as the expected side, and apply rename= (--rename) to "
+                "the other model instead."
             )
         new = self._new_names([*manifest.tensors, *manifest.aliases, *manifest.buffers, *manifest.extras])
         new = {old: name for old, name in new.items() if self.keeps(name)}

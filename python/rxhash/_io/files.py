@@ -70,7 +70,8 @@ class FileObject:
     def check_unchanged(self) -> None:
         if self._times() != self._stamp:
             raise FormatError(
-                f"{self._label}: the file changed while it was being read. Wait for its writer."
+                f"{self._label}: the file changed while it was being read. Wait until the program that "
+                "writes it has finished, and try again."
             )
 
 

@@ -99,7 +99,10 @@ def open_file(path: str) -> Iterator[tuple[Input, RandomAccess]]:
     """One file, to be read at any offset."""
     with _open(path) if is_url(path) else local_input(path) as opened:
         if opened.file is None:
-            raise FormatError(f"{opened.label}: the server serves no byte ranges. Download the file first.")
+            raise FormatError(
+                f"{opened.label}: this file must be read out of order, and the server serves no byte ranges "
+                "(parts of a file). Download the file first."
+            )
         yield opened, opened.file
 
 

@@ -116,7 +116,8 @@ class _Object:
     def check_unchanged(self) -> None:
         if self._look() != (self.size, self._version):
             raise TransferError(
-                f"{self._label}: the object changed while it was being read. Wait for its writer."
+                f"{self._label}: the object changed while it was being read. Wait until the program that "
+                "writes it has finished, and try again."
             )
 
 

@@ -63,7 +63,9 @@ class Manifest:
     _files: dict[str, SideFile]
 
     def __init__(self) -> None:
-        raise TypeError("A Manifest comes from rxhash.digest() or Manifest.load().")
+        raise TypeError(
+            "A Manifest can't be built directly. It comes from rxhash.digest() or Manifest.load()."
+        )
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorDigest]:
@@ -229,8 +231,8 @@ def from_json(data: object, label: str) -> Manifest:
         )
     if stored.is_bundle(data):
         raise FormatError(
-            f"{label}: this is a signature, and nothing in it is believed without the signer's public key. "
-            "Run: rxhash verify SOURCE --against SIGNATURE --key PUBLIC.pem (key=)"
+            f"{label}: this is a signature, and it can't be checked without the signer's public key. Run: "
+            "rxhash verify SOURCE --against SIGNATURE --key PUBLIC.pem (key=)"
         )
     if data.get("format") == FORMAT:
         return _from_our_layout(data, label)

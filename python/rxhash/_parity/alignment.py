@@ -92,5 +92,7 @@ def read_aligned(**sides: object) -> list[OutputBatch]:
                 f"{name} is empty, and a check of nothing never passes. Give at least one value."
             )
         if batch.nones:
-            raise FormatError(f"{name} has None at index {batch.nones[0]}. Drop that position on every side.")
+            raise FormatError(
+                f"{name} has None at index {batch.nones[0]}. Drop that position from each of the inputs."
+            )
     return list(batches.values())

@@ -268,20 +268,21 @@ def _against_replies(
         values, rest = _chosen(entries, file.label, None if is_alone and part_named(key or "") else key)
         if len(values) != 1:
             raise FormatError(
-                f"{file.label}: it holds {listed(sorted(values)) or 'nothing'}, and the other file a reply. "
-                "Pick one with --key."
+                f"{file.label}: it holds {listed(sorted(values)) or 'nothing'}, and the other file a reply "
+                "from an inference server. Pick one with --key."
             )
         ((name, other),) = values.items()
         # A name such as "logprobs" may stand for either part, but the others say which they are.
         if not key and name != OUTPUT and part_named(name) not in (None, *parts):
             raise FormatError(
-                f"{file.label}: it holds {quoted(name)}, and the reply only {listed(parts)}. If those are "
-                f"meant, give --key {next(iter(parts))}."
+                f"{file.label}: it holds {quoted(name)}, and the server's reply in the other file only "
+                f"{listed(parts)}. If those are meant, give --key {next(iter(parts))}."
             )
         unchecked.update(rest)
     if mask_name is not None and not masks:
         raise FormatError(
-            f"The mask {quoted(mask_name)} is no file, and a reply holds no mask. Check --mask."
+            f"The mask {quoted(mask_name)} is no file, and a server's reply holds no mask. Give --mask the "
+            "path of a file with the mask."
         )
     pairs = {
         name: (logprobs_of(ours) if ours else other, logprobs_of(theirs) if theirs else other)

@@ -100,7 +100,8 @@ def in_order_of(ours: Sequence[Row], theirs: list[Row]) -> list[Row]:
         return theirs
     if alone := order.keys() ^ requests:
         raise FormatError(
-            f"Only one side has the custom_id {listed(sorted(map(str, alone)))}. Compare outputs of one batch."
+            f"Only one of the two inputs has the custom_id {listed(sorted(map(str, alone)))}. Compare "
+            "outputs of one batch."
         )
     return sorted(theirs, key=lambda row: order[row.request])
 
@@ -117,8 +118,8 @@ def paired_rows(
     if len(replies) == 1:
         if len(names[0]) > 1:
             raise FormatError(
-                f"{replies[0][1]}: it has logprobs for both the prompt and the output, and the other side "
-                f"does not say which it holds. {remedy}."
+                f"{replies[0][1]}: it has logprobs for both the prompt and the output, and the other input "
+                f"does not say which of the two it holds. {remedy}."
             )
         return {names[0][0]: [side.parts[names[0][0]] if side else None for side in sides]}
     ours, theirs = (side.parts for side, _ in replies)

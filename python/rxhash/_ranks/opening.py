@@ -100,7 +100,7 @@ def _shard_axes(opened: RankSource, shards: ShardAxes) -> dict[str, int]:
             ndim = len(tensor.shape)
             if not (type(axis) is int and -ndim <= axis < ndim):
                 raise FormatError(
-                    f"shards gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is "
+                    f"shards= gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is "
                     f"{list(tensor.shape)}. Check shards=."
                 )
             axes[tensor.name] = axis % ndim

@@ -36,14 +36,14 @@ def _require_values(inventory: Inventory) -> None:
     if any(not entry.elements for entry in inventory.entries):
         remedy = f"Its tensors are empty. {ZERO_3}"
     elif inventory.is_partial:
-        remedy = "Widen include or exclude."
+        remedy = "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
     elif inventory.unchecked:
         names = listed(each.name or "the object in it" for each in inventory.unchecked)
         remedy = f"A scan can't look into {names}. Give weights."
     elif inventory.source.label == ITERABLE:
         remedy = "An iterator can be read only once. Give a new one."
     else:
-        remedy = "Check that it is the right one."
+        remedy = "Check that it is the file, folder or object that holds the weights."
     raise FormatError(
         f"There are no values to scan in {inventory.source.label}, and a check of nothing never passes. {remedy}"
     )

@@ -9,9 +9,9 @@ from .._base.text import first_line
 from .._errors import FormatError, RxhashError
 
 _CONVERSION = (
-    "One side is a GGUF conversion, whose tensors are renamed and rearranged, and a signature has only "
-    "digests. Verify the signed model with the key, and then compare the two without it: rxhash verify "
-    "FILE.gguf --against ORIGINAL. Or have each one signed."
+    "One of the two models is a GGUF conversion, whose tensors are renamed and rearranged, and a signature "
+    "has only digests. Verify the signed model with the key, and then compare the two without it: rxhash "
+    "verify FILE.gguf --against ORIGINAL. Or have each one signed."
 )
 
 

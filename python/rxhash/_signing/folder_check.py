@@ -66,7 +66,9 @@ class FolderCheck:
             else:
                 self._compare_tensors(self._statement.manifest, outcome)
         if findings and self._is_signed_subfolder():
-            outcome.advice = ["These files are named as in a subfolder of the signed folder. Give all of it."]
+            outcome.advice = [
+                "This looks like a subfolder of the signed folder. Give the signed folder itself."
+            ]
         return outcome
 
     def _is_signed_subfolder(self) -> bool:

@@ -39,7 +39,7 @@ def _local_path(source: object) -> str:
 
 def _check_out(out: StrPath, source: str, key: StrPath) -> None:
     if not isinstance(out, str | os.PathLike) or os.fsdecode(out) in ("", "-") or is_url(out):
-        raise FormatError("out must be the path of a file on this machine, such as model.sig.")
+        raise FormatError("out= (--output) must be the path of a file on this machine, such as model.sig.")
     check_folder(out)
     check_replaceable(out, [source, key], signing=True)
     if any(map(has_weights_suffix, names_of(out))):
@@ -71,7 +71,8 @@ def _read(path: str, files: list[str] | None, progress: Progress | None) -> Dige
         if not names_a_refused_option(str(error)):
             raise
         raise FormatError(
-            f"{error} That option is not for signing, which takes one sound model, as a file or as a folder."
+            f"{error} That option is not for signing, though: give a file or a folder that holds exactly one "
+            "complete model."
         ) from None
 
 

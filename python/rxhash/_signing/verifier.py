@@ -37,7 +37,7 @@ from .tensors import compare_stored
 
 def _refuse(given: Mapping[str, object], reason: str) -> None:
     if names := [name for name, is_given in given.items() if is_given]:
-        raise FormatError(f"{reason} Leave out {listed(names, 9)}.")
+        raise FormatError(f"{reason} Leave out these options: {listed(names, 9)}.")
 
 
 def _refuse_narrowing(options: DigestOptions, allows: bool, adapter: object) -> None:

@@ -20,9 +20,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str | None:
 
 def refusal(name: str, dtype: np.dtype[Any], label: str = "") -> Refused:
     cause = "holds pointers to objects, not values" if dtype.hasobject else "is not a tensor type"
-    return Refused(
-        name, f"has the dtype {quoted(str(dtype))}, which {cause}. Convert it, or exclude it.", label
+    # An array without a name is the only one in its source, so excluding it would leave nothing.
+    remedy = "Convert it to an array of numbers" + (
+        ", or exclude it with exclude= (--exclude)" if name else ""
     )
+    return Refused(name, f"has the dtype {quoted(str(dtype))}, which {cause}. {remedy}.", label)
 
 
 def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:

@@ -136,7 +136,8 @@ def _copy_column(path: str, key: str | None, out: BinaryIO) -> str:
         label, kind = opened.label, _kind(opened, file)
         if kind is None:
             raise FormatError(
-                f"{label}: its content is neither Parquet nor Arrow, as its name says. Download or save it again."
+                f"{label}: its content is neither Parquet nor Arrow, although its name says so. Download or "
+                "save it again."
             )
         # A stream that was cut between two batches would read as a shorter one.
         if kind == _ARROW_STREAM and _tail(file) != _END_OF_STREAM:

@@ -79,7 +79,8 @@ def _parse_line(line: str, where: str) -> list[int]:
     content, mark, comment = line.partition("#")
     if error := cell_error(mark + comment):
         raise FormatError(
-            f"{where}: {quoted(error)} is a spreadsheet's error, where a start is due. Mend or remove it."
+            f"{where}: {quoted(error)} is a spreadsheet's error, where a window's start position should be. "
+            "Mend or remove it."
         )
     # A space that does not break a line groups the digits of one number, so it separates nothing.
     words = [word.strip() for word in re.findall(r'[^ \t,;"]+', content) if word.strip()]

@@ -180,7 +180,8 @@ def open_corpus(
     paths = [os.fsdecode(each) for each in sources if isinstance(each, str | os.PathLike)]
     if len(paths) < len(sources):
         raise FormatError(
-            "A tokenizer is given, so the source must be the path of a text file. Leave it out for ids."
+            "A tokenizer is given, so the source must be the path of a text file. For token ids, leave out "
+            "tokenizer= (--tokenizer)."
         )
     recorded = recorded or {}
     separator = str(recorded.get("separator", SEPARATOR) if separator is None else separator)

@@ -170,7 +170,8 @@ def _require_later_steps(pairs: list[_Pair]) -> None:
             else f"have no step in common{run}"
         )
         remedy = (
-            "A resumed run needs a run that went on past the checkpoint to compare with, and the same every=."
+            "Compare a resumed run with a run that went on past the checkpoint, and record both with the "
+            "same every=."
             if pair.a.first or pair.b.first
             else "Record both runs with the same every=, and for at least that many steps."
         )

@@ -164,7 +164,10 @@ def _advice(summary: Summary) -> list[str]:
     if options := [
         key for key in _FILTERS if key in summary.options["expected"].keys() - summary.options["actual"]
     ]:
-        lines.append(f"The expected manifest was made with {' and '.join(options)}. Give the same here.")
+        lines.append(
+            f"The expected manifest was made with {' and '.join(options)}. Pass the same options to this "
+            'comparison; the "options" line above shows them.'
+        )
         is_one_sided = False
     # A rule for a kind also accepts that kind's findings with a cause, so it must not reach any.
     with_cause = [f for f in failing if f.cause]
@@ -191,14 +194,15 @@ def _advice(summary: Summary) -> list[str]:
     if any(f.kind == "changed" and not f.values for f in failing):
         if not summary.has_bytes:
             lines.append(
-                "A side has only digests, which show little of a cause. Compare the weights "
-                "themselves to learn more."
+                "A manifest or a stream gives only digests, which show that a tensor changed but not how. "
+                "Compare the weights themselves, as local files or in memory, to learn more."
             )
         elif not summary.measured and any(f.kind == "changed" and _can_be_measured(f) for f in failing):
             lines.append("To see how far the values moved: --values (values=True)")
     if any(f.kind == "unexpected" and ("qkv_proj" in f.name or "gate_up_proj" in f.name) for f in failing):
         lines.append(
-            "The actual side has fused tensors. To compare their parts: --split (split=, with rxhash.layouts)"
+            "The actual model has fused tensors, such as qkv_proj or gate_up_proj. To compare their parts: "
+            "--split (split=, with rxhash.layouts)"
         )
     if rules:
         what = "To accept the explained part" if unexplained else "If this is intended"

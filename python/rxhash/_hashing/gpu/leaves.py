@@ -98,7 +98,8 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def _warn_of_pulling(device: torch.device, error: Exception) -> None:
     warn(
-        f"The leaf kernel is not used on {device}: {first_line(error)}. Tensors are pulled to the host instead."
+        f"Hashing on the GPU (on_device=True) is not used on {device}: {first_line(error)}. Tensors are "
+        "copied to the CPU and hashed there instead, which gives the same digests."
     )
 
 

@@ -103,8 +103,8 @@ class Converter:
                 return PartOfSharded(name, owner, cut)
             return Refused(
                 name,
-                "is saved in an order that no rank holds by itself. Compare the model's full state dict, "
-                "or leave this tensor out with exclude.",
+                "is saved in an order that no rank holds by itself. Compare the model's full state dict, or "
+                "leave this tensor out with exclude=.",
             )
 
         return {name: result(name, outline) for name, outline in outlines.items()}
