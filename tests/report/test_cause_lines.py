@@ -95,3 +95,11 @@ def test_a_model_whose_scales_are_all_stale_fits_on_a_screen(values):
     assert text.startswith("DIFFERENT: 210 unexpected, 210 changed ")
     assert len(text.splitlines()) <= 24
     assert "--allow" not in text
+
+
+def test_a_report_says_which_findings_fail_when_only_some_are_allowed():
+    weight = np.float32([5.001, 5.002, 5.003])
+    sides = {"a": weight, "b": -weight}, {"a": weight.astype(np.float16)}
+    assert "The check fails because of 1 missing. The other" in str(diff(*sides, allow="rounded"))
+    for allow in ((), ("rounded", "missing")):
+        assert "The check fails" not in str(diff(*sides, allow=allow))

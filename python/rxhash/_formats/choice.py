@@ -39,7 +39,9 @@ _UNRANKED = re.compile(
 )
 METADATA = ".metadata"
 MAX_CONFIG = 16 << 20
-MAY_BE_SHORT = "a set of shards that is counted from 0 may be short by this last one, and no index tells"
+MAY_BE_SHORT = (
+    "shards that are counted from 0 may be short by this last one, and there is no index to show it"
+)
 _NO_WEIGHTS_EXPECTED = re.compile("Tokenizer|Scheduler|Processor|Extractor|Guid|Watermark")
 
 

@@ -284,7 +284,7 @@ class Watch:
         if names:
             raise FormatError(
                 f"The pattern {quoted(pattern)} matches only empty tensors, such as {quoted(min(names))}, "
-                "and a check of nothing never passes. Widen it."
+                "and a check of nothing never passes. Give a pattern that matches tensors with values."
             )
         raise FormatError(
             f"The pattern {quoted(pattern)} matches nothing. The names are like "
@@ -365,7 +365,10 @@ class Watch:
         self.wait()
         scheme, digest = bare_digest(manifest) or (self._first.scheme, None)
         if scheme != self._first.scheme:
-            raise FormatError(f"The watch records {self._first.scheme} digests, and this one is {scheme}.")
+            raise FormatError(
+                f"The watch records {self._first.scheme} digests, and this one is {scheme}. "
+                "Give watch and digest the same scheme."
+            )
         if digest is None:
             digester = Digester(self._filters._replace(scheme=scheme))
             with digester.open(manifest) as source:

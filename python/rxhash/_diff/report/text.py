@@ -39,6 +39,10 @@ class _Group(NamedTuple):
     is_folded: bool
 
 
+def _counts(findings: list[Finding]) -> str:
+    return ", ".join(f"{len(group):,} {name}" for name, group in by_label(findings).items())
+
+
 def verdict(summary: Summary) -> str:
     facts = f"{counted(summary.compared, 'tensor')} compared"
     if summary.options["actual"].get("whole"):
@@ -52,7 +56,7 @@ def verdict(summary: Summary) -> str:
             else summary.followed or "the digests differ only in how tied tensors are listed"
         )
         return f"IDENTICAL: {digest} ({facts})"
-    kinds = ", ".join(f"{len(group):,} {name}" for name, group in by_label(summary.findings).items())
+    kinds = _counts(summary.findings)
     return f"{'ACCEPTED' if summary.passes else 'DIFFERENT'}: {kinds} ({facts})"
 
 
@@ -210,6 +214,14 @@ def _advice(summary: Summary) -> list[str]:
     return lines
 
 
+def _partly_accepted(summary: Summary) -> list[str]:
+    """The lines of findings look alike whether or not they are accepted, so a failing report says which fail."""
+    failing = [finding for finding in summary.findings if finding not in summary.allowed]
+    if not 0 < len(failing) < len(summary.findings):
+        return []
+    return [f"The check fails because of {_counts(failing)}. The other findings are accepted."]
+
+
 def _labelled(finding: Finding, labels: Mapping[str, str]) -> Finding:
     """With its parameter in its name and not in its detail, an optimizer's entry folds with its like."""
     if finding.name not in labels:
@@ -234,6 +246,5 @@ def report_text(summary: Summary, with_map: bool) -> str:
         )
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
     lines += unchecked_lines(summary.unchecked_entries)
-    return "\n".join(
-        [*lines, *(layer_map(summary) if with_map else ()), *_advice(summary), *map(printable, summary.notes)]
-    )
+    lines += layer_map(summary) if with_map else ()
+    return "\n".join([*lines, *_partly_accepted(summary), *_advice(summary), *map(printable, summary.notes)])

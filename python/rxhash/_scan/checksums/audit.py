@@ -94,7 +94,10 @@ class Audit:
             *claims.check([each for each in recorded if isinstance(each, Claim)], files, self._workers),
             *zips.check(files, self._workers),
             *manifests.check(self._manifests, files, inventory, self._options, self._workers),
-            *(Checksum(name, "any", "unchecked", "it was not entered, so scan it") for name in files.skipped),
+            *(
+                Checksum(name, "any", "unchecked", "the scan did not enter this folder; scan it by itself")
+                for name in files.skipped
+            ),
         ]
         return sorted(_cross_checked(found))
 
