@@ -39,9 +39,7 @@ _UNRANKED = re.compile(
 )
 METADATA = ".metadata"
 MAX_CONFIG = 16 << 20
-MAY_BE_SHORT = (
-    "shards that are counted from 0 may be short by this last one, and there is no index to show it"
-)
+MAY_BE_SHORT = "a set of shards that is counted from 0 may be short by this last one, as it has no index"
 _NO_WEIGHTS_EXPECTED = re.compile("Tokenizer|Scheduler|Processor|Extractor|Guid|Watermark")
 
 
