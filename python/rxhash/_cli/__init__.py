@@ -15,6 +15,7 @@ from .. import _native
 from .._base.text import printable, redacted
 from .._errors import MismatchError, RxhashError
 from . import streams
+from .examples import examples
 from .output import ERROR, MISMATCH, print_error, print_warning
 
 _COMMANDS = (
@@ -57,7 +58,13 @@ def _show_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> N
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=examples(
+        ("Record the digests of a model's tensors.", "rxhash hash model -o model.json"),
+        ("Check a copy against that record.", "rxhash verify copy --against model.json"),
+        ("See what differs between two models.", "rxhash diff base tuned --values"),
+    ),
 )
 @click.option(
     "--version",
@@ -69,6 +76,9 @@ def _show_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> N
 )
 def rxhash() -> None:
     """Are these the same weights, tokens or outputs, and if not, what differs?
+
+    Give a model as a weights file, a folder, an archive, a URL, or hf://ORG/MODEL for the Hugging
+    Face hub. Run `rxhash COMMAND --help` for a command's options and examples.
 
     Exits with 0 for success or a match, 1 for a mismatch and 2 for an error.
     """

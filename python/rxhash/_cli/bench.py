@@ -10,6 +10,7 @@ from rich.table import Table
 from .._bench.suite import SectionReport, measure
 from .._bench.timing import machine
 from .._hashing.workers import Workers
+from .examples import examples
 from .flags import json_flag, threads_flag
 from .output import print_json
 
@@ -28,7 +29,13 @@ def _table(section: SectionReport, fastest: float) -> Table:
     return table
 
 
-@click.command("bench")
+@click.command(
+    "bench",
+    epilog=examples(
+        ("Measure on generated tensors.", "rxhash bench"),
+        ("Measure briefly on a model of your own.", "rxhash bench model --seconds 10"),
+    ),
+)
 @click.argument("source", required=False)
 @click.option(
     "--seconds",
@@ -40,10 +47,11 @@ def _table(section: SectionReport, fastest: float) -> Table:
 @threads_flag
 @json_flag
 def command(source: str | None, seconds: float, threads: int | None, as_json: bool) -> None:
-    """Measure rxhash on this machine against hashlib, and BLAKE3 if it is installed.
+    """Measure how fast rxhash hashes on this machine.
 
-    It hashes up to 1 GiB of SOURCE, or generated tensors. Runs are interleaved and every digest is
-    checked. It reports the median, and half the range as the spread.
+    It times rxhash against hashlib, and against BLAKE3 if that is installed, on up to 1 GiB of the
+    model SOURCE or on generated tensors. The methods take turns, and every digest is checked. Each
+    speed is the median of its runs, and the spread is half their range.
     """
     threads = Workers(threads).threads
     facts = machine()

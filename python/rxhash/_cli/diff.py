@@ -12,6 +12,7 @@ from .._base.writing import write_text
 from .._compare import diff
 from .._diff.report.layer_map import SHADES
 from .._diff.result import Diff, passes, render, render_page
+from .examples import examples
 from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
 from .output import MISMATCH, can_print, print_json, progress_bar
 
@@ -28,7 +29,16 @@ def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, act
     return 0 if passes(result) else MISMATCH
 
 
-@click.command("diff")
+@click.command(
+    "diff",
+    epilog=examples(
+        ("See which tensors a fine-tune changed, and by how much.", "rxhash diff base tuned --values"),
+        (
+            "Accept tensors that were only rounded to a narrower dtype.",
+            "rxhash diff model-fp32 model-bf16 --allow rounded",
+        ),
+    ),
+)
 @click.argument("expected")
 @click.argument("actual")
 @values_flag
@@ -46,7 +56,14 @@ def command(
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
-    """Say what differs between two sources or manifests."""
+    """Say which tensors differ between two models, and how.
+
+    EXPECTED is the model that you trust, and ACTUAL is the one in question. Each is a weights file,
+    a folder, an archive, a URL, hf://ORG/MODEL, or a manifest that `rxhash hash -o` saved.
+
+    --rename and --split apply to ACTUAL, and --cast to EXPECTED. Exits with 1 for a difference
+    that --allow does not accept.
+    """
     check_page(html, expected, actual, adapter)
     with progress_bar() as progress:
         result = diff(

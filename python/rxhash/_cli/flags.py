@@ -25,8 +25,22 @@ _FILES_READ = "rxhash.files_read"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 threads_flag = click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="Default: RXHASH_THREADS, or all cores."
+    "--threads",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many threads to use. Default: RXHASH_THREADS, or all cores.",
 )
+variant_flag = click.option(
+    "--variant", metavar="NAME", help="Read this variant of a folder's weights, such as fp16."
+)
+lenient_flag = click.option(
+    "--lenient",
+    is_flag=True,
+    help="Only warn about a faulty file whose tensors are intact, as with trailing bytes.",
+)
+
+INCLUDE_HELP = "Take only tensors whose whole name matches, such as '*.mlp.*'. Repeat it for more."
+EXCLUDE_HELP = "Leave out tensors whose whole name matches. Repeat it for more."
 
 
 def check_output(path: str, *inputs: str | None, what: str = "a manifest", suffix: str = ".json") -> None:
@@ -41,13 +55,14 @@ def check_output(path: str, *inputs: str | None, what: str = "a manifest", suffi
 def check_page(path: str | None, *inputs: str | None) -> None:
     """Refuse, before any long work, a name that `--html` can't or must not write to."""
     if path == "":
-        raise click.BadParameter("give the name of a file.", param_hint="--html")
+        raise click.BadParameter("give the name of a file, such as report.html.", param_hint="--html")
     if path is not None:
         check_folder(path)
         check_output(path, *inputs, what="a page", suffix=".html")
         if os.path.isfile(path) and not path.lower().endswith((".html", ".htm")):
             raise click.BadParameter(
-                "a page replaces only a file whose name ends in .html. Give another name.",
+                "that file exists, and a page replaces only a file whose name ends in .html. "
+                "Give another name.",
                 param_hint="--html",
             )
 
@@ -65,21 +80,28 @@ values_flag = click.option(
     "--values", is_flag=True, help="Also measure how far the values of changed tensors moved."
 )
 html_flag = click.option(
-    "--html", metavar="FILE", help="Also write the report as a page, with a heat map and a sortable table."
+    "--html",
+    metavar="FILE",
+    help="Also write the report as a web page, with a heat map and a sortable table.",
 )
-adapter_flag = click.option("--adapter", metavar="SOURCE", help="Expect the base with this LoRA merged in.")
+adapter_flag = click.option(
+    "--adapter",
+    metavar="SOURCE",
+    help="Check a merge: take EXPECTED as the base model, and merge this LoRA adapter into it for the check.",
+)
 allow_flag = click.option(
     "--allow",
     multiple=True,
     metavar="KINDS",
     callback=_allowed,
-    help="Findings that don't fail the check, each as a KIND or CAUSE, or KIND:GLOB, separated by commas.",
+    help="Differences to accept, separated by commas. Give a kind or cause as the report names it, "
+    "such as rounded, or KIND:GLOB for only some tensors.",
 )
 
 
 def _renames(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
     if not all("=" in value for value in values):
-        raise click.BadParameter("write it as REGEX=REPLACEMENT.")
+        raise click.BadParameter(r"write it as REGEX=REPLACEMENT, such as '^module\.=' to drop that prefix.")
     return {pattern: new for pattern, _, new in (value.rpartition("=") for value in values)} or None
 
 
@@ -105,45 +127,53 @@ def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
         else:
             more = parse_json(value, "--split") if value.lstrip().startswith("{") else read_json(value)
         if not isinstance(more, dict):
-            raise click.BadParameter("the JSON must be an object of rules.")
+            raise click.BadParameter(
+                'the JSON must be an object of rules, such as {"qk$": [0, [["q", 64], ["k", 64]]]}, '
+                "which cuts axis 0 into two parts of 64."
+            )
         rules |= more
     return rules or None
 
 
 _DIGEST_FLAGS = (
-    click.option("--whole", is_flag=True, help="Leave nothing out: every file, buffer and plain value."),
     click.option(
-        "--scheme", type=click.Choice(SCHEMES), default="tree", help="Default: tree, or a manifest's own."
+        "--whole",
+        is_flag=True,
+        help="Cover more than the weights: every file of a folder, and values such as a learning rate.",
+    ),
+    click.option(
+        "--scheme",
+        type=click.Choice(SCHEMES),
+        default="tree",
+        help="How to digest: tree is the fastest, flat gives each tensor's plain SHA-256, and strict "
+        "matches sglang-omni's weight checker. Default: tree, or a manifest's own.",
     ),
     click.option(
         "--rename",
         multiple=True,
         metavar="REGEX=NEW",
         callback=_renames,
-        help="Rename tensors, as re.sub does.",
+        help="Rename tensors, as Python's re.sub does. Repeat it for more rules.",
     ),
     click.option(
         "--split",
         multiple=True,
         metavar="RULES",
         callback=_splits,
-        help="Split fused tensors: fused_projections=CONFIG, stacked_experts=CONFIG, JSON, or a JSON file.",
+        help="Cut fused tensors into their parts. Give fused_projections=CONFIG or stacked_experts=CONFIG "
+        "with the model's config.json, or rules as JSON or in a JSON file.",
     ),
-    click.option(
-        "--include", multiple=True, metavar="GLOB", callback=_none_if_empty, help="Only these tensors."
-    ),
-    click.option(
-        "--exclude", multiple=True, metavar="GLOB", callback=_none_if_empty, help="Not these tensors."
-    ),
+    click.option("--include", multiple=True, metavar="GLOB", callback=_none_if_empty, help=INCLUDE_HELP),
+    click.option("--exclude", multiple=True, metavar="GLOB", callback=_none_if_empty, help=EXCLUDE_HELP),
     click.option(
         "--cast",
         multiple=True,
         metavar="[GLOB=]DTYPE",
         callback=_casts,
-        help="Digest floating tensors as this dtype.",
+        help="Treat floating tensors as if they were cast to this dtype, such as bf16.",
     ),
-    click.option("--variant", metavar="NAME", help="Which files of a folder to read, such as fp16."),
-    click.option("--lenient", is_flag=True, help="Read a faulty file whose tensors are intact."),
+    variant_flag,
+    lenient_flag,
     threads_flag,
     json_flag,
 )

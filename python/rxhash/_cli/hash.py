@@ -13,6 +13,7 @@ from .._base.writing import check_folder
 from .._digest import digest
 from .._errors import RxhashError
 from .._manifest import Manifest, is_whole, to_json
+from .examples import examples
 from .flags import DigestFlags, check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
@@ -28,10 +29,21 @@ def _print(manifest: Manifest, source: str, tensors: bool) -> None:
             print(f"  {value}  {printable(name)}  VALUE []")
 
 
-@click.command("hash")
+@click.command(
+    "hash",
+    epilog=examples(
+        ("Print a digest for each of two models.", "rxhash hash model model.safetensors"),
+        ("Save a manifest, to check a copy against later.", "rxhash hash model -o model.json"),
+    ),
+)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--tensors", is_flag=True, help="Also list each tensor's digest.")
-@click.option("-o", "--output", metavar="MANIFEST", help="Save the manifest to this file.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="MANIFEST",
+    help="Save a manifest: a JSON file of each tensor's digest, for verify and diff.",
+)
 @click.option("--distributed", is_flag=True, help="Under torchrun, share the reading among the ranks.")
 @digest_flags
 def command(
@@ -42,15 +54,23 @@ def command(
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
-    """Print one digest for the tensors of each source.
+    """Print one digest for all the tensors of a model.
 
-    A source is a weights file, an index, a folder, an archive, a URL, or - for standard input.
+    SOURCE is a weights file, an index of shards, a folder, an archive, a URL, hf://ORG/MODEL, or -
+    for standard input. The digest covers the tensors' names, dtypes, shapes and bytes, however
+    they are divided among files. For the SHA-256 of a file itself, use `rxhash sum`.
     """
     if distributed and options["whole"]:
-        raise click.UsageError("--distributed shares out only the weights. Run --whole in one process.")
+        raise click.UsageError(
+            "--whole can't be combined with --distributed, which reads only the weights. "
+            "Drop --distributed, and run it in one process."
+        )
     if output is not None:
         if len(sources) > 1:
-            raise click.UsageError("A manifest describes one source. Give -o with a single SOURCE.")
+            raise click.UsageError(
+                f"-o saves the manifest of one model, and {len(sources)} sources were given. "
+                "For the shards of one model, give their folder. Otherwise run it once for each."
+            )
         check_output(output, sources[0])
         if not distributed:  # Only rank 0 writes, and the other ranks' machines may lack the folder.
             check_folder(output)

@@ -5,6 +5,7 @@ import click
 from .._base.text import counted, label_of, listed, shortened
 from .._diff.result import Diff
 from .._watch.compare import Cause, LogComparison, Nan, Resumed, Uncompared, compare
+from .examples import examples
 from .flags import json_flag
 from .output import MISMATCH, print_json
 
@@ -116,14 +117,21 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
         print(f"Unchecked, as the records can't compare them: {listed(result.unchecked, 8)}.")
 
 
-@click.command("log")
+@click.command(
+    "log",
+    epilog=examples(
+        ("Find where a resumed run departs from the original.", "rxhash log original.jsonl resumed.jsonl"),
+    ),
+)
 @click.argument("a")
 @click.argument("b")
 @json_flag
 def command(a: str, b: str, as_json: bool) -> int:
-    """Name the first step, and the tensors, at which two watch logs part.
+    """Find the first step at which two training runs differ.
 
-    For logs of watch(trace=True), also name the first thing that differs in that step.
+    A and B are logs that rxhash.watch(model, optimizer, log=FILE) or a callback wrote during the
+    runs. The report names the step and the tensors. If both runs were watched with trace=True, it
+    also names the first thing that differs in that step, such as the batch or a gradient.
     """
     result = compare(a, b)
     if as_json:

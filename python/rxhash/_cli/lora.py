@@ -8,16 +8,19 @@ from .._adapters.gate import failures
 from .._base.json_types import JsonObject
 from .._base.text import counted, listed, printable
 from ..lora import AdapterReport, _inspect_on_base, inspect
+from .examples import examples
 from .flags import Command, json_flag, threads_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
 def gate_flags(command: Command) -> Command:
     expect = click.option(
-        "--expect", type=click.Choice(["fresh", "trained"]), help="Fail unless the adapter is so."
+        "--expect",
+        type=click.Choice(["fresh", "trained"]),
+        help="Fail unless the adapter is fresh (as initialised, so it changes nothing) or trained.",
     )
     rank = click.option(
-        "--rank", type=click.IntRange(min=1), metavar="N", help="Fail unless it has this rank."
+        "--rank", type=click.IntRange(min=1), metavar="N", help="Fail unless the adapter has this rank."
     )
     return expect(rank(json_flag(command)))
 
@@ -84,15 +87,28 @@ def print_report(report: AdapterReport, expect: str | None, rank: int | None, as
     return MISMATCH if failed else 0
 
 
-@click.command("lora")
+@click.command(
+    "lora",
+    epilog=examples(
+        (
+            "Check that an adapter has been trained, and has rank 16.",
+            "rxhash lora my-lora --expect trained --rank 16",
+        ),
+        ("Check that it fits a base model.", "rxhash lora my-lora --base model"),
+    ),
+)
 @click.argument("source")
-@click.option("--base", metavar="SOURCE", help="Fail unless each factor fits a weight of this model.")
+@click.option("--base", metavar="SOURCE", help="Fail unless each A and B matrix fits a weight of this model.")
 @threads_flag
 @gate_flags
 def command(
     source: str, base: str | None, threads: int | None, expect: str | None, rank: int | None, as_json: bool
 ) -> int:
-    """Report a LoRA adapter's digests and rank, and whether it is fresh."""
+    """Report a LoRA adapter's digests, rank and training state.
+
+    SOURCE is the adapter's folder, its safetensors or torch file, or a tar archive, as a path or a
+    URL. To check a model that an adapter was merged into, use `rxhash verify --adapter`.
+    """
     with progress_bar() as progress:
         if base is None:
             report = inspect(source, threads=threads, progress=progress)

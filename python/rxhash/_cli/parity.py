@@ -4,6 +4,7 @@ import click
 
 from .._base.text import counted, listed
 from .._parity.compare import FileParity, compare_files
+from .examples import examples
 from .flags import json_flag
 from .output import MISMATCH, print_json
 
@@ -17,20 +18,38 @@ def _verdict(result: FileParity) -> str:
     return f"WITHIN TOLERANCE: {errors['count']:,} values, and the largest error is {errors['max_abs'] or 0:.3g}."
 
 
-@click.command("parity")
+@click.command(
+    "parity",
+    epilog=examples(
+        ("Check that two sets of outputs are equal.", "rxhash parity before.npy after.npy"),
+        (
+            "Compare logprobs within a tolerance, where a mask is 1.",
+            "rxhash parity sampler.json trainer.pt --mask mask.pt --atol 0.01",
+        ),
+    ),
+)
 @click.argument("reference")
 @click.argument("actual")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance. Default: 0.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the reference. Default: 0.")
 @click.option("--key", metavar="NAME", help="The JSON key or the tensor to compare. Default: all.")
 @click.option(
-    "--mask", metavar="FILE|NAME", help="Compare only where this mask is 1: a file, or a name in the two."
+    "--mask",
+    metavar="FILE|NAME",
+    help="Compare only where this mask is 1. Give its file, or its name in either compared file.",
 )
 @json_flag
 def command(
     reference: str, actual: str, atol: float, rtol: float, key: str | None, mask: str | None, as_json: bool
 ) -> int:
-    """Compare two sets of outputs in JSON, .npy, .pt or safetensors files, or in servers' replies."""
+    """Compare two sets of logprobs or other outputs.
+
+    REFERENCE and ACTUAL are JSON, .npy, .pt or safetensors files, or saved replies of an
+    OpenAI-style or SGLang server. For logprobs, give the sampler's as REFERENCE.
+
+    Exits with 1 unless |actual - reference| <= atol + rtol * |reference| everywhere. A NaN never
+    passes.
+    """
     result = compare_files(reference, actual, key, atol, rtol, mask)
     if as_json:
         print_json(result.to_dict())

@@ -5,16 +5,23 @@ from __future__ import annotations
 import click
 
 from .._scan.api import scan
-from .flags import json_flag, threads_flag
+from .examples import examples
+from .flags import EXCLUDE_HELP, INCLUDE_HELP, json_flag, lenient_flag, threads_flag, variant_flag
 from .output import MISMATCH, print_json, progress_bar
 
 
-@click.command("scan")
+@click.command(
+    "scan",
+    epilog=examples(
+        ("Look for damage in a checkpoint.", "rxhash scan checkpoint-500"),
+        ("Look at one layer only.", "rxhash scan checkpoint-500 --include '*.layers.0.*'"),
+    ),
+)
 @click.argument("source")
-@click.option("--include", multiple=True, metavar="GLOB", help="Only these tensors.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Not these tensors.")
-@click.option("--variant", metavar="NAME", help="Which files of a folder to read, such as fp16.")
-@click.option("--lenient", is_flag=True, help="Read a faulty file whose tensors are intact.")
+@click.option("--include", multiple=True, metavar="GLOB", help=INCLUDE_HELP)
+@click.option("--exclude", multiple=True, metavar="GLOB", help=EXCLUDE_HELP)
+@variant_flag
+@lenient_flag
 @threads_flag
 @json_flag
 def command(
@@ -26,9 +33,13 @@ def command(
     threads: int | None,
     as_json: bool,
 ) -> int:
-    """Look for NaN, infinity, matrices of zeros, copied tensors and failed checksums.
+    """Look for damage in a model, with nothing to compare it with.
 
-    Exits with 1 only for what can't be healthy. The rest are notes.
+    It looks for NaN, infinity, matrices of zeros, copied tensors and files that fail their own
+    checksums. SOURCE is a weights file, a folder, an archive, a URL, or hf://ORG/MODEL.
+
+    Exits with 1 for a problem that no healthy model has. What a healthy model may also have is
+    printed as a note, and does not fail the scan.
     """
     with progress_bar() as progress:
         result = scan(

@@ -6,18 +6,33 @@ import click
 
 from .._base.text import label_of
 from .._signing.signer import sign_with_progress
+from .examples import examples
 from .output import progress_bar
 
 
-@click.command("sign")
+@click.command(
+    "sign",
+    epilog=examples(
+        ("Sign a model's folder.", "rxhash sign model --key private.pem -o model.sig"),
+        (
+            "Check the signature, with the public key.",
+            "rxhash verify model --against model.sig --key public.pem",
+        ),
+    ),
+)
 @click.argument("source")
-@click.option("--key", required=True, metavar="PRIVATE.pem", help="A private key on P-256, P-384 or P-521.")
+@click.option(
+    "--key",
+    required=True,
+    metavar="PRIVATE.pem",
+    help="Your private key, on the elliptic curve P-256, P-384 or P-521.",
+)
 @click.option("-o", "--output", required=True, metavar="MODEL.sig", help="Save the signature to this file.")
 def command(source: str, key: str, output: str) -> int:
-    """Sign a model's folder or file, with its tensors.
+    """Sign a model's files and tensors with a private key.
 
-    The signature is an OpenSSF Model Signing bundle. An encrypted key's password is read from
-    RXHASH_KEY_PASSWORD, or else asked for.
+    SOURCE is a folder or a file on this machine. The signature is an OpenSSF Model Signing bundle.
+    An encrypted key's password is read from RXHASH_KEY_PASSWORD, or else asked for.
     """
     with progress_bar() as progress:
         manifest = sign_with_progress(source, key, output, progress)

@@ -17,6 +17,7 @@ from .._hashing.sum_lists import format_line, hash_files, parse_list, standard_i
 from .._hashing.workers import Workers
 from .._io.opening import read_bytes
 from .._io.reader import Reader
+from .examples import examples
 from .flags import json_flag, threads_flag
 from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
 
@@ -82,21 +83,31 @@ def _check_lists(lists: Sequence[str], kind: str, threads: int | None, as_json: 
     return ERROR if unread else MISMATCH if failed else 0
 
 
-@click.command("sum")
+@click.command(
+    "sum",
+    epilog=examples(
+        ("Write a list of digests.", "rxhash sum model/* > SHA256SUMS"),
+        ("Check the files that the list names.", "rxhash sum --check SHA256SUMS"),
+    ),
+)
 @click.argument("files", metavar="FILE...", nargs=-1)
 @click.option(
-    "-c", "--check", is_flag=True, help="Read lists of digests, and check the files that they name."
+    "-c",
+    "--check",
+    is_flag=True,
+    help="Take each FILE as a list of digests, and check the files that it names.",
 )
 @click.option(
     "--kind",
     type=click.Choice(list(KINDS), case_sensitive=False),
     default="sha256",
-    help="gguf is the hash of llama-gguf-hash --sha256; autov2 and autov3 are Civitai's.",
+    help="Which hash: gguf is that of llama-gguf-hash --sha256, and autov2 and autov3 are Civitai's. "
+    "Default: sha256.",
 )
 @threads_flag
 @json_flag
 def command(files: tuple[str, ...], check: bool, kind: str, threads: int | None, as_json: bool) -> int:
-    """Print or check the SHA-256 of whole files, as sha256sum does.
+    """Print or check the SHA-256 of files, as sha256sum does.
 
     With no FILE, or with -, it reads standard input. Check a list with the --kind that wrote it.
     """

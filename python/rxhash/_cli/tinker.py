@@ -16,6 +16,7 @@ import click
 
 from .._base.text import first_line, printable, quoted
 from .._errors import FormatError
+from .examples import examples
 from .flags import Command, json_flag
 from .lora import gate_flags, print_report
 from .output import MISMATCH, print_json
@@ -93,19 +94,25 @@ header_flag = click.option(
     multiple=True,
     metavar="'NAME: VALUE'",
     callback=_headers,
-    help="Send this to the API.",
+    help="Send this HTTP header with each request to the API. Repeat it for more.",
 )
 
 
 def renderer_flags(command: Command) -> Command:
     for flag in (
         click.option(
-            "--fewshot", is_flag=True, help="Put the cookbook's few-shot prefix before GSM8K questions."
+            "--fewshot", is_flag=True, help="Put tinker-cookbook's few-shot prefix before GSM8K questions."
         ),
         click.option(
-            "--tokenizer", metavar="MODEL", help="A model's name or folder. Default: the base model."
+            "--tokenizer",
+            metavar="MODEL",
+            help="Use the tokenizer of this model's name or folder. Default: the base model's.",
         ),
-        click.option("--renderer", metavar="NAME", help="The cookbook's renderer, such as qwen3."),
+        click.option(
+            "--renderer",
+            metavar="NAME",
+            help="The tinker-cookbook renderer that turns chats into tokens, such as qwen3.",
+        ),
     ):
         command = flag(command)
     return command
@@ -113,29 +120,57 @@ def renderer_flags(command: Command) -> Command:
 
 def batch_flags(command: Command) -> Command:
     conversations = click.option(
-        "--conversations", metavar="JSONL", help="Chats or GSM8K rows. Default: a built-in chat."
+        "--conversations",
+        metavar="JSONL",
+        help="A file of chats or GSM8K rows to run the model on. Default: a built-in chat.",
     )
     limit = click.option("--limit", type=_COUNT, metavar="N", help="Take only the first N conversations.")
     return conversations(limit(renderer_flags(command)))
 
 
 def lora_flags(command: Command) -> Command:
-    rank = click.option("--rank", type=_COUNT, default=32, show_default=True)
-    return rank(click.option("--seed", type=int, default=0, show_default=True)(command))
+    rank = click.option(
+        "--rank", type=_COUNT, default=32, show_default=True, help="The rank of the new LoRA."
+    )
+    return rank(
+        click.option(
+            "--seed",
+            type=int,
+            default=0,
+            show_default=True,
+            help="The seed of the new LoRA, and of any sampling.",
+        )(command)
+    )
 
 
-@click.group("tinker")
+@click.group(
+    "tinker",
+    epilog=examples(
+        (
+            "Make a LoRA, and record it.",
+            "rxhash tinker init --model Qwen/Qwen3-8B --renderer qwen3 -o init.json",
+        ),
+        ("Check that its checkpoint loads back the same.", "rxhash tinker restore init.json"),
+    ),
+)
 def command() -> None:
-    """Prove inits, restores and estimators on a Tinker server.
+    """Check LoRAs, restores and estimators on a Tinker server.
 
     The connection comes from TINKER_BASE_URL and TINKER_API_KEY, and from MODAL_PROXY_TOKEN_ID and
     MODAL_PROXY_TOKEN_SECRET if they are set.
     """
 
 
-@command.command()
-@click.option("--model", required=True, help="The base model.")
-@click.option("-o", "--out", required=True, metavar="RECORD", help="A new file for the record.")
+@command.command(
+    epilog=examples(
+        (
+            "Make a LoRA, and record it.",
+            "rxhash tinker init --model Qwen/Qwen3-8B --renderer qwen3 -o init.json",
+        ),
+    ),
+)
+@click.option("--model", required=True, help="The base model, by its name on the server.")
+@click.option("-o", "--out", required=True, metavar="RECORD", help="A new JSON file for the record.")
 @lora_flags
 @batch_flags
 @header_flag
@@ -151,9 +186,16 @@ def init(
     tokenizer: str | None,
     **batch: Unpack[_BatchFlags],
 ) -> None:
-    """Make a fresh LoRA, and record its digests and outputs."""
+    """Make a new LoRA, and record its digests and outputs.
+
+    It saves the LoRA as a checkpoint on the server, and writes a record that `rxhash tinker restore`
+    checks that checkpoint against. --renderer is required.
+    """
     if not renderer:
-        raise click.UsageError("Missing option '--renderer'.")
+        raise click.UsageError(
+            "Missing option '--renderer'. Name the tinker-cookbook renderer for this model's chat "
+            "format, such as qwen3 or role_colon."
+        )
     from ..tinker import create_init, fixed_batch
     from ..tinker._sdk import open_session
 
@@ -171,10 +213,22 @@ def init(
     return print(f"fingerprint     {record['fingerprint']}")
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        ("Check that a recorded checkpoint loads back the same.", "rxhash tinker restore init.json"),
+        (
+            "Also check that the server saves and loads the optimizer's state.",
+            "rxhash tinker restore init.json --optimizer",
+        ),
+    ),
+)
 @click.argument("record")
-@click.option("--atol", type=click.FloatRange(min=0), default=0.0, help="Tolerance for outputs. Default: 0.")
-@click.option("--rtol", type=click.FloatRange(min=0), default=0.0, help="Relative tolerance. Default: 0.")
+@click.option(
+    "--atol", type=click.FloatRange(min=0), default=0.0, help="Absolute tolerance for outputs. Default: 0."
+)
+@click.option(
+    "--rtol", type=click.FloatRange(min=0), default=0.0, help="Relative tolerance for outputs. Default: 0."
+)
 @click.option(
     "--optimizer", is_flag=True, help="Also prove, on a copy, that the optimizer's state survives a restore."
 )
@@ -192,9 +246,11 @@ def restore(
     tokenizer: str | None,
     **batch: Unpack[_BatchFlags],
 ) -> int:
-    """Load a record's checkpoint into a new client, and check its weights and outputs.
+    """Check that a checkpoint loads back as it was recorded.
 
-    A record with init_checkpoint_uri also needs its --conversations and --renderer.
+    RECORD is the file that `rxhash tinker init` wrote. Its checkpoint is loaded into a new client,
+    whose weights and outputs must match the record. An older record, which has the key
+    init_checkpoint_uri, also needs the --conversations and --renderer that it was made with.
     """
     from ..tinker import fixed_batch, verify_restore
     from ..tinker._init import base_model_of
@@ -221,12 +277,22 @@ def restore(
     return 0 if report["passed"] else MISMATCH
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        (
+            "Check that a saved adapter has been trained.",
+            "rxhash tinker adapter tinker://RUN_ID/weights/final --expect trained",
+        ),
+    ),
+)
 @click.argument("path")
 @header_flag
 @gate_flags
 def adapter(path: str, headers: dict[str, str], expect: str | None, rank: int | None, as_json: bool) -> int:
-    """Report on the adapter at a tinker:// path, as `rxhash lora` does."""
+    """Report on an adapter that is saved on the server.
+
+    PATH is a checkpoint's tinker:// path. The report is that of `rxhash lora`.
+    """
     from ..tinker import adapter_hash
     from ..tinker._sdk import open_session
 
@@ -236,26 +302,73 @@ def adapter(path: str, headers: dict[str, str], expect: str | None, rank: int | 
     return status
 
 
-@command.command()
-@click.option("--candidate", required=True, metavar="FILE.py:NAME", help="Called with (groups, enabled).")
-@click.option("--reference", required=True, metavar="FILE.py:NAME", help="Called with (groups).")
-@click.option("--model", "base_model", help="The base model.")
+@command.command(
+    epilog=examples(
+        (
+            "Sample a batch, and check the estimator in mine.py on it.",
+            "rxhash tinker preflight --model Qwen/Qwen3-8B --renderer qwen3 -o out\n"
+            "--candidate mine.py:candidate --reference mine.py:reference",
+        ),
+        (
+            "Check it again on the same batch, with no server.",
+            "rxhash tinker preflight --replay out\n"
+            "--candidate mine.py:candidate --reference mine.py:reference",
+        ),
+    ),
+)
+@click.option(
+    "--candidate",
+    required=True,
+    metavar="FILE.py:NAME",
+    help="The estimator to check: a function that is called with (groups, enabled).",
+)
+@click.option(
+    "--reference",
+    required=True,
+    metavar="FILE.py:NAME",
+    help="A trusted version of the estimator, which is called with (groups).",
+)
+@click.option("--model", "base_model", help="The base model, by its name on the server.")
 @click.option(
     "-o", "--out", metavar="FOLDER", help="Where to write the batch, the forward output and the report."
 )
 @click.option(
     "--replay", metavar="FOLDER", help="Use the batch that an earlier preflight wrote, with no server."
 )
-@click.option("--prompts", metavar="JSONL", help="GSM8K rows or chats. Default: built-in arithmetic.")
 @click.option(
-    "--reward", metavar="FILE.py:NAME", help="Called with (text, row). Default: the cookbook's math grader."
+    "--prompts",
+    metavar="JSONL",
+    help="A file of GSM8K rows or chats to sample replies to. Default: built-in arithmetic.",
 )
-@click.option("--groups", type=_COUNT, default=8, show_default=True)
-@click.option("--group-size", type=_COUNT, default=8, show_default=True)
-@click.option("--max-tokens", type=_COUNT, default=256, show_default=True)
-@click.option("--temperature", type=click.FloatRange(min=0), default=1.0, show_default=True)
-@click.option("--atol", type=click.FloatRange(min=0), default=1e-6, show_default=True)
-@click.option("--rtol", type=click.FloatRange(min=0), default=1e-5, show_default=True)
+@click.option(
+    "--reward",
+    metavar="FILE.py:NAME",
+    help="A function that scores a reply, called with (text, row). Default: the cookbook's math grader.",
+)
+@click.option("--groups", type=_COUNT, default=8, show_default=True, help="How many prompts to use.")
+@click.option("--group-size", type=_COUNT, default=8, show_default=True, help="Replies to each prompt.")
+@click.option("--max-tokens", type=_COUNT, default=256, show_default=True, help="The most tokens in a reply.")
+@click.option(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    default=1.0,
+    show_default=True,
+    help="The sampling temperature.",
+)
+@click.option(
+    "--atol",
+    type=click.FloatRange(min=0),
+    default=1e-6,
+    show_default=True,
+    help="Absolute tolerance for each gradient.",
+)
+@click.option(
+    "--rtol",
+    type=click.FloatRange(min=0),
+    default=1e-5,
+    show_default=True,
+    help="Relative tolerance for each gradient.",
+)
 @lora_flags
 @renderer_flags
 @header_flag
@@ -268,9 +381,17 @@ def preflight(
     reward: str | None,
     **options: Unpack[_PreflightFlags],
 ) -> int:
-    """Check a new advantage estimator's loss and gradient on one batch, before a run."""
+    """Check a new advantage estimator before a training run.
+
+    It samples one batch from a new LoRA, and compares the loss and each token's gradient. With
+    enabled=False, the candidate must agree with the cookbook's own advantages. With
+    enabled=True, it must agree with the reference.
+    """
     if not options["replay"] and not (options["base_model"] and options["renderer"] and options["out"]):
-        raise click.UsageError("Give --model, --renderer and --out, or --replay.")
+        raise click.UsageError(
+            "To sample a new batch, give all of --model, --renderer and --out. To reuse the batch of an "
+            "earlier preflight, give its folder as --replay."
+        )
     from ..tinker import preflight as run_preflight
     from ..tinker._sdk import open_session
 

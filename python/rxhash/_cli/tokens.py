@@ -1,4 +1,4 @@
-"""`rxhash tokens`"""
+"""The `rxhash tokens` command, which digests token ids and pins windows of them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from .._tokens.manifest import to_text
 from .._tokens.output import check_destination, write_windows
 from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
+from .examples import examples
 from .flags import Command, check_output, json_flag
 from .output import MISMATCH, print_json, progress_bar
 
@@ -43,10 +44,20 @@ def _unescaped(ctx: click.Context, param: click.Parameter, value: str | None) ->
 def source_flags(command: Command) -> Command:
     for flag in (
         json_flag,
-        click.option("--field", metavar="NAME", help="The JSONL key or Parquet column. Default: text."),
-        click.option("--separator", callback=_unescaped, help="What joins the rows. Default: \\n\\n."),
         click.option(
-            "--tokenizer", metavar="PATH", help="For text: a tokenizer's file, folder or name on the hub."
+            "--field",
+            metavar="NAME",
+            help="With --tokenizer: the JSONL key or Parquet column of the text. Default: text.",
+        ),
+        click.option(
+            "--separator",
+            callback=_unescaped,
+            help="With --tokenizer: what joins the rows of text. Default: \\n\\n.",
+        ),
+        click.option(
+            "--tokenizer",
+            metavar="PATH",
+            help="Read SOURCE as text, with this tokenizer: a file, a folder or a model's name on the hub.",
         ),
         click.option(
             "--key", metavar="NAME", help="Which tensor or column holds the ids, if there are several."
@@ -60,9 +71,14 @@ def source_flags(command: Command) -> Command:
 
 def manifest_flags(command: Command) -> Command:
     path = click.option(
-        "--manifest", required=True, metavar="FILE", help="What `pin` wrote, or an older manifest."
+        "--manifest",
+        required=True,
+        metavar="FILE",
+        help="The manifest of the windows, as `rxhash tokens pin` writes it.",
     )
-    digest = click.option("--manifest-sha256", metavar="HEX", help="First check the manifest's own SHA-256.")
+    digest = click.option(
+        "--manifest-sha256", metavar="HEX", help="First check that the manifest's file has this SHA-256."
+    )
     return path(digest(command))
 
 
@@ -77,19 +93,46 @@ def _mismatch_as(as_json: bool) -> Iterator[None]:
         raise click.exceptions.Exit(MISMATCH) from None
 
 
-@click.group("tokens")
+@click.group(
+    "tokens",
+    epilog=examples(
+        (
+            "Pin 16 evenly spread windows of 128 tokens.",
+            "rxhash tokens pin tokens.npy --length 128 --count 16 -o windows.json",
+        ),
+        (
+            "Check that a corpus still gives the pinned windows.",
+            "rxhash tokens verify tokens.npy --manifest windows.json",
+        ),
+    ),
+)
 def command() -> None:
-    """Digest token ids, and pin, verify or rebuild windows of them.
+    """Check that token ids, or windows of them, stay the same.
 
-    SOURCE is a .npy, .pt, safetensors, Parquet, Arrow or raw file of ids, or a saved dataset's folder;
-    or, with --tokenizer, a text, JSONL or Parquet file.
+    A window is a run of tokens of a fixed length, such as one sample for calibration. To pin
+    windows is to save their positions and digests in a JSON file, called a manifest.
+
+    Each command reads a corpus, SOURCE. That is a .npy, .pt, safetensors, Parquet, Arrow or raw
+    file of ids, or a saved dataset's folder. With --tokenizer, it is a text, JSONL or Parquet file.
     """
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        ("Digest a raw file of 16-bit ids.", "rxhash tokens digest train.bin --dtype uint16"),
+        (
+            "Tokenize a text, and digest its ids.",
+            "rxhash tokens digest corpus.txt --tokenizer model/tokenizer.json",
+        ),
+    ),
+)
 @source_flags
 def digest(source: str, as_json: bool, **reading: Unpack[_SourceOptions]) -> None:
-    """Print the SHA-256 of the ids as int64."""
+    """Print one digest for all the token ids of a corpus.
+
+    SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. The digest is the
+    SHA-256 of the ids as int64, so it does not depend on how they are stored.
+    """
     with open_corpus(source, **reading) as ids, progress_bar() as progress:
         sha256 = ids.digest(Workers(None, progress))
     if as_json:
@@ -116,12 +159,39 @@ def _splits(files: tuple[str, ...], default: str) -> dict[str, Any]:
     return splits
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        (
+            "Pin 16 evenly spread windows of 128 tokens.",
+            "rxhash tokens pin tokens.npy --length 128 --count 16 -o windows.json",
+        ),
+        (
+            "Pin two splits, at the positions that two files list.",
+            "rxhash tokens pin tokens.npy --length 128 -o windows.json\n"
+            "--starts training=train.txt --starts heldout=heldout.txt",
+        ),
+    ),
+)
 @click.option("--length", type=click.IntRange(min=1), required=True, help="Tokens in each window.")
-@click.option("--starts", multiple=True, metavar="[SPLIT=]FILE", help="The starts: text, JSON or .npy.")
-@click.option("--count", type=click.IntRange(min=1), metavar="N", help="Or pick N starts evenly.")
-@click.option("--split", default="training", show_default=True, help="The name of an unnamed split.")
-@click.option("-o", "--out", required=True, metavar="MANIFEST")
+@click.option(
+    "--starts",
+    multiple=True,
+    metavar="[SPLIT=]FILE",
+    help="A text, JSON or .npy file of the positions at which windows start. Repeat it for each split.",
+)
+@click.option(
+    "--count",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Instead of --starts, spread N windows evenly over the corpus.",
+)
+@click.option(
+    "--split",
+    default="training",
+    show_default=True,
+    help="The split for windows that --starts gives no split name, or that --count picks.",
+)
+@click.option("-o", "--out", required=True, metavar="MANIFEST", help="Save the manifest to this file.")
 @source_flags
 def pin(
     source: str,
@@ -133,9 +203,16 @@ def pin(
     as_json: bool,
     **reading: Unpack[_SourceOptions],
 ) -> None:
-    """Write a manifest of the corpus and of its windows."""
+    """Save the digests of a corpus and of chosen windows.
+
+    SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. A window is
+    --length tokens in a row, and a split is a named set of windows, such as training or heldout.
+    """
     if bool(starts) == bool(count):
-        raise click.UsageError("Give either --starts or --count.")
+        raise click.UsageError(
+            "Choose the windows in exactly one way: --starts FILE lists where they start, and "
+            "--count N spreads N of them evenly."
+        )
     check_output(out, source, reading["tokenizer"], *(_split_and_path(file)[1] for file in starts))
     check_folder(out)
     listed = _splits(starts, split)
@@ -160,7 +237,14 @@ def pin(
     return print(f"{file_digest}  {printable(out)}")
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        (
+            "Check that a corpus still gives the pinned windows.",
+            "rxhash tokens verify tokens.npy --manifest windows.json",
+        ),
+    ),
+)
 @manifest_flags
 @click.option("--split", help="Check only this split. Default: all.")
 @source_flags
@@ -172,7 +256,11 @@ def verify(
     as_json: bool,
     **reading: Unpack[_SourceOptions],
 ) -> None:
-    """Check a corpus and its windows against a manifest."""
+    """Check that a corpus and its windows are as pinned.
+
+    SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. Exits with 1 if
+    the corpus or a window differs from the manifest.
+    """
     with _mismatch_as(as_json):
         pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
         tokens.verify(source, pinned, split=split, **reading)
@@ -187,9 +275,16 @@ def verify(
     )
 
 
-@command.command()
+@command.command(
+    epilog=examples(
+        (
+            "Write the pinned windows to a new file.",
+            "rxhash tokens rebuild tokens.npy --manifest windows.json -o windows.npy",
+        ),
+    ),
+)
 @manifest_flags
-@click.option("--split", default="training", show_default=True)
+@click.option("--split", default="training", show_default=True, help="The split whose windows to write.")
 @click.option("-o", "--out", required=True, metavar="FILE", help="A new .pt, .npy or .safetensors file.")
 @source_flags
 def rebuild(
@@ -201,7 +296,11 @@ def rebuild(
     as_json: bool,
     **reading: Unpack[_SourceOptions],
 ) -> None:
-    """Verify a split, and write its windows as int64 [windows, length]."""
+    """Check the pinned windows, and write them to a file.
+
+    SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. The new file holds
+    one int64 array of shape [windows, length]. Nothing is written if the check fails.
+    """
     check_destination(out)
     with _mismatch_as(as_json):
         pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)

@@ -12,6 +12,7 @@ from .._compare import verify
 from .._diff.result import Diff, passes, render_page
 from .._errors import MismatchError
 from .diff import print_diff
+from .examples import examples
 from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
 from .output import MISMATCH, describe, print_json, progress_bar
 
@@ -29,10 +30,26 @@ def _print_signed(result: Diff, as_json: bool, html: str | None, expected: str, 
     return 0 if passes(result) else MISMATCH
 
 
-@click.command("verify")
+@click.command(
+    "verify",
+    epilog=examples(
+        (
+            "Check a copy against a manifest that `rxhash hash -o` saved.",
+            "rxhash verify copy --against model.json",
+        ),
+        (
+            "Check a download against the hub.",
+            "rxhash verify smol --against hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+        ),
+    ),
+)
 @click.argument("source")
 @click.option(
-    "--against", required=True, metavar="EXPECTED", help="A manifest, a source, tree:<hex>, or a signature."
+    "--against",
+    required=True,
+    metavar="EXPECTED",
+    help="What SOURCE should equal: another model, a manifest from `rxhash hash -o`, a digest such as "
+    "tree:<hex>, or with --key a signature.",
 )
 @click.option("--key", metavar="PUBLIC.pem", help="The signer's public key, which a signature needs.")
 @values_flag
@@ -51,10 +68,14 @@ def command(
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
-    """Check that a source holds the expected tensors.
+    """Check that a model holds the expected tensors.
 
-    SOURCE may be a running server: vllm://HOST:PORT or sglang://HOST:PORT. Its key is read from
-    VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
+    SOURCE is a weights file, a folder, an archive, a URL, hf://ORG/MODEL, or - for standard input.
+    It may also be a running server that has rxhash's plugin: vllm://HOST:PORT or
+    sglang://HOST:PORT. The server's API key is read from VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
+
+    --rename and --split apply to SOURCE, and --cast to EXPECTED. Exits with 1 for a difference
+    that --allow does not accept.
     """
     check_page(html, source, against, adapter, key)
     show = print_diff if key is None else _print_signed
