@@ -5,7 +5,7 @@
 | Block | What is done with it |
 |---|---|
 | `python` | It is run. A `text` block that is the next block of the page, in the same section, is what it must print |
-| `console` | Each line after `$ ` is run, and must print the lines below it. It may exit with 1, or with 2 if it shows an error |
+| `console` | Each line after `$ ` is run, and must print the lines below it. A failure must show its report |
 | `sh` | It is run, and must succeed |
 
 In an output, `...` stands for any text. A block is passed over if the line before it is `<!-- not run: REASON -->`.

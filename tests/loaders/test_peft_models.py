@@ -18,6 +18,7 @@ from peft import (
 )
 from safetensors.torch import load_file
 from torch_support import small_llama, torch_reference
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from rxhash import MismatchError, diff, digest, lora, verify
 
@@ -158,3 +159,22 @@ def test_inspect_takes_a_live_model(tmp_path):
     assert live["trained"]
     with pytest.raises(TypeError, match="no PEFT adapter"):
         lora.inspect(small_llama())
+
+
+def test_the_base_of_an_adapter_whose_experts_the_loader_stacks(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = MixtralConfig(**sizes, num_attention_heads=8)
+    MixtralForCausalLM(config).save_pretrained(tmp_path)
+    base = MixtralForCausalLM.from_pretrained(tmp_path)
+    model = get_peft_model(base, LoraConfig(r=4, target_modules=["q_proj"]))
+    allow = ["renamed", "unexpected:*.lora_*"]
+    assert verify(model, against=tmp_path, allow=allow).to_dict()["compared"] == 65
+    with torch.no_grad():
+        base.model.layers[1].mlp.experts.down_proj[5] = 0
+        base.model.layers[0].self_attn.q_proj.base_layer.weight[0, 0] += 1
+    with pytest.raises(MismatchError) as caught:
+        verify(model, against=tmp_path, allow=allow)
+    assert [each.name for each in caught.value.diff.findings if each.kind != "unexpected"] == [
+        "model.layers.1.block_sparse_moe.experts.5.w2.weight",
+        "model.layers.0.self_attn.q_proj.weight",
+    ]

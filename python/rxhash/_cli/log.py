@@ -94,7 +94,11 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
             f"Aligned: {_run(start['run'], labels[start['log']])} starts with the weights of the other run's "
             f"step {start['start']}, so its steps are numbered from there."
         )
-    if result.step is None or result.diff is None:
+    has_fault = result.nan or any(each["differs_at"] is not None for each in result.resumed)
+    if has_fault and labels["a"] == labels["b"] and result.diff is None:
+        # A log always agrees with itself, and to open with that would read as a pass.
+        print(f"{labels['a']} was given twice, so this report describes that one log.")
+    elif result.step is None or result.diff is None:
         _print_agreement(result)
     else:
         _print_parting(result, result.step, result.diff)

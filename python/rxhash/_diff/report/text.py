@@ -198,7 +198,7 @@ def _advice(summary: Summary) -> list[str]:
     if any(f.kind == "changed" and not f.values for f in failing):
         if not summary.has_bytes:
             lines.append(
-                "A manifest or a stream gives only digests, which show that a tensor changed but not how. "
+                "A manifest, a log or a stream gives only digests, which show that a tensor changed but not how. "
                 "Compare the weights themselves, as local files or in memory, to learn more."
             )
         elif not summary.measured and any(f.kind == "changed" and _can_be_measured(f) for f in failing):

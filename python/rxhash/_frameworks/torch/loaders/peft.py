@@ -16,6 +16,7 @@ from ...._base.libraries import is_instance
 from ...._base.text import counted, listed, quoted
 from ...._errors import FormatError
 from ..tensors import is_dtensor
+from . import transformers
 from .conversions import stand_in
 from .view import CheckpointView, Fault, Listing
 
@@ -131,7 +132,20 @@ def views(model: Any, live: Mapping[str, Any], listing: Listing) -> list[Checkpo
                 name: each for name, each in _saved(model, live, adapter, True).items() if name in more
             }
         found.append(_view(model, live, adapter, entries))
-    return found
+    return found or _base_views(model, live, listing)
+
+
+def _base_views(model: Any, live: Mapping[str, Any], listing: Listing) -> list[CheckpointView]:
+    """The model against its base's checkpoint, where loading converted tensors, as when it stacks experts.
+
+    Elsewhere PEFT's wrappers only add to the names, and the usual pairing sees through that.
+    """
+    if not _is_wrapper(model) or not transformers.knows(base := model.get_base_model()):
+        return []
+    unwrapped = {_WRAPPERS.sub("", name): each for name, each in live.items()}
+    if len(unwrapped) < len(live) or not transformers.converts(base, unwrapped, listing):
+        return []
+    return transformers.views(base, unwrapped, listing)
 
 
 def _saves_embeddings(model: Any, adapter: str) -> bool:

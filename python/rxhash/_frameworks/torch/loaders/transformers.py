@@ -242,6 +242,11 @@ def _free_name(name: str, taken: Mapping[str, object]) -> str:
     return _free_name(f"{name} (in the model)", taken) if name in taken else name
 
 
+def converts(model: Any, live: Mapping[str, Any], listing: Listing) -> bool:
+    """Whether loading this checkpoint does more than rename its tensors."""
+    return any(route.converter for route in _routes(model, live, listing.shapes))
+
+
 def views(model: Any, live: Mapping[str, Any], listing: Listing) -> list[CheckpointView]:
     return [_view(model, live, listing)]
 
