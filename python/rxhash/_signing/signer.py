@@ -68,6 +68,11 @@ def _read(path: str, files: list[str] | None, progress: Progress | None) -> Dige
     try:
         return read_once(path, files, progress)
     except FormatError as error:
+        if "`rxhash sum`" in str(error):
+            raise FormatError(
+                f"{error} A signature by rxhash lists tensors, so it can't sign this. The model-signing package "
+                "signs any files, and rxhash verifies its signatures."
+            ) from None
         if not names_a_refused_option(str(error)):
             raise
         raise FormatError(

@@ -20,7 +20,7 @@ _HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _MAX_LINKS = 40
 _REMEDY = "Download it again with `hf download --force-download`"
 _DIFFERS = f"its hash is not the one that the hub gave, so it was damaged or edited. {_REMEDY}"
-_REWRITTEN = f"it is not what was downloaded, and was written since. If that was no edit of yours: {_REMEDY}"
+_REWRITTEN = f"it has been changed since it was downloaded, perhaps by you. {_REMEDY} to get the original"
 
 
 def _claim(name: str, digest: str) -> Claim:
