@@ -43,6 +43,12 @@ def test_hash_as_json_and_with_tensors():
     assert all(line.isprintable() for line in lines)
 
 
+@pytest.mark.parametrize("arguments", ["--help", "-h", "--version", "tokens --help", "hash -h"])
+def test_help_and_the_version_are_a_success(arguments):
+    done = cli(*arguments.split())
+    assert (done.returncode, "rxhash" in done.stdout) == (0, True)
+
+
 def test_exit_codes():
     assert cli("hash", "a.safetensors", "-o", "m.json").returncode == 0
     for expected in ("m.json", "a.safetensors", str(digest(A))):

@@ -95,7 +95,8 @@ def _usage_message(error: click.ClickException) -> str:
 
 def _invoke(arguments: list[str]) -> int:
     try:
-        with rxhash.make_context("rxhash", arguments) as context:
+        # click empties the list that it parses, and the arguments are needed again below.
+        with rxhash.make_context("rxhash", list(arguments)) as context:
             status: int | None = rxhash.invoke(context)
         return status or 0
     except click.exceptions.Exit as done:

@@ -232,7 +232,7 @@ def from_json(data: object, label: str) -> Manifest:
     if stored.is_bundle(data):
         raise FormatError(
             f"{label}: this is a signature, and it can't be checked without the signer's public key. Run: "
-            "rxhash verify SOURCE --against SIGNATURE --key PUBLIC.pem (key=)"
+            "rxhash verify SOURCE --against SIGNATURE --key PUBLIC.pem, or in Python verify(..., key=PUBLIC)."
         )
     if data.get("format") == FORMAT:
         return _from_our_layout(data, label)
