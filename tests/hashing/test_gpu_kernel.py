@@ -30,5 +30,5 @@ def test_the_alu_instructions_for_a_block():
 
 def test_on_device_needs_leaves_and_ignores_the_cpu():
     assert digest(mixture(), on_device=True) == digest(mixture())
-    with pytest.raises(FormatError, match="flat scheme has none"):
+    with pytest.raises(FormatError, match="only with the tree scheme"):
         digest(mixture(), on_device=True, scheme="flat")

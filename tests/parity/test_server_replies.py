@@ -126,7 +126,7 @@ def test_a_part_is_never_guessed(files):
     assert_parity(both["meta_info"]["input_token_logprobs"], PROMPT)
     assert files(both, chat(prompt_logprobs=vllm_prompt())).errors["count"] == 5
     assert "'prompt_logprobs'" in files(both, sglang(prompt=[-2.0, -5.0])).failures[0]
-    with pytest.raises(FormatError, match="the reply only 'logprobs'"):
+    with pytest.raises(FormatError, match="the other file only 'logprobs'"):
         files(chat(), {"prompt_logprobs": VALUES})
 
 
