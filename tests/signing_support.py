@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
     PublicFormat,
 )
-from support import python, save, weights
+from support import finish_gguf, python, save, weights
 
 import rxhash
 
@@ -92,10 +92,7 @@ def write_gguf(path, arrays=ARRAYS, template="{{ text }}", **options):
     writer.add_chat_template(template)
     for name, array in arrays.items():
         writer.add_tensor(name, array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

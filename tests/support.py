@@ -72,6 +72,14 @@ def save(path, arrays, **options):
     return path
 
 
+def finish_gguf(writer):
+    """Writes all that was added to a `gguf.GGUFWriter`, and closes it."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def save_sharded(folder, arrays, count=2, stem="model", index="model.safetensors.index.json"):
     weight_map = {}
     for number in range(count):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from support import finish_gguf
 
 VECTORS = Path(__file__).parent.parent / "vectors" / "gguf"
 #: Each model's folder, with the file that convert_hf_to_gguf.py made of it.
@@ -37,10 +38,7 @@ class Editable:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, data in self.tensors.items():
             writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=self.types.get(name))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish_gguf(writer)
         return path
 
 

@@ -304,7 +304,7 @@ def test_a_terminal_gets_a_map_of_the_damage(tmp_path):
 
 
 def test_very_many_tensors_fit_a_screen():
-    names = [f"layers.{n // 1000}.experts.{n % 1000}.w" for n in range(50_000)]
+    names = [f"layers.{n // 1000}.experts.{n % 1000}.w" for n in range(200_000)]
     expected = {name: (n % 5000).to_bytes(4) for n, name in enumerate(names)}
     actual = {f"model.{name}": data for name, data in expected.items()} | {
         f"odd{n}\x1b": b"x" for n in range(500)
@@ -312,7 +312,7 @@ def test_very_many_tensors_fit_a_screen():
     with pytest.raises(MismatchError) as caught:
         verify(actual, against=expected)
     assert all(f.other == f"model.{f.name}" for f in caught.value.diff.findings if f.kind != "unexpected")
-    assert str(caught.value).startswith("DIFFERENT: 500 unexpected, 50,000 renamed")
+    assert str(caught.value).startswith("DIFFERENT: 500 unexpected, 200,000 renamed")
     assert len(lines := lines_of(caught.value)) <= 15
     assert all(line.isprintable() for line in lines)
 

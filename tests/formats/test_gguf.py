@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import FakeHub, serving
-from support import VECTORS, Pipe, cli, kinds, reference_digest, save, weights
+from support import VECTORS, Pipe, cli, finish_gguf, kinds, reference_digest, save, weights
 
 import rxhash
 from rxhash import FormatError, diff, digest
@@ -28,10 +28,7 @@ def write(path, arrays, prepare=lambda writer: None, **options):
     prepare(writer)
     for name, array in arrays.items():
         writer.add_tensor(name, array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

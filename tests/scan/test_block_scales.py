@@ -5,7 +5,7 @@ import io
 import gguf
 import numpy as np
 import pytest
-from support import VECTORS
+from support import VECTORS, finish_gguf
 
 from rxhash import scan
 from rxhash._scan.checks.scales import LAYOUTS
@@ -22,10 +22,7 @@ def test_each_pair_of_bytes_in_a_block(tmp_path, name):
         writer.add_tensor(f"t{at}", blocks, raw_dtype=kind)
         if np.isnan(gguf.dequantize(blocks, kind)).any():
             expected.add(("nan", f"t{at}"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     assert expected
     assert {(each.kind, each.name) for each in scan(tmp_path / "m.gguf").problems} == expected
 

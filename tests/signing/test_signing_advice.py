@@ -4,7 +4,7 @@ import json
 
 import pytest
 from signing_support import ARRAYS, Signed, verdict, write_gguf
-from support import save
+from support import finish_gguf, save
 
 import rxhash
 
@@ -45,10 +45,7 @@ def test_a_conversion_is_sent_to_its_original(tmp_path):
     signed, file = Signed(tmp_path), tmp_path / "converted.gguf"
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_tensor("token_embd.weight", ARRAYS["a"].astype("float32"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     with pytest.raises(rxhash.FormatError, match="--against ORIGINAL"):
         signed.verify(file)
     (signed.source / "model.safetensors").unlink()

@@ -14,8 +14,9 @@ from .._io.reader import Reader
 from .._io.tar import members, require_bytes
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import origin_of
-from .choice import choose, is_weights_name, superseded
+from .choice import choose, is_weights_name
 from .safetensors import StreamedFile
+from .shard_contents import superseded
 from .side_files import beside_checkpoint, config_in_headers, size_limit
 
 

@@ -8,9 +8,10 @@ from .._io.folders import Folder
 from .._io.inputs import Input
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import renamed
-from .choice import Selection, superseded
+from .choice import Selection
 from .format import Shard
 from .gguf_parts import metadata_files
+from .shard_contents import superseded
 from .side_files import beside_checkpoint, config_in_headers
 from .table import read_shard
 

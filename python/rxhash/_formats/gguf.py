@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .. import _native
+from .._base.text import counted
 from .._errors import FormatError, warn
 from .._io.inputs import Input
 from .._io.reader import MAX_TRAILING
@@ -26,9 +27,7 @@ def _header_of(opened: Input) -> _native.GgufHeader:
 
 def _check_size(header: _native.GgufHeader, size: int, label: str, lenient: bool) -> None:
     if count := header.trailing_bytes(size, label):
-        cause = (
-            f"{label}: the file has {count:,} byte{'s' * (count > 1)} of trailing data after the last tensor."
-        )
+        cause = f"{label}: the file has {counted(count, 'byte')} of trailing data after the last tensor."
         if not lenient:
             raise FormatError(f"{cause} {_LENIENT}")
         warn(cause)

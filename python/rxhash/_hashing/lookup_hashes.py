@@ -42,7 +42,7 @@ def _wrong_kind(opened: Input, needed: str, kind: str) -> FormatError:
 
 def _gguf_tensors(opened: Input) -> Iterator[bytes | memoryview]:
     """The tensors' bytes in the order of the file, without the padding between them."""
-    if not opened.start().startswith(b"GGUF"):
+    if format_of(opened) is not gguf.FORMAT:
         raise _wrong_kind(opened, "GGUF", "gguf")
     shard = gguf.FORMAT.read(opened, Reading(walk, lenient=True))
     group, part = shard.group(), part_of(shard)

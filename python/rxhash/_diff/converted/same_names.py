@@ -41,4 +41,7 @@ def _judged(expected: Side, actual: Side, finding: Finding, values: bool) -> Fin
 
 def with_block_types(expected: Side, actual: Side, findings: list[Finding], values: bool) -> list[Finding]:
     """The same findings. Those of a tensor that is within its type's error have the cause `quantized`."""
+    dtypes = {entry.dtype for side in (expected, actual) for entry in side.manifest.tensors.values()}
+    if not any(map(_BLOCK_TYPE.fullmatch, dtypes)):  # Most comparisons have none, and may have many findings.
+        return findings
     return [_judged(expected, actual, finding, values) for finding in findings]

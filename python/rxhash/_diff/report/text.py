@@ -148,8 +148,7 @@ def _is_reached(finding: Finding, globs: set[str]) -> bool:
     return any(fnmatch.fnmatchcase(finding.name, each) for each in globs)
 
 
-def _advice(summary: Summary) -> list[str]:
-    failing = [f for f in summary.findings if f not in summary.allowed]
+def _advice(summary: Summary, failing: list[Finding]) -> list[str]:
     if summary.remarks:
         return [each for each in summary.remarks if each and (failing or not summary.followed)]
     if not summary.compared or not summary.compared_values:
@@ -214,9 +213,8 @@ def _advice(summary: Summary) -> list[str]:
     return lines
 
 
-def _partly_accepted(summary: Summary) -> list[str]:
+def _partly_accepted(summary: Summary, failing: list[Finding]) -> list[str]:
     """The lines of findings look alike whether or not they are accepted, so a failing report says which fail."""
-    failing = [finding for finding in summary.findings if finding not in summary.allowed]
     if not 0 < len(failing) < len(summary.findings):
         return []
     return [f"The check fails because of {_counts(failing)}. The other findings are accepted."]
@@ -247,4 +245,6 @@ def report_text(summary: Summary, with_map: bool) -> str:
         lines += _lines_of_kind(kind, findings, max(most, 2), rules)
     lines += unchecked_lines(summary.unchecked_entries)
     lines += layer_map(summary) if with_map else ()
-    return "\n".join([*lines, *_partly_accepted(summary), *_advice(summary), *map(printable, summary.notes)])
+    failing = [finding for finding in summary.findings if finding not in summary.allowed]
+    lines += _partly_accepted(summary, failing) + _advice(summary, failing)
+    return "\n".join([*lines, *map(printable, summary.notes)])

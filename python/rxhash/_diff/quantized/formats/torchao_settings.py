@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...._base.dtypes import LIBRARY_NAME
 from ...._base.extras import extra_of, extra_of_text
 from ...sides import Side
 from ..layout import Layout
@@ -13,17 +14,8 @@ CONTEXT = ".__context__."
 _INERT = ("kernel_preference", "mm_config", "use_triton_kernel", "reduce_range")
 #: These matter unless they are None, because they quantise activations.
 _ACTIVATIONS = ("act_quant_kwargs", "activation_quantization")
-_TORCH_NAMES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F4": "float4_e2m1fn_x2",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-}
+#: The floats that a weight or a code can be. E8M0 holds only scales.
+_TORCH_NAMES = {name: own for name, own in LIBRARY_NAME.items() if "float" in own and name != "F8_E8M0"}
 
 
 def _dtype_digest(name: str) -> str | None:
