@@ -49,6 +49,8 @@ class SideFile(NamedTuple):
     keys: dict[str, Extra] | None = None
     #: What the report should say about it, if its name is not enough.
     note: str = ""
+    #: The parsed JSON, where the file itself was read. A stored manifest keeps only `keys`.
+    content: object = None
 
 
 def is_numpy_scalar(value: object) -> bool:

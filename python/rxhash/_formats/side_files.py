@@ -61,7 +61,7 @@ def _read(folder: Folder, path: str) -> SideFile | None:
                 return None
             keys = list(json_keys(data))
             if len(dict(keys)) == len(keys):  # Otherwise "a.b" is spelled both flat and nested.
-                return SideFile(dict(keys))
+                return SideFile(dict(keys), content=data)
     return SideFile()
 
 
