@@ -5,10 +5,15 @@
 | Block | What is done with it |
 |---|---|
 | `python` | It is run. A `text` block that is the next block of the page, in the same section, is what it must print |
-| `console` | Each line after `$ ` is run, and must print the lines below it. A failure must show its report |
+| `console` | Each line after `$ ` is run, and must print the lines below it and exit with 0 |
 | `sh` | It is run, and must succeed |
 
-In an output, `...` stands for any text. A block is passed over if the line before it is `<!-- not run: REASON -->`.
+In an output, `...` stands for any text. The line before a block may be one of two comments, which a reader doesn't see:
+
+| Comment | What it does |
+|---|---|
+| `<!-- not run: REASON -->` | The block is passed over |
+| `<!-- exits with 1 -->` | The last command of a `console` block must exit with that status |
 """
 
 import contextlib
@@ -19,7 +24,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.S | re.M)
+BLOCK = re.compile(
+    r"^(?:(<!-- not run: [^\n]+ -->\n)|<!-- exits with (\d+) -->\n)?```(\w*)\n(.*?)^```$", re.S | re.M
+)
 
 
 class Sample(NamedTuple):
@@ -27,13 +34,14 @@ class Sample(NamedTuple):
     code: str
     #: What the page says that it prints, if the page says.
     output: str | None = None
+    status: int = 0
 
 
 def samples_of(page):
     samples = []
     for section in re.split(r"^##+ ", page, flags=re.M):
         follows_python = False
-        for skipped, language, text in BLOCK.findall(section):
+        for skipped, status, language, text in BLOCK.findall(section):
             if skipped:
                 pass
             elif language == "text" and follows_python:
@@ -41,6 +49,7 @@ def samples_of(page):
             elif language == "console":
                 commands = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", text, re.M)
                 samples += (Sample(language, *each) for each in commands)
+                samples[-1] = samples[-1]._replace(status=int(status or 0))
             elif language in ("python", "sh"):
                 samples.append(Sample(language, text))
             follows_python = language == "python" and not skipped
@@ -53,31 +62,32 @@ def is_shown(output, printed):
     return bool(re.fullmatch(pattern, tidy(printed), re.S))
 
 
-def run_shell(sample):
-    done = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", sample.code],
+def run_shell(code):
+    return subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", code],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    # A status other than 0 is right only where the page shows the report or the error that goes with it.
-    is_shown_failure = bool(sample.output) and done.returncode in (1, 2 * ("rxhash: " in sample.output))
-    if done.returncode and not is_shown_failure:
-        sys.exit(f"{sample.code}\nexited with {done.returncode}:\n{done.stdout}")
-    return done.stdout
 
 
 def follow(page):
-    """Returns a description of each sample whose output is not as shown."""
-    names, faults = {"__name__": "__main__"}, []
+    """Returns a description of each sample whose output or exit status is not as shown."""
+    names = {"__name__": "__main__"}
+    faults = []
     for sample in samples_of(page):
         if sample.language == "python":
             with contextlib.redirect_stdout(io.StringIO()) as stream:
                 exec(sample.code, names)
             printed = stream.getvalue()
         else:
-            printed = run_shell(sample)
+            done = run_shell(sample.code)
+            printed = done.stdout
+            if done.returncode != sample.status:
+                faults.append(
+                    f"{sample.code}\n--- exited with {done.returncode}, not {sample.status}, and printed\n{printed}"
+                )
         if sample.output is not None and not is_shown(sample.output, printed):
             faults.append(f"{sample.code}\n--- is shown to print\n{sample.output}--- but printed\n{printed}")
     return faults

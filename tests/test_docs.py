@@ -39,6 +39,15 @@ def test_an_output_that_is_not_as_shown_is_noticed():
     assert len(follow(page.format("one", "four"))) == 2
 
 
+@pytest.mark.parametrize("status", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("mark", "marked"), [("", 0), ("<!-- exits with 1 -->\n", 1), ("<!-- exits with 2 -->\n", 2)]
+)
+def test_a_command_must_exit_with_the_status_that_is_marked(status, mark, marked):
+    page = f"{mark}```console\n$ true\n$ echo rxhash: report; exit {status}\nrxhash: report\n```\n"
+    assert bool(follow(page)) == (status != marked)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if "/guides/" in page])
 def test_a_guide_opens_with_a_call_and_its_output_and_is_listed(page):
     opening = "".join(re.split(r"^(?=## )", TEXTS[page], flags=re.M)[:2])
