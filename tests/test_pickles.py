@@ -1,12 +1,18 @@
-"""People keep results inside their checkpoints, so those that the first release pickled must keep opening."""
+"""People keep results inside their checkpoints, so those that a release pickled must keep opening."""
 
+import json
 import pickle
 
 import numpy as np
 import pytest
+from frozen_results import results
 from support import FROZEN, VECTORS, kinds
 
 import rxhash
+from rxhash._diff.findings import CAUSE_NAMES
+from rxhash._diff.summary import KINDS
+
+SHOWN = json.loads((FROZEN / "results-2.json").read_text())
 
 
 def released(name):
@@ -44,3 +50,29 @@ def test_todays_results_come_back_whole():
         rxhash.verify({"w": np.ones(2), "f": print}, against={"w": np.arange(2.0)}, values=True)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (copy.diff.to_dict(), str(copy.diff)) == (caught.value.diff.to_dict(), str(caught.value))
+
+
+def test_the_second_release_left_a_sample_of_each_kind_and_cause():
+    findings = [each for shown in SHOWN.values() for each in shown["json"].get("findings", ())]
+    assert {each["kind"] for each in findings} == set(KINDS)
+    assert {each["cause"] for each in findings} == {None, *CAUSE_NAMES}
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_a_result_of_the_second_release_opens_as_it_was(name):
+    result = pickle.loads((FROZEN / "results-2.pickle").read_bytes())[name]
+    for each in result, pickle.loads(pickle.dumps(result)):
+        assert each.to_dict() == SHOWN[name]["json"]
+        assert str(each) == SHOWN[name]["report"]
+
+
+def comparable(facts):
+    """Each signature has a new key, and the last digits of a norm depend on the CPU."""
+    facts = json.loads(json.dumps(facts), parse_float=lambda text: f"{float(text):.4g}")
+    facts.get("signature", {}).pop("key", None)
+    return facts
+
+
+def test_the_same_inputs_give_the_json_of_the_second_release(tmp_path):
+    for name, result in results(tmp_path).items():
+        assert comparable(result.to_dict()) == comparable(SHOWN[name]["json"]), name
