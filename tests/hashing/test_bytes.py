@@ -1,8 +1,10 @@
 """`tensor_digest`, `sha256_many`, `Hasher`, `tap`, and the quick path of `digest`."""
 
+import copy
 import hashlib
 import io
 import operator
+import pickle
 import random
 import weakref
 
@@ -170,3 +172,15 @@ def test_a_tap_given_for_its_manifest():
     list(passing := tap(weights().items()))
     with pytest.raises(FormatError, match=r"its \.manifest"):
         diff(passing, weights())
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_hasher_is_independent(duplicate):
+    first = Hasher(b"abc")
+    second = duplicate(first)
+    second.update(b"XY")
+    first.update(b"de")
+    assert first.digest() == Hasher(b"abcde").digest()
+    assert second.digest() == Hasher(b"abcXY").digest()
+    with pytest.raises(TypeError):
+        pickle.dumps(first)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from .. import _native
 from .._errors import WrongTypeError
@@ -83,3 +83,12 @@ class Hasher:
             twin._leaves, twin._length = self._leaves.copy(), self._length
             twin._buffer, twin._waiting = self._buffer[: self._waiting], self._waiting
         return twin
+
+    def __copy__(self) -> Hasher:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Hasher:
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise WrongTypeError("A Hasher can't be pickled. Keep its hexdigest(), or hash the bytes again.")
