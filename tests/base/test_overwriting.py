@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import VECTORS, cli, save, sparse_file, weights
+from support import VECTORS, cli, python, save, sparse_file, weights
 
 from rxhash import FormatError, Manifest, digest, sha256_file, tokens
+from rxhash._base import writing
 
 PIN = ["tokens", "pin", VECTORS / "tokens.npy", "--length", 8]
 RESULTS = [digest(weights()), tokens.pin([1, 2, 3], [0], 2)]
@@ -35,6 +38,14 @@ KEPT = {
     "starts.txt": b"# starts\n0\n128\n",
     "log.jsonl": b'{"format": "rxhash-watch-log", "version": 1}\n',
     "corpus.txt": b"word " * 20_000,
+    "train.py": b"import torch\n",
+    ".env": b"A=1\n",
+    "SHA256SUMS": b"0" * 64 + b"  model.safetensors\n",
+    "results.json": b"{}",
+    "late text": b" " * 100_000 + b"a",
+    "checksums.json": b'{"per_gpu_checksum": "00"}',
+    "report.json": b'{"format": "rxhash-preflight-report"}',
+    "page.html": b'<!DOCTYPE html>\n<html lang="en" data-format="rxhash-page">',
 }
 
 
@@ -54,11 +65,65 @@ def test_what_may_be_replaced():
     digest(weights(*map(str, range(1000)))).save("large.json")
     large = Path("large.json").read_text()
     resorted = json.dumps(json.loads(large), sort_keys=True)
-    older = (VECTORS / "windows-legacy.json").read_text()
-    for text in ("", "old", "{}", '{"old": true}', large, large[:-99], resorted, older):
+    for text in ("", "\n", large, large[:-99], resorted):
         Path("out").write_text(text)
         RESULTS[0].save("out")
         assert Manifest.load("out") == RESULTS[0]
+
+
+def test_a_result_replaces_only_its_own_kind():
+    for number, (ours, other) in enumerate([RESULTS, RESULTS[::-1]]):
+        path = Path(f"{number}.json")
+        ours.save(path)
+        ours.save(path)
+        before = path.read_text()
+        with pytest.raises(FormatError):
+            other.save(path)
+        assert path.read_text() == before
+
+
+def test_a_read_only_result_is_kept():
+    RESULTS[0].save("m.json")
+    Path("m.json").chmod(0o444)
+    with pytest.raises(FormatError):
+        digest(weights("other")).save("m.json")
+    assert cli("hash", VECTORS / "mixed.safetensors", "-o", "m.json").returncode == 2
+    assert Manifest.load("m.json") == RESULTS[0]
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_write_keeps_the_mode_and_loses_no_race(monkeypatch, has_unnamed_files):
+    if not has_unnamed_files:
+        monkeypatch.setattr(writing, "_unnamed_file", lambda folder: None)
+    Path("m.json").touch(0o640)
+    RESULTS[0].save("m.json")
+    assert os.stat("m.json").st_mode & 0o777 == 0o640
+    with pytest.raises(FileExistsError), writing.atomic_file("new", overwrite=False):
+        Path("new").write_text("first")
+    assert Path("new").read_text() == "first"
+    assert sorted(os.listdir()) == ["m.json", "new"]
+
+
+SIGNAL_IN_A_WRITE = """
+import os, signal, rxhash._cli, rxhash._base.writing as writing
+os.fsync = lambda _: signal.raise_signal({number})
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files with no name")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_program_that_is_killed_in_a_write_leaves_no_file(number):
+    done = python("-c", SIGNAL_IN_A_WRITE.format(number=number) + "writing.write_text('out', 'text')")
+    assert (done.returncode, os.listdir()) == (-number, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_the_command_removes_a_temporary_file_that_has_a_name(number):
+    code = SIGNAL_IN_A_WRITE.format(number=number)
+    code += "writing._unnamed_file = lambda folder: None\nrxhash._cli.main()"
+    done = python("-c", code, "hash", VECTORS / "mixed.safetensors", "-o", "m.json")
+    assert (done.returncode, done.stderr, os.listdir()) == (-number, "", [])
 
 
 @pytest.mark.parametrize("out", ["m.safetensors", "link.json", "new.gguf", "rules.json", "no/m.json", "."])
@@ -98,5 +163,5 @@ def test_a_preflight_checks_the_place_of_its_report_first():
     from rxhash.tinker import preflight
 
     os.symlink(VECTORS / "mixed.safetensors", "report.json")
-    with pytest.raises(FormatError, match="would replace weights"):
+    with pytest.raises(FormatError, match="would replace"):
         preflight(candidate=print, reference=print, out=".", replay="nowhere")

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from support import VECTORS, cli, python, save, sparse_file, weights
@@ -209,10 +210,52 @@ def test_a_check_that_fails(text, code, says):
 
 def test_sum_of_standard_input_and_a_folder():
     done = cli("sum", "--json", ".", "-", input="abc")
-    assert (done.returncode, json.loads(done.stdout)) == (
-        2,
-        {"file": "-", "sha256": hashlib.sha256(b"abc").hexdigest()},
-    )
+    folder, piped = map(json.loads, done.stdout.splitlines())
+    assert (done.returncode, folder["file"], folder["passed"]) == (2, ".", False)
+    assert piped == {"file": "-", "sha256": hashlib.sha256(b"abc").hexdigest()}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["verify", "none", "--against", "none"],
+        ["verify", "a.safetensors"],
+        ["hash", "none"],
+        ["hash", "--no-such-flag"],
+        ["tokens", "digest", "none.npy"],
+        ["sum", "-c", "-"],
+        ["no-such-command"],
+    ],
+)
+def test_with_json_an_error_is_one_object(arguments):
+    done = cli(*arguments, "--json", input=f"{EMPTY}  none\n")
+    printed = json.loads(done.stdout)
+    assert (done.returncode, printed["passed"]) == (2, False)
+    assert printed["error"]
+    assert printed["error"] in done.stderr
+
+
+def test_no_name_acts_on_a_terminal():
+    name = "a\x1b[2J\x07\x9b"
+    Path(name).touch()
+    Path("list").write_bytes(cli("sum", name, text=False).stdout)
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        for arguments, status in (["sum", name], 0), (["sum", "-c", "list"], 0), (["hash", name], 2):
+            done = subprocess.run(
+                [sys.executable, "-m", "rxhash", *arguments], stdout=terminal, stderr=terminal
+            )
+            assert done.returncode == status
+            shown = screen.read(4096).decode()
+            assert r"a\x1b[2J\x07\x9b" in shown
+            assert "".join(shown.splitlines()).isprintable()
+
+
+@pytest.mark.parametrize("command", ["hash", "sum", "scan"])
+def test_a_url_that_went_through_path_keeps_its_secrets(command):
+    done = cli(command, Path("https://me:SECRET@127.0.0.1/m.safetensors?sig=SECRET"), "--json")
+    assert done.returncode == 2
+    assert "SECRET" not in done.stdout + done.stderr
 
 
 def test_hashing_safetensors_loads_no_heavy_module():

@@ -14,6 +14,7 @@ import ssl
 import subprocess
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from support import python, reference_digest, tar_of, weights
 
 import rxhash
 from rxhash import FormatError, Manifest, digest
+from rxhash._base.text import label_of
 from rxhash._io import connections
 from rxhash._io.http import Url
 
@@ -327,3 +329,31 @@ def test_local_files_do_not_import_urllib3(tmp_path):
     (tmp_path / "m.tar").write_bytes(tar_of({"m.safetensors": MODEL}))
     code = "import sys, rxhash._cli; rxhash.digest(sys.argv[1]); print('urllib3' in sys.modules)"
     assert python("-c", code, tmp_path / "m.tar").stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("address", "label"),
+    [
+        ("https://me:SECRET@host/m?a=it's SECRET", "https://host/m"),
+        ("/work/https:/me:SECRET@host/m#SECRET", "/work/https:/host/m"),
+        ("https:\\me:SECRET@host\\m?SECRET", "https:\\host\\m"),
+        ("s3://me:SECRET/SECRET@bucket/m", "s3://bucket/m"),
+        ("https://me:SECRET#SECRET@host/m", "https://..."),
+        ("https://host?a=me@SECRET", "https://..."),
+        ("cache::s3://me:SECRET@bucket/m", "cache::s3://bucket/m"),
+        ("https://host:80/a@b", "https://host:80/a@b"),
+        ("hf://org/model@v1/m", "hf://org/model@v1/m"),
+        ("C:/runs/#1@2?", "C:/runs/#1@2?"),
+    ],
+)
+def test_a_label_holds_no_secret(address, label):
+    assert label_of(address) == label
+
+
+@pytest.mark.parametrize("call", [digest, rxhash.token_digest, rxhash.Manifest.load, digest(A).save])
+def test_the_error_for_a_url_that_went_through_path_holds_no_secret(call):
+    with pytest.raises(FileNotFoundError) as caught:
+        call(Path("https://me:SECRET@127.0.0.1/m.npy?sig=SECRET"))
+    assert caught.value.filename == "https:/127.0.0.1/m.npy"
+    assert "SECRET" not in str(caught.value)
+    assert caught.value.__context__ is None

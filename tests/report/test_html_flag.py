@@ -35,7 +35,8 @@ def test_the_output_and_the_status_stay_and_each_run_replaces_the_page(folder):
         ("b.safetensors", "an input of this command"),
         ("link.html", "an input of this command"),
         ("new.safetensors", "End it with .html"),
-        ("notes.py", "ends in .html"),
+        ("notes.py", "would replace"),
+        ("index.html", "would replace"),
         ("no/page.html", "folder does not exist"),
         ("", "give the name of a file"),
     ],
@@ -43,6 +44,7 @@ def test_the_output_and_the_status_stay_and_each_run_replaces_the_page(folder):
 def test_a_bad_name_is_refused_before_any_work(folder, name, reason):
     (folder / "link.html").symlink_to("a.safetensors")
     (folder / "notes.py").write_text("print(1)")
+    (folder / "index.html").write_text("<!DOCTYPE html>\n<html>")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     done = cli("diff", "a.safetensors", "b.safetensors", "--html", name, cwd=folder)
     assert (done.returncode, done.stdout) == (2, "")

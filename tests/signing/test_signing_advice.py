@@ -24,7 +24,7 @@ def pipeline(folder):
 def test_only_a_signature_replaces_a_signature(tmp_path, form):
     signed = Signed(tmp_path)
     signed.sig.write_text(before := form(signed.sig.read_text()))
-    with pytest.raises(rxhash.FormatError, match="would replace a signature"):
+    with pytest.raises(rxhash.FormatError, match="would replace"):
         signed.manifest.save(signed.sig)
     assert signed.sig.read_text() == before
     rxhash.sign(signed.source, key=signed.keys.private, out=signed.sig)

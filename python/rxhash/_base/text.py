@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Iterable
 
-_URL = re.compile(
-    r"(?<![a-z0-9+])([a-z][a-z0-9+]{1,20}://)(?:[^/\s'\"]*@)?([^\s?#'\"]*)(?:[?#][^\s'\"]*)?", re.I
-)
+#: pathlib leaves one slash of the two, which on Windows is a backslash.
+_SCHEME = r"(?i:(?<![a-z0-9+])(?:[a-z][a-z0-9+]{1,20}:/{1,2}+|https?:\\))"
+_URL_IN_TEXT = re.compile(rf"""{_SCHEME}[^\s"]*[^\s"',.:)]""")
+#: A password may hold a slash. It is told from a port by being no number.
+_LOGIN = re.compile(rf"({_SCHEME})(?:[^/]*@|[^/:\[]*:(?!\d*(?:[/?#]|$))[^@]{{0,500}}@)")
 #: A cell that a spreadsheet could not compute, in any language. It starts as a comment does.
 _CELL_ERROR = re.compile(
     r"#(?:(?i:N/[ADB])|NV|\u041d/\u0414|GETTING_DATA|[¡¿]?[^\W\da-z]+(?:/0)?[!?])"
@@ -39,6 +41,8 @@ def shown(value: object) -> str:
     """A value from a file or a caller, briefly."""
     import reprlib
 
+    if isinstance(value, str | os.PathLike) and holds_url(os.fsdecode(value)):
+        value = without_secrets(os.fsdecode(value))
     try:
         return shortened(reprlib.repr(value), 80)
     except ValueError:  # An integer with too many digits to print.
@@ -55,14 +59,33 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def holds_url(path: str) -> bool:
+    """Whether this is a URL, or a path that was made of one."""
+    return bool(re.search(_SCHEME, path))
+
+
+def _drop_login(login: re.Match[str]) -> str:
+    # After a question mark, the @ may be part of a query, and then what follows it is secret too.
+    return f"{login[1]}...?" if re.search("[?#]", login[0]) else login[1]
+
+
+def without_secrets(address: str) -> str:
+    """A path as it is, or a URL without its credentials and its query, which holds any signature."""
+    scheme = re.search(_SCHEME, address)
+    if not scheme:
+        return address
+    url = _LOGIN.sub(_drop_login, address[scheme.start() :])
+    return address[: scheme.start()] + re.split("[?#]", url)[0]
+
+
 def redacted(text: str) -> str:
-    """Drop the credentials and the query, which holds any signature, from each URL in a text."""
-    return _URL.sub(r"\1\2", text)
+    """Drop the secrets from each URL in a text."""
+    return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), text)
 
 
 def label_of(path: str | os.PathLike[str]) -> str:
     """How messages name a path or a URL."""
-    return printable(redacted(os.fsdecode(path)))
+    return printable(without_secrets(os.fsdecode(path)))
 
 
 def first_line(error: BaseException) -> str:

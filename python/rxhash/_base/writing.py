@@ -1,21 +1,23 @@
-"""Writes files atomically, and never over one that must not be lost."""
+"""Writes files atomically, and over nothing but an earlier result of the same kind."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import errno
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from .._errors import FormatError
 from .parsing import MAX_TEXT, encoding_of
-from .places import StrPath
-from .precious import is_result, is_signature, what_is_lost
+from .places import StrPath, refuse_address
+from .precious import ResultKind, kind_of_result
 from .text import label_of
+
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def refuse_existing(path: StrPath) -> None:
@@ -31,6 +33,7 @@ def check_creatable(path: StrPath) -> None:
 
 def check_folder(path: StrPath) -> None:
     """Fail now, and not after long work, if `path` is a folder or has none to go into."""
+    refuse_address(path)
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
@@ -42,54 +45,74 @@ def names_of(path: StrPath) -> set[str]:
     return {os.path.basename(os.fsdecode(each)) for each in (path, os.path.realpath(path))}
 
 
-def _text_of(path: StrPath) -> str | None:
-    """What the file says, or None if it is not text. Little is read of a file of weights."""
+def _text_of(path: StrPath) -> str:
+    """As much of a file as tells which result it is. Little is read of a file of weights."""
     with open(path, "rb") as file:
-        start = file.read(1 << 16)
-        encoding = encoding_of(start)
-        if "\0" in start.decode(encoding, "ignore"):
-            return None
-        try:
-            # A decoder that is fed in steps does not mind a last character that is cut in two.
-            return codecs.getincrementaldecoder(encoding)().decode(start + file.read(MAX_TEXT))
-        except UnicodeDecodeError:
-            return None
+        data = file.read(1 << 16)
+        encoding = encoding_of(data)
+        if data.decode(encoding, "replace").lstrip()[:1] in ("{", ""):
+            data += file.read(MAX_TEXT)
+    return data.decode(encoding, "replace")
 
 
-def _is_inside(path: StrPath, folder: StrPath) -> bool:
-    return any(
-        resolve(path).startswith(os.path.join(resolve(folder), ""))
-        for resolve in (os.path.abspath, os.path.realpath)
-    )
-
-
-def _loss(path: StrPath, inputs: Iterable[StrPath], signing: bool) -> str | None:
-    if not os.path.isfile(path):
-        return "a disk" if os.path.exists(path) and stat.S_ISBLK(os.stat(path).st_mode) else None
-    inputs = [each for each in inputs if os.path.exists(each)]
-    if any(os.path.samefile(path, each) for each in inputs):
-        return "an input of this command"
-    text = _text_of(path)
-    if text is not None and (not text.strip() or is_result(text) or (signing and is_signature(text))):
+def _loss(path: StrPath, kind: ResultKind | None, inputs: Iterable[StrPath]) -> str | None:
+    if not os.path.exists(path):
         return None
-    is_input = any(_is_inside(path, each) for each in inputs)
-    return what_is_lost(names_of(path), text) or ("a file in an input's folder" if is_input else None)
+    mode = os.stat(path).st_mode
+    if stat.S_ISBLK(mode):
+        return "a disk"
+    if not stat.S_ISREG(mode):
+        return None
+    for each in inputs:
+        if os.path.exists(each) and os.path.samefile(path, each):
+            return "an input of this command"
+    # A rename asks for no leave to write to the file, and root has that leave whatever the mode says.
+    if not mode & 0o222 or not os.access(path, os.W_OK):
+        return "a read-only file"
+    text = _text_of(path)
+    if not text.strip():
+        return None
+    if kind is None:
+        return "a file that is not empty"
+    if kind_of_result(text) is not kind:
+        return f"a file that is no {kind.value}"
+    return None
 
 
-def check_replaceable(path: StrPath, inputs: Iterable[StrPath] = (), *, signing: bool = False) -> None:
-    """Refuse to lose a file, unless it is empty, an earlier result, or scratch text outside `inputs`.
+def check_replaceable(path: StrPath, kind: ResultKind | None, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse to lose a file, unless it is empty or an earlier result of this kind, and may be written to."""
+    loss = _loss(path, kind, inputs)
+    if loss:
+        raise FormatError(
+            f"{label_of(path)}: the result would replace {loss}. Choose another name, or remove the file."
+        )
 
-    A signature is replaced only by another, which `signing` announces.
-    """
-    if loss := _loss(path, inputs, signing):
-        raise FormatError(f"{label_of(path)}: the result would replace {loss}. Choose another name.")
+
+def _unnamed_file(folder: str) -> BinaryIO | None:
+    """A file that vanishes with the process, however that ends. None if the file system has no such files."""
+    if sys.platform != "linux" or not os.path.isdir(_DESCRIPTORS):
+        return None
+    try:
+        descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError:
+        return None
+    # Under this name, the file can be read back and later be linked into its folder.
+    return open(f"{_DESCRIPTORS}/{descriptor}", "r+b", opener=lambda *_: descriptor)
+
+
+def _give_name(unnamed: BinaryIO, name: str) -> None:
+    # Python follows the link in /proc only if it is given a descriptor, which an absolute path then ignores.
+    os.link(unnamed.name, name, src_dir_fd=unnamed.fileno())
 
 
 @contextlib.contextmanager
-def atomic_file(path: StrPath, *, overwrite: bool = True, signing: bool = False) -> Iterator[BinaryIO]:
+def atomic_file(
+    path: StrPath, *, overwrite: bool = True, kind: ResultKind | None = None
+) -> Iterator[BinaryIO]:
     """Yield a temporary file, which takes the place of `path` only if the block succeeds."""
+    refuse_address(path)
     if overwrite:
-        check_replaceable(path, signing=signing)
+        check_replaceable(path, kind)
     else:
         refuse_existing(path)
     if os.path.exists(path) and not os.path.isfile(path):
@@ -98,12 +121,19 @@ def atomic_file(path: StrPath, *, overwrite: bool = True, signing: bool = False)
             yield device
         return
     target = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(target), f".rxhash-{os.urandom(8).hex()}.tmp")
+    folder = os.path.dirname(target)
+    temporary = os.path.join(folder, f".rxhash-{os.urandom(8).hex()}.tmp")
+    unnamed = _unnamed_file(folder)
     try:
-        with open(temporary, "x+b") as file:
+        with unnamed or open(temporary, "x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if unnamed:
+                with contextlib.suppress(FileExistsError):
+                    _give_name(unnamed, target)
+                    return
+                _give_name(unnamed, temporary)  # Only a rename can take the place of a file.
         if not overwrite:
             _link(temporary, target)
             return
@@ -111,7 +141,7 @@ def atomic_file(path: StrPath, *, overwrite: bool = True, signing: bool = False)
             os.chmod(temporary, os.stat(target).st_mode & 0o777)
         os.replace(temporary, target)
     except OSError as error:
-        if error.errno is None or error.filename not in (None, temporary):
+        if error.errno is None or error.filename not in (None, unnamed and unnamed.name, temporary):
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
@@ -128,7 +158,8 @@ def _link(temporary: str, target: str) -> None:
 
 
 def write_text(path: StrPath, text: str, *, overwrite: bool = True) -> None:
-    with atomic_file(path, overwrite=overwrite) as file:
+    kind = kind_of_result(text) if overwrite else None
+    with atomic_file(path, overwrite=overwrite, kind=kind) as file:
         file.write(text.encode())
 
 

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import io
+import signal
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import NoReturn
 
 import click
 
 from .. import _native
-from .._base.text import printable, redacted
+from .._base.text import first_line, printable
 from .._errors import MismatchError, RxhashError
 from . import streams
 from .examples import examples
-from .output import ERROR, MISMATCH, print_error, print_warning
+from .output import (
+    ERROR,
+    MISMATCH,
+    fit_to_print,
+    print_error,
+    print_failure,
+    print_json,
+    print_warning,
+    wants_json,
+)
 
 _COMMANDS = (
     "hash",
@@ -84,13 +96,13 @@ def rxhash() -> None:
     """
 
 
-def _usage_message(error: click.ClickException) -> str:
+def _print_usage_error(error: click.ClickException) -> None:
     # The message of this error, which click has had since 8.2, is the help page.
     if not isinstance(error, getattr(click.exceptions, "NoArgsIsHelpError", ())):
         vars(error)["message"] = printable(error.message)
     text = io.StringIO()
     error.show(text)
-    return redacted(text.getvalue())
+    print_failure(fit_to_print(text.getvalue()), fit_to_print(error.format_message()))
 
 
 def _invoke(arguments: list[str]) -> int:
@@ -103,7 +115,10 @@ def _invoke(arguments: list[str]) -> int:
         # Before 8.2, click reports success after it has shown a group's help for lack of a command.
         return ERROR if arguments in ([], ["tokens"], ["tinker"]) else done.exit_code
     except MismatchError as error:
-        print(error)
+        if wants_json():
+            print_json({"passed": False, "message": str(error)})
+        else:
+            print(error)
         return MISMATCH
 
 
@@ -114,27 +129,52 @@ def _run(arguments: list[str]) -> int:
         sys.stdout.flush()
         return status
     except click.ClickException as error:
-        sys.stderr.write(_usage_message(error))
+        _print_usage_error(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         pass  # The reader has left, as `head` does, and wants no message.
     except (RxhashError, OSError, MemoryError) as error:
         print_error(error)
-    except (
-        BaseException
-    ):  # Also a panic in the core, or a sys.exit() in a user's estimator: neither is a verdict.
+    except BaseException as error:
+        # Also a panic in the core, or a sys.exit() in a user's estimator: neither is a verdict.
         import traceback
 
-        sys.stderr.write(redacted(traceback.format_exc()))
+        print_failure(fit_to_print(traceback.format_exc()), f"{type(error).__name__}: {first_line(error)}")
     return ERROR
+
+
+@contextlib.contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, which removes temporary files, and then die of the signal."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    handled = []
+    for number in signal.Signals:
+        # Windows has no SIGHUP, and under nohup it must stay ignored.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, interrupt)
+            handled.append(number)
+    try:
+        yield
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # Start-up makes many objects and no garbage, so collecting early is wasted.
     streams.prepare()
     warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
-    status = _run(sys.argv[1:])
+    with _cleaning_up_on_signals():
+        status = _run(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError:  # The status already tells of an error.

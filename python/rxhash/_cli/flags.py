@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from typing import TypedDict, TypeVar
@@ -11,7 +10,7 @@ import click
 
 from .._base.json_types import JsonObject
 from .._base.parsing import parse_json
-from .._base.precious import has_weights_suffix
+from .._base.precious import ResultKind, has_weights_suffix
 from .._base.text import label_of
 from .._base.writing import check_folder, check_replaceable, names_of
 from .._errors import FormatError
@@ -19,9 +18,6 @@ from .._io.opening import read_json
 from .._manifest import SCHEMES
 
 Command = TypeVar("Command", bound=Callable[..., object])
-
-#: Under this key, click's context lists the files that flags have read.
-_FILES_READ = "rxhash.files_read"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 threads_flag = click.option(
@@ -43,12 +39,13 @@ INCLUDE_HELP = "Take only tensors whose whole name matches, such as '*.mlp.*'. R
 EXCLUDE_HELP = "Leave out tensors whose whole name matches. Repeat it for more."
 
 
-def check_output(path: str, *inputs: str | None, what: str = "a manifest", suffix: str = ".json") -> None:
+def check_output(path: str, kind: ResultKind, *inputs: str | None) -> None:
     """Refuse, before any long work, a name for a result that would cost the user a file."""
-    check_replaceable(path, [*filter(None, inputs), *click.get_current_context().meta.get(_FILES_READ, ())])
+    check_replaceable(path, kind, filter(None, inputs))
     if any(map(has_weights_suffix, names_of(path))):
+        suffix = ".html" if kind is ResultKind.PAGE else ".json"
         raise FormatError(
-            f"{label_of(path)}: {what} under this name would be taken for weights. End it with {suffix}."
+            f"{label_of(path)}: a {kind.value} under this name would be taken for weights. End it with {suffix}."
         )
 
 
@@ -58,13 +55,7 @@ def check_page(path: str | None, *inputs: str | None) -> None:
         raise click.BadParameter("give the name of a file, such as report.html.", param_hint="--html")
     if path is not None:
         check_folder(path)
-        check_output(path, *inputs, what="a page", suffix=".html")
-        if os.path.isfile(path) and not path.lower().endswith((".html", ".htm")):
-            raise click.BadParameter(
-                "that file exists, and a page replaces only a file whose name ends in .html. "
-                "Give another name.",
-                param_hint="--html",
-            )
+        check_output(path, ResultKind.PAGE, *inputs)
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[str] | None:
@@ -119,7 +110,6 @@ def _splits(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
     rules: JsonObject = {}
     for value in values:
         name, _, config = value.partition("=")
-        ctx.meta.setdefault(_FILES_READ, []).extend(filter(None, (value, config)))
         if name in ("fused_projections", "stacked_experts") and config:
             from .. import layouts
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 from collections.abc import Callable
 from typing import Unpack
 
 import click
 
+from .._base.precious import ResultKind
 from .._base.text import label_of, printable
 from .._base.writing import check_folder
 from .._digest import digest
@@ -71,7 +73,7 @@ def command(
                 f"-o saves the manifest of one model, and {len(sources)} sources were given. "
                 "For the shards of one model, give their folder. Otherwise run it once for each."
             )
-        check_output(output, sources[0])
+        check_output(output, ResultKind.MANIFEST, sources[0])
         if not distributed:  # Only rank 0 writes, and the other ranks' machines may lack the folder.
             check_folder(output)
     given = {name: value for name, value in options.items() if not (distributed and name == "whole")}
@@ -83,6 +85,8 @@ def command(
             from .._ranks.launch import launched_group
             from ..distributed import digest as run
 
+            # A rank that waits for the others runs no handler, and torchrun must still be able to end it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             prints = stack.enter_context(launched_group()) == 0
         for source in sources:
             try:

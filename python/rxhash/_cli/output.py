@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .._base.text import printable, redacted
+from .._base.text import label_of, printable, redacted
 from .._hashing.workers import Progress
 
 if TYPE_CHECKING:
@@ -43,21 +44,40 @@ def can_print(text: str) -> bool:
     return True
 
 
+def wants_json() -> bool:
+    """Whether --json was given. click can't say, since a wrong flag ends its parsing."""
+    return "--json" in itertools.takewhile(lambda argument: argument != "--", sys.argv[1:])
+
+
+def fit_to_print(message: str) -> str:
+    """A message with no secret in it, and nothing that a terminal would act on."""
+    return "\n".join(map(printable, redacted(message).split("\n")))
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         remedy = _REMEDIES.get(error.errno or 0, "")
-        return f"{printable(redacted(str(error.filename)))}: {error.strerror}. {remedy}".rstrip()
+        return f"{label_of(str(error.filename))}: {error.strerror}. {remedy}".rstrip()
     if isinstance(error, MemoryError):
         return "There is not enough memory for this input. Free some, or use a larger machine."
-    return redacted(str(error))
+    return fit_to_print(str(error))
 
 
-def print_error(error: BaseException) -> None:
-    print(f"rxhash: error: {describe(error)}", file=sys.stderr)
+def print_failure(text: str, cause: str, **facts: object) -> None:
+    """Every error goes out through here: `text` for people, and with --json an object that holds `cause`."""
+    sys.stderr.write(text)
+    if wants_json():
+        with contextlib.suppress(OSError):  # The error may be that stdout can't be written to.
+            print_json({**facts, "passed": False, "error": cause})
+
+
+def print_error(error: BaseException, **facts: object) -> None:
+    cause = describe(error)
+    print_failure(f"rxhash: error: {cause}\n", cause, **facts)
 
 
 def print_warning(message: str) -> None:
-    print(f"rxhash: warning: {redacted(message)}", file=sys.stderr)
+    print(f"rxhash: warning: {fit_to_print(message)}", file=sys.stderr)
 
 
 def _start_bar() -> rich.progress.Progress:

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import click
 
 from .._base.parsing import MAX_TEXT
-from .._base.places import is_url
-from .._base.text import counted, label_of, printable, redacted
+from .._base.text import counted, label_of, printable, without_secrets
 from .._errors import FormatError
 from .._hashing.lookup_hashes import KINDS
 from .._hashing.sum_lists import format_line, hash_files, parse_list, standard_input
@@ -19,7 +18,7 @@ from .._io.opening import read_bytes
 from .._io.reader import Reader
 from .examples import examples
 from .flags import json_flag, threads_flag
-from .output import ERROR, MISMATCH, describe, print_error, print_json, print_warning, progress_bar
+from .output import ERROR, MISMATCH, print_error, print_json, print_warning, progress_bar
 
 
 def _hash(names: Sequence[str], kind: str, threads: int | None) -> Sequence[str | Exception]:
@@ -28,7 +27,7 @@ def _hash(names: Sequence[str], kind: str, threads: int | None) -> Sequence[str 
 
 
 def _public(name: str) -> str:
-    return redacted(name) if is_url(name) else name
+    return name if os.path.lexists(name) else without_secrets(name)
 
 
 def _check_read_once(names: Sequence[str]) -> None:
@@ -42,7 +41,7 @@ def _write_list(names: Sequence[str], kind: str, threads: int | None, as_json: b
     status = 0
     for name, digest in zip(map(_public, names), _hash(names, kind, threads), strict=True):
         if isinstance(digest, Exception):
-            print_error(digest)
+            print_error(digest, file=name)
             status = ERROR
         elif as_json:
             print_json({"file": name, kind: digest})
@@ -69,15 +68,18 @@ def _check_lists(lists: Sequence[str], kind: str, threads: int | None, as_json: 
     ):
         result: dict[str, object] = {"file": _public(name), "expected": expected, "ok": digest == expected}
         if isinstance(digest, Exception):
-            print_error(digest)
-            verdict, result["error"], unread = "FAILED open or read", describe(digest), unread + 1
+            print_error(digest, **result)
+            verdict = "FAILED open or read"
+            unread += 1
+        elif digest == expected:
+            verdict = "OK"
         else:
-            verdict, result[kind] = "OK" if digest == expected else "FAILED", digest
-            failed += digest != expected
-        if as_json:
-            print_json(result)
-        else:
+            verdict = "FAILED"
+            failed += 1
+        if not as_json:
             print(f"{printable(_public(name))}: {verdict}")
+        elif not isinstance(digest, Exception):
+            print_json(result | {kind: digest})
     if failed:
         print_warning(f"{counted(failed, 'file')} of {len(entries):,} did not match.")
     return ERROR if unread else MISMATCH if failed else 0

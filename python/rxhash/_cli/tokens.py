@@ -12,6 +12,7 @@ from typing import Any, TypedDict, Unpack
 import click
 
 from .. import tokens
+from .._base.precious import ResultKind
 from .._base.text import counted, label_of, printable, quoted
 from .._base.writing import check_folder
 from .._errors import FormatError, MismatchError
@@ -213,7 +214,7 @@ def pin(
             "Choose the windows in exactly one way: --starts FILE lists where they start, and "
             "--count N spreads N of them evenly."
         )
-    check_output(out, source, reading["tokenizer"], *(_split_and_path(file)[1] for file in starts))
+    check_output(out, ResultKind.WINDOWS)
     check_folder(out)
     listed = _splits(starts, split)
     with open_corpus(source, **reading) as ids:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import urllib3
 
-from .._base.text import printable, redacted
+from .._base.text import label_of
 from .._errors import TransferError
 from .connections import BUSY, Attempts, Connections, Setback, cause_of, discard
 from .inputs import Input
@@ -84,7 +84,7 @@ class Url:
         immutable: bool = False,
         connections: Connections | None = None,
     ) -> None:
-        self.label = label or printable(redacted(re.split("[?#]", address)[0]))
+        self.label = label or label_of(address)
         self._address, self._sign, self._secrets = address, sign, dict(headers or {})
         #: Where the address last redirected to. Ranges go straight there, since a hub limits its redirects.
         self._target = address

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from .. import _native
 from .._base.closing import Closing
 from .._base.parsing import MAX_TEXT
+from .._base.places import refuse_address
 from .._base.text import label_of
 from .._errors import TransferError
 from .files import RandomAccess
@@ -51,6 +52,7 @@ class Input(Closing):
 
 def local_input(path: str) -> Input:
     """A regular file. Anything else is refused, since reading it could wait for ever."""
+    refuse_address(path)
     refuse_broken_link(path)
     file, stream = _native.File(path), LazyFile(path)
     opened = Input(path, Reader(stream, label_of(path), file.size), file)

@@ -10,7 +10,7 @@ import stat
 import time
 from typing import TYPE_CHECKING, BinaryIO
 
-from .._base.places import StrPath
+from .._base.places import StrPath, refuse_address
 from .._base.text import label_of, quoted
 from .._errors import FormatError
 
@@ -57,6 +57,7 @@ def refuse_broken_link(path: StrPath) -> None:
 
 def open_local(path: StrPath) -> BinaryIO:
     """Open a local file, device or pipe. A plain `open` would wait for ever on a pipe with no writer."""
+    refuse_address(path)
     refuse_broken_link(path)
     if os.name != "posix" or not stat.S_ISFIFO(os.stat(path).st_mode):
         return open(path, "rb")

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base.parsing import parse_json
-from .._base.places import StrPath, is_http, is_url
-from .._base.text import label_of, printable, redacted
+from .._base.places import StrPath, is_http, is_url, refuse_address
+from .._base.text import label_of
 from .._errors import FormatError
 from .files import FileObject, RandomAccess
 from .folders import LocalFolder, Location
@@ -34,11 +34,12 @@ def locate(place: object) -> Location | None:
         if not os.path.lexists(path):
             from .hub_cache import refuse_model_id
 
+            refuse_address(path)
             refuse_model_id(path)
         is_stream = os.path.exists(path) and not os.path.isfile(path)
         folder, name = os.path.split(path)
         return None if is_stream else Location(LocalFolder(folder), name, False)
-    label = printable(redacted(path)).rstrip("/")
+    label = label_of(path).rstrip("/")
     if path.startswith("hf://"):
         from .hub import locate_on_hub
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .._base.places import StrPath, is_url
-from .._base.precious import has_weights_suffix
+from .._base.precious import ResultKind, has_weights_suffix
 from .._base.text import label_of, quoted
 from .._base.writing import atomic_file, check_folder, check_replaceable, names_of
 from .._errors import FormatError, WrongTypeError
@@ -41,7 +41,7 @@ def _check_out(out: StrPath, source: str, key: StrPath) -> None:
     if not isinstance(out, str | os.PathLike) or os.fsdecode(out) in ("", "-") or is_url(out):
         raise FormatError("out= (--output) must be the path of a file on this machine, such as model.sig.")
     check_folder(out)
-    check_replaceable(out, [source, key], signing=True)
+    check_replaceable(out, ResultKind.SIGNATURE, [source, key])
     if any(map(has_weights_suffix, names_of(out))):
         raise FormatError(
             f"{label_of(out)}: a signature under this name would be taken for weights. End it with .sig."
@@ -103,7 +103,7 @@ def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Pr
         weights=digests.weights,
     )
     bundle = bundle_text(to_payload(statement, digests.manifest), private_key)
-    with atomic_file(out, signing=True) as file:
+    with atomic_file(out, kind=ResultKind.SIGNATURE) as file:
         file.write(bundle.encode())
     return digests.manifest
 

@@ -14,6 +14,7 @@ from tinker_cookbook.rl.data_processing import compute_advantages
 
 from .._base.json_types import JsonObject
 from .._base.places import StrPath
+from .._base.precious import ResultKind
 from .._base.writing import check_creatable, check_replaceable, write_json
 from .._errors import FormatError
 from .._parity.verdict import check_tolerances, describe_mismatch
@@ -81,7 +82,7 @@ def preflight(
     folder = None if out is None else os.fspath(out)
     if folder is not None:
         os.makedirs(folder, exist_ok=True)
-        check_replaceable(os.path.join(folder, REPORT_FILE))
+        check_replaceable(os.path.join(folder, REPORT_FILE), ResultKind.PREFLIGHT)
     if replay is not None:
         rollouts = _rollouts.load(os.fspath(replay))
     elif service is None or base_model is None or renderer is None:
