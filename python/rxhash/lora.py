@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from . import _manifest
-from ._adapters.config import Config
+from ._adapters.config import AdapterConfig
 from ._adapters.factors import factor_named
 from ._adapters.mlx import is_snapshot
 from ._adapters.pairs import Pair, is_zero_bytes, other_changes, pair_up
@@ -48,7 +48,8 @@ def inspect(source: object, *, threads: int | None = None, progress: Progress | 
         source: A folder, a safetensors or torch file, or a tar archive (as a path, URL or file
             object), a mapping of file names to URLs, or a live PEFT model.
     """
-    return _report(*_read(source, Workers(threads, progress)))
+    contents, faults = _read(source, Workers(threads, progress))
+    return _report(contents, contents.config(), faults)
 
 
 def _inspect_on_base(
@@ -59,7 +60,8 @@ def _inspect_on_base(
     from ._adapters.opening import read_base
 
     contents, faults = _read(source, Workers(threads, progress))
-    report, config = _report(contents, faults), Config(contents)
+    config = contents.config()
+    report = _report(contents, config, faults)
     shapes = {name: row.shape for name, row in report.manifest.tensors.items()}
     refuse_other_namings(contents.label, shapes, "Leave out --base.")
     for name in shapes:
@@ -89,7 +91,7 @@ def _no_weights_error(contents: Contents) -> FormatError:
     return FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
 
 
-def _report(contents: Contents, faults: list[str]) -> AdapterReport:
+def _report(contents: Contents, config: AdapterConfig, faults: list[str]) -> AdapterReport:
     if not contents.tensors:
         raise _no_weights_error(contents)
     manifest = _manifest.build("tree", contents.tensors)
@@ -102,7 +104,7 @@ def _report(contents: Contents, faults: list[str]) -> AdapterReport:
         "tensors": tensors,
         "adapter_sha256": contents.adapter_sha256,
     }
-    facts |= _factor_facts(contents, manifest, faults) | {"digest": str(manifest)}
+    facts |= _factor_facts(contents, config, manifest, faults) | {"digest": str(manifest)}
     return AdapterReport(contents.adapter_sha256, manifest, facts)
 
 
@@ -123,7 +125,7 @@ def _unread_weights(contents: Contents) -> list[str]:
     ]
 
 
-def _problems(contents: Contents, pairs: list[Pair], config: Config) -> list[str]:
+def _problems(contents: Contents, pairs: list[Pair], config: AdapterConfig) -> list[str]:
     """What makes the adapter neither fresh nor trained, however its other pairs are."""
     faults: dict[str, list[str]] = {}
     for name, numbers in sorted(contents.numbers.items()):
@@ -149,8 +151,10 @@ def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
     return reasons
 
 
-def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> dict[str, object]:
-    config, pairs = Config(contents), pair_up(contents, manifest.tensors)
+def _factor_facts(
+    contents: Contents, config: AdapterConfig, manifest: Manifest, faults: list[str]
+) -> dict[str, object]:
+    pairs = pair_up(contents, manifest.tensors)
     zero = {
         side: [is_zero_bytes(pair.factors[side]) for pair in pairs if side in pair.factors] for side in "AB"
     }
@@ -169,7 +173,7 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
     if agrees is False:
         warn(
             f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says "
-            f"{config.ranks[0]}."
+            f"{config.rank}."
         )
     problems = _problems(contents, pairs, config) + faults
     untrained = {pair.name: reason for pair in pairs if (reason := pair.why_untrained(config))}
@@ -187,10 +191,10 @@ def _factor_facts(contents: Contents, manifest: Manifest, faults: list[str]) -> 
         "all_A_nonzero": not any(zero["A"]),
         "fresh": not not_fresh,
         "trained": not not_trained,
-        "config_rank": config.ranks[0] if config.ranks else None,
+        "config_rank": config.rank,
         "ranks_match_config": agrees,
         "config_file": config.file,
-        "config_scale": config.scale(),
+        "config_scale": config.scale_facts(),
         "nonzero_init": config.nonzero_init,
         "n_pairs": len(pairs),
         "n_trained_pairs": len(pairs) - len(untrained),

@@ -294,6 +294,15 @@ def test_the_config_beside_the_weights_counts_and_the_rest_is_named(tmp_path, ca
     assert "unchecked       'adapter_model.bin', 'old/'" in gate(capsys, tmp_path)[1]
 
 
+def test_a_lone_file_has_the_config_that_its_merge_would_have(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 0}')
+    own = lora.inspect(save(tmp_path / "adapter_model.safetensors", TRAINED)).to_dict()
+    assert (own["config_file"], own["trained"]) == ("adapter_config.json", False)
+    assert list(own["files"]) == ["adapter_model.safetensors"]
+    other = lora.inspect(save(tmp_path / "other.safetensors", TRAINED)).to_dict()
+    assert (other["config_file"], other["trained"]) == (None, True)
+
+
 def test_one_adapter_does_not_vouch_for_another(tmp_path):
     two = {"a/adapter_model.safetensors": to_bytes(factors()), "b/adapter_model.safetensors": to_bytes(OTHER)}
     with pytest.raises(FormatError, match="2 adapters, in 'a', 'b'"):

@@ -17,7 +17,8 @@ from .._io.reader import Reader
 from .._sources import walk
 from .._tensor.base import PIECE, Tensor, require_readable
 from .._tensor.source import Reading
-from .reading import CONFIG, WEIGHTS, Contents, read_files
+from .config import CONFIG
+from .reading import WEIGHTS, Contents, read_files
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

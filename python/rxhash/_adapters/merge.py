@@ -20,9 +20,9 @@ from .._tensor.base import PIECE, Tensor
 from .._tensor.float_bits import summarize
 from .._tensor.views import Permuted, before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
+from .config import cannot_compute
 from .fitting import HEAD, Base, layout_of
 from .opening import Adapter
-from .settings import cannot_compute
 
 NEEDS_WEIGHTS = "Checking a merge needs the values of both the base and the merged model"
 #: The other mistakes that look like a multiple of the right scale.

@@ -7,45 +7,25 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._base.parsing import parse_json
-from .._base.places import is_url
 from .._base.text import label_of
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
-from .._io.opening import locate
 from .._manifest import Recorded
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.source import Reading, Source
+from .config import CONFIG, AdapterConfig, cannot_compute, configs_at, find_config
 from .fitting import Base, refuse_other_namings
-from .mlx import MLX_WEIGHTS, is_mlx_file
-from .reading import CONFIG, MAX_CONFIG, WEIGHTS
-from .settings import MergeSettings, cannot_compute
+from .mlx import MLX_WEIGHTS
+from .reading import WEIGHTS
 
 
 class Adapter(NamedTuple):
     label: str
-    settings: MergeSettings
+    settings: AdapterConfig
     tensors: dict[str, Tensor]
-
-
-def _stored_config(source: str | os.PathLike[str]) -> object:
-    """The config in an adapter's folder, or beside its local weights file."""
-    is_file = not is_url(source) and os.path.isfile(source)
-    name = os.path.basename(source)
-    if is_file and (name.startswith("adapter_model.") or is_mlx_file(name)):
-        source = os.path.dirname(os.path.abspath(source))
-    if location := locate(source):
-        with location.folder as folder:
-            if location.is_folder and CONFIG in folder.listing(location.path)[0]:
-                with folder.open(location.path + CONFIG) as opened:
-                    return parse_json(opened.reader.read_small_file(MAX_CONFIG), opened.reader.label)
-    raise FormatError(
-        f"{label_of(source)}: no {CONFIG} was found, so the adapter's scale is unknown. Give the folder that "
-        f"holds it and {WEIGHTS}, unpacked if it is an archive."
-    )
 
 
 def _weights_of(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
@@ -54,7 +34,7 @@ def _weights_of(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return mlx if os.path.isfile(mlx) and not os.path.exists(peft) else source
 
 
-def _live(model: Any) -> tuple[Source, object]:
+def _live(model: Any) -> tuple[Source, dict[str, object]]:
     from .._frameworks.torch.loaders.table import adapter_view
     from .._frameworks.torch.source import ModuleSource
 
@@ -68,7 +48,7 @@ def _live(model: Any) -> tuple[Source, object]:
                 f"The adapter has two scales: {fault.detail}. Saving it keeps only the config's. If the "
                 "layer's is meant, save it, change lora_alpha in adapter_config.json to fit, and give that folder."
             )
-    return ModuleSource(model, Reading(walk), view), view.adapter_config
+    return ModuleSource(model, Reading(walk), view), {CONFIG: view.adapter_config}
 
 
 @contextlib.contextmanager
@@ -76,12 +56,12 @@ def open_adapter(given: object) -> Iterator[Adapter]:
     digester = Digester(DigestOptions())
     with contextlib.ExitStack() as cleanup:
         if is_module(given):
-            source, config = _live(given)
+            source, configs = _live(given)
             cleanup.enter_context(source)
             label = "The adapter"
         elif isinstance(given, str | os.PathLike):
             source = cleanup.enter_context(digester.open(_weights_of(given)))
-            label, config = label_of(given), None
+            label = label_of(given)
         else:
             raise WrongTypeError(
                 f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
@@ -99,8 +79,10 @@ def open_adapter(given: object) -> Iterator[Adapter]:
             label, named, "Merge it with the tool that made it, and compare with that result."
         )
         if isinstance(given, str | os.PathLike):
-            config = _stored_config(given)
-        yield Adapter(label, MergeSettings(label, config), named)
+            configs = configs_at(given)
+        config = find_config(label, [WEIGHTS], configs)
+        config.require_mergeable()
+        yield Adapter(label, config, named)
         source.check_unchanged()
 
 

@@ -8,7 +8,7 @@ from .._base.text import quoted
 from .._errors import FormatError
 from .._hashing.zeros import tree_of_zeros
 from .._manifest import TensorDigest
-from .config import Config
+from .config import AdapterConfig
 from .factors import Factor, factor_named
 from .numbers import Numbers
 from .reading import WEIGHTS, Contents
@@ -72,7 +72,7 @@ class Pair:
         (a_experts, _, a_rank, _), (b_experts, _, b_rank, _) = self._axes()
         return a_rank == b_rank and (a_experts == b_experts or 1 in (a_experts, b_experts))
 
-    def ranks(self, config: Config) -> set[int]:
+    def ranks(self, config: AdapterConfig) -> set[int]:
         if rank := self._convolution_rank():
             return {rank}
         ranks = {axes[2] for axes in self._axes()}
@@ -89,7 +89,7 @@ class Pair:
             return "the shapes of its A and B factors don't fit each other"
         return None
 
-    def why_untrained(self, config: Config) -> str | None:
+    def why_untrained(self, config: AdapterConfig) -> str | None:
         """Why the pair can't change a model's output with finite numbers, or None if it can."""
         if defect := self.defect():
             return defect

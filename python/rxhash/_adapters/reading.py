@@ -35,12 +35,12 @@ from .._io.reader import Reader
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
 from .._tensor.source import Group
+from .config import CONFIG, MAX_CONFIG, AdapterConfig, configs_at, find_config
 from .factors import factor_named
 from .mlx import is_snapshot
 from .numbers import Numbers, noting_stage
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MAX_CONFIG = 16 << 20
+WEIGHTS = "adapter_model.safetensors"
 #: The names that tools give an adapter in other formats. They are read only if no safetensors file has factors.
 _FALLBACKS = ("adapter_model.bin", "adapter_model.pt", "pytorch_lora_weights.bin", "adapters.npz")
 
@@ -63,6 +63,10 @@ class Contents(NamedTuple):
     numbers: dict[str, Numbers]
     #: The subfolders, links and special files that were not read, and a torch file's values that are no tensors.
     skipped: list[str]
+
+    def config(self) -> AdapterConfig:
+        files = {numbers.file for name, numbers in self.numbers.items() if factor_named(name)}
+        return find_config(self.label, files, self.configs)
 
 
 class _NameOrder:
@@ -292,6 +296,8 @@ def _read_one(source: object, workers: Workers, spool_all: bool = False) -> Cont
                 adapter.add(name or WEIGHTS, reader, _local(opened), weights=True)
             else:
                 adapter.add_fallback(name or _FALLBACKS[0], opened)
+            if isinstance(source, str | os.PathLike):
+                adapter.configs = configs_at(source)
             return adapter.finish()
         reopens = callable(source) or is_http(source) or opened.file is not None
         links = []
