@@ -15,45 +15,26 @@ import numpy as np
 
 from .._base.dtypes import BITS
 from .._tensor.base import Tensor
-from .._tensor.numbers import Array, numbers
-from .._tensor.views import cast_bytes, part_of
+from .._tensor.numbers import ROUNDINGS, Array, Matrix, encoded, rounded, row_ranges
+from .._tensor.views import part_of
 
 #: The elements of one block. A dozen float64 arrays of this length are alive at once.
 BLOCK = 1 << 16
-#: For each dtype that a merge is computed in, the largest error of one rounding: relative, and near zero.
-ROUNDING = {
-    "F64": (2.0**-53, 0.0),
-    "F32": (2.0**-24, 2.0**-150),
-    "BF16": (2.0**-8, 2.0**-134),
-    "F16": (2.0**-11, 2.0**-25),
-}
-_SINGLE = ROUNDING["F32"][0]
+#: The dtypes that a merge is computed in.
+ROUNDING = {dtype: ROUNDINGS[dtype] for dtype in ("F64", "F32", "BF16", "F16")}
+_SINGLE = ROUNDING["F32"].relative
 #: A scale that was found is given to four digits, so it is proved to this relative error.
 _DIGITS, _SCALE_ERROR = 4, 1e-3
 
 
-def _bytes_as(values: Array, dtype: str) -> memoryview:
-    data = np.ascontiguousarray(values, "<f8").reshape(-1).view(np.uint8).data
-    return data if dtype == "F64" else memoryview(cast_bytes(data, "F64", dtype))
-
-
-def _rounded(values: Array, *dtypes: str) -> Array:
-    for dtype in dict.fromkeys(dtypes):
-        values = numbers(dtype, _bytes_as(values, dtype)).reshape(values.shape)
-    return values
-
-
-def _row_count(tensor: Tensor) -> int:
-    return tensor.shape[0] if tensor.shape else 1
-
-
-def _rows(tensor: Tensor, start: int, stop: int) -> Array:
-    size = tensor.nbytes // _row_count(tensor)
-    return numbers(tensor.dtype, tensor.read(start * size, stop * size)).reshape(stop - start, -1)
+def _matrix(tensor: Tensor) -> Matrix:
+    """A merge takes all axes but the first as one, as a convolution's product does."""
+    return Matrix(tensor, tensor.shape[0] if tensor.shape else 1)
 
 
 def _whole(tensor: Tensor) -> Array:
-    return _rows(tensor, 0, _row_count(tensor))
+    matrix = _matrix(tensor)
+    return matrix.numbers(0, matrix.height)
 
 
 class Term(NamedTuple):
@@ -71,7 +52,7 @@ class Term(NamedTuple):
     def left(self, start: int, stop: int) -> Array:
         if self.a and self.is_transposed:
             return _whole(part_of(self.a, self.a.name, 1, start, stop - start)).T
-        return _rows(self.b, start, stop)
+        return _matrix(self.b).numbers(start, stop)
 
     def right(self) -> Array:
         if self.a is None:
@@ -110,7 +91,7 @@ class Merge:
     slack: float = 0.0
 
     def _factor(self, values: Array) -> Array:
-        return _rounded(values, self.dtype) if self.casts_factors else values
+        return rounded(values, self.dtype) if self.casts_factors else values
 
     def _error(self, term: Term, delta: Array, magnitude: Array, rank: int) -> Array:
         dtypes = [self.dtype] if self.casts_factors else term.dtypes
@@ -126,10 +107,9 @@ class Merge:
         rights = [self._factor(term.right()) for term in self.terms]
         sizes = [np.abs(right) for right in rights]
         widest = max([math.prod(self.start.shape[1:]), *map(len, rights)])
-        step, end = max(BLOCK // widest, 1), _row_count(self.start) if end is None else end
-        for first in range(begin, end, step):
-            last = min(first + step, end)
-            start = exact = _rounded(_rows(self.start, first, last), self.dtype)
+        matrix = _matrix(self.start)
+        for first, last in row_ranges(begin, matrix.height if end is None else end, widest, BLOCK):
+            start = exact = rounded(matrix.numbers(first, last), self.dtype)
             error, products = np.zeros_like(start), list[Array]()
             for term, right, size in zip(self.terms, rights, sizes, strict=True):
                 left = self._factor(term.left(first, last))
@@ -143,23 +123,26 @@ class Merge:
             error += np.where(error > 0, np.abs(exact), 0) * (_SINGLE if BITS[self.dtype] < 32 else 2.0**-52)
             yield _Block(first, last, start, exact, error, products[0] if products else error)
 
+    def _stored(self, values: Array, dtype: str) -> Array:
+        """A sum as the model holds it, and then as it is saved in `dtype`."""
+        values = rounded(values, self.dtype)
+        return values if dtype == self.dtype else rounded(values, dtype)
+
     def check(self, actual: Tensor, stops_early: bool = True) -> Outcome:
         outside, is_telling = 0, False
         for block in self.blocks():
-            low, high = (
-                _rounded(end, self.dtype, actual.dtype)
-                for end in (block.exact - block.error, block.exact + block.error)
-            )
-            found = _rows(actual, block.first_row, block.last_row)
+            low = self._stored(block.exact - block.error, actual.dtype)
+            high = self._stored(block.exact + block.error, actual.dtype)
+            found = _matrix(actual).numbers(block.first_row, block.last_row)
             fits = (low <= found) & (found <= high) & np.isfinite(found)
             if not fits.all():  # Only what was NaN or infinite before may be so now.
-                before = _rows(self.start, block.first_row, block.last_row)
+                before = _matrix(self.start).numbers(block.first_row, block.last_row)
                 fits |= ((found == before) & np.isinf(before)) | (np.isnan(found) & np.isnan(before))
                 outside += fits.size - int(np.count_nonzero(fits))
                 if outside and stops_early:
                     break
             if not is_telling:
-                unmerged = _rounded(block.start, actual.dtype)
+                unmerged = rounded(block.start, actual.dtype)
                 is_telling = bool(((unmerged < low) | (unmerged > high)).any())
         return Outcome(outside, is_telling)
 
@@ -171,7 +154,7 @@ class Merge:
         """The first term's scale by least squares, where elements that round less count for more."""
         along = length = 0.0
         for block in self.blocks():
-            found = _rows(actual, block.first_row, block.last_row)
+            found = _matrix(actual).numbers(block.first_row, block.last_row)
             noise = np.abs(found) + np.abs(block.start) + np.abs(block.product).mean() * 1e-3
             weighted = block.product / noise**2
             parts = weighted * (found - block.exact), weighted * block.product
@@ -202,9 +185,9 @@ class MergedTensor(Tensor):
         self._merge = merge
 
     def read(self, start: int, stop: int) -> memoryview:
-        size = self.nbytes // _row_count(self)
+        size = _matrix(self).row_size
         first, skipped = divmod(start, size)
         blocks = self._merge.blocks(first, -(-stop // size))
         with np.errstate(all="ignore"):
-            data = b"".join(_bytes_as(block.exact, self.dtype) for block in blocks)
+            data = b"".join(encoded(block.exact, self.dtype) for block in blocks)
         return memoryview(data)[skipped : skipped + stop - start]

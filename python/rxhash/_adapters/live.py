@@ -15,7 +15,8 @@ from .._hashing.workers import Workers
 from .._io.inputs import Input
 from .._io.reader import Reader
 from .._sources import walk
-from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.base import Tensor, require_readable
+from .._tensor.numbers import pieces_of
 from .._tensor.source import Reading
 from .config import CONFIG
 from .reading import WEIGHTS, Contents, read_files
@@ -36,8 +37,8 @@ def _safetensors(tensors: Sequence[Tensor]) -> Iterator[bytes | memoryview]:
     header = json.dumps(entries).encode()
     yield len(header).to_bytes(8, "little") + header
     for tensor in tensors:
-        for start in range(0, tensor.nbytes, PIECE):
-            yield tensor.read(start, min(start + PIECE, tensor.nbytes))
+        for _, piece in pieces_of(tensor):
+            yield piece
 
 
 class _Pieces(io.RawIOBase):

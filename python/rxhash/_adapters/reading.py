@@ -34,6 +34,7 @@ from .._io.opening import locate, open_input
 from .._io.reader import Reader
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.numbers import pieces_of
 from .._tensor.source import Group
 from .config import CONFIG, MAX_CONFIG, AdapterConfig, configs_at, find_config
 from .factors import factor_named
@@ -136,8 +137,8 @@ class _AdapterReader:
         self.rows += hash_group("tree", Group(tensors), self.workers).rows()
         self._extend(_NameOrder(tensors).take())
         for tensor in tensors:
-            for start in range(0, tensor.nbytes, PIECE):
-                numbers[tensor.name].add(start, tensor.read(start, min(start + PIECE, tensor.nbytes)))
+            for start, piece in pieces_of(tensor):
+                numbers[tensor.name].add(start, piece)
         opened.check_unchanged()
         return others
 

@@ -15,8 +15,8 @@ from .._base.text import shown
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.walk import as_tensor
 from .._tensor.base import Tensor, require_readable
-from .._tensor.numbers import Array, has_numbers
-from .column import CHUNK, Column, Part, rereadable, stored_numbers
+from .._tensor.numbers import Array, elements, has_numbers
+from .column import CHUNK, Column, Part, rereadable
 
 MAX_DEPTH = 32
 #: float64 holds every integer below this, and only some of those above.
@@ -77,7 +77,7 @@ def _of_tensor(tensor: Tensor, side: str) -> OutputBatch:
         raise FormatError(f"{side} has the dtype {shown(tensor.dtype)}. Give real numbers.")
     column, exact = Column([tensor := rereadable(tensor)]), dict[int, int | Fraction]()
     for start in range(0, len(column), CHUNK) if tensor.dtype in ("I64", "U64") else ():
-        stored = stored_numbers(tensor, start, start + CHUNK)
+        stored = elements(tensor, start, start + CHUNK)
         large = np.flatnonzero(np.abs(stored.astype(np.float64)) >= _EXACT_BELOW)
         pairs = zip(large.tolist(), stored[large].tolist(), strict=True)
         exact |= {start + index: value for index, value in pairs if value != float(value)}

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._base.dtypes import BITS
 from .._tensor.base import Tensor
-from .._tensor.numbers import Array, numbers
+from .._tensor.numbers import Array, elements, numbers
 from .._tensor.stored import BytesTensor
 
 #: How many numbers are worked on at once.
@@ -31,12 +31,6 @@ def _count(part: Part) -> int:
     return 8 * part.nbytes // BITS[part.dtype] if isinstance(part, Tensor) else len(part)
 
 
-def stored_numbers(tensor: Tensor, start: int, stop: int) -> Array:
-    """A range of a tensor's elements. Integers keep their dtype."""
-    width = BITS[tensor.dtype] // 8
-    return numbers(tensor.dtype, tensor.read(start * width, min(stop * width, tensor.nbytes)))
-
-
 def rereadable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy of its bytes if each read would fetch them anew."""
     if tensor.nbytes and tensor.span(0, tensor.nbytes) is not None:
@@ -46,7 +40,7 @@ def rereadable(tensor: Tensor) -> Tensor:
 
 def _read(part: Part, start: int, stop: int) -> Array:
     if isinstance(part, Tensor):
-        return stored_numbers(part, start, stop).astype(np.float64, copy=False)
+        return elements(part, start, stop).astype(np.float64, copy=False)
     return part.read(start, stop) if isinstance(part, _Rows | Spread) else part[start:stop]
 
 

@@ -26,7 +26,7 @@ from .._io.inputs import Input
 from .._io.opening import open_file
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
-from .._tensor.numbers import Array, numbers
+from .._tensor.numbers import Array, elements, numbers
 from .._tensor.stored import FileTensor
 from .columns import dataset_files, is_table, read_column
 from .megatron import indexed_dtype
@@ -108,9 +108,7 @@ class Ids(Closing):
         out = np.empty((len(starts), length), "<i8")
         with self._reading():
             for row, start in zip(out, starts, strict=True):
-                row[:] = numbers(
-                    self.tensor.dtype, self.tensor.read(start * self.width, (start + length) * self.width)
-                )
+                row[:] = elements(self.tensor, start, start + length)
         return out
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from ..._tensor.numbers import Array
+from ..._tensor.numbers import ROUNDINGS, Array
 
 
 class BlockType(NamedTuple):
@@ -46,9 +46,9 @@ BLOCK_TYPES = {
     "IQ4_XS": BlockType(slice(8, 136), 16, 0.3, _CLIPPED, 32),
 }
 #: Some writers choose the codes before they round the scale to f16. That moves a value by this share of it.
-_F16_ROUNDING = 2.0**-11
+_F16_ROUNDING = ROUNDINGS["F16"].relative
 #: Half of f16's smallest step, which is the error of a scale that is too small for a normal f16.
-_F16_FLOOR = 2.0**-25
+_F16_FLOOR = ROUNDINGS["F16"].floor
 
 
 def dequantized(blocks: Array, dtype: str) -> Array:

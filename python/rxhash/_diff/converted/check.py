@@ -8,12 +8,12 @@ import numpy as np
 
 from ..._base.extras import Extra
 from ..._hashing.transforms import Transforms
+from ..._tensor.numbers import elements
 from ..findings import Finding, Unchecked, Weight
 from ..sides import Side
 from .plan import EMBEDDING, HEAD, ROPE_FACTORS, Link, Plan
 from .proof import Proof, Verdict
 from .recognition import is_weighted
-from .rows import as_float32, row_bytes
 from .settings import Settings
 
 #: The converter computes these factors in float32, where the last bits depend on the machine.
@@ -73,7 +73,7 @@ class ConversionCheck:
         if due is None:
             yield self._unpaired(ROPE_FACTORS, True, "only a config with Llama 3's rope scaling explains it")
         elif (tensor.dtype, tensor.shape) == ("F32", (len(due),)) and np.allclose(
-            as_float32(row_bytes(tensor, 0, 1), "F32"), due, rtol=_ROPE_TOLERANCE, atol=0
+            elements(tensor, 0, len(due)), due, rtol=_ROPE_TOLERANCE, atol=0
         ):
             yield self._unpaired(ROPE_FACTORS, True, "the config's rope scaling", "converted")
         else:

@@ -10,12 +10,13 @@ import gguf
 import numpy as np
 
 from ..._tensor.base import Tensor
-from ..._tensor.numbers import Array
+from ..._tensor.float_bits import words
+from ..._tensor.numbers import Array, encoded
 from ..findings import Statistics
 from ..measure import describe_cast, describe_dtype
 from ..quantized.proof import Outcome
 from .bounds import BLOCK_TYPES, outside_the_bound
-from .rows import PLAIN, Recipe, as_bytes, as_float32, pieces, row_count
+from .rows import PLAIN, Recipe, as_float32, pieces, row_count
 
 
 class Verdict(NamedTuple):
@@ -56,8 +57,8 @@ class Proof:
     def _outside(self, due: Array, found: Array) -> Array:
         dtype = self._target.dtype
         if dtype in PLAIN:
-            word = f"<u{found.size // due.size}"
-            differs = as_bytes(due, dtype).view(word) != found.view(word)
+            wanted = words(dtype, encoded(due, dtype)).reshape(due.shape)
+            differs = wanted != found.view(wanted.dtype)
             if dtype == "F16":  # The converter lets a value overflow, which ruins the model.
                 differs |= np.isinf(found.view("<f2")) & np.isfinite(due)
             return np.asarray(differs)

@@ -6,11 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from ..._tensor.base import Tensor
-from ..._tensor.numbers import Array
-from ..._tensor.views import cast_bytes
+from ..._tensor.numbers import Array, Matrix, numbers, rounded, row_ranges
 from .bounds import dequantized
 
 #: About this many elements are looked at together, which keeps their arrays in the cache.
@@ -49,44 +46,28 @@ def row_count(shape: Shape) -> int:
     return math.prod(shape[:-1])
 
 
-def row_bytes(tensor: Tensor, start: int, count: int) -> Array:
-    size = tensor.nbytes // row_count(tensor.shape)
-    return np.frombuffer(tensor.read(start * size, (start + count) * size), np.uint8).reshape(count, size)
-
-
 def as_float32(rows: Array, dtype: str) -> Array:
+    """The values of rows of bytes, in a plain dtype or one of ggml's block types."""
     if dtype not in PLAIN:
         return dequantized(rows, dtype)
-    data = rows if dtype == "F32" else cast_bytes(rows.reshape(-1).data, dtype, "F32")
-    return np.frombuffer(data, "<f4").reshape(len(rows), -1)
-
-
-def as_bytes(values: Array, dtype: str) -> Array:
-    """The rows of bytes that float32 values become in a plain dtype."""
-    flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    data = flat if dtype == "F32" else cast_bytes(flat.data, "F32", dtype)
-    return np.frombuffer(data, np.uint8).reshape(len(values), -1)
-
-
-def _rounded(values: Array, dtype: str) -> Array:
-    return as_float32(as_bytes(values, dtype), dtype)
+    return numbers(dtype, rows.reshape(-1).data, "F32").reshape(len(rows), -1)
 
 
 def pieces(source: Tensor, target: Tensor, recipe: Recipe) -> Iterator[tuple[int, Array, Array]]:
     """Each is the position of an element of the target, the values due from there on, and the bytes found."""
-    columns = math.prod(target.shape) // row_count(target.shape)
-    step = max(ELEMENTS // (columns * recipe.head), 1) * recipe.head
+    ours = Matrix(source, row_count(source.shape))
+    theirs = Matrix(target, row_count(target.shape))
+    columns = math.prod(target.shape) // theirs.height
     for run in recipe.runs:
-        for done in range(0, run.length, step):
-            count = min(step, run.length - done)
-            values = as_float32(row_bytes(source, run.source_start + done, count), source.dtype)
+        for first, last in row_ranges(0, run.length, columns, ELEMENTS, together=recipe.head):
+            values = as_float32(ours.bytes(run.source_start + first, run.source_start + last), source.dtype)
             for _ in range(recipe.permutations):
                 halves = values.reshape(-1, 2, recipe.head // 2, columns if len(source.shape) > 1 else 1)
-                values = halves.swapaxes(1, 2).reshape(count, columns)
+                values = halves.swapaxes(1, 2).reshape(last - first, columns)
             for _ in range(recipe.ones):
                 # The converter widens bf16 before it adds, but computes f16 as f16.
-                values = _rounded(values + 1, "F16") if source.dtype == "F16" else values + 1
+                values = rounded(values + 1, "F16") if source.dtype == "F16" else values + 1
             if recipe.by_way_of:
-                values = _rounded(values, recipe.by_way_of)
-            start = run.target_start + done
-            yield start * columns, values, row_bytes(target, start, count)
+                values = rounded(values, recipe.by_way_of)
+            start = run.target_start + first
+            yield start * columns, values, theirs.bytes(start, run.target_start + last)

@@ -9,12 +9,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..._tensor.numbers import Array
+from ..._tensor.numbers import Array, row_ranges
 from ..findings import Statistics
 from .layout import ROUNDING
-from .reading import BlockMaxima, PlainWeight, QuantizedWeight, Rows, row_ranges
+from .reading import BlockMaxima, PlainWeight, QuantizedWeight, Rows
 
 Weight: TypeAlias = PlainWeight | QuantizedWeight
+#: How many elements are worked on at a time. Their dozen arrays of float64 then stay in the cache.
+_ELEMENTS = 1 << 15
 #: Writers put a floor under the scale of a block that is all but zero. That is accepted while the error
 #: stays below this share of the weight's root mean square.
 _NEGLIGIBLE = 2.0**-10
@@ -22,8 +24,11 @@ _NEGLIGIBLE = 2.0**-10
 
 def rows_of_both(ours: Weight, theirs: Weight) -> Iterator[tuple[int, int, Rows, Rows]]:
     transposes = any(isinstance(each, PlainWeight) and each.is_transposed for each in (ours, theirs))
-    for start, stop in row_ranges(ours.shape, within_matrices=transposes):
-        yield start, stop, ours.rows(start, stop), theirs.rows(start, stop)
+    height = math.prod(ours.shape[:-1])
+    run = ours.shape[-2] if transposes else height  # A transposed weight gives rows of one matrix at a time.
+    for first in range(0, height, run):
+        for start, stop in row_ranges(first, first + run, ours.shape[-1], _ELEMENTS):
+            yield start, stop, ours.rows(start, stop), theirs.rows(start, stop)
 
 
 def arithmetic_error(ours: Weight, theirs: Weight) -> float:

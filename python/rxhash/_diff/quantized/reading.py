@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._tensor.base import Tensor
-from ..._tensor.numbers import Array, numbers
+from ..._tensor.float_bits import words
+from ..._tensor.numbers import Array, Matrix, numbers
 from ..sides import Side
 from .grids import grid_of
 from .layout import EXPONENTS, ROUNDING, Layout, Shape
 
-#: How many elements are worked on at a time. Their dozen arrays of float64 then stay in the cache.
-_ELEMENTS = 1 << 15
 #: The smallest normal number of E4M3, in which NVFP4 keeps its scales, and its step below that.
 _E4M3_NORMAL, _E4M3_STEP = 2.0**-6, 2.0**-9
 
@@ -32,22 +31,10 @@ class Rows(NamedTuple):
     scale: Array | None = None
 
 
-def row_ranges(shape: Shape, within_matrices: bool = False) -> Iterator[tuple[int, int]]:
-    """Ranges of rows, where all axes but the last are taken as one."""
-    rows, step = math.prod(shape[:-1]), max(_ELEMENTS // shape[-1], 1)
-    run = shape[-2] if within_matrices else rows
-    for first in range(0, rows, run):
-        yield from ((start, min(start + step, first + run)) for start in range(first, first + run, step))
-
-
-def _row_bytes(tensor: Tensor, rows: int, start: int, stop: int) -> memoryview:
-    size = tensor.nbytes // rows
-    return tensor.read(start * size, stop * size)
-
-
-def _floats(tensor: Tensor, rows: int, start: int, stop: int) -> Array:
-    flat = numbers("F8_E8M0" if tensor.dtype == "U8" else tensor.dtype, _row_bytes(tensor, rows, start, stop))
-    return np.asarray(flat, float).reshape(stop - start, -1)
+def _floats(tensor: Tensor, height: int, start: int, stop: int) -> Array:
+    """Rows of scales or zero points, among which U8 stands for an exponent."""
+    dtype = "F8_E8M0" if tensor.dtype == "U8" else tensor.dtype
+    return np.asarray(Matrix(tensor, height).numbers(start, stop, dtype), float)
 
 
 def _unpacked(data: Array, bits: int, count: int) -> Array:
@@ -71,15 +58,14 @@ class PlainWeight:
 
     def rows(self, start: int, stop: int) -> Rows:
         if not self.is_transposed:
-            value = _floats(self._tensor, math.prod(self.shape[:-1]), start, stop)
+            value = Matrix(self._tensor, math.prod(self.shape[:-1])).numbers(start, stop)
             return Rows(value, value, value)
         number, first = divmod(start, self.shape[-2])
         if self._matrix is None or self._matrix[0] != number:
-            data = _row_bytes(self._tensor, math.prod(self.shape[:-2]), number, number + 1)
-            width = len(data) // math.prod(self.shape[-2:])
-            self._matrix = number, np.frombuffer(data, f"<u{width}").reshape(self._tensor.shape[-2:]).T
-        words = np.ascontiguousarray(self._matrix[1][first : first + stop - start])
-        value = numbers(self._tensor.dtype, words.ravel().view(np.uint8).data).reshape(words.shape)
+            data = Matrix(self._tensor, math.prod(self.shape[:-2])).read(number, number + 1)
+            self._matrix = number, words(self._tensor.dtype, data).reshape(self._tensor.shape[-2:]).T
+        bits = np.ascontiguousarray(self._matrix[1][first : first + stop - start])
+        value = numbers(self._tensor.dtype, bits.ravel().view(np.uint8).data).reshape(bits.shape)
         return Rows(value, value, value)
 
 
@@ -124,8 +110,8 @@ class QuantizedWeight:
             return _floats(tensor, self.scale_rows, start, stop)
         # They are packed down each column, where 32 of them fill `bits` words.
         first, last = start // 32, min(-(-stop // 32) * bits, tensor.shape[0])
-        words = np.frombuffer(_row_bytes(tensor, tensor.shape[0], first * bits, last), "<u4")
-        columns = np.ascontiguousarray(words.reshape(-1, tensor.shape[1]).T).view(np.uint8)
+        packed = Matrix(tensor, tensor.shape[0]).numbers(first * bits, last)
+        columns = np.ascontiguousarray(packed.T).view(np.uint8)
         return np.asarray(
             self.grid.value[_unpacked(columns, bits, stop - first * 32).T[start - first * 32 :]]
         )
@@ -167,8 +153,7 @@ class QuantizedWeight:
 
     def rows(self, start: int, stop: int) -> Rows:
         layout, grid = self.layout, self.grid
-        data = _row_bytes(self._tensors[layout.codes], math.prod(self.shape[:-1]), start, stop)
-        packed = np.frombuffer(data, np.uint8).reshape(stop - start, -1)
+        packed = Matrix(self._tensors[layout.codes], math.prod(self.shape[:-1])).bytes(start, stop)
         index = (_unpacked(packed, layout.bits, self.shape[-1]) if layout.is_packed else packed).astype(
             np.intp
         )
