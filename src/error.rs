@@ -3,6 +3,19 @@ use std::path::PathBuf;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Why input was refused, where a caller acts on the reason. Each has its own class in Python.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// The fault is one that `lenient` tolerates.
+    NeedsLenient,
+    /// The file may be intact, but its format is not one that rxhash reads.
+    UnreadFormat,
+    /// The file stands where weights should be, as an error page or a Git LFS pointer does.
+    Placeholder,
+    /// A token id does not fit in int64.
+    IdTooLarge,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: {source}", path.display())]
@@ -10,6 +23,9 @@ pub enum Error {
     /// Input that can't be read. The text gives the cause and the remedy.
     #[error("{0}")]
     Format(String),
+    /// As `Format`, with the cause as data too.
+    #[error("{1}")]
+    Refused(Cause, String),
     /// A setting that can't be honoured.
     #[error("{0}")]
     Setting(String),
@@ -23,6 +39,7 @@ impl Error {
     pub fn about(self, input: &str) -> Self {
         match self {
             Self::Format(text) => Self::Format(format!("{}: {text}", printable(input))),
+            Self::Refused(cause, text) => Self::Refused(cause, format!("{}: {text}", printable(input))),
             other => other,
         }
     }

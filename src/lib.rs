@@ -12,4 +12,4 @@ pub mod sha256;
 pub mod tokens;
 pub mod values;
 
-pub use error::{Error, Result};
+pub use error::{Cause, Error, Result};

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use crate::engine::{Engine, Queue, Reader, Span};
 use crate::error::quoted;
 use crate::sha256::{self, Digest, MAX_LANES, Stream};
-use crate::{Error, Result};
+use crate::{Cause, Error, Result};
 
 /// Ids widened at a time for each lane: few enough for all lanes to stay in the cache.
 const STEP: usize = 1024;
@@ -52,7 +52,8 @@ impl IdType {
     fn widened<'a>(self, ids: &[u8], scratch: &'a mut [[u8; 8]; STEP]) -> Result<&'a [u8]> {
         let wide = &mut scratch[..ids.len() / self.width];
         if !(self.widen)(ids, wide) {
-            return Err(Error::Format(
+            return Err(Error::Refused(
+                Cause::IdTooLarge,
                 "an id is too large for int64. Check that the ids are read as the right dtype.".into(),
             ));
         }

@@ -1,4 +1,4 @@
-//! Any bytes give a header that tiles its data, or a diagnosis that is safe to print.
+//! Any bytes give a header whose tensors never overlap, or a diagnosis that is safe to print.
 #![no_main]
 
 use rxhash::safetensors::{Header, PROBE, json_length};
@@ -16,8 +16,8 @@ fn check(file: &[u8], lenient: bool) {
         Ok(header) => {
             let mut end = 0;
             for entry in &header.entries {
-                assert_eq!(entry.offset, end);
-                end += entry.tensor.nbytes;
+                assert!(entry.offset == end || lenient && entry.offset > end);
+                end = entry.offset + entry.tensor.nbytes;
             }
             let size = header.data_start + end;
             assert!(size == file.len() as u64 || lenient && size < file.len() as u64);

@@ -74,6 +74,44 @@ class WrongTypeError(FormatError, TypeError):
     """An argument of a type that rxhash doesn't take."""
 
 
+class NeedsOptionError(FormatError):
+    """Input that can be read only with `lenient` or `variant`, which the message therefore advises."""
+
+
+class UnreadFormatError(FormatError):
+    """A file that may be intact, in a format that rxhash does not read as weights."""
+
+
+class PlaceholderError(FormatError):
+    """A file that only stands in the place of weights, such as an error page or a Git LFS pointer."""
+
+
+class ChoiceError(FormatError):
+    """A folder that has no checkpoint to choose, or several. None of its files is at fault."""
+
+
+class VariantError(ChoiceError, NeedsOptionError):
+    """A folder whose checkpoint `variant` must choose."""
+
+
+class UnreadFolderError(ChoiceError, UnreadFormatError):
+    """A folder whose only weights are in a format that rxhash does not read."""
+
+
+class IdTooLargeError(FormatError):
+    """A token id that does not fit in int64. The core, which raises this, does not know the ids' file."""
+
+
+class ParseError(FormatError):
+    """Text that is not what it should be. `cause` says why, for a caller that knows a better remedy."""
+
+    def __init__(self, cause: str, remedy: str = "", label: str = "") -> None:
+        # Unpickling passes the whole message as `cause`, and then restores the field.
+        message = f"{label}: {cause}" if label else cause
+        super().__init__(f"{message}. {remedy}" if remedy else message)
+        self.cause = cause
+
+
 class StateError(RxhashError, RuntimeError):
     """A call that comes too early, or after something that it depends on has changed."""
 

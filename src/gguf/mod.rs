@@ -12,7 +12,7 @@ pub use values::Value;
 use crate::error::quoted;
 use crate::safetensors::Entry;
 use crate::scheme::{Shape, Tensor};
-use crate::{Error, Result};
+use crate::{Cause, Error, Result};
 
 /// The bytes of metadata and tensor descriptions together. A large vocabulary takes about a tenth of this.
 pub const MAX_HEADER: u64 = 100_000_000;
@@ -39,6 +39,8 @@ pub struct Header {
 enum Stop {
     NeedsMore,
     Invalid(String),
+    /// The file may be intact, but it is of a kind that is not read.
+    Unread(String),
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Stop {
@@ -48,13 +50,16 @@ fn damaged(cause: impl std::fmt::Display) -> Stop {
 fn check_version(version: u32) -> std::result::Result<(), Stop> {
     let text = match version {
         2 | 3 => return Ok(()),
-        1 => "this is version 1 of GGUF, which llama.cpp no longer reads either. Convert the model again.".into(),
+        1 => "this is version 1 of GGUF, which llama.cpp no longer reads either. Convert the model again."
+            .into(),
         _ if (1..=3).contains(&version.swap_bytes()) => {
-            "this is a big-endian GGUF file, and such files don't say which of their tensors were swapped. Use the \
-             little-endian release, or `rxhash sum` for the digest of the whole file."
-                .into()
+            let text = "this is a big-endian GGUF file, and such files don't say which of their tensors were swapped. \
+                        Use the little-endian release, or `rxhash sum` for the digest of the whole file.";
+            return Err(Stop::Unread(text.into()));
         }
-        _ => format!("it gives its GGUF version as {version}, and rxhash reads 2 and 3. Look for a newer rxhash."),
+        _ => format!(
+            "it gives its GGUF version as {version}, and rxhash reads 2 and 3. Look for a newer rxhash."
+        ),
     };
     Err(Stop::Invalid(text))
 }
@@ -89,7 +94,7 @@ fn read_entry(cursor: &mut Cursor, name: &str) -> std::result::Result<Entry, Sto
     shape.reverse();
     let (id, offset) = (cursor.u32()?, cursor.u64()?);
     let Some(kind) = TYPES.iter().find(|kind| kind.id == id) else {
-        return Err(Stop::Invalid(format!(
+        return Err(Stop::Unread(format!(
             "tensor {} has the ggml type {id}, which rxhash does not know. It may be a withdrawn type, a fork's or a \
              new one. Use `rxhash sum` for the digest of the whole file.",
             quoted(name)
@@ -160,6 +165,7 @@ impl Header {
                 start.len()
             ))),
             Err(Stop::Invalid(text)) => Err(Error::Format(text)),
+            Err(Stop::Unread(text)) => Err(Error::Refused(Cause::UnreadFormat, text)),
         }
     }
 

@@ -9,9 +9,13 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
 use pyo3::prelude::*;
 
 use crate::engine::{self, Engine};
-use crate::{Error, dtype, sha256};
+use crate::{Cause, Error, dtype, sha256};
 
 pyo3::import_exception!(rxhash._errors, FormatError);
+pyo3::import_exception!(rxhash._errors, IdTooLargeError);
+pyo3::import_exception!(rxhash._errors, NeedsOptionError);
+pyo3::import_exception!(rxhash._errors, PlaceholderError);
+pyo3::import_exception!(rxhash._errors, UnreadFormatError);
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -27,6 +31,10 @@ impl From<Error> for PyErr {
                 }
             }
             Error::Format(text) | Error::Setting(text) => FormatError::new_err(text),
+            Error::Refused(Cause::NeedsLenient, text) => NeedsOptionError::new_err(text),
+            Error::Refused(Cause::UnreadFormat, text) => UnreadFormatError::new_err(text),
+            Error::Refused(Cause::Placeholder, text) => PlaceholderError::new_err(text),
+            Error::Refused(Cause::IdTooLarge, text) => IdTooLargeError::new_err(text),
             Error::Cancelled => PyKeyboardInterrupt::new_err(()),
         }
     }

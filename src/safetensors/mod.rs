@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use crate::engine::{Reader, SourceFile, Span};
 use crate::error::quoted;
 use crate::scheme::Tensor;
-use crate::{Error, Result, dtype};
+use crate::{Cause, Error, Result, dtype};
 
 /// The format's own limit on the JSON's length.
 pub const MAX_HEADER: u64 = 100_000_000;
@@ -25,10 +25,11 @@ pub struct Entry {
 }
 
 pub struct Header {
-    /// In the order of their data, which they tile.
+    /// In the order of their data, which they tile. Only a lenient header may have gaps, and none has overlaps.
     pub entries: Vec<Entry>,
     pub metadata: std::collections::HashMap<String, String>,
     pub data_start: u64,
+    /// Up to the end of the last tensor.
     pub data_len: u64,
     pub warnings: Vec<String>,
     lenient: bool,
@@ -49,7 +50,7 @@ pub fn json_length(start: &[u8]) -> Result<u64> {
         start.iter().skip(8).find(|byte| !byte.is_ascii_whitespace()).is_none_or(|byte| *byte == b'{');
     match (len, diagnosis::other_format(start)) {
         (Some(len @ 1..=MAX_HEADER), _) if opens_object => Ok(len),
-        (_, Some(text)) => Err(Error::Format(text.into())),
+        (_, Some(error)) => Err(error),
         (None, _) => {
             Err(invalid(format!("the file has only {}, too few for safetensors", bytes(start.len() as u64))))
         }
@@ -133,7 +134,7 @@ impl Header {
 
     fn tolerate(&mut self, cause: &str, remedy: &str) -> Result<()> {
         if !self.lenient {
-            return Err(Error::Format(format!("{cause}. {remedy}")));
+            return Err(Error::Refused(Cause::NeedsLenient, format!("{cause}. {remedy}")));
         }
         self.warnings.push(format!("{cause}."));
         Ok(())
@@ -142,6 +143,7 @@ impl Header {
     fn validate(&mut self) -> Result<()> {
         let mut names = HashSet::with_capacity(self.entries.len());
         let mut unknown = None;
+        let mut after_gap = None;
         for Entry { tensor, offset } in &self.entries {
             let name = || quoted(&tensor.name);
             if !names.insert(tensor.name.as_str()) {
@@ -150,15 +152,13 @@ impl Header {
                     name()
                 )));
             }
-            if *offset != self.data_len {
-                let fault = if *offset < self.data_len {
-                    "overlaps the one before it"
-                } else {
-                    "follows a gap in the data"
-                };
-                return Err(invalid(format!("tensor {} {fault}", name())));
+            if *offset < self.data_len {
+                return Err(invalid(format!("tensor {} overlaps the one before it", name())));
             }
-            self.data_len += tensor.nbytes;
+            if *offset > self.data_len {
+                after_gap.get_or_insert_with(name);
+            }
+            self.data_len = offset + tensor.nbytes;
             match dtype::find(&tensor.dtype) {
                 Some(dtype) => check_extent(tensor, dtype.bits)?,
                 None => unknown = unknown.or(Some(tensor)),
@@ -170,6 +170,13 @@ impl Header {
                 quoted(&tensor.name),
                 quoted(&tensor.dtype)
             ));
+        }
+        // This comes last, so that `lenient` is not advised for a header that it would refuse too.
+        if let Some(name) = after_gap {
+            self.tolerate(
+                &format!("tensor {name} follows a gap in the data"),
+                "If its writer pads between tensors, pass lenient=True (--lenient) to digest them. Otherwise download or save the file again.",
+            )?;
         }
         Ok(())
     }

@@ -6,10 +6,22 @@ import struct
 
 import numpy as np
 import pytest
-from support import PUBLIC_DATA, aggregate, entry, raw_file, save, tensor_digest, weights
+from support import (
+    PUBLIC_DATA,
+    SCHEMES,
+    Pipe,
+    aggregate,
+    entry,
+    raw_file,
+    save,
+    tar_of,
+    tensor_digest,
+    weights,
+)
 
 import safetensors
-from rxhash import FormatError, digest
+from rxhash import FormatError, digest, scan
+from rxhash._errors import NeedsOptionError
 
 HEADER = {"a": entry(0, 8, "F32", [2]), "b": entry(8, 16)}
 TEXT = json.dumps(HEADER).encode()
@@ -43,7 +55,7 @@ FAULTS = {
     "not UTF-8": raw_file(b'{"\xff": 1}'),
     "not valid JSON": raw_file(b'{"\\ud800": 1}'),
     "repeats the name 'a'": raw_file(TEXT.replace(b'"b"', b'"a"'), DATA),
-    "'b' follows a gap": raw_file(HEADER | {"b": entry(9, 16)}, DATA),
+    "'b' follows a gap": raw_file(HEADER | {"b": entry(9, 17)}, DATA + b"x"),
     "'b' overlaps": raw_file(HEADER | {"b": entry(7, 16)}, DATA),
     "ends before it starts": raw_file({"a": entry(8, 0, shape=[0])}),
     "overflows": raw_file({"a": entry(0, 0, shape=[2**40, 2**40])}),
@@ -70,6 +82,57 @@ def test_lenient_reads_intact_tensors(read, content):
         assert read(content, lenient=True) == read(GOOD)
     with pytest.raises(FormatError, match="truncated"):
         read(content[:-17] if content.endswith(bytes(16)) else content[:-1], lenient=True)
+
+
+def with_gaps(arrays, gaps):
+    header = {}
+    data = b""
+    for (name, array), gap in zip(arrays.items(), gaps, strict=True):
+        data += b"\xff" * gap  # As floats these would be NaN, which a scan would report.
+        header[name] = entry(len(data), len(data) + array.nbytes, "F32", list(array.shape))
+        data += array.tobytes()
+    return raw_file(header, data)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("gaps", [(0, 52, 0, 0), (7, 0, 1, 0), (3 << 20, 0, (2 << 20) + 1, 5), (0, 0, 0, 64)])
+def test_lenient_reads_tensors_with_gaps_between_them(tmp_path, store, scheme, gaps):
+    rng = np.random.default_rng(0)
+    sizes = {"a": 3, "b": 400_001, "c": 70_000, "empty": 0}
+    arrays = {name: rng.random(size, np.float32) for name, size in sizes.items()}
+    expected = digest(save(tmp_path / "packed.safetensors", arrays), scheme=scheme)
+    content = with_gaps(arrays, gaps)
+    (tmp_path / "gaps.safetensors").write_bytes(content)
+    for source in (
+        lambda: tmp_path / "gaps.safetensors",
+        lambda: store.put("gaps.safetensors", content),
+        lambda: Pipe(content),
+        lambda: Pipe(tar_of({"model.safetensors": content})),
+    ):
+        with pytest.raises(NeedsOptionError):
+            digest(source())
+        with pytest.warns(UserWarning, match="gap"):
+            assert digest(source(), scheme=scheme, lenient=True) == expected
+        with pytest.warns(UserWarning, match="gap"):
+            assert scan(source(), lenient=True).healthy
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_an_overlap_is_never_read(read, lenient):
+    content = raw_file({"a": entry(4, 12), "b": entry(8, 16)}, DATA)
+    for attempt in (read, lambda data, **options: digest(Pipe(data), **options)):
+        with pytest.raises(FormatError, match="overlaps") as caught:
+            attempt(content, lenient=lenient)
+        assert not isinstance(caught.value, NeedsOptionError)
+
+
+@pytest.mark.filterwarnings("ignore:.*follows a gap")
+@pytest.mark.parametrize("start", [20, 2**64 - 9])
+def test_a_gap_that_reaches_past_the_end(read, start):
+    content = raw_file({"a": entry(0, 8), "b": entry(start, start + 8)}, DATA)
+    for attempt in (read, lambda data, **options: digest(Pipe(data), **options)):
+        with pytest.raises(FormatError, match="truncated"):
+            attempt(content, lenient=True)
 
 
 @pytest.mark.parametrize(

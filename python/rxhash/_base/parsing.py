@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-from .._errors import FormatError
+from .._errors import FormatError, ParseError
 from .text import quoted, shown
 
 MAX_TEXT = 256 << 20
@@ -15,9 +15,10 @@ _HEX = re.compile("[0-9a-f]{64}")
 
 def check_size(size: int, label: str, limit: int = MAX_TEXT) -> None:
     if size > limit:
-        raise FormatError(
-            f"{label}: the file is over the limit of {limit >> 20} MiB for its kind. "
-            "Check that it is the right file."
+        raise ParseError(
+            f"the file is over the limit of {limit >> 20} MiB for its kind",
+            "Check that it is the right file.",
+            label,
         )
 
 
@@ -30,7 +31,7 @@ def decode(data: bytes, label: str) -> str:
     try:
         return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
-        raise FormatError(f"{label}: byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
+        raise ParseError(f"byte {error.start} is not UTF-8 text", "Save the file as UTF-8.", label) from None
 
 
 def parse_json(text: bytes | str, label: str) -> Any:
@@ -42,7 +43,7 @@ def parse_json(text: bytes | str, label: str) -> Any:
             seen = set()
             for key, _ in pairs:
                 if key in seen:
-                    raise FormatError(f"{label}: the key {quoted(key)} appears twice. Keep only one.")
+                    raise ParseError(f"the key {quoted(key)} appears twice", "Keep only one.", label)
                 seen.add(key)
         return result
 
@@ -56,8 +57,8 @@ def parse_json(text: bytes | str, label: str) -> Any:
     except ValueError as error:
         cause = f"this is not valid JSON ({error})" if text.strip() else "the file is empty"
         if text.startswith("version https://git-lfs"):
-            raise FormatError(f"{label}: this is a Git LFS pointer. Run `git lfs pull`.") from None
-    raise FormatError(f"{label}: {cause}. Restore the file, or write it again.")
+            raise ParseError("this is a Git LFS pointer", "Run `git lfs pull`.", label) from None
+    raise ParseError(cause, "Restore the file, or write it again.", label)
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -68,7 +69,7 @@ def hex_digest(value: object, what: str) -> str:
     """A digest as someone typed or saved it, in its normal form."""
     text = value.strip().lower() if isinstance(value, str) else ""
     if not _HEX.fullmatch(text):
-        raise FormatError(f"{what} is {shown(value)}, not a SHA-256 digest. It must be 64 hex digits.")
+        raise ParseError(f"{what} is {shown(value)}, not a SHA-256 digest", "It must be 64 hex digits.")
     return text
 
 

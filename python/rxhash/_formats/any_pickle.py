@@ -14,7 +14,7 @@ from typing import Any
 from .._base.dtypes import BITS
 from .._base.parsing import MAX_TEXT, check_size
 from .._base.text import first_line
-from .._errors import FormatError, RxhashError
+from .._errors import FormatError, RxhashError, UnreadFormatError
 from .._io.files import FileObject, RandomAccess
 from .._io.zips import Member, data_offset, members_of, open_zip
 from .._tensor.base import Access, Tensor
@@ -132,7 +132,7 @@ def content_of(file: RandomAccess, label: str, access: Access | None = None) -> 
     except Exception as error:  # A damaged pickle can hold any shape of data.
         if isinstance(error, _NotOnePickle) or _is_from_joblib(file):
             cause = first_line(error) if isinstance(error, _NotOnePickle) else "joblib put raw data inside it"
-            raise FormatError(
+            raise UnreadFormatError(
                 f"{label}: rxhash does not read this kind of pickle ({cause}). If you trust it, load it and "
                 "digest the result. Otherwise compare whole files with `rxhash sum`."
             ) from None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .._base.parsing import parse_json
 from .._base.precious import has_weights_suffix
 from .._base.text import listed, quoted, shown
-from .._errors import FormatError, warn
+from .._errors import ChoiceError, FormatError, NeedsOptionError, UnreadFolderError, VariantError, warn
 from .._io.folders import Folder
 from .._tensor.source import Reading
 from . import foreign
@@ -159,7 +159,7 @@ def _of_variant(names: list[_Name], wanted: str | None, label: str) -> list[_Nam
     if wanted not in variants:
         others = listed(sorted(variant or "(default)" for variant in variants))
         what = f"no variant {quoted(wanted)}" if wanted else "no default variant"
-        raise FormatError(f"{label}: it has {what}, only {others}. Pick one with variant= (--variant).")
+        raise VariantError(f"{label}: it has {what}, only {others}. Pick one with variant= (--variant).")
     return [name for name in names if name.variant == wanted]
 
 
@@ -191,7 +191,7 @@ def _shard_set(shards: list[_Name], base: str, label: str) -> Choice:
 
 
 def _compete(label: str, rivals: Iterable[str]) -> FormatError:
-    return FormatError(
+    return ChoiceError(
         f"{label}: it holds more than one checkpoint: {listed(rivals, 8)}. These files compete, so "
         "give the path of the file or index that you mean, or move the others to another folder."
     )
@@ -338,13 +338,13 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
         ):
             cause = f"{label}: the pipeline's component {quoted(part)} has no weights."
             if not reading.lenient:
-                raise FormatError(
+                raise NeedsOptionError(
                     f"{cause} Download them, or pass lenient=True (--lenient) to go on without that "
                     "component."
                 )
             warn(cause)
     if reading.variant and not has_variant:
-        raise FormatError(f"{label}: no component has the variant {quoted(reading.variant)}. Check its name.")
+        raise ChoiceError(f"{label}: no component has the variant {quoted(reading.variant)}. Check its name.")
     return choices
 
 
@@ -355,7 +355,7 @@ def snapshot(folder: Folder, base: str) -> str:
         main = folder.read(base + "refs/main").decode(errors="replace").strip()
         revisions = [main] if main in revisions else revisions
     if len(revisions) != 1:
-        raise FormatError(
+        raise ChoiceError(
             f"{folder.label(base)}: this cached repository has {len(revisions)} revisions, and none is main. "
             "Give the path of one folder under snapshots/."
         )
@@ -401,16 +401,16 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
     if parts := model_among(folder, base, files, reading):
         return Selection([Choice(parts)], base)
     if kind := foreign.by_listing(files):
-        raise kind.error(folder.label(base))
+        raise kind.error(folder.label(base), UnreadFolderError)
     if unreadable := sorted(filter(_UNRANKED.fullmatch, files)):
         kind = foreign.by_name(unreadable[0])
         remedy = f"{quoted(unreadable[0])} is {kind.what}. {kind.remedy}" if kind else foreign.CONVERT
-        raise FormatError(
+        raise UnreadFolderError(
             f"{folder.label(base)}: its weights, {listed(unreadable)}, are in a format that rxhash can't read. "
             f"{remedy}"
         )
     suffixes = [f".{suffix}" for suffix in sorted(RANKS, key=RANKS.__getitem__)] + [".gguf"]
-    raise FormatError(
+    raise ChoiceError(
         f"{folder.label(base)}: it holds no weights file ({', '.join(suffixes[:-1])} or {suffixes[-1]}). "
         f"{_where_to_look(folder, base, folders)}"
     )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .._errors import FormatError
+from .._errors import UnreadFormatError
 
 _SUM = "compare whole files with `rxhash sum`"
 CONVERT = f"Convert it to safetensors, or {_SUM}."
@@ -21,10 +21,8 @@ class Foreign(NamedTuple):
     #: These name it where its first bytes don't.
     suffixes: tuple[str, ...] = ()
 
-    def error(self, label: str) -> FormatError:
-        return FormatError(
-            f"{label}: it is {self.what}, which rxhash does not read as weights. {self.remedy}"
-        )
+    def error(self, label: str, kind: type[UnreadFormatError] = UnreadFormatError) -> UnreadFormatError:
+        return kind(f"{label}: it is {self.what}, which rxhash does not read as weights. {self.remedy}")
 
 
 def _load_with(how: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import _native
 from .._base.text import counted
-from .._errors import FormatError, warn
+from .._errors import NeedsOptionError, warn
 from .._io.inputs import Input
 from .._io.reader import MAX_TRAILING
 from .._tensor.source import Group, Reading
@@ -29,7 +29,7 @@ def _check_size(header: _native.GgufHeader, size: int, label: str, lenient: bool
     if count := header.trailing_bytes(size, label):
         cause = f"{label}: the file has {counted(count, 'byte')} of trailing data after the last tensor."
         if not lenient:
-            raise FormatError(f"{cause} {_LENIENT}")
+            raise NeedsOptionError(f"{cause} {_LENIENT}")
         warn(cause)
 
 
@@ -38,7 +38,7 @@ def _stream_of(opened: Input, header: _native.GgufHeader, lenient: bool) -> Stre
 
     def trailing(piece: bytes) -> None:
         if reader.position - header.padded_end > MAX_TRAILING and not (lenient and reader.size):
-            raise FormatError(
+            raise NeedsOptionError(
                 f"{opened.label}: more than {MAX_TRAILING >> 20} MiB of data follow the last tensor. Save the "
                 f"stream to a file. {_LENIENT}"
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._base.extras import SideFile, extra_of
 from .._base.text import listed, quoted
-from .._errors import FormatError, warn
+from .._errors import FormatError, NeedsOptionError, VariantError, warn
 from .._io.folders import Folder
 from .._tensor.source import Reading
 from .format import Shard
@@ -48,7 +48,7 @@ def with_other_parts(folder: Folder, path: str, reading: Reading) -> list[str]:
     if absent := sorted(set(names) - set(folder.listing(base + slash)[0])):
         if reading.lenient:
             return [path]
-        raise FormatError(
+        raise NeedsOptionError(
             f"{folder.label(path)}: the model has {count} parts, and lacks {listed(absent)}. Download what is "
             "missing, or pass lenient=True (--lenient) to digest the first part alone."
         )
@@ -70,7 +70,7 @@ def model_among(folder: Folder, base: str, files: Iterable[str], reading: Readin
         return []
     if len(wanted) != 1:
         what = "more than one GGUF model" if wanted else f"no variant {quoted(reading.variant or '')}, only"
-        raise FormatError(
+        raise VariantError(
             f"{folder.label(base)}: it holds {what}: {listed(wanted or models, 8)}. Give the path of the file that "
             "you mean, or the end of its name as variant= (--variant), such as Q4_K_M."
         )
@@ -84,7 +84,7 @@ def model_among(folder: Folder, base: str, files: Iterable[str], reading: Readin
 
 def _alone(label: str, part: Part, lenient: bool) -> SideFile:
     if part.number == 1 and not lenient:
-        raise FormatError(
+        raise NeedsOptionError(
             f"{label}: it is the first of {part.of} parts of a model, and the others were not found. Give a folder "
             f"that holds all as NAME-00001-of-{part.of:05}.gguf and so on, or pass lenient=True (--lenient) to "
             "digest this part alone."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .._base.text import listed, quoted
-from .._errors import FormatError, warn
+from .._errors import ChoiceError, FormatError, UnreadFolderError, warn
 from .._io.folders import Folder
 from .._io.inputs import Input
 from .._tensor.source import Reading, Source
@@ -36,7 +36,7 @@ def open_nemo(archive: Input, reading: Reading) -> Source:
 
 def _nemo_among(folder: Folder, root: str, base: str, names: list[str], reading: Reading) -> Source:
     if len(names) > 1:
-        raise FormatError(
+        raise ChoiceError(
             f"{folder.label(base)}: it holds more than one checkpoint: {listed(names, 8)}. "
             "Give the path of the file that you mean."
         )
@@ -65,14 +65,14 @@ def _pointed_at(folder: Folder, base: str, pointer: str, folders: list[str]) -> 
 
 def _refuse_unread_parts(label: str, files: list[str], weights: list[str]) -> None:
     if len(weights) > 1 and all(map(_HF_SLICES.fullmatch, weights)):
-        raise FormatError(
+        raise UnreadFolderError(
             f"{label}: it is a distributed checkpoint saved as safetensors. Each file holds one rank's slices, "
             "and none says how large a whole tensor is. Consolidate it first, as "
             "HuggingFaceStorageWriter(enable_consolidation=True) does, and give the result."
         )
     ranks = list(filter(_FSDP_SLICES.fullmatch, weights))
     if len(ranks) > 1 and all("_world_size_" in name for name in weights):
-        raise FormatError(
+        raise UnreadFolderError(
             f"{label}: its model is split among FSDP ranks ({listed(ranks)}), which rxhash can't join. Merge "
             "them, or save with torch.distributed.checkpoint. To check a copy of the files, use `rxhash sum`."
         )

@@ -19,7 +19,7 @@ import numpy as np
 
 from .. import _native
 from .._base.text import counted, first_line
-from .._errors import FormatError, warn
+from .._errors import FormatError, NeedsOptionError, warn
 from .._io.files import ByteRanges, FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.spool import Spool, Spooled
@@ -112,7 +112,7 @@ class StoredArrays:
         if surplus:
             cause = f"{label}: it has {counted(surplus, 'byte')} after the array, perhaps a second array."
             if not self._lenient:
-                raise FormatError(f"{cause} Pass lenient=True (--lenient) to digest the first alone.")
+                raise NeedsOptionError(f"{cause} Pass lenient=True (--lenient) to digest the first alone.")
             warn(cause)
         return layout
 

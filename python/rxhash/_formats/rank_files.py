@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from .._base.extras import Extra, SideFile, extra_of
 from .._base.text import listed
-from .._errors import FormatError, warn
+from .._errors import FormatError, NeedsOptionError, warn
 from .._io.folders import Folder
 from .._tensor.base import ZERO_3
 from .._tensor.source import Group, Reading, Source
@@ -89,7 +89,7 @@ def _check_frozen(settings: dict[str, Extra], label: str, lenient: bool) -> None
             f"{label}: it was saved with exclude_frozen_parameters, so it may hold only part of the model."
         )
         if not lenient:
-            raise FormatError(f"{cause} Pass lenient=True (--lenient) to digest the part that it holds.")
+            raise NeedsOptionError(f"{cause} Pass lenient=True (--lenient) to digest the part that it holds.")
         warn(cause)
 
 

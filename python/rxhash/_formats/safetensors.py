@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .. import _native
-from .._errors import FormatError, warn
+from .._errors import NeedsOptionError, warn
 from .._io.inputs import Input
 from .._io.reader import MAX_TRAILING
 from .._tensor.source import FileBulk, Group, Reading
@@ -65,7 +65,7 @@ class StreamedFile(Shard):
             self._tap(piece)
             if reader.position - end > MAX_TRAILING and not (self._lenient and is_finite):
                 remedy = "pass" if is_finite else "save the stream to a file, and pass"
-                raise FormatError(
+                raise NeedsOptionError(
                     f"{reader.label}: more than {MAX_TRAILING >> 20} MiB of data follow the last "
                     f"tensor. The tensors are intact: {remedy} lenient=True (--lenient) to digest them."
                 )

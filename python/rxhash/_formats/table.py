@@ -6,12 +6,11 @@ Every format's module is imported at start-up, so each imports its heavy librari
 from __future__ import annotations
 
 import os
-import re
 from typing import NoReturn
 
 from .. import _native
 from .._base.parsing import encoding_of
-from .._errors import FormatError
+from .._errors import FormatError, PlaceholderError, UnreadFormatError
 from .._io.inputs import Input
 from .._tensor.source import Reading
 from . import foreign, gguf, npy, npz, safetensors, torch_file
@@ -50,9 +49,10 @@ def refuse_unread(opened: Input) -> NoReturn:
     name, label = opened.name.lower(), opened.label
     try:
         _native.Header.json_length(opened.start(), label)
-    except FormatError as error:
-        if not re.search("safetensors|header's length", str(error).removeprefix(label)):
-            raise  # It is an LFS pointer, an error page or the like.
+    except PlaceholderError:
+        raise
+    except FormatError:
+        pass  # The core only says that the file is not safetensors, and more can be said of it here.
     if kind := foreign.by_signature(name, opened.start()) or foreign.by_name(name):
         raise kind.error(label)
     # Many formats use .bin and .ckpt, so those two say nothing of a file's content.
@@ -62,7 +62,7 @@ def refuse_unread(opened: Input) -> NoReturn:
             f"{label}: its content is not what its name says, nor any other format that rxhash "
             "reads. Download or save it again."
         )
-    raise FormatError(
+    raise UnreadFormatError(
         f"{label}: it is not safetensors, GGUF, a torch or NumPy file, or a tar archive. If it holds weights, "
         "convert it to safetensors. For raw token ids use `rxhash tokens`, and for any whole file `rxhash sum`."
     )

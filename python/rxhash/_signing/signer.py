@@ -8,11 +8,10 @@ from .._base.places import StrPath, is_url
 from .._base.precious import ResultKind, has_weights_suffix
 from .._base.text import label_of, quoted
 from .._base.writing import atomic_file, check_folder, check_replaceable, names_of
-from .._errors import FormatError, WrongTypeError
+from .._errors import FormatError, NeedsOptionError, UnreadFormatError, WrongTypeError
 from .._hashing.workers import Progress
 from .._io.opening import locate
 from .._manifest import Manifest
-from .advice import names_a_refused_option
 from .bundle import bundle_text
 from .keys import PrivateKey
 from .listing import Listing, list_local, path_inside
@@ -67,14 +66,12 @@ def _check_listing(listing: Listing, root: str, key: StrPath) -> None:
 def _read(path: str, files: list[str] | None, progress: Progress | None) -> Digests:
     try:
         return read_once(path, files, progress)
-    except FormatError as error:
-        if "`rxhash sum`" in str(error):
-            raise FormatError(
-                f"{error} A signature by rxhash lists tensors, so it can't sign this. The model-signing package "
-                "signs any files, and rxhash verifies its signatures."
-            ) from None
-        if not names_a_refused_option(str(error)):
-            raise
+    except UnreadFormatError as error:
+        raise FormatError(
+            f"{error} A signature by rxhash lists tensors, so it can't sign this. The model-signing package "
+            "signs any files, and rxhash verifies its signatures."
+        ) from None
+    except NeedsOptionError as error:
         raise FormatError(
             f"{error} That option is not for signing, though: give a file or a folder that holds exactly one "
             "complete model."

@@ -37,7 +37,7 @@ class Window:
 
 
 class Stream:
-    """The data of a file whose reader stands at its first tensor. Only padding lies between the tensors."""
+    """The data of a file whose reader stands at the end of its header. Only padding lies between the tensors."""
 
     def __init__(
         self,
@@ -67,7 +67,8 @@ class Stream:
     def in_window(self) -> Iterator[tuple[FileTensor, int, int]]:
         """Each tensor that the window shows a part of, and the range of its bytes that this is."""
         start, stop = self.window.offset, self.window.offset + self.window.data.nbytes
-        first, last = bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
+        first = max(bisect.bisect_right(self._offsets, start) - 1, 0)  # Padding may precede the first tensor.
+        last = bisect.bisect_left(self._offsets, stop)
         for tensor in self.tensors[first:last]:
             if start - tensor.offset <= tensor.nbytes:  # Otherwise the window starts in the padding after it.
                 yield tensor, max(start - tensor.offset, 0), min(stop - tensor.offset, tensor.nbytes)

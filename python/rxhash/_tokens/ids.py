@@ -17,7 +17,7 @@ from .._base.closing import Closing
 from .._base.dtypes import BITS, INTEGERS, dtype_named
 from .._base.places import is_url
 from .._base.text import counted, label_of, listed, quoted, shown
-from .._errors import FormatError, WrongTypeError, warn
+from .._errors import FormatError, IdTooLargeError, WrongTypeError, warn
 from .._frameworks.numpy import from_array
 from .._frameworks.walk import as_tensor
 from .._hashing.workers import Workers
@@ -63,10 +63,8 @@ class Ids(Closing):
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except FormatError as error:
-            raise (
-                error if str(error).startswith(self.label) else FormatError(f"{self.label}: {error}")
-            ) from None
+        except IdTooLargeError as error:
+            raise FormatError(f"{self.label}: {error}") from None
         if self._file:
             self._file.check_unchanged()
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from ..._base.places import is_url
+from ..._errors import ChoiceError
 from ..._hashing.options import DigestOptions
 from ..._hashing.workers import Workers
-from ..._io.folders import LocalFolder
 from ..._tensor.source import Source
 from ..inventory import Inventory
 from . import claims, embedded, hub, manifests, megatron, zips
@@ -21,14 +21,17 @@ FINDERS: tuple[Callable[[Files], Iterable[Claim | Checksum]], ...] = (hub.find, 
 _NOT_ON_DISK = "only plain files on disk have theirs checked, so save or unpack it first"
 
 
+def _published(found: list[Checksum]) -> set[str]:
+    """The files that are just as the hub has them."""
+    return {each.file for each in found if each.status == "ok" and each.kind == hub.KIND}
+
+
 def _cross_checked(found: list[Checksum]) -> Iterator[Checksum]:
     """Judge each failure again, by what the other checksums say of the same bytes."""
     vouched = {
         each.file for each in found if each.status == "ok" and each.kind in (hub.KIND, *embedded.KINDS)
     }
-    published = {each.file for each in found if each.status == "ok" and each.kind == hub.KIND}
-    is_as_published = all(each.status == "ok" for each in found if each.kind == hub.KIND)
-    has_full_manifest = any(each[1:] == (manifests.KIND, "ok", "") for each in found)
+    published = _published(found)
     for each in found:
         if each.status == "failed" and each.kind in embedded.KINDS and each.file in vouched:
             detail = f"the {each.kind} in its header is out of date, since another of its hashes is right"
@@ -36,21 +39,6 @@ def _cross_checked(found: list[Checksum]) -> Iterator[Checksum]:
         elif each.status == "failed" and each.kind in (zips.KIND, megatron.KIND) and each.file in published:
             detail = f"it fails its {each.kind} check, and the hub's copy is the same. Tell its publisher"
             yield each._replace(detail=detail)
-        elif (
-            each.status == "failed"
-            and each.kind == manifests.KIND
-            and is_as_published
-            and each.file in published
-            and not has_full_manifest
-        ):
-            cause = each.detail.rpartition(". Copy")[0]
-            yield each._replace(
-                detail=f"{cause}. Download any file that is missing, or else tell its publisher"
-            )
-        elif each.status == "failed" and each.kind == manifests.KIND and has_full_manifest:
-            yield each._replace(
-                status="stale", detail="it differs from the folder, which another manifest matches"
-            )
         else:
             yield each
 
@@ -93,12 +81,14 @@ class Audit:
             *(each for each in recorded if isinstance(each, Checksum)),
             *claims.check([each for each in recorded if isinstance(each, Claim)], files, self._workers),
             *zips.check(files, self._workers),
-            *manifests.check(self._manifests, files, inventory, self._options, self._workers),
-            *(
-                Checksum(name, "any", "unchecked", "the scan did not enter this folder; scan it by itself")
-                for name in files.skipped
-            ),
         ]
+        is_as_published = all(each.status == "ok" for each in found if each.kind == hub.KIND)
+        published = _published(found) if is_as_published else set()
+        found += manifests.check(self._manifests, files, inventory, self._options, self._workers, published)
+        for name in files.skipped:
+            found.append(
+                Checksum(name, "any", "unchecked", "the scan did not enter this folder; scan it by itself")
+            )
         return sorted(_cross_checked(found))
 
     def after_scan(self, inventory: Inventory) -> list[Checksum]:
@@ -115,9 +105,8 @@ class Audit:
         """The checksums of a source that could not be read, if one that failed may be the reason."""
         if (files := self._files) is None:
             return []
-        is_about_folder = str(error).startswith(f"{LocalFolder(files.root).label()}: ")
         is_whole = len(list(files.present())) == len(files.names)
-        if is_about_folder and is_whole and megatron.KIND not in files.names:
+        if isinstance(error, ChoiceError) and is_whole and megatron.KIND not in files.names:
             return []  # Someone who has yet to choose among a folder's models should not wait for them all.
         self._workers.abandoned = False
         found = self._check(files, None)

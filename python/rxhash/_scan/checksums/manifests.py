@@ -6,8 +6,8 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ... import _manifest, _native
 from ..._base.parsing import encoding_of
@@ -85,14 +85,23 @@ def _repeatable(options: Mapping[str, Any]) -> bool:
     return not has_function and all(map(_is_quick, [*rename, *split]))
 
 
-def _compare(name: str, manifest: Manifest, actual: Manifest) -> Checksum:
+class _ManifestCheck(NamedTuple):
+    checksum: Checksum
+    #: Whether the manifest matches the folder and covers all of its tensors.
+    is_full_match: bool = False
+
+
+def _compare(name: str, manifest: Manifest, actual: Manifest, is_published: bool) -> _ManifestCheck:
+    """`is_published` says that the hub has this manifest, and the folder's other files as they are."""
     findings = compare_sources(manifest, actual, DigestOptions()).findings
     added = [each.name for each in findings if each.kind == "unexpected"]
     faults = [each for each in findings if each.kind != "unexpected"]
     if not faults and (manifest.options.get("include") or manifest.options.get("exclude")):
-        return Checksum(name, KIND, "ok", "it covers only the tensors that its options pick")
+        return _ManifestCheck(Checksum(name, KIND, "ok", "it covers only the tensors that its options pick"))
+    if not faults and added:
+        return _ManifestCheck(Checksum(name, KIND, "ok", f"it does not cover {listed(added, 3)}"))
     if not faults:
-        return Checksum(name, KIND, "ok", f"it does not cover {listed(added, 3)}" if added else "")
+        return _ManifestCheck(Checksum(name, KIND, "ok"), is_full_match=True)
     # A digest that occurs twice is that of a constant, such as a norm's ones, which any two models share.
     counts = Counter(each.digest for each in manifest.tensors.values())
     agree = any(
@@ -105,17 +114,15 @@ def _compare(name: str, manifest: Manifest, actual: Manifest) -> Checksum:
     )
     if is_other_layout or not (agree or is_lone_change):
         cause = "it describes other weights, another version or another layout, so it proves nothing here"
-        return Checksum(
-            name, KIND, "stale", f"{cause}. `rxhash diff` of it and the folder shows how they differ"
-        )
+        remedy = "`rxhash diff` of it and the folder shows how they differ"
+        return _ManifestCheck(Checksum(name, KIND, "stale", f"{cause}. {remedy}"))
     names = listed((each.name for each in faults), 3)
-    return Checksum(
-        name,
-        KIND,
-        "failed",
-        f"the folder differs from it in {counted(len(faults), 'place')}: {names}. Copy the files again or, if they "
-        "were changed on purpose, write the manifest again",
-    )
+    cause = f"the folder differs from it in {counted(len(faults), 'place')}: {names}"
+    if is_published:
+        remedy = "Download any file that is missing, or else tell its publisher"
+    else:
+        remedy = "Copy the files again or, if they were changed on purpose, write the manifest again"
+    return _ManifestCheck(Checksum(name, KIND, "failed", f"{cause}. {remedy}"))
 
 
 def _files_in(manifest: Manifest, files: Files) -> list[str]:
@@ -131,12 +138,16 @@ def check(
     inventory: Inventory | None,
     given: DigestOptions,
     workers: Workers,
+    published: Container[str],
 ) -> Iterator[Checksum]:
     digests: dict[str, Manifest] = {}
+    failed: list[Checksum] = []
+    has_full_match = False
     for name, manifest in manifests.items():
         if isinstance(manifest, Checksum):
             yield manifest
         elif _is_confirmed(manifest, inventory):
+            has_full_match = True
             yield Checksum(name, KIND, "ok")
         elif not _repeatable(manifest.options):
             yield Checksum(name, KIND, "unchecked", f"a scan can't repeat its options. {_BY_HAND}")
@@ -149,9 +160,21 @@ def check(
                     digester = Digester(options._replace(**manifest.options))
                     digester.workers = workers
                     digests[key] = digester.digest(files.root or ".")
-                yield (outcome := _compare(name, manifest, digests[key]))
+                outcome, is_full_match = _compare(name, manifest, digests[key], name in published)
+                has_full_match |= is_full_match
+                if outcome.status == "failed":
+                    failed.append(outcome)
+                else:
+                    yield outcome
                 if outcome.status == "ok" and manifest.options == {"whole": True}:
                     yield from (Checksum(each, KIND, "ok") for each in _files_in(manifest, files))
             except (RxhashError, OSError) as error:
                 cause = f"the folder can't be digested as it was ({first_line(error)})"
                 yield Checksum(name, KIND, "unchecked", cause)
+    for outcome in failed:
+        if has_full_match:
+            yield outcome._replace(
+                status="stale", detail="it differs from the folder, which another manifest matches"
+            )
+        else:
+            yield outcome

@@ -7,8 +7,8 @@ import posixpath
 from collections.abc import Iterator
 
 from ..._base.parsing import hex_digest
-from ..._base.text import quoted, shown
-from ..._errors import FormatError
+from ..._base.text import first_line, quoted, shown
+from ..._errors import FormatError, ParseError
 from ..._io.folders import LocalFolder
 from .claims import Claim
 from .files import Files
@@ -22,14 +22,14 @@ _DIFFERS = f"its SHA-256 is not the one in {KIND}, so one of the two changed aft
 def _listed_in(files: Files, record: str) -> list[Claim | Checksum]:
     data, base = LocalFolder(files.root).json(record), record.removesuffix(KIND)
     if not isinstance(data, dict) or not isinstance(data.get("files"), dict) or not data["files"]:
-        raise FormatError("it lists no files")
+        raise ParseError("it lists no files")
     if (algorithm := data.get("algorithm")) != "sha256":
         return [Checksum(record, KIND, "unchecked", f"its algorithm is {shown(algorithm)}, and not sha256")]
     present, found = set(files.present()), list[Claim | Checksum]()
     for name, digest in data["files"].items():
         path = posixpath.normpath(name)
         if posixpath.isabs(path) or path.partition("/")[0] == "..":
-            raise FormatError(f"it names {quoted(name)}, which is outside its folder")
+            raise ParseError(f"it names {quoted(name)}, which is outside its folder")
         if base + path in present:
             found.append(
                 Claim(base + path, KIND, hex_digest(digest, f"the hash of {quoted(name)}"), _DIFFERS)
@@ -51,5 +51,5 @@ def find(files: Files) -> Iterator[Claim | Checksum]:
             except OSError as error:
                 yield unreadable(name, KIND, error)
             except FormatError as error:
-                cause = str(error).removeprefix(f"{LocalFolder(files.root).label(name)}: ").partition(". ")[0]
+                cause = error.cause if isinstance(error, ParseError) else first_line(error)
                 yield Checksum(name, KIND, "failed", f"{cause}, so it proves nothing. {_REMEDY}")
