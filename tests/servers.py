@@ -175,18 +175,27 @@ class Unreliable:
 class FakeHub:
     """Sends clients on to a store for each file, as the hub does.
 
-    `refusals` maps "/api/" and "/org/" to the statuses and headers of their next replies.
+    `refusals` maps "/api/", "/tree/" and "/org/" to the statuses and headers of their next replies.
+    Its listing has a page for each file, and its description of the repository names none.
     """
 
     def __init__(self, store, content, knows_accept=True, name="model.safetensors"):
         self.store, self.content, self.knows_accept = store, content, knows_accept
-        self.refusals, self.resolved, self.name = {}, 0, name
+        self.refusals, self.resolved, self.names = {}, 0, [name]
+        self.routes = []
 
     def handle(self, request):
-        if refusals := self.refusals.get(request.route[:5]):
+        self.routes.append(request.route)
+        part = "/tree/" if "/tree/" in request.route else request.route[:5]
+        if refusals := self.refusals.get(part):
             return request.reply(b"", *refusals.pop(0))
-        if request.route.startswith("/api/"):
-            return request.reply({"id": "org/model", "sha": "a" * 40, "siblings": [{"rfilename": self.name}]})
+        if part == "/api/":
+            return request.reply({"id": "org/model", "sha": "a" * 40})
+        if part == "/tree/":
+            page = int(request.query.partition("cursor=")[2] or 0)
+            entry = {"type": "file", "path": self.names[page], "size": len(self.content), "oid": "c" * 40}
+            more = {"Link": f'<{self.url}{request.route}?cursor={page + 1}>; rel="next"'}
+            return request.reply([entry], 200, more if self.names[page + 1 :] else {})
         self.resolved += 1
         headers = {
             "X-Repo-Commit": "a" * 40,

@@ -201,6 +201,32 @@ def test_retry_after_is_waited_for(jobs):
     assert time.monotonic() - began >= 1
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses that would have been made, with the real backoff."""
+    monkeypatch.undo()
+    made = []
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(connections.Attempts, "_pause", lambda self, seconds: made.append(seconds))
+    return made
+
+
+@pytest.mark.parametrize("before", [[], [BREAK]])
+def test_an_outage_is_ridden_out(pauses, before):
+    with serving(Unreliable(MODEL, before + [Fault(status=503)] * (7 - len(before)))) as server:
+        assert digest(f"{server.url}/m") == digest(A)
+    assert sum(pauses) > 20
+    assert server.requests[-1]["Range"] == (f"bytes={int(0.3 * len(MODEL))}-" if before else None)
+
+
+def test_a_wrong_address_fails_soon(pauses):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(FormatError):
+            digest(f"http://127.0.0.1:{deaf.getsockname()[1]}/m")
+    assert 0 < sum(pauses) < 2
+
+
 def test_silence_breaks_a_download_off(monkeypatch):
     monkeypatch.setattr(connections, "TIMEOUT", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(FormatError, match="Timeout"):

@@ -1,25 +1,56 @@
 """The Hugging Face cache, with no hub to ask."""
 
+import hashlib
 import socket
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from huggingface_hub import constants
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+from safetensors.numpy import save
 from support import python
 
-from rxhash import digest
+from rxhash import FormatError, digest, verify
 
 COMMIT = "0123456789" * 4
 WEIGHTS = {"w": np.arange(6, dtype=np.float32)}
+CONFIG = b'{"rope_theta": 10000}'
+FILES = {"model.safetensors": save(WEIGHTS), "config.json": CONFIG}
+HASHES = {
+    "model.safetensors": hashlib.sha256(FILES["model.safetensors"]).hexdigest(),
+    "config.json": hashlib.sha1(b"blob %d\0%s" % (len(CONFIG), CONFIG)).hexdigest(),
+}
 
 
 @pytest.fixture
-def rxhash_with_cache(tmp_path):
+def snapshot(tmp_path):
     repository = tmp_path / "models--org--model"
-    (snapshot := repository / "snapshots" / COMMIT).mkdir(parents=True)
-    (repository / "refs").mkdir()
+    folder = repository / "snapshots" / COMMIT
+    for each in (folder, repository / "refs", repository / "blobs"):
+        each.mkdir(parents=True)
     (repository / "refs" / "main").write_text(COMMIT)
-    save_file(WEIGHTS, snapshot / "model.safetensors")
+    for name, content in FILES.items():
+        (repository / "blobs" / HASHES[name]).write_bytes(content)
+        (folder / name).symlink_to(f"../../blobs/{HASHES[name]}")
+    return folder
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def keep_listing(snapshot):
+    entries = {
+        "config.json": TreeCacheEntry(len(CONFIG), HASHES["config.json"]),
+        "model.safetensors": TreeCacheEntry(1, "c" * 40, HASHES["model.safetensors"], 1),
+    }
+    write_tree_cache(str(snapshot.parent.parent), COMMIT, entries)
+
+
+@pytest.fixture
+def rxhash_with_cache(tmp_path, snapshot):
     with socket.socket() as unused:  # It is bound and never listens, so it refuses each connection.
         unused.bind(("127.0.0.1", 0))
         settings = {
@@ -51,4 +82,42 @@ def test_a_cached_models_id_gets_a_hint(rxhash_with_cache):
     assert (cached.returncode, unknown.returncode) == (2, 2)
     assert "hf://org/model" in cached.stderr
     assert COMMIT in cached.stderr
-    assert "hf://" not in unknown.stderr
+    assert "hf://org/other" in unknown.stderr
+
+
+@pytest.mark.parametrize(
+    ("path", "has_hint"),
+    [("org/other-0.5B", True), ("other", False), ("./other", False), ("out/m.pt", False)],
+)
+def test_only_what_may_be_an_id_gets_a_hint(offline, path, has_hint):
+    with pytest.raises(FileNotFoundError) as caught:
+        verify(WEIGHTS, against=path)
+    assert ("hf://" in str(caught.value)) == has_hint
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_damaged_cache_does_not_verify_against_itself(offline, snapshot, name, has_listing):
+    if has_listing:
+        keep_listing(snapshot)
+    assert verify(snapshot, against="hf://org/model").identical
+    (snapshot / name).write_bytes(FILES[name][:-2] + b"1}")
+    with pytest.raises(FormatError, match=name):
+        verify(snapshot, against="hf://org/model")
+
+
+def test_a_cache_without_links_needs_the_hubs_listing(offline, snapshot):
+    for name, content in FILES.items():
+        (snapshot / name).unlink()
+        (snapshot / name).write_bytes(content)
+    with pytest.raises(FormatError):
+        digest("hf://org/model")
+    keep_listing(snapshot)
+    assert digest("hf://org/model") == digest(WEIGHTS)
+
+
+def test_a_cache_that_has_lost_a_listed_file_does_not_verify_against_itself(offline, snapshot):
+    keep_listing(snapshot)
+    (snapshot / "config.json").unlink()
+    with pytest.raises(FormatError, match=r"config\.json"):
+        verify(snapshot, against="hf://org/model", whole=True)

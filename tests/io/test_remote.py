@@ -1,18 +1,22 @@
 """Remote sources: a real S3 server on loopback, the hub, and a stand-in for a hub that misbehaves."""
 
 import io
+from urllib.parse import unquote
 
 import fsspec
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
+from huggingface_hub.utils import parse_hf_uri
 from safetensors.numpy import save as to_bytes
 from servers import FakeHub, running_s3, serving
 from support import EXPECTED, SCHEMES, VECTORS, cli, kinds, python, save, save_sharded, weights
 
 import rxhash
 from rxhash import FormatError, RxhashError, diff, digest
-from rxhash._io import inputs
+from rxhash._io import connections, inputs
+from rxhash._io.opening import locate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 A = weights(*"abcdef", shape=(301, 499))
@@ -104,8 +108,9 @@ def test_other_formats_through_fsspec():
 def hash_from(hub):
     """Run `rxhash hash` on the stand-in, with small ranges and with Xet left on."""
     code = f"""
-import os, rxhash._cli, rxhash._io.inputs as inputs
+import os, rxhash._cli, rxhash._io.connections, rxhash._io.inputs as inputs
 os.environ.pop("HF_HUB_DISABLE_XET", None)
+rxhash._io.connections.BACKOFF = 0
 inputs.RANGE = {len(hub.content) // 100}
 rxhash._cli.main()
 """
@@ -131,17 +136,87 @@ def test_the_ranges_of_a_xet_file_go_straight_to_the_storage(store, knows_accept
 def test_a_busy_hub_is_waited_for(store):
     store.put("blob", content := to_bytes(A))
     with serving(FakeHub(store, content)) as hub:
-        hub.refusals = {"/api/": [(503,)], "/org/": [(503,), (429, {"Retry-After": "1"})]}
+        hub.refusals = {
+            "/api/": [(503,)] * 7,
+            "/tree/": [(503,)],
+            "/org/": [(503,)] * 6 + [(429, {"Retry-After": "1"})],
+        }
         assert hash_from(hub).stdout.startswith(str(digest(A)))
         assert not any(hub.refusals.values())
         for refusals, says in (
             ([(429, {"RateLimit": '"resolvers";r=0;t=900'})], "more than 300 s"),
-            ([(503,)] * 4, "answered 503"),
+            ([(503,)] * 8, "answered 503"),
             ([(401,)], "401"),
         ):
             hub.refusals = {"/org/": refusals}
             done = hash_from(hub)
             assert (done.returncode, says in done.stderr, refusals) == (2, True, [])
+
+
+@pytest.fixture
+def hub(store, monkeypatch):
+    with serving(FakeHub(store, b"")) as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield hub
+
+
+def test_every_page_of_the_pinned_commit_is_listed(hub):
+    hub.names = ["a", "b", "sub/c"]
+    with locate("hf://org/model@v1").folder as folder:
+        assert (folder.listing(""), folder.listing("sub/")) == ((["a", "b"], ["sub"]), (["c"], []))
+    assert hub.routes[1:] == [f"/api/models/org/model/tree/{'a' * 40}"] * 3
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "hf://datasets/org/model@refs/convert/parquet/sub/c",
+        "hf://org/model@refs/pr/1/sub/c",
+        "hf://org/model@refs%2Fheads%2Fa/sub/c",
+        "hf://spaces/org/model@refs/sub/c",
+    ],
+)
+def test_a_revision_is_read_as_the_hubs_client_reads_it(hub, address):
+    hub.names = ["sub/c"]
+    theirs = parse_hf_uri(address)
+    location = locate(address)
+    location.folder.close()
+    assert location.path == theirs.path_in_repo
+    assert unquote(hub.routes[0]) == f"/api/{theirs.type}s/{theirs.id}/revision/{theirs.revision}"
+
+
+class Bucket:
+    """Answers as S3 does for one object, and is down for a while after the first range."""
+
+    def __init__(self, files, outage):
+        self.files, self.outage, self.ranges = files, outage, []
+
+    def handle(self, request):
+        if self.ranges and self.outage:
+            self.outage -= 1
+            return request.reply(b"<Error><Code>ServiceUnavailable</Code></Error>", 503)
+        if request.command == "GET":
+            self.ranges.append(request.headers["Range"])
+        return self.files.handle(request)
+
+
+def test_a_store_is_read_on_after_an_outage(store, monkeypatch):
+    monkeypatch.setattr(connections, "BACKOFF", 0)
+    monkeypatch.setattr(inputs, "REQUESTS", 1)
+    store.put("models/m.safetensors", to_bytes(A))
+    with serving(Bucket(store, outage=7)) as bucket:
+        settings = {
+            "endpoint_url": bucket.url,
+            "anon": True,
+            "config_kwargs": {"retries": {"max_attempts": 0}},
+        }
+        monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+        assert digest("s3://models/m.safetensors") == digest(A)
+        assert (bucket.outage, len(set(bucket.ranges))) == (0, len(bucket.ranges))
+        with pytest.raises(RxhashError) as caught:
+            digest("s3://me:SECRET@models/m.safetensors")
+    assert "SECRET" not in str(caught.value)
 
 
 def test_the_files_of_a_repository_share_a_connection_until_it_is_closed(store):

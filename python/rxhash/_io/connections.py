@@ -18,16 +18,21 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 
 import urllib3
-from urllib3.exceptions import HTTPError, InvalidHeader, MaxRetryError
+from urllib3.exceptions import HTTPError, InvalidHeader
 
 from .. import _native
 from .._errors import TransferError
 from . import sockets
 
 TIMEOUT = 60
-#: Attempts in a row that may bring no new byte.
+#: Attempts in a row that may bring no new byte. Their pauses add up to 1.5 s.
 ATTEMPTS = 4
+#: As many, for a server that has answered and so is no wrong address. Their pauses add up to 23.5 s.
+ATTEMPTS_IN_OUTAGE = 8
 BACKOFF = 0.25
+_LONGEST_PAUSE = 8
+#: Attempts that have taken this many seconds were slow to fail, and have ridden out an outage already.
+_OUTAGE = 60
 #: The longest wait, in seconds, that a server may ask for. The hub counts requests over five minutes.
 MAX_WAIT = 300
 MAX_REDIRECTS = 10
@@ -61,7 +66,11 @@ class Setback(Exception):
 
     def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(cause)
-        self.headers = headers or {}
+        self.headers = headers
+
+
+class GaveUpError(TransferError):
+    """Every attempt met a setback."""
 
 
 class Attempts:
@@ -71,10 +80,15 @@ class Attempts:
     refused connection, and so that the body of an error reply, which may be endless, is never read.
     """
 
-    def __init__(self, label: str, closed: threading.Event | None = None) -> None:
-        """Setting `closed` ends a pause at once, with an error."""
+    def __init__(self, label: str, closed: threading.Event | None = None, has_answered: bool = False) -> None:
+        """Setting `closed` ends a pause at once, with an error. `has_answered` is about earlier steps."""
         self._closed = closed or threading.Event()
-        self._label, self._retry = label, urllib3.Retry(total=ATTEMPTS - 1, backoff_factor=BACKOFF)
+        self._label = label
+        self._has_answered = has_answered
+        self._started = time.monotonic()
+        self._retry = urllib3.Retry(
+            total=ATTEMPTS_IN_OUTAGE - 1, backoff_factor=BACKOFF, backoff_max=_LONGEST_PAUSE
+        )
 
     def _asked_wait(self, headers: Mapping[str, str]) -> float:
         # The hub says when its count of requests starts again in a header of its own.
@@ -93,14 +107,19 @@ class Attempts:
 
     def wait(self, setback: Setback) -> None:
         """Return when it is time to try again, or raise if it is time to give up."""
-        if (seconds := self._asked_wait(setback.headers)) > MAX_WAIT:
-            raise TransferError(
+        seconds = self._asked_wait(setback.headers or {})
+        if seconds > MAX_WAIT:
+            raise GaveUpError(
                 f"{self._label}: {setback}, and asks for a wait of more than {MAX_WAIT} s. Try again later."
             )
-        with contextlib.suppress(MaxRetryError):
-            self._retry = self._retry.increment()
-            return self._pause(seconds or self._retry.get_backoff_time())
-        raise TransferError(f"{self._label}: {setback}. Check the address and the network, then try again.")
+        if setback.headers is not None:
+            self._has_answered = True
+        is_outage = self._has_answered and time.monotonic() - self._started < _OUTAGE
+        failed = len(self._retry.history) + 1
+        if failed >= (ATTEMPTS_IN_OUTAGE if is_outage else ATTEMPTS):
+            raise GaveUpError(f"{self._label}: {setback}. Check the address and the network, then try again.")
+        self._retry = self._retry.increment()
+        self._pause(seconds or self._retry.get_backoff_time())
 
 
 def cause_of(error: BaseException) -> str:

@@ -108,6 +108,10 @@ class Url:
         """Whether bytes from several replies can be put together."""
         return self._immutable or bool(self._version and self._version.validator)
 
+    @property
+    def has_answered(self) -> bool:
+        return self._version is not None
+
     def _send(self, headers: Mapping[str, str]) -> urllib3.BaseHTTPResponse:
         with self._lock:
             address, target = self._address, self._target
@@ -303,7 +307,7 @@ class Download:
             except Setback as error:
                 setback, cause = error, str(error)
             self.close()
-            attempts = attempts or Attempts(self._url.label, self._url.closed)
+            attempts = attempts or Attempts(self._url.label, self._url.closed, self._url.has_answered)
             attempts.wait(setback)
 
     def connect(self) -> None:

@@ -5,25 +5,30 @@ from __future__ import annotations
 import contextlib
 import errno
 import re
-import threading
 import urllib.parse
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any, Protocol
 
-from .._base.text import first_line, label_of, printable
+from .._base.text import label_of, printable
 from .._errors import FormatError, TransferError, require, warn
-from .connections import BUSY, TIMEOUT, Attempts, Connections, Setback, refuse_if_closed
-from .folders import Folder, ListedFolder, LocalFolder, Location
+from .connections import MAX_WAIT, TIMEOUT, Connections, GaveUpError
+from .folders import Folder, ListedFolder, Location
 from .http import Url
-from .hub_cache import cached_snapshot
+from .hub_cache import CachedCommit, cached_snapshot
 from .inputs import Input, StoreInput
-from .stores import asking
+from .read_ahead import Background
+from .stores import ask
 
-_HUB = re.compile(r"hf://(?:(dataset|space|model)s/)?([^/@]+(?:/[^/@]+)?)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?")
+#: As in the hub's client, only the refs of pull requests and of conversions may hold a bare slash.
+_HUB = re.compile(
+    r"hf://(?:(dataset|space|model)s/)?([\w.-]+(?:/[\w.-]+)?)"
+    r"(?:@(refs/pr/\d+|refs/convert/[\w.-]+|[^/?]+))?(?:/(.*))?"
+)
+#: How long a listing may take, in seconds. The client may wait out the hub's rate limit within it.
+_LISTING_TIME = 2 * MAX_WAIT
 #: The hub's client has one session for the whole process, which is not ours to close. With this header
 #: our questions leave no connection in it.
 _HANG_UP = {"Connection": "close"}
-T = TypeVar("T")
 
 
 class _FileMetadata(Protocol):
@@ -32,32 +37,14 @@ class _FileMetadata(Protocol):
     etag: str | None
 
 
-class _Unreachable(TransferError):
-    """No answer came from the hub."""
-
-
-def _ask_hub(
-    label: str, closed: threading.Event, question: Callable[[], T], gives_up_offline: bool = False
-) -> T:
-    """Ask until the hub answers. Its client does not repeat a request for metadata."""
-    attempts = Attempts(label, closed)
-    while True:
-        refuse_if_closed(closed, label)
-        with asking(label):
-            try:
-                return question()
-            except Exception as error:
-                # The client is built on requests, httpx or httpx2, depending on its version.
-                is_from_network = type(error).__module__.startswith(("httpx", "requests"))
-                if (response := getattr(error, "response", None)) is None and is_from_network:
-                    setback = Setback(first_line(error))
-                    if gives_up_offline:
-                        raise _Unreachable(str(setback)) from None
-                elif response is not None and response.status_code in BUSY:
-                    setback = Setback(f"the hub answered {response.status_code}", response.headers)
-                else:
-                    raise
-        attempts.wait(setback)
+def _files_of(entries: Iterable[Any], label: str) -> list[str]:
+    """The client sets no time limit on the pages of a listing, so they are fetched on a thread."""
+    file_type = require("huggingface_hub.hf_api", "remote", "Reading hf:// sources").RepoFile
+    with Background() as background:
+        wait = background.start(lambda: [each.path for each in entries if isinstance(each, file_type)])
+        with contextlib.suppress(TimeoutError):
+            return wait(_LISTING_TIME)
+    raise TransferError(f"{label}: the hub did not list its files in {_LISTING_TIME} s. Try again later.")
 
 
 class _Hub(ListedFolder):
@@ -69,14 +56,23 @@ class _Hub(ListedFolder):
         self, label: str, kind: str | None, repository: str, revision: str | None, is_cached: bool
     ) -> None:
         self._hub, self._label = require("huggingface_hub", "remote", "Reading hf:// sources"), label
-        self._connections, api = Connections(), self._hub.HfApi(headers=_HANG_UP)
-        info = _ask_hub(
-            label,
-            self._connections.closed,
+        self._connections = Connections()
+        closed = self._connections.closed
+        api = self._hub.HfApi(headers=_HANG_UP)
+        info = ask(
             lambda: api.repo_info(repository, repo_type=kind, revision=revision, timeout=TIMEOUT),
-            gives_up_offline=is_cached,
+            label,
+            closed,
+            has_answered=False,
+            needs_reply=is_cached,
         )
-        super().__init__(each.rfilename for each in info.siblings or ())
+
+        def list_files() -> list[str]:
+            # `info.siblings` will not do, since the hub may cut it short or leave it out.
+            entries = api.list_repo_tree(repository, repo_type=kind, revision=info.sha, recursive=True)
+            return _files_of(entries, label)
+
+        super().__init__(ask(list_files, label, closed))
         self.resources.callback(self._connections.close)
         self._place = {"repo_id": repository, "repo_type": kind, "revision": info.sha}
 
@@ -89,12 +85,11 @@ class _Hub(ListedFolder):
         def describe() -> _FileMetadata:
             # With no Accept of ours, the client asks for a Xet file's description, which has no address
             # in the storage. Each range would then be one more of the redirects that the hub rations.
-            metadata: _FileMetadata = _ask_hub(
+            headers = {"Accept": "*/*", **_HANG_UP}
+            metadata: _FileMetadata = ask(
+                lambda: self._hub.get_hf_file_metadata(address, timeout=TIMEOUT, headers=headers),
                 self.label(path),
                 self._connections.closed,
-                lambda: self._hub.get_hf_file_metadata(
-                    address, timeout=TIMEOUT, headers={"Accept": "*/*", **_HANG_UP}
-                ),
             )
             return metadata
 
@@ -132,14 +127,14 @@ def _repository(label: str, kind: str | None, repository: str, revision: str | N
                 f"{label}: HF_HUB_OFFLINE is set, and the Hugging Face cache has no such revision of this "
                 "repository. Unset it, or download the repository first."
             )
-        return LocalFolder(cached)
+        return CachedCommit(cached)
     try:
         return _Hub(label, kind, repository, revision, is_cached=cached is not None)
-    except _Unreachable as error:
-        warn(
-            f"{label}: the hub can't be reached ({error}), so this is the cached copy in {label_of(cached or '')}."
-        )
-        return LocalFolder(cached or "")
+    except GaveUpError:
+        if cached is None:
+            raise
+    warn(f"{label}: the hub can't be reached, so this is the cached copy in {label_of(cached)}.")
+    return CachedCommit(cached)
 
 
 def locate_on_hub(url: str, label: str) -> Location:
@@ -159,5 +154,8 @@ def locate_on_hub(url: str, label: str) -> Location:
         if path and name not in (*files, *folders):
             where = "the repository" if hub.is_remote else "the cached copy of the repository"
             raise FileNotFoundError(errno.ENOENT, f"No such file in {where}", label)
+        location = Location(hub, path, False) if name in files else Location(hub, path and f"{path}/", True)
+        if location.is_folder and isinstance(hub, CachedCommit):
+            hub.prove_side_files(location.path)
         on_failure.pop_all()
-    return Location(hub, path, False) if name in files else Location(hub, path and f"{path}/", True)
+    return location

@@ -40,8 +40,8 @@ class Background:
     def __init__(self) -> None:
         self._threads: set[threading.Thread] = set()
 
-    def start(self, job: Callable[[], T]) -> Callable[[], T]:
-        """Start the job, and return a function that waits for its result."""
+    def start(self, job: Callable[[], T]) -> Callable[..., T]:
+        """Start the job, and return a function that waits for its result, and may be given a timeout."""
         from concurrent.futures import Future  # It loads logging, which a local digest should not wait for.
 
         future: Future[T] = Future()
