@@ -12,7 +12,8 @@ from .._base.parsing import MAX_TEXT
 from .._base.text import counted, label_of, printable, without_secrets
 from .._errors import FormatError
 from .._hashing.lookup_hashes import KINDS
-from .._hashing.sum_lists import format_line, hash_files, parse_list, standard_input
+from .._hashing.sum_lists import format_line, parse_list, sums_of
+from .._hashing.whole_files import standard_input
 from .._hashing.workers import Workers
 from .._io.opening import read_bytes
 from .._io.reader import Reader
@@ -23,7 +24,7 @@ from .output import ERROR, MISMATCH, print_error, print_json, print_warning, pro
 
 def _hash(names: Sequence[str], kind: str, threads: int | None) -> Sequence[str | Exception]:
     with progress_bar() as progress:
-        return list(hash_files(names, KINDS[kind], Workers(threads, progress)))
+        return list(sums_of(names, KINDS[kind], Workers(threads, progress)))
 
 
 def _public(name: str) -> str:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
 from .. import _manifest, _native
@@ -67,23 +66,14 @@ def _read(folder: Folder, path: str) -> SideFile | None:
 
 def _paths(folder: Folder, base: str) -> list[str]:
     """Every file under `base`, nearest first. A path that ends in a slash stands for a whole subfolder."""
-    paths, waiting = list[str](), deque([base])
-    for _ in range(MAX_FOLDERS):
-        if not waiting:
-            break
-        parent = waiting.popleft()
-        try:
-            files, folders = folder.listing(parent)
-        except (RxhashError, OSError):
+    paths = []
+    for parent, files, folders, error in folder.walk(base, MAX_FILES, MAX_FOLDERS):
+        if error:
             paths.append(parent)
-            continue
-        if parent != base and len(paths) + len(files) + len(folders) > MAX_FILES:
-            paths.append(parent)
-            continue
-        paths += (parent + name for name in sorted(files))
-        for name in sorted(folders):
-            (paths if name.startswith(".") else waiting).append(f"{parent}{name}/")
-    return paths + list(waiting)
+        paths += [parent + name for name in files]
+        paths += [f"{parent}{name}/" for name in folders if name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".")]
+    return paths
 
 
 def side_files(folder: Folder, base: str, used: Collection[str]) -> dict[str, SideFile]:

@@ -17,7 +17,7 @@ from .checkpoint import SHARDS
 from .choice import METADATA, from_index, metadata_among, snapshot
 from .whole_file import WholeFile, metadata_of, read_member
 
-MAX_PATHS, MAX_LEVELS = 100_000, 32
+MAX_LEVELS = 32
 #: The callbacks keep a checkpoint's manifest here.
 _OWN_FOLDER = ".rxhash"
 _INDEX = re.compile(r"(?P<stem>.+)(?P<suffix>\.\w+)\.index(?P<variant>\.[\w-]+)?\.json", re.S)
@@ -57,8 +57,7 @@ class WholeFolder(Source):
         self._folder, self._base, self._reading = folder, base, reading
         self._opened: list[Input | Source] = []
         self._parts: list[Group] = []
-        self._count = 0
-        read = folder.for_each(self._read, list(self._paths(base)))
+        read = folder.for_each(self._read, list(self._paths()))
         self.side_files |= {self._name(path): SideFile() for path, file in read.items() if file is None}
         self._files = {path: file for path, file in read.items() if file is not None}
         for path, file in list(self._files.items()):
@@ -74,31 +73,29 @@ class WholeFolder(Source):
     def _name(self, path: str) -> str:
         return path.removeprefix(self._base)
 
-    def _paths(self, parent: str) -> Iterator[str]:
+    def _paths(self) -> Iterator[str]:
         """The files to read one by one. Distributed checkpoints are read on the way."""
-        try:
-            files, folders = self._folder.listing(parent)
-        except OSError as error:
-            self._add(parent.removesuffix("/"), [_unreadable(error)])
-            return
-        self._count += len(files) + len(folders)
-        if self._count > MAX_PATHS or self._name(parent).count("/") > MAX_LEVELS:
-            raise FormatError(
-                f"{self.label}: it has more than {MAX_PATHS:,} files or {MAX_LEVELS} levels of folders, at "
-                f"{quoted(self._name(parent))}. Look for a link that leads in a circle, or give a subfolder."
-            )
-        is_distributed = metadata_among(files) and any(name.endswith(".distcp") for name in files)
-        used = self._read_distributed(parent, files) if is_distributed else set()
-        for name in sorted(set(files) - used):
-            if name.startswith(".git"):
-                self.side_files[self._name(parent + name)] = SideFile()
-            else:
-                yield parent + name
-        for name in sorted(folders):
-            if not name.startswith("."):
-                yield from self._paths(f"{parent}{name}/")
-            elif name != _OWN_FOLDER:
-                self.side_files[self._name(f"{parent}{name}/")] = SideFile()
+        for parent, files, folders, error in self._folder.walk(self._base):
+            if isinstance(error, OSError):
+                self._add(parent.removesuffix("/"), [_unreadable(error)])
+            elif error:
+                raise error
+            if self._name(parent).count("/") > MAX_LEVELS:
+                raise FormatError(
+                    f"{self.label}: it has more than {MAX_LEVELS} levels of folders, at "
+                    f"{quoted(self._name(parent))}. Look for a link that leads in a circle, or give a subfolder."
+                )
+            is_distributed = metadata_among(files) and any(name.endswith(".distcp") for name in files)
+            used = self._read_distributed(parent, files) if is_distributed else set()
+            for name in sorted(set(files) - used):
+                if name.startswith(".git"):
+                    self.side_files[self._name(parent + name)] = SideFile()
+                else:
+                    yield parent + name
+            for name in folders:
+                if name.startswith(".") and name != _OWN_FOLDER:
+                    self.side_files[self._name(f"{parent}{name}/")] = SideFile()
+            folders[:] = [name for name in folders if not name.startswith(".")]
 
     def _read_distributed(self, parent: str, files: list[str]) -> set[str]:
         """Return the files that it is made of, which show how it was sharded and not what it holds."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import _native
@@ -12,11 +11,10 @@ from .._formats import gguf, safetensors
 from .._formats.gguf_parts import part_of
 from .._formats.table import format_of
 from .._io.inputs import Input
-from .._io.opening import open_input
 from .._io.reader import STEP
 from .._sources import walk
 from .._tensor.source import Reading
-from .workers import Workers
+from .whole_files import WHOLE_FILE, Recipe
 
 
 class Kind(NamedTuple):
@@ -26,8 +24,7 @@ class Kind(NamedTuple):
     title: str
     digits: int = 64
     is_upper: bool = False
-    #: Gives the bytes that it covers, unless those are the whole file.
-    part: Callable[[Input], Iterator[bytes | memoryview]] | None = None
+    recipe: Recipe = WHOLE_FILE
 
     def spell(self, digest: str) -> str:
         return digest[: self.digits].upper() if self.is_upper else digest[: self.digits].lower()
@@ -77,18 +74,7 @@ def _safetensors_body(opened: Input) -> Iterator[bytes]:
 
 KINDS = {
     "sha256": Kind("a SHA-256 digest"),
-    "gguf": Kind("a SHA-256 digest", part=_gguf_tensors),
+    "gguf": Kind("a SHA-256 digest", recipe=Recipe(pieces=_gguf_tensors)),
     "autov2": Kind("an AutoV2 hash of 10 digits", 10, is_upper=True),
-    "autov3": Kind("an AutoV3 hash of 12 digits", 12, is_upper=True, part=_safetensors_body),
+    "autov3": Kind("an AutoV3 hash of 12 digits", 12, is_upper=True, recipe=Recipe(pieces=_safetensors_body)),
 }
-
-
-def sha256_of_part(place: str, part: Callable[[Input], Iterator[bytes | memoryview]], work: Workers) -> str:
-    state = hashlib.sha256()
-    with open_input(place) as opened:
-        work.expect(opened.reader.size or 0)
-        for piece in part(opened):
-            state.update(piece)
-            work.advance(len(piece))
-        opened.check_unchanged()
-    return state.hexdigest()

@@ -1,4 +1,4 @@
-"""The list format of GNU `sha256sum`, and hashing many files side by side."""
+"""The list format of GNU `sha256sum`, and the hashes that go into it."""
 
 from __future__ import annotations
 
@@ -6,21 +6,16 @@ import codecs
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
 
-from .. import _native
 from .._base.parsing import decode, encoding_of
 from .._base.precious import has_weights_suffix
 from .._base.text import cell_error, label_of
 from .._errors import FormatError, RxhashError, warn
-from .lookup_hashes import KINDS, Kind, sha256_of_part
-from .whole_files import sha256_file, sha256_stream, sized_file
+from .lookup_hashes import KINDS, Kind
+from .whole_files import WHOLE_FILE, hash_files, sized_file
 from .workers import Workers
 
-#: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.
-AT_ONCE = 192
 _LFS_POINTER = b"version https://git-lfs"
 
 _PLAIN = re.compile(rb"(?P<escaped>\\?)(?P<digest>[0-9a-fA-F]{10,64})[ \t][ *]?(?P<name>[^\0]+)")
@@ -72,40 +67,6 @@ def parse_list(data: bytes, label: str, kind: Kind = KINDS["sha256"]) -> list[tu
     return entries
 
 
-def standard_input() -> BinaryIO:
-    if sys.stdin is None:
-        raise FormatError("Standard input is closed. Name a file, or pipe one in.")
-    return sys.stdin.buffer
-
-
-def _alone(name: str) -> str | OSError | RxhashError:
-    try:
-        return sha256_stream(standard_input()) if name == "-" else sha256_file(name)
-    except (OSError, RxhashError) as error:
-        return error
-
-
-def sha256_files(names: Sequence[str], work: Workers) -> Iterator[str | OSError | RxhashError]:
-    """Each file's digest, or its error, in order. `-` is standard input."""
-    for first in range(0, len(names), AT_ONCE):
-        batch, files = names[first : first + AT_ONCE], dict[int, _native.File]()
-        for position, name in enumerate(batch):
-            try:
-                if name != "-" and (file := sized_file(name)):
-                    files[position] = file
-            except (OSError, FormatError):
-                continue  # Reported in its turn, below.
-        nbytes = sum(file.size for file in files.values())
-        work.expect(nbytes)
-        try:
-            found = work.sha256_each([(file, 0, file.size) for file in files.values()], nbytes)
-            digests = dict(zip(files, found, strict=True))
-        except (OSError, FormatError):
-            digests = {}  # One file failed. Reading them singly spares the others.
-        for position, name in enumerate(batch):
-            yield digests.get(position) or _alone(name)
-
-
 def _warn_of_pointer(name: str) -> None:
     """No site knows the hash of a pointer, so looking it up would wrongly show the model to be unknown."""
     with contextlib.suppress(OSError, FormatError):
@@ -116,15 +77,10 @@ def _warn_of_pointer(name: str) -> None:
             )
 
 
-def hash_files(names: Sequence[str], kind: Kind, work: Workers) -> Iterator[str | OSError | RxhashError]:
+def sums_of(names: Sequence[str], kind: Kind, workers: Workers) -> Iterator[str | OSError | RxhashError]:
     """Each file's hash of this kind, or its error, in order."""
-    if kind.part is None:
+    if kind.recipe == WHOLE_FILE:
         for name in names:
             _warn_of_pointer(name)
-        yield from (kind.spell(each) if isinstance(each, str) else each for each in sha256_files(names, work))
-        return
-    for name in names:
-        try:
-            yield kind.spell(sha256_of_part(name, kind.part, work))
-        except (OSError, RxhashError) as error:
-            yield error
+    for outcome in hash_files([(name, kind.recipe) for name in names], workers):
+        yield kind.spell(outcome) if isinstance(outcome, str) else outcome

@@ -4,17 +4,46 @@ from __future__ import annotations
 
 import abc
 import bisect
+import enum
 import os
-from collections.abc import Callable, Iterable
+import stat
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .._base.closing import Closing
 from .._base.parsing import parse_json
 from .._base.text import printable
+from .._errors import FormatError, RxhashError
 from .inputs import REQUESTS, Input, local_input
 from .read_ahead import Background
 
 T = TypeVar("T")
+
+#: How many files and folders a walk lists, unless its caller has another bound.
+MAX_PATHS = 100_000
+
+
+class PathKind(enum.Enum):
+    """What a name in a listing is. A store or an archive has only the first."""
+
+    PLAIN = "a file or a folder"
+    LINK_TO_FILE = "a link to a file"
+    LINK_TO_FOLDER = "a link to a folder"
+    BROKEN_LINK = "a broken link"
+    SPECIAL = "not a regular file"
+
+
+class WalkedFolder(NamedTuple):
+    """One folder of a walk, with the sorted names of what it holds."""
+
+    #: It is empty or ends in a slash.
+    path: str
+    files: list[str]
+    #: The walk goes on into those that its caller leaves in this list.
+    folders: list[str]
+    #: Why the folder is not listed, in which case it has no names.
+    error: RxhashError | OSError | None = None
 
 
 class Folder(Closing, abc.ABC):
@@ -38,6 +67,39 @@ class Folder(Closing, abc.ABC):
     @abc.abstractmethod
     def open(self, path: str) -> Input:
         """One of its files, which can be read until the folder is closed."""
+
+    def kind_of(self, path: str) -> PathKind:
+        return PathKind.PLAIN
+
+    def walk(
+        self, base: str, most_paths: int = MAX_PATHS, most_folders: int = MAX_PATHS
+    ) -> Iterator[WalkedFolder]:
+        """`base` and every folder under it, nearest first. A subfolder that is past a bound has an error."""
+        waiting = deque([base])
+        path_count = 0
+        folder_count = 0
+        while waiting:
+            path = waiting.popleft()
+            folder_count += 1
+            try:
+                if folder_count > most_folders:
+                    raise self._too_large(base, f"{most_folders:,} folders")
+                files, folders = self.listing(path)
+                if path != base and path_count + len(files) + len(folders) > most_paths:
+                    raise self._too_large(base, f"{most_paths:,} files and folders")
+            except (RxhashError, OSError) as error:
+                yield WalkedFolder(path, [], [], error)
+                continue
+            path_count += len(files) + len(folders)
+            found = WalkedFolder(path, sorted(files), sorted(folders))
+            yield found
+            waiting.extend(f"{path}{name}/" for name in found.folders)
+
+    def _too_large(self, base: str, bound: str) -> FormatError:
+        return FormatError(
+            f"{self.label(base)}: it has more than {bound}. Look for a link that leads in a circle, or give a "
+            "subfolder."
+        )
 
     def read(self, path: str) -> bytes:
         with self.open(path) as opened:
@@ -94,8 +156,24 @@ class LocalFolder(Folder):
         if os.path.isdir(self._path(path) or "."):
             with os.scandir(self._path(path) or ".") as entries:
                 for entry in entries:
-                    (folders if entry.is_dir() else files).append(entry.name)
+                    # An entry's own test raises for a link that leads to itself.
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                    (folders if is_folder else files).append(entry.name)
         return files, folders
+
+    def kind_of(self, path: str) -> PathKind:
+        place = self._path(path)
+        try:
+            mode = os.lstat(place).st_mode
+        except FileNotFoundError:  # It has gone since it was listed, and whoever opens it is told so.
+            return PathKind.PLAIN
+        if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+            return PathKind.PLAIN
+        if os.path.isfile(place):
+            return PathKind.LINK_TO_FILE
+        if os.path.isdir(place):
+            return PathKind.LINK_TO_FOLDER
+        return PathKind.SPECIAL if os.path.exists(place) else PathKind.BROKEN_LINK
 
     def open(self, path: str) -> Input:
         return local_input(self._path(path))

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from .._hashing.whole_files import hash_input
 from .._hashing.workers import Progress, Workers
 from .._io.folders import Folder
-from .._io.inputs import Input
-from .._io.reader import STEP
 
 
 def one_at_a_time(progress: Progress | None) -> Progress | None:
@@ -27,25 +25,13 @@ def one_at_a_time(progress: Progress | None) -> Progress | None:
     return report
 
 
-def sha256_of(opened: Input, workers: Workers) -> str:
-    state, size = hashlib.sha256(), opened.reader.size
-    buffer = memoryview(bytearray(STEP if size is None else min(STEP, size + 1)))
-    workers.expect(size or 0)
-    opened.expect_whole_read(workers.threads)
-    while count := opened.reader.readinto(buffer):
-        state.update(buffer[:count])
-        workers.advance(count)
-    opened.check_unchanged()
-    return state.hexdigest()
-
-
 @contextlib.contextmanager
 def hashing(folder: Folder, paths: Iterable[str], workers: Workers) -> Iterator[Callable[[], dict[str, str]]]:
     """Start on the files, and yield a function that waits for their digests."""
 
     def digest(path: str) -> str:
         with folder.open(path) as opened:
-            return sha256_of(opened, workers)
+            return hash_input(opened, workers)
 
     with ThreadPoolExecutor(workers.threads) as threads:
         try:

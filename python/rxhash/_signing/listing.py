@@ -7,7 +7,9 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from .._base.places import StrPath, is_url
-from .._io.folders import Folder
+from .._io.folders import Folder, PathKind
+
+MAX_SIGNED_PATHS = 1_000_000
 
 
 class Listing(NamedTuple):
@@ -20,41 +22,29 @@ class Listing(NamedTuple):
     oddities: dict[str, str]
 
 
-def list_local(root: str, ignored: Container[str]) -> Listing:
-    """Unlike a `Folder`, this tells links apart, and never follows one into another folder."""
-    found, waiting = Listing([], [], [], {}), [""]
-    while waiting:
-        parent = waiting.pop()
-        with os.scandir(os.path.join(root, parent)) as entries:
-            for entry in entries:
-                path = parent + entry.name
-                if path in ignored:
-                    found.ignored.append(path)
-                elif entry.is_dir(follow_symlinks=False):
-                    waiting.append(f"{path}/")
-                elif os.path.isfile(entry):
-                    found.files.append(path)
-                    found.links.extend([path] * entry.is_symlink())
-                elif os.path.isdir(entry):
-                    found.oddities[path] = "a link to a folder"
-                else:
-                    found.oddities[path] = "a broken link" if entry.is_symlink() else "not a regular file"
-    return found
-
-
 def list_folder(folder: Folder, base: str, ignored: Container[str]) -> Listing:
-    """For a folder in a store or in an archive."""
-    found, waiting = Listing([], [], [], {}), [""]
-    while waiting:
-        parent = waiting.pop()
-        files, folders = folder.listing(base + parent)
-        for path in (parent + name for name in files):
-            (found.ignored if path in ignored else found.files).append(path)
-        for path in (parent + name for name in folders):
+    """A link to a folder is never followed, and a subfolder that can't be listed is an error."""
+    found = Listing([], [], [], {})
+    for parent, files, folders, error in folder.walk(base, MAX_SIGNED_PATHS, MAX_SIGNED_PATHS):
+        if error:
+            raise error
+        plain_folders = []
+        for position, name in enumerate(files + folders):
+            path = parent.removeprefix(base) + name
             if path in ignored:
                 found.ignored.append(path)
+                continue
+            kind = folder.kind_of(parent + name)
+            if kind is PathKind.LINK_TO_FILE:
+                found.files.append(path)
+                found.links.append(path)
+            elif kind is not PathKind.PLAIN:
+                found.oddities[path] = kind.value
+            elif position < len(files):  # In a store, a file and a folder may share a name.
+                found.files.append(path)
             else:
-                waiting.append(f"{path}/")
+                plain_folders.append(name)
+        folders[:] = plain_folders
     return found
 
 

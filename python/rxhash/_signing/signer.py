@@ -10,11 +10,12 @@ from .._base.text import label_of, quoted
 from .._base.writing import atomic_file, check_folder, check_replaceable, names_of
 from .._errors import FormatError, NeedsOptionError, UnreadFormatError, WrongTypeError
 from .._hashing.workers import Progress
+from .._io.folders import LocalFolder
 from .._io.opening import locate
 from .._manifest import Manifest
 from .bundle import bundle_text
 from .keys import PrivateKey
-from .listing import Listing, list_local, path_inside
+from .listing import Listing, list_folder, path_inside
 from .one_read import Digests, read_once
 from .statement import GIT_PATHS, Statement, to_payload
 
@@ -86,7 +87,8 @@ def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Pr
         # If `out` is a link, the file that it leads to is written.
         own = (path_inside(path, each) for each in (out, os.path.realpath(out)))
         ignored = {*GIT_PATHS, DOWNLOAD_RECORDS, *filter(None, own)}
-        listing = list_local(path, ignored)
+        with LocalFolder(path) as folder:
+            listing = list_folder(folder, "", ignored)
         _check_listing(listing, path, key)
         files, has_links = listing.files, has_links or bool(listing.links)
     digests = _read(path, files, progress)

@@ -18,6 +18,7 @@ from .._formats.table import is_archive, is_json
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
+from .._hashing.whole_files import hash_input
 from .._io.files import FileObject
 from .._io.folders import Folder, Location
 from .._io.inputs import Input
@@ -25,10 +26,10 @@ from .._io.opening import locate, open_input
 from .._manifest import Manifest
 from .advice import not_compared, remedies_for_signatures
 from .bundle import signed_payload
-from .file_digests import one_at_a_time, sha256_of
+from .file_digests import one_at_a_time
 from .folder_check import FolderCheck, changed_file
 from .keys import PublicKey
-from .listing import Listing, is_own_link, list_folder, list_local, path_inside
+from .listing import Listing, is_own_link, list_folder, path_inside
 from .pickles import code_findings, may_hold_code
 from .result import Outcome, SignedDiff, conclude
 from .statement import Statement, from_payload
@@ -86,9 +87,9 @@ class _Check:
                 return self._folder(unpacked, unpacked.only_subfolder(), None)
             return self._file(source, opened, location)
 
-    def _local_listing(self, root: str, ignored: set[str]) -> Listing:
+    def _local_listing(self, folder: Folder, root: str, ignored: set[str]) -> Listing:
         own = path_inside(root, self._bundle)
-        listing = list_local(root, ignored | ({own} - self._statement.files.keys() if own else set()))
+        listing = list_folder(folder, "", ignored | ({own} - self._statement.files.keys() if own else set()))
         if own in listing.ignored:
             listing.ignored.remove(own)
         if not self._statement.allows_links:
@@ -105,7 +106,9 @@ class _Check:
         parts = [path.split("/") for path in self._statement.files]
         signed = {"/".join(each[:count]) for each in parts for count in range(1, len(each) + 1)}
         ignored = set(self._statement.ignored - signed)
-        listing = list_folder(folder, base, ignored) if root is None else self._local_listing(root, ignored)
+        listing = (
+            list_folder(folder, base, ignored) if root is None else self._local_listing(folder, root, ignored)
+        )
         return FolderCheck(self._statement, folder, base, listing, self._digester).run()
 
     def _tensors(self, source: object, opened: Input) -> Summary:
@@ -116,7 +119,7 @@ class _Check:
             return compare_stored(manifest, weights, self._digester, in_folder=False)
 
     def _is_signed(self, opened: Input) -> bool:
-        return sha256_of(opened, self._digester.workers) in self._statement.files.values()
+        return hash_input(opened, self._digester.workers) in self._statement.files.values()
 
     def _unsigned_pickles(self, location: Location) -> Iterator[str]:
         """Those among the shards of an index."""
@@ -135,7 +138,7 @@ class _Check:
         if not alike:
             return
         with location.folder.open(location.path) as opened:
-            digest = sha256_of(opened, self._digester.workers)
+            digest = hash_input(opened, self._digester.workers)
         if same := [path for path in alike if statement.files[path] == digest]:
             yield (
                 f"This file has the bytes of the signed {quoted(same[0])}, but it is not the whole checkpoint "

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from ... import _native
 from ..._errors import FormatError
-from .claims import Claim, Recipe
+from ..._hashing.whole_files import Recipe
+from .claims import Claim
 from .files import Files
 from .outcome import Checksum
 

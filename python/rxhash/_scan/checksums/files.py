@@ -11,12 +11,9 @@ from typing import NamedTuple
 from ..._errors import RxhashError
 from ..._formats.choice import has_own_weights, snapshot
 from ..._formats.gguf_parts import with_other_parts
-from ..._io.folders import LocalFolder
+from ..._io.folders import LocalFolder, PathKind
 from ..._sources import walk
 from ..._tensor.source import Reading
-
-#: A folder's files are listed nearest first, and no further subfolder is entered past this count.
-MAX_FILES = 100_000
 
 
 class Files(NamedTuple):
@@ -37,23 +34,25 @@ class Files(NamedTuple):
 
 
 def _in_folder(root: str) -> Files:
-    files, waiting = Files(root, [], True, []), [""]
-    folder, seen = LocalFolder(root), set[str]()
-    for parent in waiting:
-        if (real := os.path.realpath(files.path(parent))) in seen:
-            continue
-        seen.add(real)
-        if len(files.names) + len(seen) > MAX_FILES or (parent and os.path.islink(files.path(parent[:-1]))):
-            files.skipped.append(parent)
-            continue
+    files = Files(root, [], True, [])
+    folder = LocalFolder(root)
+    entered = set()
+    links = []
+    for parent, names, folders, error in folder.walk(""):
+        entered.add(os.path.realpath(files.path(parent)))
         try:
-            names, folders = folder.listing(parent)
-        except OSError:
+            kinds = {name: folder.kind_of(parent + name) for name in names + folders}
+        except OSError as unlisted:
+            error = unlisted
+        if error:
             files.skipped.append(parent)
+            folders.clear()
             continue
-        paths = ((parent + name, files.path(parent + name)) for name in sorted(names))
-        files.names.extend(name for name, path in paths if os.path.isfile(path) or not os.path.exists(path))
-        waiting.extend(f"{parent}{name}/" for name in sorted(folders) if not name.startswith("."))
+        files.names.extend(parent + name for name in names if kinds[name] is not PathKind.SPECIAL)
+        visible = [name for name in folders if not name.startswith(".")]
+        links += [f"{parent}{name}/" for name in visible if kinds[name] is PathKind.LINK_TO_FOLDER]
+        folders[:] = [name for name in visible if kinds[name] is PathKind.PLAIN]
+    files.skipped.extend(link for link in links if os.path.realpath(files.path(link)) not in entered)
     return _as_repository(files) if os.path.isdir(files.path("snapshots")) else files
 
 

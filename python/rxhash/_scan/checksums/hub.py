@@ -10,8 +10,9 @@ from pathlib import Path
 
 from ..._base.json_types import JsonMapping
 from ..._errors import RxhashError
+from ..._hashing.whole_files import Recipe
 from ..._io.folders import LocalFolder
-from .claims import Claim, Recipe
+from .claims import Claim
 from .files import Files
 from .outcome import Checksum
 
