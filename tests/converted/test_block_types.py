@@ -59,6 +59,16 @@ def test_one_damaged_block_fails(case):
         assert "beyond the type's error" in finding.detail
 
 
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1"])
+def test_a_subnormal_scale_may_have_been_rounded(kind, tmp_path):
+    case = Case("blocks.gguf", kind, tmp_path)
+    noise = np.random.default_rng(0).uniform(-1, 1, case.source.shape)
+    source = (noise * np.array([[1e-6], [1e-5], [1e-4], [3e-4]])).astype("f4")
+    case.blocks = gguf.quants.quantize(source, gguf.GGMLQuantizationType[kind])
+    assert case.finding(source).cause in ("converted", "quantized")
+    assert case.finding(source * 1.5).cause is None
+
+
 def test_a_type_with_no_bound_gets_no_cause_but_is_measured(file, tmp_path):
     case = Case(file, "IQ3_S", tmp_path)
     finding = case.finding(case.source, values=True)

@@ -123,6 +123,78 @@ def test_a_dead_row_may_have_a_floor_under_its_scale():
     assert_proved({"l.weight": plain}, made)
 
 
+def with_rounded_scales(w, dtype, rounds_first, group=384, scale_dtype=torch.float16, has_zero_point=False):
+    """The codes are chosen under the scales as they are stored, or as they were before that."""
+    blocks = w.float().unflatten(1, (-1, group))
+    top = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    least = blocks.amin(2, keepdim=True)
+    exact = blocks.abs().amax(2, keepdim=True) / top
+    if has_zero_point:
+        exact = (blocks.amax(2, keepdim=True) - least) / 255
+    stored = exact.to(scale_dtype)
+    scale = stored.float() if rounds_first else exact
+    made = {SCALE: stored[..., 0]}
+    codes = (blocks / scale).nan_to_num().clamp(-top, top)
+    if has_zero_point:
+        zero = (-128 - least / scale).round().clamp(-128, 127)
+        codes = (blocks / scale + zero).clamp(-128, 127)
+        made["l.weight_zero_point"] = zero[..., 0].to(torch.int8)
+    codes = codes.round() if dtype == torch.int8 else codes
+    return made | {"l.weight": codes.flatten(1).to(dtype)}
+
+
+#: In f16, the scales of these rows go from a few of the smallest steps up to normal numbers.
+FADING = (weight(320, 384, dtype=torch.float32) * torch.logspace(-2.7, 0, 320)[:, None]).half()
+
+
+@pytest.mark.parametrize("rounds_first", [True, False])
+@pytest.mark.parametrize("group", [384, 32])
+@pytest.mark.parametrize(
+    ("dtype", "has_zero_point"), [(E4M3, False), (torch.int8, False), (torch.int8, True)]
+)
+def test_a_subnormal_scale_may_have_been_rounded(dtype, has_zero_point, group, rounds_first):
+    made = with_rounded_scales(FADING, dtype, rounds_first, group, has_zero_point=has_zero_point)
+    assert made[SCALE].min() < 2.0**-20
+    assert_proved({"l.weight": FADING}, made)
+    assert_proved(with_rounded_scales(FADING, torch.int8, False, group=64), made)
+    made[SCALE].view(torch.int16)[100] -= 2
+    assert_fails({"l.weight": FADING}, made)
+
+
+@pytest.mark.parametrize("rounds_first", [True, False])
+def test_a_subnormal_scale_excuses_no_more_than_its_rounding(rounds_first):
+    step = 2.0**-24
+    plain = torch.linspace(-1, 1, 384)[None] * 127 * 10.4 * step
+    made = with_rounded_scales(plain, torch.int8, rounds_first)
+    assert made[SCALE] == 10 * step
+    assert_proved({"l.weight": plain}, made)
+    # Some scale that rounds to the stored one gives this code, but not the scale of the other codes.
+    codes = made["l.weight"].clone()
+    codes[0, 340] += 2
+    assert_fails({"l.weight": plain}, made | {"l.weight": codes})
+    plain[0, -1] = 128 * 10.5 * step
+    assert_fails({"l.weight": plain}, made, "clipped")
+
+
+def test_a_scale_may_round_to_zero_only_under_elements_that_do_not_matter():
+    plain = W.half()
+    plain[5] *= 1e-5
+    made = with_rounded_scales(plain, torch.int8, False)
+    assert made[SCALE][5] == 0
+    assert_proved({"l.weight": plain}, made)
+    assert_fails({"l.weight": plain[5:6]}, with_rounded_scales(plain[5:6], torch.int8, False))
+    plain[5, 0] = 5e-6
+    assert_fails({"l.weight": plain}, made)
+
+
+def test_an_fp8_scale_may_have_been_rounded_down():
+    plain = W * 100
+    made = with_rounded_scales(plain, torch.int8, True, scale_dtype=E4M3)
+    assert_proved({"l.weight": plain}, made)
+    plain[0, plain[0].abs().argmax()] *= 1.2
+    assert_fails({"l.weight": plain}, made, "clipped")
+
+
 def test_stacked_experts_have_scales_of_their_own():
     experts = torch.stack([weight(256, 256, seed=seed) * (seed + 1) for seed in range(3)])
     made = [quantize(each, BLOCK) for each in experts]

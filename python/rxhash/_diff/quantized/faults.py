@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._tensor.numbers import Array
-from .proof import Weight, arithmetic_error, outside_the_bound, rows_of_both
+from .proof import Weight, arithmetic_error, fitting_factors, outside_the_bound, rows_of_both
 from .reading import BlockMaxima, QuantizedWeight
 
 #: Trying the scales in another order takes all of them in memory, so it is done only up to this many.
@@ -56,11 +56,7 @@ def _factors(weight: QuantizedWeight, other: Weight) -> _Factors | None:
     for start, stop, own, target in rows_of_both(weight, other):
         if not (np.isfinite(own.value).all() and np.isfinite(target.value).all()):
             return None
-        slack = error * np.abs(target.value)
-        # A factor fits an element if `factor * own.low <= target.high` and `factor * own.high >= target.low`.
-        by_low, by_high = (target.high + slack) / own.low, (target.low - slack) / own.high
-        least = np.fmax(np.where(own.low < 0, by_low, 0.0), np.where(own.high > 0, by_high, 0.0))
-        most = np.fmin(np.where(own.low > 0, by_low, np.inf), np.where(own.high < 0, by_high, np.inf))
+        least, most = fitting_factors(own.widened(), target.widened(), error)
         if not factors.add(maxima.add(start, stop, least, -most)):
             return None
     return factors if factors.add(maxima.rest) and factors.wrong else None

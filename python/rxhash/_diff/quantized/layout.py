@@ -17,8 +17,8 @@ BYTE_CODES = {
     "F8_E4M3FNUZ": "fp8 e4m3fnuz",
     "F8_E5M2FNUZ": "fp8 e5m2fnuz",
 }
-#: The dtypes of weights that are not quantised, each with the largest relative error of one rounding.
-ROUNDING = {"F64": 2.0**-53, "F32": 2.0**-24, "F16": 2.0**-11, "BF16": 2.0**-8}
+#: The dtypes of weights that are not quantised.
+PLAIN = ("F64", "F32", "F16", "BF16")
 #: Scales that are powers of two. Files that are older than the dtype hold the same bytes as U8.
 EXPONENTS = ("F8_E8M0", "U8")
 NEEDS_BYTES = "quantised, which digests alone can't prove: compare with the weights themselves"
@@ -107,7 +107,7 @@ def checked(side: Side, layout: Layout) -> Quantized:
     scale, problem = side.entry(layout.scale), ""
     if not layout.shape or 0 in layout.shape:
         problem = "a weight that has no axes or no elements"
-    elif scale.dtype not in (*ROUNDING, *EXPONENTS, "F8_E4M3"):
+    elif scale.dtype not in (*PLAIN, *EXPONENTS, "F8_E4M3"):
         problem = "scales that are not floats"
     elif len(layout.scale_shape) != len(layout.shape) or 0 in layout.block:
         problem = f"scales of shape {list(scale.shape)}, which don't fit a weight of {list(layout.shape)}"
@@ -116,7 +116,7 @@ def checked(side: Side, layout: Layout) -> Quantized:
     elif layout.global_scale:
         entry = side.entry(layout.global_scale)
         counts = scales_per_axis(layout.shape, entry.shape)
-        if entry.dtype not in ROUNDING or counts not in (
+        if entry.dtype not in PLAIN or counts not in (
             (1,) * len(layout.shape),
             (*layout.shape[:-2], 1, 1),
         ):

@@ -9,9 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..._tensor.numbers import Array, row_ranges
+from ..._tensor.numbers import ROUNDINGS, Array, row_ranges
 from ..findings import Statistics
-from .layout import ROUNDING
 from .reading import BlockMaxima, PlainWeight, QuantizedWeight, Rows
 
 Weight: TypeAlias = PlainWeight | QuantizedWeight
@@ -33,10 +32,10 @@ def rows_of_both(ours: Weight, theirs: Weight) -> Iterator[tuple[int, int, Rows,
 
 def arithmetic_error(ours: Weight, theirs: Weight) -> float:
     """The relative error that a writer adds by dividing in the model's dtype and by rounding the scale."""
-    error = ours.rounding + theirs.rounding + 8 * ROUNDING["F32"]
+    error = ours.rounding + theirs.rounding + 8 * ROUNDINGS["F32"].relative
     if isinstance(ours, QuantizedWeight) and isinstance(theirs, QuantizedWeight):
         # The weight that both were made from is not at hand, so it may have had the coarsest dtype.
-        error += 2 * ROUNDING["BF16"]
+        error += 2 * ROUNDINGS["BF16"].relative
     return error
 
 
@@ -49,11 +48,50 @@ def are_stored_alike(ours: Weight, theirs: Weight) -> bool:
     )
 
 
+def fitting_factors(own: Rows, target: Rows, error: float) -> tuple[Array, Array]:
+    """For each element, the least and the greatest factor on its scale under which its code fits the target."""
+    slack = error * np.abs(target.value)
+    # A factor fits an element if `factor * own.low <= target.high` and `factor * own.high >= target.low`.
+    by_low = (target.high + slack) / own.low
+    by_high = (target.low - slack) / own.high
+    least = np.fmax(np.where(own.low < 0, by_low, 0.0), np.where(own.high > 0, by_high, 0.0))
+    most = np.fmin(np.where(own.low > 0, by_low, np.inf), np.where(own.high < 0, by_high, np.inf))
+    return least, most
+
+
+def _unrounded(weight: Weight, own: Rows, target: Rows, error: float) -> Rows:
+    """The ranges under the scales that fit the target best, of those that round to the stored ones.
+
+    A writer may choose the codes before it rounds the scale or after, but a block has one scale for them all.
+    """
+    if not isinstance(weight, QuantizedWeight) or own.doubt is None or own.code is None or own.scale is None:
+        return own
+    # Under a scale that was rounded down, the last codes also take what only the unrounded scale reached.
+    code = own.code * np.sign(own.scale)
+    low = np.where(code <= -weight.grid.top, -np.inf, own.low)
+    high = np.where(code >= weight.grid.top, np.inf, own.high)
+    least, most = fitting_factors(own._replace(low=low, high=high), target, error)
+    least = weight.spread(weight.block_maxima(np.fmax(least, 1 - own.doubt)))
+    most = -weight.spread(weight.block_maxima(-np.fmin(most, 1 + own.doubt)))
+    factor = np.clip((least + most) / 2, 1 - own.doubt, 1 + own.doubt)
+    widest = own.widened()
+    return own._replace(low=np.maximum(factor * low, widest.low), high=np.minimum(factor * high, widest.high))
+
+
+def _gap(first: Rows, second: Rows) -> Array:
+    return np.asarray(np.maximum(first.low - second.high, second.low - first.high))
+
+
 def outside_the_bound(ours: Weight, theirs: Weight, first: Rows, second: Rows) -> Array:
     """For each element, whether no number rounds to what both sides hold. A NaN is always outside."""
-    gap = np.maximum(first.low - second.high, second.low - first.high)
+    error = arithmetic_error(ours, theirs)
+    gap = _gap(first.widened(), second.widened())
+    for weight, own, other in ((ours, first, second), (theirs, second, first)):
+        if own.doubt is not None:
+            target = other.widened()
+            gap = np.maximum(gap, _gap(_unrounded(weight, own, target, error), target))
     size = np.maximum(np.abs(first.value), np.abs(second.value))
-    inside = (gap <= arithmetic_error(ours, theirs) * size) & np.isfinite(size)
+    inside = (gap <= error * size) & np.isfinite(size)
     if are_stored_alike(ours, theirs):
         # The ranges of neighbouring codes touch, but one number under one scale has only one code.
         inside &= (first.scale != second.scale) | (first.value == second.value)
@@ -70,7 +108,8 @@ class _Coarseness:
     def add(self, start: int, stop: int, scale: Array, size: Array, error: Array) -> None:
         at_floor = self._weight.is_at_floor(start, stop)
         above_floor = error if at_floor is False else np.where(at_floor, 0.0, error)
-        self._judge(self._maxima.add(start, stop, size / np.abs(scale), above_floor, error))
+        peak = size / np.where(scale == 0, np.inf, np.abs(scale))  # A scale of zero uses none of the range.
+        self._judge(self._maxima.add(start, stop, peak, above_floor, error))
 
     def _judge(self, maxima: Array) -> None:
         peak, above_floor, error = maxima

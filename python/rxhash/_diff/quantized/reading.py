@@ -11,13 +11,13 @@ import numpy as np
 
 from ..._tensor.base import Tensor
 from ..._tensor.float_bits import words
-from ..._tensor.numbers import Array, Matrix, numbers
+from ..._tensor.numbers import ROUNDINGS, Array, Matrix, numbers
 from ..sides import Side
 from .grids import grid_of
-from .layout import EXPONENTS, ROUNDING, Layout, Shape
+from .layout import EXPONENTS, PLAIN, Layout, Shape
 
-#: The smallest normal number of E4M3, in which NVFP4 keeps its scales, and its step below that.
-_E4M3_NORMAL, _E4M3_STEP = 2.0**-6, 2.0**-9
+#: The smallest normal number of E4M3, in which NVFP4 keeps its scales.
+_E4M3_NORMAL = 2.0**-6
 
 
 class Rows(NamedTuple):
@@ -29,6 +29,16 @@ class Rows(NamedTuple):
     #: The codes as numbers, and the scale of each. A plain weight has neither.
     code: Array | None = None
     scale: Array | None = None
+    #: Where a scale is subnormal, the further share by which it may have been rounded. None if none is.
+    doubt: Array | None = None
+
+    def widened(self) -> Rows:
+        """With the ranges that the elements have under any scale that rounds to the stored one."""
+        if self.doubt is None:
+            return self
+        low = self.low - self.doubt * np.abs(self.low)
+        high = self.high + self.doubt * np.abs(self.high)
+        return self._replace(low=low, high=high, doubt=None)
 
 
 def _floats(tensor: Tensor, height: int, start: int, stop: int) -> Array:
@@ -53,7 +63,7 @@ class PlainWeight:
     def __init__(self, tensor: Tensor, transposed: bool) -> None:
         self._tensor, self.is_transposed, shape = tensor, transposed, tensor.shape
         self.shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-        self.rounding = ROUNDING[tensor.dtype]
+        self.rounding = ROUNDINGS[tensor.dtype].relative
         self._matrix: tuple[int, Array] | None = None
 
     def rows(self, start: int, stop: int) -> Rows:
@@ -78,7 +88,8 @@ class QuantizedWeight:
         self.grid = grid_of(layout.code_type, layout.bits, layout.is_packed)
         self._tensors = {name: side.data[side.names[name]] for name in layout.parts}
         self.scale_dtype = self._tensors[layout.scale].dtype
-        self.rounding = ROUNDING.get(self.scale_dtype, 0.0)
+        # Under an exponent or an E4M3 scale, writers choose the codes only once the scale is rounded.
+        self.rounding = ROUNDINGS[self.scale_dtype].relative if self.scale_dtype in PLAIN else 0.0
         self.scale_rows = math.prod(layout.scale_shape[:-1])
         #: Gives a range of the rows of scales. A guess at what is wrong with them puts others in their place.
         self.read_scales: Callable[[int, int], Array] = self._stored_scales
@@ -124,7 +135,7 @@ class QuantizedWeight:
         ]
         return np.asarray(1 / scales if self.layout.divides_by_global_scale else scales)
 
-    def _spread(self, per_block: Array) -> Array:
+    def spread(self, per_block: Array) -> Array:
         if per_block.shape[1] == 1:
             return per_block
         return np.repeat(per_block, self.block[-1], axis=1)[:, : self.shape[-1]]
@@ -139,7 +150,7 @@ class QuantizedWeight:
         """For each element, whether its scale is about as small as NVFP4's scales can be."""
         if self.scale_dtype != "F8_E4M3":
             return False
-        return self._spread(np.abs(self.scales_of_rows(start, stop)) <= _E4M3_NORMAL)
+        return self.spread(np.abs(self.scales_of_rows(start, stop)) <= _E4M3_NORMAL)
 
     def _reach(self, stored: Array) -> Array | float | None:
         """How far the last code reaches, in the formats whose own rule for the scale can overflow it."""
@@ -147,54 +158,92 @@ class QuantizedWeight:
         if self.scale_dtype in EXPONENTS and self.block[-1] == 32 and self.layout.code_type != "I8":
             # The MX standard rounds the scale down, and saturates what then lies below the next power of two.
             return float(2 ** math.ceil(math.log2(top)))
-        if self.scale_dtype == "F8_E4M3" and (np.abs(stored) < _E4M3_NORMAL).any():
-            return self._spread(top * (1 + _E4M3_STEP / 2 / np.maximum(np.abs(stored), _E4M3_STEP)))
+        if self.scale_dtype == "F8_E4M3":
+            reach = top * (1 + np.maximum(ROUNDINGS["F8_E4M3"].relative, self._floor_share(stored)))
+            if (reach > np.nanmax(self.grid.high)).any():
+                return self.spread(reach)
         return None
 
+    def _floor_share(self, stored: Array) -> Array:
+        """The error of a subnormal scale, as a share of each of these scales. It is 0 for a scale of zero."""
+        size = np.where(stored == 0, np.inf, np.abs(stored))
+        return np.asarray(ROUNDINGS[self.scale_dtype].floor / size)
+
+    def _doubt(self, stored: Array) -> Array | None:
+        if self.scale_dtype not in PLAIN:
+            return None
+        doubt = np.fmax(self._floor_share(stored) - self.rounding, 0.0)
+        return self.spread(doubt) if doubt.any() else None
+
+    def _zero_points_of_rows(self, name: str, start: int, stop: int) -> Array:
+        wanted = self.scale_row_of(start, stop)
+        first = int(wanted.min())
+        return self.spread(self._zero_points(name, first, int(wanted.max()) + 1)[wanted - first])
+
     def rows(self, start: int, stop: int) -> Rows:
-        layout, grid = self.layout, self.grid
+        layout = self.layout
+        grid = self.grid
         packed = Matrix(self._tensors[layout.codes], math.prod(self.shape[:-1])).bytes(start, stop)
-        index = (_unpacked(packed, layout.bits, self.shape[-1]) if layout.is_packed else packed).astype(
-            np.intp
-        )
-        code, low, high = grid.value[index], grid.low[index], grid.high[index]
-        scale = self.scales_of_rows(start, stop)
-        if (reach := self._reach(scale)) is not None:
-            low = np.where(code == -grid.top, np.minimum(low, -reach), low)
+        if layout.is_packed:
+            packed = _unpacked(packed, layout.bits, self.shape[-1])
+        index = packed.astype(np.intp)
+        code = grid.value[index]
+        low = grid.low[index]
+        high = grid.high[index]
+        stored = self.scales_of_rows(start, stop)
+        doubt = self._doubt(stored)
+        reach = self._reach(stored)
+        if reach is not None:
+            low = np.where(code <= -grid.top, np.minimum(low, -reach), low)
             high = np.where(code == grid.top, np.maximum(high, reach), high)
-        if layout.global_scale:
-            scale = scale * self._global_scales(layout.global_scale, start, stop)
-        scale, centred = self._spread(scale), code
+        centred = code
         if layout.zero_point:
-            wanted = self.scale_row_of(start, stop)
-            first = int(wanted.min())
-            zero = self._zero_points(layout.zero_point, first, int(wanted.max()) + 1)[wanted - first]
+            zero = self._zero_points_of_rows(layout.zero_point, start, stop)
+            centred = code - zero
             # Writers add the zero point in the scale's dtype, which rounds once more. The ends of the range
             # also carry the three roundings that went into the zero point, each of up to the whole range.
-            zero, slack = self._spread(zero), self.rounding * np.abs(code)
-            beyond = 3 * self.rounding * 2**layout.bits if layout.code_type == "I8" else 0.0
-            centred = code - zero
+            slack = self.rounding * np.abs(code)
+            beyond: Array | float = 0.0
+            if layout.code_type == "I8":
+                beyond = 3 * self.rounding * 2**layout.bits
+                if doubt is not None:  # `Rows.widened` adds the share of the code itself.
+                    beyond = beyond + doubt * (2**layout.bits - np.abs(centred))
             low = low - zero - slack - beyond * (code < -grid.top)
             high = high - zero + slack + beyond * (code == grid.top)
-        low, high = low * scale, high * scale
+        outer = self._global_scales(layout.global_scale, start, stop) if layout.global_scale else 1.0
+        scale = self.spread(stored * outer)
+        low = low * scale
+        high = high * scale
         if (scale < 0).any():
             low, high = np.minimum(low, high), np.maximum(low, high)
-        return Rows(centred * scale, low, high, code, scale)
+        if self.scale_dtype in ROUNDINGS and not stored.all():
+            # A scale that was rounded to zero leaves codes that say nothing, of elements that were this small.
+            span = 2**layout.bits if layout.zero_point and layout.code_type == "I8" else np.nanmax(grid.high)
+            tiny = self.spread(
+                np.where(stored == 0, span * ROUNDINGS[self.scale_dtype].floor * np.abs(outer), 0)
+            )
+            low = low - tiny
+            high = high + tiny
+        return Rows(centred * scale, low, high, code, scale, doubt)
+
+    def block_maxima(self, values: Array) -> Array:
+        """In each row, the largest value among the elements that share a scale."""
+        return np.asarray(np.fmax.reduceat(values, np.arange(0, self.shape[-1], self.block[-1]), axis=1))
 
 
 class BlockMaxima:
     """Finds the largest of some quantities among the elements that share a scale, as their rows come by."""
 
     def __init__(self, weight: QuantizedWeight, quantities: int) -> None:
-        self._weight, self._starts = weight, np.arange(0, weight.shape[-1], weight.block[-1])
+        self._weight = weight
         spans_rows = weight.scale_rows < math.prod(weight.shape[:-1])
-        shape = (quantities, weight.scale_rows if spans_rows else 0, len(self._starts))
+        shape = (quantities, weight.scale_rows if spans_rows else 0, weight.layout.scale_shape[-1])
         #: The maxima of blocks that span several rows. They are final once all rows were added.
         self.rest = np.full(shape, -np.inf)
 
     def add(self, start: int, stop: int, *quantities: Array) -> Array:
         """The maxima of the blocks that lie within one of these rows."""
-        maxima = np.stack([np.fmax.reduceat(each, self._starts, axis=1) for each in quantities])
+        maxima = np.stack([self._weight.block_maxima(each) for each in quantities])
         if not self.rest.size:
             return maxima
         np.fmax.at(self.rest.swapaxes(0, 1), self._weight.scale_row_of(start, stop), maxima.swapaxes(0, 1))

@@ -11,7 +11,7 @@ from ..findings import Statistics
 from ..measure import describe_dtype
 from ..sides import Side, are_equal
 from .faults import scale_fault
-from .layout import NEEDS_BYTES, ROUNDING, Layout, Quantized, Shape, Unknown
+from .layout import NEEDS_BYTES, PLAIN, Layout, Quantized, Shape, Unknown
 from .proof import Outcome, Weight, examine
 from .reading import PlainWeight, QuantizedWeight
 
@@ -43,7 +43,7 @@ def _obstacle(sides: list[tuple[Side, Layout | str]]) -> str | None:
     """Why the two forms can't be compared element by element."""
     shapes = []
     for which, (side, form) in zip(("expected", "actual"), sides, strict=True):
-        if isinstance(form, str) and side.entry(form).dtype not in ROUNDING:
+        if isinstance(form, str) and side.entry(form).dtype not in PLAIN:
             return f"the {which} side has no scale for its codes"
         if any(side.tensor(name).data is None for name in ([form] if isinstance(form, str) else form.parts)):
             return NEEDS_BYTES
