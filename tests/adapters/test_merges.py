@@ -11,7 +11,7 @@ import transformers
 from support import cli, extra_memory, python, save
 from torch_support import small_llama
 
-from rxhash import FormatError, MismatchError, diff, digest, verify
+from rxhash import FormatError, MismatchError, diff, digest, lora, verify
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -234,6 +234,57 @@ def test_factors_that_fit_no_weight(tmp_path):
         assert done.returncode == 1
         assert all(each in done.stdout for each in (*names, reason))
         assert list(failing(diff(base, base, adapter=adapter))) == names
+
+
+def with_adapted_head(folder, config, **more):
+    _, adapter, _ = by_hand(folder, module="lm_head")
+    save(folder / "base/model.safetensors", {"model.embed_tokens.weight": np.ones((6, 8), "f4"), **more})
+    (folder / "base/config.json").write_text(json.dumps(config))
+    return adapter, folder / "base"
+
+
+def unfit(adapter, base):
+    return lora._inspect_on_base(adapter, base, None, None).to_dict()["unfit_factors"]
+
+
+@pytest.mark.parametrize("options", [{}, {"scheme": "strict"}, {"cast": "bf16"}], ids=str)
+@pytest.mark.parametrize(
+    ("config", "fits"),
+    [
+        ({"tie_word_embeddings": True}, True),
+        ({"vocab_size": 6}, True),
+        ({"tie_word_embeddings": False}, False),
+        ({"tie_word_embeddings": None}, False),
+        ({"text_config": {"tie_word_embeddings": False}}, False),
+        ({"tie_word_embeddings": False} | {f"key{number}": 0 for number in range(300)}, False),
+    ],
+)
+def test_a_manifest_has_a_tied_head_only_if_its_folder_has(tmp_path, config, fits, options):
+    adapter, base = with_adapted_head(tmp_path, config)
+    digest(base, **options).save(tmp_path / "base.json")
+    assert unfit(adapter, tmp_path / "base.json") == unfit(adapter, base)
+    assert bool(unfit(adapter, base)) != fits
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exclude": "lm_head.*"},
+        {"include": "model.*"},
+        {"whole": True},
+        {"rename": {"lm_head": "other"}},
+        {"split": {"lm_head": (0, [("lm_head", 6), ("rest", 1)])}},
+    ],
+    ids=str,
+)
+def test_a_manifest_of_other_tensors_than_the_models_is_no_base(tmp_path, options):
+    adapter, base = with_adapted_head(
+        tmp_path, {"vocab_size": 7}, **{"lm_head.weight": np.ones((7, 8), "f4")}
+    )
+    assert unfit(adapter, base)
+    digest(base, **options).save(tmp_path / "base.json")
+    with pytest.raises(FormatError, match=next(iter(options))):
+        unfit(adapter, tmp_path / "base.json")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from .._base.extras import SideFile
+from .._base.extras import SideFile, extra_of
 from .._base.text import quoted
 from .._errors import FormatError
 from .factors import Naming, factor_named
@@ -119,6 +119,17 @@ class Fit(NamedTuple):
     is_transposed: bool
 
 
+def _ties_head(files: Mapping[str, SideFile]) -> bool:
+    """Whether the config ties the head to the embedding. Digests decide it, as a manifest has nothing else."""
+    keys = files.get("config.json", SideFile()).keys
+    if keys is None or "" in keys:  # An empty key stands for a whole file that was not read key by key.
+        return False
+    for key in ("tie_word_embeddings", "text_config.tie_word_embeddings"):
+        if key in keys:
+            return keys[key].digest == extra_of(True).digest
+    return True  # Older configs leave the setting out when it is true.
+
+
 class Base:
     """The names and shapes of a base model. `files` are the other files of its folder."""
 
@@ -131,12 +142,10 @@ class Base:
         )
         #: The embedding that is also the output head, in a checkpoint that stores the two as one.
         self.tied_head: str | None = None
-        config = files.get("config.json", SideFile()).keys
         embeddings = [name for name in shapes if _EMBEDDING.search(name)]
-        if config is not None and HEAD not in shapes and len(embeddings) == 1:
-            setting = config.get("tie_word_embeddings")  # Older configs leave it out when it is true.
-            if setting is None or setting.text != "false":
-                self.tied_head, self.shapes[HEAD] = embeddings[0], shapes[embeddings[0]]
+        if HEAD not in shapes and len(embeddings) == 1 and _ties_head(files):
+            self.tied_head = embeddings[0]
+            self.shapes[HEAD] = shapes[self.tied_head]
 
     def own_name(self, name: str) -> str:
         """What the base calls a tensor of the model."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._base.text import label_of
@@ -12,12 +12,12 @@ from .._errors import FormatError, WrongTypeError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
-from .._manifest import Recorded
+from .._manifest import Manifest, Recorded
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.source import Reading, Source
 from .config import CONFIG, AdapterConfig, cannot_compute, configs_at, find_config
-from .fitting import Base, refuse_other_namings
+from .fitting import Base, Shapes, refuse_other_namings
 from .mlx import MLX_WEIGHTS
 from .reading import WEIGHTS
 
@@ -86,16 +86,33 @@ def open_adapter(given: object) -> Iterator[Adapter]:
         source.check_unchanged()
 
 
+def _base_of(manifest: Manifest, label: str) -> Base:
+    shapes = {name: row.shape for name, row in manifest.tensors.items()}
+    renaming = ["include", "exclude", "rename", "split"]
+    if any("/" in name for name in shapes):  # A whole manifest of a folder names each tensor by its file.
+        renaming.append("whole")
+    for option in renaming:
+        if manifest.options.get(option):
+            raise FormatError(
+                f"{label}: the manifest was made with {option}= (--{option}), so it does not list the tensors "
+                "as the model has them. Give the model, or a manifest made without that option."
+            )
+    return Base(_with_aliases(shapes, manifest.aliases), manifest._files)
+
+
+def _with_aliases(shapes: Shapes, aliases: Mapping[str, str]) -> Shapes:
+    return {**shapes, **{alias: shapes[name] for alias, name in aliases.items()}}
+
+
 def read_base(given: object, options: DigestOptions) -> Base:
     """Only a source that must be read in order is read in full."""
     digester = Digester(options)
     with digester.open(given, is_expected=True) as source:
-        if isinstance(source, Recorded) or not source.rereadable:
-            manifest = digester.read(source).manifest
-            shapes = {name: row.shape for name, row in manifest.tensors.items()}
-            aliases, files = manifest.aliases, manifest._files
-        else:
-            group = digester.whole(source)
-            shapes = {tensor.name: tensor.shape for tensor in group.tensors}
-            aliases, files = group.aliases or {}, source.side_files
-    return Base(shapes | {alias: shapes[name] for alias, name in aliases.items()}, files)
+        if isinstance(source, Recorded):
+            label = label_of(given) if isinstance(given, str | os.PathLike) else source.label
+            return _base_of(source.manifest, label)
+        if not source.rereadable:
+            return _base_of(digester.read(source).manifest, source.label)
+        group = digester.whole(source)
+        shapes = {tensor.name: tensor.shape for tensor in group.tensors}
+        return Base(_with_aliases(shapes, group.aliases or {}), source.side_files)
