@@ -3,6 +3,7 @@
 import copy
 import json
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def test_the_result(caplog):
         "sha256": result["checksums"][name],
     }
     assert result["tensor_metadata"][name] == expected
-    assert [record.levelname for record in caplog.records] == ["WARNING"] * 2
+    assert [record.levelname for record in caplog.records if record.name == "rxhash"] == ["WARNING"] * 2
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -104,6 +105,37 @@ def test_a_plain_reset_changes_nothing_and_says_so():
     assert digest(net) == digest(small_net())
 
 
+def test_a_reset_replaces_the_snapshot_only_if_asked_to():
+    net = small_net()
+    undecided = StrictWeightChecker(net)
+    replacing = StrictWeightChecker(net, scramble=False)
+    undecided.snapshot()
+    replacing.snapshot()
+    net[0].weight.data.zero_()
+    with pytest.raises(RuntimeError, match=r"scramble=True.*scramble=False"):
+        undecided.run("reset_tensors")
+    assert undecided.compare()["changed"] == ["0.weight"]
+    with warnings.catch_warnings(action="error"):
+        result = replacing.run("reset_tensors")
+    assert result["action"] == "reset_tensors"
+    assert result["checksums"] == undecided.checksum()["checksums"]
+    assert replacing.compare()["matched"]
+
+
+def test_scramble_exposes_a_sync_of_the_parameters_alone():
+    net = torch.nn.Linear(4, 4)
+    net.register_buffer("router_bias", torch.ones(4))
+    net.register_buffer("expanded", torch.arange(4).expand(3, 4))
+    net.register_buffer("shared", torch.ones(2))
+    net.register_buffer("view_of_shared", net.shared, persistent=False)
+    net.register_buffer("inv_freq", torch.ones(2), persistent=False)
+    sent = copy.deepcopy(dict(net.named_parameters()))
+    checker = StrictWeightChecker(net, scramble=True)
+    checker.reset_tensors()
+    net.load_state_dict(sent, strict=False)
+    assert checker.compare()["changed"] == ["expanded", "router_bias", "shared"]
+
+
 def test_scramble_exposes_a_sync_that_never_arrives():
     net = small_net()
     for dtype in (torch.float8_e4m3fn, torch.int8, torch.bool, torch.bfloat16):
@@ -115,7 +147,7 @@ def test_scramble_exposes_a_sync_that_never_arrives():
     checker.snapshot()
     for _ in range(3):
         checker.reset_tensors()
-        assert checker.compare()["changed"] == sorted(dict(net.named_parameters()))
+        assert checker.compare()["changed"] == sorted(saved)
     assert raw_bytes(torch.get_rng_state()) == random_state
     net.load_state_dict(saved)
     assert checker.compare()["matched"]
@@ -169,7 +201,7 @@ def test_filters_that_would_check_nothing():
         ({"include": ["0.*", "lora*"]}, "matches nothing"),
         ({"exclude": "lora*"}, "matches nothing"),
         ({"exclude": "*"}, "no tensors"),
-        ({"include": "*.running_mean"}, "no parameter to scramble"),
+        ({"include": "*.cache"}, "no parameter to scramble"),
     ):
         with pytest.raises(FormatError, match=says):
             StrictWeightChecker(net, scramble=True, **filters).reset_tensors()

@@ -25,6 +25,10 @@ from .selection import Selection
 logger = logging.getLogger("rxhash")
 
 _ACTIONS = ("snapshot", "reset_tensors", "compare", "checksum")
+_CHOICES = (
+    "Give StrictWeightChecker scramble=True to overwrite the weights and keep the snapshot, or "
+    "scramble=False to take a new snapshot, as sglang-omni does."
+)
 
 
 @contextlib.contextmanager
@@ -69,13 +73,19 @@ class StrictWeightChecker:
 
     Args:
         model_or_runner: A module, or an object whose `.model` is read anew at each action.
-        scramble: Make `reset_tensors` fill the parameters with noise, so that `compare` fails
-            unless a weight sync has restored them.
+        scramble: What `reset_tensors` does. True fills the parameters and persistent buffers with noise, so
+            that `compare` fails unless a weight sync has restored them. False takes a new snapshot, as
+            sglang-omni does. If neither is given, it refuses to replace a snapshot.
         include, exclude: Globs that pick the tensors to digest and to scramble, by their whole name.
     """
 
     def __init__(
-        self, model_or_runner: object, *, scramble: bool = False, include: Globs = None, exclude: Globs = None
+        self,
+        model_or_runner: object,
+        *,
+        scramble: bool | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
     ) -> None:
         # The globs are applied at each action, so an iterator of them is read now, and bad ones fail now.
         self._include = None if include is None else strings(include, "include")
@@ -118,27 +128,36 @@ class StrictWeightChecker:
         return result | {"matched": not any(lists.values())} | lists
 
     def reset_tensors(self) -> dict[str, Any]:
-        """Take a new snapshot. With `scramble`, keep the snapshot and overwrite the parameters."""
-        if not self._scramble:
-            message = (
-                "reset_tensors leaves the weights as they are, so a compare that passes after it "
-                "proves nothing "
-                "about a weight sync. Use StrictWeightChecker(model, scramble=True)."
+        """With `scramble=True`, overwrite the weights and keep the snapshot. With False, take a new one."""
+        if self._scramble:
+            return self._scramble_weights()
+        if self._scramble is None:
+            if self._snapshot is not None:
+                raise StateError(
+                    "weights_checker: reset_tensors would replace the snapshot, so a compare would pass "
+                    f"whatever has happened to the weights since. {_CHOICES}"
+                )
+            warn(
+                "reset_tensors leaves the weights as they are, so a compare that passes after it proves "
+                f"nothing about a weight sync. {_CHOICES}"
             )
-            logger.warning(message)
-            warn(message)
-            return self.snapshot() | {"action": "reset_tensors"}
-        if self._snapshot is None:
-            self.snapshot()
+        return self.snapshot() | {"action": "reset_tensors"}
+
+    def _scramble_weights(self) -> dict[str, Any]:
         from .scramble import choose_targets, scramble
 
+        snapshot = self._snapshot or self.snapshot()["checksums"]
         selection = Selection(self._model(), self._include, self._exclude)
-        scramble(targets := choose_targets(selection.parameters(), selection.excluded))
+        targets = choose_targets(selection.weights(), selection.excluded)
+        scramble(targets)
         result = self._digest("reset_tensors")
-        # A second scramble can bring a tiny parameter, such as one bool, back to its snapshot.
-        restored = {name for name, _ in result["checksums"].items() & (self._snapshot or {}).items()}
-        scramble(again := [target for target in targets if target.name in restored])
-        return self._digest("reset_tensors") if again else result
+        # A second scramble can bring a tiny tensor, such as one bool, back to its snapshot.
+        now = result["checksums"]
+        restored = [target for target in targets if now.get(target.name) == snapshot.get(target.name)]
+        if not restored:
+            return result
+        scramble(restored)
+        return self._digest("reset_tensors")
 
     def _model(self) -> object:
         # A module's own `.model`, as in transformers, is only a part of it.

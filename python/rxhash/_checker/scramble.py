@@ -1,4 +1,4 @@
-"""Fills a model's parameters with noise. Nothing else in rxhash writes to a model."""
+"""Fills a model's weights with noise. Nothing else in rxhash writes to a model."""
 
 import bisect
 import contextlib
@@ -28,6 +28,9 @@ def _noise(dtype: torch.dtype, count: int, generator: torch.Generator) -> torch.
 
 
 def _fill(tensor: torch.Tensor, generator: torch.Generator) -> None:
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0:  # A buffer may be an expanded view, which torch refuses to write to.
+            tensor = tensor.narrow(axis, 0, 1)
     if tensor.dtype == torch.bool:
         tensor.logical_not_()
         return
@@ -87,20 +90,20 @@ def _refuse_mapped_files(targets: Sequence[TorchTensor]) -> None:
         at = bisect.bisect_right(ends, start)
         if target.tensor.is_cpu and at < len(files) and files[at][0] < end:
             raise FormatError(
-                f"Parameter {quoted(target.name)} is mapped from the file {quoted(files[at][2])}, which "
+                f"The tensor {quoted(target.name)} is mapped from the file {quoted(files[at][2])}, which "
                 "scrambling must not write to. Load the weights without a memory map, or clone them."
             )
 
 
 def choose_targets(
-    parameters: Sequence[tuple[str, object]], excluded: Sequence[tuple[str, object]]
+    weights: Sequence[tuple[str, object]], excluded: Sequence[tuple[str, object]]
 ) -> list[TorchTensor]:
-    """The parameters that can be overwritten with no harm to an excluded tensor."""
+    """The weights that can be overwritten with no harm to an excluded tensor."""
     targets = []
-    for tensor in checker_group(parameters).tensors:
+    for tensor in checker_group(weights).tensors:
         if not isinstance(tensor, TorchTensor):
             raise FormatError(
-                f"Parameter {quoted(tensor.name)} is no plain torch tensor, so it can't be scrambled."
+                f"The tensor {quoted(tensor.name)} is no plain torch tensor, so it can't be scrambled."
             )
         if tensor.nbytes:
             tensor.check_storage()
@@ -108,8 +111,8 @@ def choose_targets(
     tied = _overlapping(targets, excluded)
     if len(tied) == len(targets):
         raise FormatError(
-            "weights_checker: there is no parameter to scramble, so a compare would pass without a weight "
-            "sync. Pick a parameter that is not tied to an excluded tensor."
+            "weights_checker: there is no parameter to scramble, nor a persistent buffer, so a compare "
+            "would pass without a weight sync. Pick one that is not tied to an excluded tensor."
         )
     targets = [tensor for tensor in targets if tensor.name not in tied]
     _refuse_mapped_files(targets)

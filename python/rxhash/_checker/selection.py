@@ -29,6 +29,19 @@ def _every_name(model: object, method: str) -> list[tuple[str, object]]:
     return list(getattr(model, method, tuple)())
 
 
+def _computed_buffers(model: Module) -> set[int]:
+    """The `id` of each buffer that no checkpoint holds, under any of its names."""
+    computed = set()
+    saved = set(map(id, model.parameters()))
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if name in module._non_persistent_buffers_set:
+                computed.add(id(buffer))
+            else:
+                saved.add(id(buffer))
+    return computed - saved
+
+
 class Selection:
     """What the filters pick from a model. A pattern that matches nothing is an error."""
 
@@ -55,9 +68,12 @@ class Selection:
         #: Each value once, under the first of its names that the filters keep.
         self.entries = list(kept.values())
 
-    def parameters(self) -> list[tuple[str, object]]:
-        names = {name for name, _ in _every_name(self._model, "named_parameters")}
-        return [(name, value) for name, value in self.entries if name in names]
+    def weights(self) -> list[tuple[str, object]]:
+        """The entries that a weight sync has to restore, which are all but the non-persistent buffers."""
+        if not is_module(self._model):  # Only a module says which of its buffers are persistent.
+            return self.entries
+        computed = _computed_buffers(cast("Module", self._model))
+        return [(name, value) for name, value in self.entries if id(value) not in computed]
 
     def unread(self) -> list[str]:
         """The tensors that the filters pick, but that are neither parameters nor buffers."""
