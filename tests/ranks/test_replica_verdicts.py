@@ -39,6 +39,13 @@ def sharded_watch(rank):
         optimizer.step()
     with pytest.raises(MismatchError, match=r"moved to NaN: '0\.weight'"):
         handle.assert_moved()
+    with watch(net, optimizer, every=2, include="2.*") as handle:
+        optimizer.step()
+        optimizer.step()
+        handle.assert_frozen("2.*")
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="after step 2"):
+            handle.assert_frozen("2.*")
 
 
 def test_on_two_ranks(tmp_path):

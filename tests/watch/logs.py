@@ -16,7 +16,7 @@ def report(a, b, as_json=False):
 def verdict(a, b):
     status, text = report(a, b, as_json=True)
     result = json.loads(text)
-    assert result["identical"] == (status == 0)
+    assert result["passed"] == (status == 0)
     return result
 
 

@@ -151,7 +151,7 @@ def test_the_first_nan_is_named(tmp_path, whole, background):
         run.handle.assert_moved()
     assert report(whole, log)[1].count("at step 4, in '2.bias'") == 2
     result = verdict(log, log)
-    assert result["identical"]
+    assert (result["identical"], result["passed"]) == (True, False)
     assert [(each["log"], each["step"], each["names"]) for each in result["nan"]] == [
         (side, 4, ["2.bias"]) for side in "ab"
     ]
@@ -169,3 +169,28 @@ def test_a_nan_from_the_start_hides_no_later_one(tmp_path):
         optimizer.step()
     found = verdict(tmp_path / "a", tmp_path / "a")["nan"][:2]
     assert [(each["step"], each["names"]) for each in found] == [(0, ["unset"]), (2, ["0.bias"])]
+
+
+@pytest.mark.filterwarnings("ignore:NaN first")
+def test_two_logs_that_are_nan_throughout_fail(tmp_path):
+    for name in "ab":
+        net = torch.nn.Linear(1, 1, bias=False)
+        net.weight.data.fill_(math.nan)
+        optimizer = torch.optim.SGD(net.parameters())
+        with watch(net, optimizer, log=tmp_path / name):
+            optimizer.step()
+    result = verdict(tmp_path / "a", tmp_path / "b")
+    assert (result["identical"], result["passed"]) == (True, False)
+    assert report(tmp_path / "a", tmp_path / "b")[1].startswith("FAILED")
+
+
+def test_a_wrong_resume_fails_although_the_logs_agree(tmp_path):
+    log = run(run(tmp_path / "a"), 3, start=3, restores=False)
+    twin = run(run(tmp_path / "b"), 3, start=3, restores=False)
+    resumed_alone = run(tmp_path / "c", 3, start=3, restores=False)
+    too_short = run(tmp_path / "d", 0, 3)
+    for other in (log, twin, resumed_alone, too_short):
+        for result in (verdict(log, other), verdict(other, log)):
+            assert (result["identical"], result["passed"]) == (True, False)
+    right = run(run(tmp_path / "e"), 3, start=3)
+    assert verdict(right, right)["passed"]

@@ -175,6 +175,7 @@ def test_the_events_are_in_order_and_equal_hashlibs(tmp_path, monkeypatch, size)
         assert values[key] == hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("evaluation", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
 def test_evaluation_and_recomputation_are_no_difference(tmp_path, evaluation):
     other = Run(
@@ -252,6 +253,7 @@ def test_another_optimizer_of_the_model(tmp_path):
     assert "after a step of another optimizer" in report(a, logged("d", momentum=1.0))[1]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
 def test_calls_under_a_transform_are_unseen(tmp_path, transform):
     def step(net, number):
@@ -321,7 +323,7 @@ def test_the_origin_of_a_nan(tmp_path):
 
     log = Run(tmp_path / "a", spoil).log
     status, text = report(log, log)
-    assert (status, "at step 2" in text, "first seen in the output of layers.1.0" in text) == (0, True, True)
+    assert (status, "at step 2" in text, "first seen in the output of layers.1.0" in text) == (1, True, True)
 
 
 @pytest.mark.parametrize("size", [256, recorder.BUFFER])

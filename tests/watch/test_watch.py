@@ -237,6 +237,7 @@ def test_buffers_alone_are_no_training(scheme):
         handle.assert_moved()
 
 
+@pytest.mark.filterwarnings("ignore:NaN first")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2])
 @pytest.mark.parametrize(("value", "says"), [(math.nan, "NaN"), (-math.inf, "infinity")])
 def test_a_move_to_nan_or_infinity_is_no_training(dtype, value, says):
@@ -260,13 +261,63 @@ def test_an_infinity_from_the_start_is_no_divergence():
         handle.assert_moved()
 
 
-def test_a_model_that_is_gone_by_closing_is_said_to_be_unchecked():
+@pytest.mark.filterwarnings("ignore:NaN first")
+@pytest.mark.parametrize("background", [False, True])
+def test_a_model_that_is_gone_by_closing_is_judged_by_its_last_record(background):
     net, optimizer = setup()
-    with watch(net, optimizer) as handle:
+    with watch(net, optimizer, background=background) as handle:
         train(net, optimizer, 1)
+        net[0].bias.data[0] = math.nan
+        optimizer.step()
+        handle.wait()
         net.to("meta")
-    with pytest.warns(UserWarning, match="NaN and infinity go unchecked"):
+    handle.assert_moved("2.*")
+    with pytest.raises(MismatchError) as caught:
         handle.assert_moved()
+    assert caught.value.names == ["0.bias"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("every", [2, 10])
+def test_the_steps_after_the_last_record_are_covered(tmp_path, background, every):
+    net, optimizer = setup()
+    with watch(net, optimizer, every=every, background=background, log=tmp_path / "log") as handle:
+        train(net, optimizer, 2)
+        net[0].weight.requires_grad_(True)
+        train(net, optimizer, 1)
+        last = digest(net)
+        assert handle.find(last) == 3
+    train(net, optimizer, 1)
+    with pytest.raises(MismatchError) as caught:
+        handle.assert_frozen("0.*")
+    assert caught.value.names == ["0.weight"]
+    handle.assert_frozen("0.bias")
+    handle.assert_moved("0.*")
+    assert (handle.find(last), handle.find(net)) == (3, None)
+    assert list(logged(tmp_path / "log")) == list(range(0, 3, every))
+
+
+def test_a_nan_after_the_last_record_is_no_training():
+    net, optimizer = setup()
+    handle = watch(net, optimizer, every=3)
+    train(net, optimizer, 4)
+    net[0].bias.data[0] = math.nan
+    optimizer.step()
+    with pytest.warns(UserWarning, match="steps 4 to 5"):
+        handle.close()
+    with pytest.raises(MismatchError) as caught:
+        handle.assert_moved()
+    assert caught.value.names == ["0.bias"]
+
+
+def test_steps_that_could_not_be_read_pass_nothing():
+    net, optimizer = setup()
+    with watch(net, optimizer, every=2) as handle:
+        train(net, optimizer, 3)
+        net.to("meta")
+    for check in (handle.assert_moved, handle.assert_frozen):
+        with pytest.raises(RuntimeError, match="after step 2"):
+            check("0.*")
 
 
 def test_what_is_unread_or_empty_passes_nothing():
@@ -339,6 +390,7 @@ def sparse_run(path, every, lr=0.01, steps=5, seed=0):
     return path
 
 
+@pytest.mark.filterwarnings("ignore:NaN first")
 def test_logs_that_share_only_step_0_do_not_agree(tmp_path):
     a, b = sparse_run(tmp_path / "a", 2, lr=0.1), sparse_run(tmp_path / "b", 3, lr=0.9)
     done = cli("log", a, b)

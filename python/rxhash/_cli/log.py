@@ -33,6 +33,8 @@ def _print_resumed(resumes: list[Resumed], labels: dict[str, str]) -> None:
             line += f" That replaces {counted(len(replaced), 'earlier record')} ({_numbers(replaced)})."
         if each["differs_at"] is not None:
             line += f" Its weights at step {each['differs_at']} are not those that it had there before."
+            if not each["is_wrong"]:
+                line += " The other run, which never stopped, agrees with the last attempt there."
         elif each["repeated"]:
             line += f" Its weights are as before, up to step {each['repeated'][-1]}."
         print(line)
@@ -94,9 +96,11 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
             f"Aligned: {_run(start['run'], labels[start['log']])} starts with the weights of the other run's "
             f"step {start['start']}, so its steps are numbered from there."
         )
-    has_fault = result.nan or any(each["differs_at"] is not None for each in result.resumed)
-    if has_fault and labels["a"] == labels["b"] and result.diff is None:
-        # A log always agrees with itself, and to open with that would read as a pass.
+    if not result.passed and result.diff is None:
+        # To open with the agreement would read as a pass.
+        fault = "a resume did not repeat its run" if result.has_wrong_resume else "the weights hold NaN"
+        print(f"FAILED: {fault}.")
+    if not result.passed and result.diff is None and labels["a"] == labels["b"]:
         print(f"{labels['a']} was given twice, so this report describes that one log.")
     elif result.step is None or result.diff is None:
         _print_agreement(result)
@@ -136,11 +140,12 @@ def command(a: str, b: str, as_json: bool) -> int:
     A and B are logs that rxhash.watch(model, optimizer, log=FILE) or a callback wrote during the
     runs. The report names the step and the tensors. If both runs were watched with trace=True, it
     also names the first thing that differs in that step, such as the batch or a gradient.
+
+    Exits with 1 if the runs differ, if either holds a NaN, or if a resume did not repeat its run.
     """
     result = compare(a, b)
     if as_json:
-        details = result.diff.to_dict() if result.diff is not None else None
-        print_json({"identical": result.diff is None} | result._asdict() | {"diff": details})
+        print_json(result.to_dict())
     else:
         if a == b:  # A log that is compared with itself is described once.
             result = result._replace(
@@ -148,4 +153,4 @@ def command(a: str, b: str, as_json: bool) -> int:
                 resumed=[each for each in result.resumed if each["log"] == "a"],
             )
         _print_report(result, {"a": label_of(a), "b": label_of(b)})
-    return 0 if result.diff is None else MISMATCH
+    return 0 if result.passed else MISMATCH

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
+from .._base.json_types import JsonObject
 from .._base.places import StrPath
 from .._base.text import listed
 from .._diff.result import Diff
@@ -44,6 +45,8 @@ class Resumed(TypedDict):
     #: The steps that were recorded both before and after the resume, and the first of them that differs.
     repeated: list[int]
     differs_at: int | None
+    #: Whether a step differs, with no unbroken run in the other log to show that the last attempt is right.
+    is_wrong: bool
 
 
 class Nan(TypedDict):
@@ -93,6 +96,20 @@ class LogComparison(NamedTuple):
     resumed: list[Resumed]
     nan: list[Nan]
 
+    @property
+    def has_wrong_resume(self) -> bool:
+        return any(each["is_wrong"] for each in self.resumed)
+
+    @property
+    def passed(self) -> bool:
+        """The verdict. Two logs can agree and still both be of a run that went wrong."""
+        return self.diff is None and not self.nan and not self.has_wrong_resume
+
+    def to_dict(self) -> JsonObject:
+        verdict = {"passed": self.passed, "identical": self.diff is None}
+        details = None if self.diff is None else self.diff.to_dict()
+        return verdict | self._asdict() | {"diff": details}
+
 
 class _Pair(NamedTuple):
     """A run of each log, with their numbers."""
@@ -136,17 +153,31 @@ def _uncompared(name: str, log: Log, shared: dict[int, list[int]]) -> Iterator[U
             yield {"log": name, "run": number, "steps": rest, "whole_run": len(rest) == len(run.steps)}
 
 
-def _resumed(name: str, log: Log) -> Iterator[Resumed]:
+def _is_borne_out(run: Run, other: Run | None, resumed_at: int, step: int) -> bool:
+    """Whether a run that went straight through the checkpoint has the weights that this one kept at `step`."""
+    if other is None or other.resumes or other.first >= resumed_at:
+        return False
+    return step in run.steps and step in other.steps and run.steps[step].digest == other.steps[step].digest
+
+
+def _resumed(name: str, log: Log, pairs: list[_Pair]) -> Iterator[Resumed]:
+    partners = {}
+    for pair in pairs:
+        partners[pair.a] = pair.b
+        partners[pair.b] = pair.a
     for number, run in log.runs.items():
         for step, before, after in run.resumes:
             repeated = [at for at in before if at in after]
+            differs_at = next((at for at in repeated if before[at].digest != after[at].digest), None)
+            is_wrong = differs_at is not None and not _is_borne_out(run, partners.get(run), step, differs_at)
             yield {
                 "log": name,
                 "run": number,
                 "step": step,
                 "replaced": [at for at in before if run.steps.get(at) != before[at]],
                 "repeated": repeated,
-                "differs_at": next((at for at in repeated if before[at].digest != after[at].digest), None),
+                "differs_at": differs_at,
+                "is_wrong": is_wrong,
             }
 
 
@@ -264,7 +295,7 @@ def _compare(a: Log, b: Log) -> LogComparison:
         walk.rng_differs,
         aligned,
         could_align,
-        [each for name, log in logs.items() for each in _resumed(name, log)],
+        [each for name, log in logs.items() for each in _resumed(name, log, pairs)],
         [each for name, log in logs.items() for each in _nans(name, log)],
     )
 

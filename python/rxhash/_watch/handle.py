@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._base.globs import Globs
 from .._base.globs import glob as compile_glob
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
     from .capture import Capture
     from .events import Trace
-    from .survey import Survey
     from .tracer import Arguments, Tracer
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
@@ -138,6 +137,15 @@ def _empty(manifest: Manifest) -> set[str]:
     return {row.name for row in (*manifest.tensors.values(), *manifest.buffers.values()) if not row.nbytes}
 
 
+class _Sighting(NamedTuple):
+    """The model as the watch last read it. The assertions go by this once the model is out of reach."""
+
+    step: int
+    manifest: Manifest
+    #: As in a `Survey`.
+    flaws: set[tuple[str, str]]
+
+
 class Watch:
     """The handle that `watch` returns. As a context manager, it closes itself."""
 
@@ -169,9 +177,10 @@ class Watch:
             )
         self._initial = _contents(self._first)
         self._at_start = self._capture.survey(_weights(self._first))
-        #: The tensors that had moved by the last record, or why they could not be looked at. It is
-        #: kept for when the model is out of reach: after `close`, or on one rank of many.
-        self._last_survey: Survey | str = self._at_start
+        #: The tensors that any survey has found to be buffers.
+        self._buffers = set(self._at_start.buffers)
+        #: Why `close` could not read the model, if it could not.
+        self._unreadable: str | None = None
         #: For each tensor that has ever differed from the first record, the first step at which it did.
         self._changed_at: dict[str, int] = {}
         #: For each tensor that has ever held a NaN, the first step at which it did.
@@ -208,8 +217,7 @@ class Watch:
         # A collective on another thread would interleave with the training loop's own.
         if capture.is_collective or self._worker is None:
             manifest = capture.now()
-            self._last_survey = found = capture.survey(self._differences(manifest))
-            self._record(step, manifest, found.flaws, traces)
+            self._record(step, manifest, self._flaws(capture, self._differences(manifest)), traces)
         else:
             finish = capture.begin(step, self._differences)
             self._pending = self._worker.submit(lambda: self._record(step, *finish(), traces))
@@ -218,26 +226,44 @@ class Watch:
         self, step: int, manifest: Manifest, flaws: set[tuple[str, str]], traces: Sequence[Trace] = ()
     ) -> None:
         """`flaws` need only cover the tensors that differ from the first record."""
-        self._latest, self._recorded_step = manifest, step
-        moved = self._differences(manifest)
-        for name in moved:
-            self._changed_at.setdefault(name, step)
-        flaws = flaws | {each for each in self._at_start.flaws if each[0] not in moved}
-        nan = sorted(name for name, flaw in flaws if flaw == NAN and name not in manifest.aliases)
-        # A NaN that the model came with must not hide the first one that training makes.
-        is_first = all(at == self._start for at in self._nan_at.values())
-        new = [name for name in nan if name not in self._nan_at]
-        self._nan_at |= dict.fromkeys(new, step)
+        self._latest = manifest
+        self._recorded_step = step
         self._history += bytes.fromhex(manifest.digest) + step.to_bytes(8, "little")
         if len(self._history) > 40 * HISTORY:
             del self._history[:40]
             self._forgotten += 1
-        if self._log:  # This comes last, so that a full disk does not hide the step from the assertions.
+        nan = self._see(step, manifest, flaws)
+        if (
+            self._log
+        ):  # This comes after `_see`, so that a full disk does not hide the step from the assertions.
             append(self._log, step, manifest, Notes(0 < step == self._start, nan, traces))
-        if new and is_first:
-            earliest = min(step, max(step - self._every, self._start) + 1)
-            when = f"at step {step}" if earliest == step else f"at one of steps {earliest} to {step}"
-            warn(f"NaN first appears {when}, in {listed(new, 8)}.")
+        self._warn_of_first_nan(step, max(step - self._every, self._start))
+
+    def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> list[str]:
+        """Keep what the assertions need of the model at this step, and return the tensors that hold a NaN."""
+        moved = self._differences(manifest)
+        for name in moved:
+            self._changed_at.setdefault(name, step)
+        flaws = flaws | {each for each in self._at_start.flaws if each[0] not in moved}
+        self._last_seen = _Sighting(step, manifest, flaws)
+        nan = sorted(name for name, flaw in flaws if flaw == NAN and name not in manifest.aliases)
+        for name in nan:
+            self._nan_at.setdefault(name, step)
+        return nan
+
+    def _warn_of_first_nan(self, step: int, seen_before: int) -> None:
+        # A NaN that the model came with must not hide the first one that training makes.
+        if any(self._start < at < step for at in self._nan_at.values()):
+            return
+        new = [name for name, at in self._nan_at.items() if at == step]
+        if new:
+            when = f"step {step}" if step - seen_before <= 1 else f"one of steps {seen_before + 1} to {step}"
+            warn(f"NaN first appears at {when}, in {listed(new, 8)}.")
+
+    def _flaws(self, capture: Capture, moved: set[str]) -> set[tuple[str, str]]:
+        found = capture.survey(moved)
+        self._buffers |= found.buffers
+        return found.flaws
 
     def _differences(self, manifest: Manifest) -> set[str]:
         return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
@@ -255,22 +281,42 @@ class Watch:
             pending, self._pending = self._pending, None
             pending.result()
 
+    @property
+    def _reachable(self) -> Capture | None:
+        """The way to read the model between steps. There is none after `close`, or on one rank of many."""
+        if self._capture is None or self._capture.is_collective:
+            return None
+        return self._capture
+
+    def _current(self) -> Manifest:
+        """The model after the last step that it has taken."""
+        self.wait()
+        if self._reachable:
+            return self._reachable.now()
+        if self._step == self._start:
+            raise StateError(
+                f"Only step {self._start} was recorded, so there is nothing to compare. The watched optimizer "
+                "has taken no step."
+            )
+        if self._last_seen.step == self._step:
+            return self._last_seen.manifest
+        cause = "a sharded model is read only for a record"
+        remedy = "Assert after a step that every= divides, or give every=1"
+        if self._unreadable is not None:
+            cause = f"close() could not read the model ({self._unreadable})"
+            remedy = "Close the watch before the model is freed"
+        raise StateError(
+            f"Nothing is known of the {counted(self._step - self._last_seen.step, 'step')} after step "
+            f"{self._last_seen.step}, as {cause}. {remedy}."
+        )
+
     def _look(self, pattern: str) -> tuple[Manifest, set[str], set[str]]:
         """The manifest to judge by, the names that match and have digests, and the matches that have none."""
         if not isinstance(pattern, str):
             raise WrongTypeError(
                 f"The pattern is {shown(pattern)}. Give one glob, as a string, in each call."
             )
-        self.wait()
-        if self._capture is not None and not self._capture.is_collective:
-            current = self._capture.now()
-        elif self._recorded_step > self._start:
-            current = self._latest
-        else:
-            remedy = "Lower every=" if self._step > self._start else "The watched optimizer has taken no step"
-            raise StateError(
-                f"Only step {self._start} was recorded, so there is nothing to compare. {remedy}."
-            )
+        current = self._current()
         matches = compile_glob(pattern)
         names = set(filter(matches, (*self._initial, *_contents(current), *self._changed_at)))
         unread = set(filter(matches, _unread(self._first) | _unread(current))) - names
@@ -291,17 +337,6 @@ class Watch:
             f"{listed(_weights(self._first), 2)}."
         )
 
-    def _survey(self, moved: set[str]) -> Survey:
-        if self._capture is not None and not self._capture.is_collective:
-            return self._capture.survey(moved)
-        if not isinstance(self._last_survey, str):
-            return self._last_survey
-        warn(
-            f"NaN and infinity go unchecked, as close() could not read the model ({self._last_survey}). "
-            "Call assert_moved before the model is freed."
-        )
-        return self._at_start
-
     @without_our_frames
     def assert_moved(self, glob: str = "*") -> None:
         """Raise `MismatchError` unless a matching tensor has moved, and none to NaN or infinity.
@@ -316,9 +351,9 @@ class Watch:
                 "change without training. Give a pattern for parameters."
             )
         moved = names & self._differences(current)
-        found = self._survey(moved)
+        flaws = self._flaws(self._reachable, moved) if self._reachable else self._last_seen.flaws
         # An infinity that was there at step 0, as in a bias that masks some outputs, is no divergence.
-        flaws = {each for each in found.flaws if each[1] == NAN or each not in self._at_start.flaws}
+        flaws = {each for each in flaws if each[1] == NAN or each not in self._at_start.flaws}
         if flaws := {(name, flaw) for name, flaw in flaws if name in moved}:
             broken, kinds = sorted({name for name, _ in flaws}), sorted({flaw for _, flaw in flaws})
             steps = [self._nan_at[name] for name in broken if name in self._nan_at]
@@ -328,7 +363,7 @@ class Watch:
                 f"{' or '.join(kinds)}: {listed(broken, 8)}.{since} Check the loss and the learning rate.",
                 names=broken,
             )
-        names = names - found.buffers - self._at_start.buffers or names
+        names = names - self._buffers or names
         if not moved & names:
             only_buffers = f" Only buffers moved: {listed(sorted(moved), 2)}." if moved else ""
             raise MismatchError(
@@ -360,7 +395,7 @@ class Watch:
     def find(self, manifest: object) -> int | None:
         """The last recorded step whose digest this manifest, source or `tree:<hex>` has, or None.
 
-        Step 0 is a hit too, so test the result with `is None`.
+        The last step is found even if it has no record. Step 0 is a hit too, so test the result with `is None`.
         """
         self.wait()
         scheme, digest = bare_digest(manifest) or (self._first.scheme, None)
@@ -373,6 +408,19 @@ class Watch:
             digester = Digester(self._filters._replace(scheme=scheme))
             with digester.open(manifest) as source:
                 digest = digester.read(source).manifest.digest
+        step = self._find_record(digest)
+        if step is None and self._recorded_step < self._step:
+            last = self._reachable.now() if self._reachable else self._last_seen.manifest
+            if last.digest == digest:
+                return self._step
+        if step is None and self._forgotten and not self._log:
+            warn(
+                f"Only step {self._start} and the last {HISTORY:,} records were searched. Give watch a log= to "
+                "search all."
+            )
+        return step
+
+    def _find_record(self, digest: str) -> int | None:
         at = self._history.rfind(bytes.fromhex(digest))
         if at >= 0:
             return int.from_bytes(self._history[at + 32 : at + 40], "little")
@@ -382,21 +430,22 @@ class Watch:
                 for _, step, recorded in records:  # Step 0 starts a new run, and only the last run counts.
                     found = step if recorded.digest == digest else found if step else None
             return found
-        if digest == self._first.digest:
-            return self._start
-        if self._forgotten:
-            warn(
-                f"Only step {self._start} and the last {HISTORY:,} records were searched. Give watch a log= to "
-                "search all."
-            )
-        return None
+        return self._start if digest == self._first.digest else None
 
-    def _survey_before_closing(self) -> None:
-        if self._capture is not None and not self._capture.is_collective:
-            try:
-                self._last_survey = self._capture.survey(self._differences(self._latest))
-            except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
-                self._last_survey = first_line(error)
+    def _see_before_closing(self, capture: Capture) -> None:
+        """Read what the last record does not cover. The log gets none of it, since no step has just ended."""
+        seen = self._last_seen
+        try:
+            manifest = capture.now() if seen.step < self._step else seen.manifest
+            flaws = self._flaws(capture, self._differences(manifest))
+        except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
+            self._unreadable = first_line(error)
+            return
+        if seen.step == self._step:
+            self._last_seen = seen._replace(flaws=seen.flaws | flaws)
+            return
+        self._see(self._step, manifest, flaws)
+        self._warn_of_first_nan(self._step, seen.step)
 
     def close(self) -> None:
         """Finish the pending record, and stop watching."""
@@ -408,10 +457,12 @@ class Watch:
         try:
             self.wait()
         finally:
-            self._survey_before_closing()
+            capture = self._reachable
             self._capture = None
             if self._worker is not None:
                 self._worker.shutdown()
+            if capture:
+                self._see_before_closing(capture)
 
     def __enter__(self) -> Self:
         return self

@@ -25,7 +25,6 @@ from .._manifest import Manifest
 from . import events
 
 FORMAT = "rxhash-watch-log"
-#: Only a record that is traced or that resumes a run has version 2, so other logs open in older releases.
 VERSION = 2
 _OPENING = f'{{"format": "{FORMAT}"'.encode()
 #: How much of a file is read to tell whether it is a log.
@@ -88,7 +87,7 @@ def check_appendable(path: StrPath) -> None:
 
 def append(path: StrPath, step: int, manifest: Manifest, notes: Notes) -> None:
     """Add a whole record. If the write fails, the log is left as it was."""
-    head = {"format": FORMAT, "version": VERSION if notes.resumed or notes.traces else 1, "step": step}
+    head = {"format": FORMAT, "version": VERSION, "step": step}
     said = {key: value for key, value in (("resumed", notes.resumed), ("nan", notes.nan)) if value}
     text = json.dumps(head | said | _manifest.to_json(manifest) | head)
     if notes.traces:  # A trace has thousands of short items, so it is written without spaces.
