@@ -71,7 +71,7 @@ if __name__ == "__main__":
 
     model, renderer, out = sys.argv[1:]
     with tinker.ServiceClient() as service:
-        report = preflight(
+        preflight(
             service,
             model,
             renderer=renderer,
@@ -80,5 +80,4 @@ if __name__ == "__main__":
             reward=reward,
             out=out,
         )
-    print("PASSED" if report["passed"] else "\n".join(report["failures"]))
-    sys.exit(not report["passed"])
+    print("PASSED")  # A preflight that fails raises MismatchError.

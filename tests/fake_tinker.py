@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 from safetensors.numpy import save
-from support import tar_of
 from tinker.proto import tinker_public_pb2 as proto
 
 
@@ -22,7 +21,8 @@ class FakeTinker:
         self.store, self.calls, self.headers = store, [], []
         self.results, self.models, self.saved, self.gradients = {}, {}, {}, {}
         self.ids = itertools.count(1)
-        self.export = "external"  # Or "archive", or None.
+        self.can_export = True
+        self.deletion_status = 204
         self.stale_urls = 0
         self.initial_b = 0.0
         self.on_load = lambda model: model
@@ -38,15 +38,19 @@ class FakeTinker:
             body = json.loads(request.body or "{}") | {"route": request.route}
         self.calls.append((name, body))
         self.headers.append(request.headers)
+        if request.command == "DELETE":
+            if self.deletion_status == 204:
+                del self.saved[self.path_in(request.route)]
+            return request.reply(b"", self.deletion_status)
         try:
             answer = getattr(self, f"on_{name}")(body) if hasattr(self, f"on_{name}") else {}
         except KeyError:
             return request.reply({"detail": "Not Found"}, 404)
-        if isinstance(answer, str):
-            return request.reply(b"", 302, {"Location": answer})
-        return request.reply(
-            answer, headers={"Content-Type": "application/x-protobuf"} if isinstance(answer, bytes) else None
-        )
+        # The SDK never closes the connection on which it fetches its config, and Python warns of that.
+        headers = {"Connection": "close"} if name == "config" else {}
+        if isinstance(answer, bytes):
+            headers["Content-Type"] = "application/x-protobuf"
+        return request.reply(answer, headers=headers)
 
     def future(self, result):
         self.results[request_id := str(next(self.ids))] = result
@@ -111,11 +115,16 @@ class FakeTinker:
         )
 
     def on_save_weights_external(self, body):
-        return {"external": self.keep}[self.export](body, "external_weights")
+        if not self.can_export:
+            raise KeyError("save_weights_external")
+        return self.keep(body, "external_weights")
 
-    def files(self, body, kind=""):
-        run, _, name = body["route"].split("/training_runs/")[1].rpartition("/")[0].partition("/checkpoints/")
-        model = self.saved[f"tinker://{run}/{kind}{name}"]
+    def path_in(self, route):
+        run, _, checkpoint = route.split("/training_runs/")[1].partition("/checkpoints/")
+        return f"tinker://{run}/{checkpoint}"
+
+    def files(self, body):
+        model = self.saved[self.path_in(body["route"].rpartition("/")[0])]
         a = np.random.default_rng(model["seed"]).random((model["rank"], 6), np.float32)
         tensors = {
             "q.lora_A.weight": a,
@@ -134,10 +143,6 @@ class FakeTinker:
 
     def on_external_weights_urls(self, body):
         return {"urls": self.signed(self.files(body)), "expires": "2100-01-01T00:00:00Z"}
-
-    def on_archive(self, body):
-        files = {"archive": self.files}[self.export](body, "sampler_weights/")
-        return self.signed({"a.tar.gz": tar_of(files, "w:gz")})["a.tar.gz"]
 
     def on_forward_backward(self, request):
         assert all(

@@ -52,9 +52,12 @@ class MismatchError(RxhashError, AssertionError):
     """A check failed. `diff` holds the findings, if there are any.
 
     `names` lists the tensors at fault, and `ranks` the ranks that differ from the majority.
+    `report` is what `tinker.verify_restore` or `tinker.preflight` would have returned.
     """
 
     __module__ = "rxhash"
+    #: The default is on the class, so that an error that was pickled without a report has it too.
+    report: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -63,11 +66,13 @@ class MismatchError(RxhashError, AssertionError):
         *,
         names: Sequence[str] = (),
         ranks: Sequence[int] = (),
+        report: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.diff = diff
         self.names = list(names)
         self.ranks = list(ranks)
+        self.report = report
 
 
 class WrongTypeError(FormatError, TypeError):

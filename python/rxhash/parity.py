@@ -49,14 +49,18 @@ def assert_parity(
 ) -> None:
     """Raise `MismatchError` unless `|actual - reference| <= atol + rtol * |reference|` everywhere.
 
+    Integers and booleans, such as token ids and masks, must be equal whatever the tolerances.
     A NaN never passes, even against another NaN. An infinity passes only against its equal.
     With a `mask`, as in `parity_errors`, only the positions that it keeps are judged.
     Two replies must also have the same tokens there.
     """
     used = None if mask is None else read_mask(mask)
     reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
-    if mismatch := other_tokens or describe_failure(read_sides(reference, actual, used), atol, rtol):
-        raise MismatchError(mismatch)
+    if other_tokens:
+        raise MismatchError(other_tokens)
+    failure = describe_failure(read_sides(reference, actual, used), atol, rtol)
+    if failure:
+        raise MismatchError("\n".join(failure))
 
 
 def output_fingerprint(values: object) -> str:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from support import EXPECTED, cli
 
 from rxhash import FormatError, MismatchError
+from rxhash._parity.compare import compare_files
 from rxhash.parity import assert_parity, importance_sampling, output_fingerprint, parity_errors
 
 NAN, INF = math.nan, math.inf
@@ -158,7 +159,6 @@ def test_integers_that_float64_would_merge(reference, actual):
     assert (errors["bitwise_equal"], errors["max_abs"]) == (False, 1)
     with pytest.raises(MismatchError, match=r"\d{16} against -?\d{16}"):
         assert_parity(reference, actual)
-    assert_parity(reference, actual, atol=1)
     assert parity_errors(actual, actual)["bitwise_equal"]
 
 
@@ -263,3 +263,64 @@ def test_a_list_beside_a_tensor(tmp_path):
     assert (done.returncode, "'logits'" in done.stderr, "--key" in done.stderr) == (2, True, True)
     done = cli("parity", tmp_path / "a.pt", tmp_path / "b.pt", "--key", "logprobs")
     assert (done.returncode, done.stdout.splitlines()[1]) == (0, "Not compared: 'logits'.")
+
+
+@pytest.mark.parametrize(
+    ("reference", "actual"),
+    [
+        ([50400, 23650], [50401, 23650]),
+        ([[50400], [23650, 7]], [[50400], [23651, 7]]),
+        ([50400, 23650], np.array([50401.0, 23650.0])),
+        (np.array([50400], np.uint16), [50400.5]),
+        (torch.tensor([True, False]), torch.tensor([True, True])),
+        (tinker.TensorData(data=[50400], dtype="int64"), tinker.TensorData(data=[50401], dtype="int64")),
+        ([np.array([-0.5]), np.array([50400])], [np.array([-0.5]), np.array([50401])]),
+        ([(-0.5, 50400), (-1.5, 7)], [(-0.5, 50401), (-1.5, 7)]),
+    ],
+)
+def test_no_tolerance_applies_to_integers(reference, actual):
+    assert_parity(reference, reference, atol=2)
+    for sides in ((reference, actual), (actual, reference)):
+        with pytest.raises(MismatchError):
+            assert_parity(*sides, atol=2, rtol=0.01)
+
+
+def test_integers_stay_exact_under_a_mask():
+    mask = [[0, 1, 1], [0, 0, 1]]
+    assert_parity([[5, 6], [8]], [[1.0, 5.0, 6.0], [1.0, 1.0, 8.0]], mask=mask, atol=2)
+    with pytest.raises(MismatchError):
+        assert_parity([[5, 6], [8]], [[1.0, 5.0, 6.0], [1.0, 1.0, 9.0]], mask=mask, atol=2)
+
+
+def test_floats_keep_their_tolerance_beside_integers():
+    assert_parity([0, 0], [-1e-7, 0], atol=1e-6)
+    assert_parity([256.0], [258.0], rtol=0.01)
+    assert_parity([[-0.5], np.array([7])], [[-0.501], np.array([7])], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "passes"),
+    [
+        ("anything", [50400], [50401], False),
+        ("token_ids", [50400.0], [50401.0], False),
+        ("inputIDs", [50400.0], [50400.5], False),
+        ("loss_mask", [1.0, 0.0], [1.0, 1.0], False),
+        ("labels", [-100.0, 7.0], [-100.0, 8.0], False),
+        ("target_tokens", {"data": [7.0], "dtype": "float32"}, {"data": [8.0], "dtype": "float32"}, False),
+        ("labels", [0.25], [0.26], True),
+        ("token_logprobs", [0.0], [-1.0], True),
+    ],
+)
+@pytest.mark.parametrize("is_picked", [False, True])
+def test_ids_in_a_file_are_known_by_type_or_name(tmp_path, name, ours, theirs, passes, is_picked):
+    (tmp_path / "a.json").write_text(json.dumps({"logprobs": [-0.5], name: ours}))
+    (tmp_path / "b.json").write_text(json.dumps({"logprobs": [-0.6], name: theirs}))
+    key = name if is_picked else None
+    result = compare_files(str(tmp_path / "a.json"), str(tmp_path / "b.json"), key, 2, 0)
+    assert result.to_dict()["passed"] == passes
+
+
+def test_a_file_may_give_ids_their_name(tmp_path):
+    np.save(tmp_path / "a.npy", [50400.0])
+    np.save(tmp_path / "token_ids.npy", [50401.0])
+    assert compare_files(str(tmp_path / "a.npy"), str(tmp_path / "token_ids.npy"), None, 0, 0.01).failures

@@ -59,3 +59,11 @@ def test_a_file_with_only_the_mask_is_named_so(tmp_path):
     np.savez(path := str(tmp_path / "only.npz"), kept=np.ones(3))
     with pytest.raises(rxhash.FormatError, match="holds only the mask 'kept'"):
         compare_files(path, path, None, 0, 0, "kept")
+
+
+@pytest.mark.parametrize("name", ["logprobs.csv", "logprobs.txt", "logprobs"])
+def test_numbers_in_plain_text_are_not_taken_for_weights(tmp_path, name):
+    path = tmp_path / name
+    path.write_text("-0.5\n-1.25\n")
+    with pytest.raises(rxhash.FormatError, match="as a JSON list"):
+        compare_files(str(path), str(path), None, 0, 0)

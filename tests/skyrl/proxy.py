@@ -13,7 +13,9 @@ class Proxy:
     def __init__(self, upstream, store):
         self.upstream, self.store = upstream, store
         self.model_ids, self.exports = {}, set()
-        #: When false, the export route gives SkyRL's own 404, and clients must use its archives.
+        #: How many exports a client has asked to delete. SkyRL keeps the checkpoints behind them.
+        self.deletions = 0
+        #: When false, the export route gives SkyRL's own 404.
         self.translates_export = True
         #: A planted fault: every load takes the weights alone, whatever the client asked for.
         self.drops_optimizer = False
@@ -71,6 +73,9 @@ class Proxy:
     def handle(self, request):
         route, name, body = request.route, request.route.rpartition("/")[2], None
         if name == "finish":
+            return request.reply({})
+        if request.command == "DELETE":
+            self.deletions += 1
             return request.reply({})
         if name == "external_weights_urls":
             return request.reply(self.export_urls(route))

@@ -128,9 +128,12 @@ def scenario(proxy):
     trained = train_one_step(record)
     print(f"\nOne training step gave {trained}")
     rxhash("adapter", trained, "--expect", "trained", "--rank", 4)
-    print("\nFrom here on, the adapter comes by SkyRL's own archive route.")
+    assert proxy.deletions == len(proxy.exports) > 0
+    print("\nFor one command, the proxy leaves SkyRL without an export, so the weights are unproved.")
     proxy.translates_export = False
-    rxhash("restore", "init.json")
+    report = json.loads(rxhash("restore", "init.json", "--json", status=1))
+    assert (report["weights"]["identical"], report["outputs"]["identical"]) == (None, True)
+    proxy.translates_export = True
     Path("wrong.json").write_text(json.dumps(record | {"checkpoint_uri": trained}))
     rxhash("restore", "wrong.json", status=1)
     estimators = ["--candidate", f"{EXAMPLE}:candidate", "--reference", f"{EXAMPLE}:reference"]

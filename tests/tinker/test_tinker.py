@@ -4,6 +4,7 @@ import asyncio
 import copy
 import hashlib
 import json
+import pickle
 import runpy
 import sys
 
@@ -71,6 +72,13 @@ def sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def failed_restore(service, record, **options):
+    with pytest.raises(MismatchError) as caught:
+        api.verify_restore(service, record, **options)
+    assert caught.value.report["passed"] is False
+    return caught.value.report
+
+
 def test_a_fixed_batch(renderer, model, tmp_path):
     row = {"question": "What is 2 + 2?", "answer": "2 + 2 = 4\n#### 4"}
     (tmp_path / "rows").write_text(
@@ -96,9 +104,9 @@ def test_a_fixed_batch(renderer, model, tmp_path):
             api.fixed_batch(bad, renderer=renderer)
 
 
-@pytest.mark.parametrize("route", ["external", "archive"])
-def test_init_and_restore_by_each_route(server, service, store, renderer, route):
-    server.export, server.stale_urls, store.cuts = route, 1, [100]
+def test_init_and_restore(server, service, store, renderer):
+    server.stale_urls = 1
+    store.cuts = [100]
     record = api.create_init(service, "base", renderer=renderer, rank=4, seed=7, out="init.json")
     assert server.called("create_model")[0]["user_metadata"] == {
         "base_model": "base",
@@ -113,34 +121,46 @@ def test_init_and_restore_by_each_route(server, service, store, renderer, route)
         True,
         True,
     )
-    assert {
-        call["ttl_seconds"]
-        for call in server.called("save_weights_external") + server.called("save_weights_for_sampler")
-    } == {3600}
+    assert {call["ttl_seconds"] for call in server.called("save_weights_external")} == {3600}
     assert all(
         (headers["Modal-Secret"], headers["X-API-Key"]) == ("hush", "tml-dummy") for headers in server.headers
     )
     assert not any(word in str(headers) for headers in store.requests for word in ("hush", "tml-"))
-    for path in list(server.saved):
-        assert api.adapter_hash(path, service=service).adapter_sha256 == record["adapter"]["adapter_sha256"]
+    assert list(server.saved) == [record["checkpoint_uri"]]
+
+
+def test_only_the_exports_that_rxhash_made_are_deleted(server, service):
+    client = service.create_lora_training_client("base", rank=4, seed=7).result()
+    expected = api.adapter_hash(client).adapter_sha256
+    saves = (client.save_state, client.save_weights_for_sampler, client.save_weights_external)
+    paths = [save("mine").result().path for save in saves]
+    for path in paths:
+        assert api.adapter_hash(path, service=service).adapter_sha256 == expected
+    assert list(server.saved) == paths
+    assert not server.called("archive")
+    server.deletion_status = 405
+    assert api.adapter_hash(client).adapter_sha256 == expected
+    server.deletion_status = 403
+    with pytest.warns(UserWarning, match="delete the export"):
+        assert api.adapter_hash(client).adapter_sha256 == expected
 
 
 def test_weights_and_outputs_are_judged_apart(server, service, renderer):
     record = api.create_init(service, "base", renderer=renderer)
     server.on_load = lambda model: model | {"seed": 99}
-    report = api.verify_restore(service, record)
+    report = failed_restore(service, record)
     assert (report["passed"], report["weights"]["identical"], report["outputs"]["identical"]) == (
         False,
         False,
         True,
     )
     server.on_load = lambda model: model | {"drift": 1e-3}
-    report = api.verify_restore(service, record)
+    report = failed_restore(service, record)
     assert (report["passed"], report["weights"]["identical"]) == (False, True)
     assert report["outputs"]["parity"]["max_abs"] == pytest.approx(1e-3, rel=1e-3)
     assert api.verify_restore(service, record, atol=2e-3)["passed"]
-    server.export = None
-    assert not api.verify_restore(service, record, atol=2e-3)["passed"]
+    server.can_export = False
+    assert failed_restore(service, record, atol=2e-3)["weights"]["identical"] is None
     with pytest.raises(FormatError, match="damaged"):
         api.verify_restore(service, record | {"logprobs": [[0.0]]})
 
@@ -170,7 +190,7 @@ def test_the_optimizer_is_proved_on_a_copy(server, service, renderer, command):
 def test_state_that_a_load_loses(server, service, renderer, lost, says):
     record = api.create_init(service, "base", renderer=renderer)
     server.on_load = lambda model: model | lost
-    report = api.verify_restore(service, record, optimizer=True)
+    report = failed_restore(service, record, optimizer=True)
     assert [report[part]["passed"] for part in ("weights", "outputs", "optimizer")] == [True, True, False]
     assert not report["passed"]
     assert report["optimizer"]["note"].startswith(says)
@@ -179,47 +199,48 @@ def test_state_that_a_load_loses(server, service, renderer, lost, says):
 def test_a_step_that_cannot_show_the_state_proves_nothing(server, service, renderer):
     record = api.create_init(service, "base", renderer=renderer)
     server.on_load = lambda model: model | EMPTY_ADAM
-    report = api.verify_restore(service, record, optimizer=True, atol=1.0)
+    report = failed_restore(service, record, optimizer=True, atol=1.0)
     assert (report["passed"], report["optimizer"]["note"][:10]) == (False, "not proved")
     server.on_optim_step = lambda body: server.future({"metrics": {}})
-    report = api.verify_restore(service, record, optimizer=True)
+    report = failed_restore(service, record, optimizer=True)
     assert (report["passed"], report["optimizer"]["note"][:10]) == (False, "not proved")
 
 
 def test_a_slightly_different_state(server, service, renderer):
     record = api.create_init(service, "base", renderer=renderer)
     server.on_load = lambda model: model | {"m": model["m"] * 1.01}
-    assert not api.verify_restore(service, record, optimizer=True)["passed"]
+    assert failed_restore(service, record, optimizer=True)["optimizer"]["identical"] is False
     report = api.verify_restore(service, record, optimizer=True, atol=1e-4)
     assert (report["passed"], report["optimizer"]["identical"]) == (True, False)
     server.on_load = lambda model: model | {"m": model["m"] * (1 + 1e-6)}
-    report = api.verify_restore(service, record, optimizer=True)["optimizer"]
+    report = failed_restore(service, record, optimizer=True)["optimizer"]
     assert (report["passed"], report["note"]) == (False, "different: the same step gave other weights")
 
 
 def test_a_restore_with_another_config(server, service, renderer, monkeypatch):
     record, files = api.create_init(service, "base", renderer=renderer), server.files
 
-    def weights_report(**config):
+    def weights_report(restore, **config):
         changed = {"adapter_config.json": json.dumps({"r": 32} | config).encode()}
         monkeypatch.setattr(server, "files", lambda *arguments: files(*arguments) | changed)
-        return api.verify_restore(service, record)["weights"]
+        return restore(service, record)["weights"]
 
-    report = weights_report(lora_alpha=0)
+    report = weights_report(failed_restore, lora_alpha=0)
     assert (report["passed"], report["note"]) == (False, "different: lora_alpha was 8, and is 0")
     with pytest.warns(UserWarning, match="adapter_config"):
-        report = weights_report(lora_dropout=0.1)
+        report = weights_report(api.verify_restore, lora_dropout=0.1)
     assert (report["passed"], report["unchecked"]) == (True, ["adapter_config.json"])
 
 
 def test_a_server_that_cannot_export(server, service, renderer):
-    server.export = None
+    server.can_export = False
     with pytest.warns(UserWarning, match="can't export"):
         record = api.create_init(service, "base", renderer=renderer)
     assert record["adapter"] is None
     assert "Copy the adapter's folder" in record["adapter_unavailable"]
-    with pytest.warns(UserWarning, match="unchecked"):
-        assert api.verify_restore(service, record)["weights"]["identical"] is None
+    server.on_load = lambda model: model | {"seed": 99}
+    report = failed_restore(service, record)
+    assert (report["weights"]["identical"], report["outputs"]["identical"]) == (None, True)
 
 
 def test_an_init_that_is_not_fresh_is_not_recorded(server, service, renderer, tmp_path):
@@ -234,9 +255,9 @@ def test_urls_that_never_work(server, service, renderer):
     with pytest.raises(RxhashError, match="403") as caught:
         api.create_init(service, "base", renderer=renderer)
     assert "SECRET" not in str(caught.value)
+    assert not any("external_weights" in path for path in server.saved)
 
 
-@pytest.mark.filterwarnings("ignore:.*unchecked")
 def test_a_record_from_someones_own_script(server, service, renderer, model, command, tmp_path):
     ours = api.create_init(service, model, renderer=renderer, batch=api.fixed_batch(CHAT, renderer=renderer))
     theirs = {
@@ -248,7 +269,9 @@ def test_a_record_from_someones_own_script(server, service, renderer, model, com
     (tmp_path / "old.json").write_text(json.dumps(theirs))
     (tmp_path / "chat.json").write_text(json.dumps(CHAT, indent=2))
     restore = ["restore", "old.json", "--renderer", "role_colon"]
-    assert command(*restore, "--conversations", "chat.json")[0] == 0
+    status, text = command(*restore, "--conversations", "chat.json", "--json")
+    report = json.loads(text)
+    assert (status, report["weights"]["identical"], report["outputs"]["passed"]) == (1, None, True)
     assert command(*restore)[0] == command(*restore[:2])[0] == 2
     server.on_load = lambda model: model | {"drift": 0.25}
     status, text = command(*restore, "--conversations", "chat.json")
@@ -324,6 +347,18 @@ def test_a_planted_bug_fails_the_replay_of_the_frozen_batch(server, command, tmp
     (tmp_path / "bug.py").write_text(EXAMPLE.read_text().replace(right, wrong))
     status, text = command(*replay, "--candidate", "bug.py:candidate")
     assert (status, failure in text, server.calls) == (1, True, [])
+
+
+def test_a_failed_preflight_raises_with_its_report(tmp_path):
+    def constant(groups, enabled=True):
+        return [[0.5] * len(group.trajectories_G) for group in groups]
+
+    with pytest.raises(MismatchError) as caught:
+        api.preflight(candidate=constant, reference=constant, replay=FROZEN / "preflight-1", out=tmp_path)
+    assert caught.value.report["passed"] is False
+    assert caught.value.report == json.loads((tmp_path / "report.json").read_text())
+    assert pickle.loads(pickle.dumps(caught.value)).report == caught.value.report
+    assert pickle.loads((FROZEN / "pickles-1/mismatch.pickle").read_bytes()).report is None
 
 
 def test_the_frozen_record_opens(renderer):

@@ -48,7 +48,7 @@ def command(
     OpenAI-style or SGLang server. For logprobs, give the sampler's as REFERENCE.
 
     Exits with 1 unless |actual - reference| <= atol + rtol * |reference| everywhere. A NaN never
-    passes.
+    passes. Token ids, masks and other integers must be equal.
     """
     result = compare_files(reference, actual, key, atol, rtol, mask)
     if as_json:

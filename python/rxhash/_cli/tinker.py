@@ -14,8 +14,9 @@ from typing import Any, TypedDict, Unpack
 
 import click
 
+from .._base.json_types import JsonObject
 from .._base.text import first_line, printable, quoted
-from .._errors import FormatError
+from .._errors import FormatError, MismatchError
 from .examples import examples
 from .flags import Command, json_flag
 from .lora import gate_flags, print_report
@@ -86,6 +87,16 @@ def _function(spec: str) -> Callable[..., Any]:
     if is_file and getattr(function, "__module__", None) == module_name:
         function.__module__ = os.path.basename(place).removesuffix(".py")
     return function
+
+
+def _report_of(check: Callable[..., JsonObject], *arguments: object, **options: object) -> JsonObject:
+    """The report of a check, whether it passes or fails."""
+    try:
+        return check(*arguments, **options)
+    except MismatchError as error:
+        if error.report is None:  # It comes from the user's own estimator.
+            raise
+        return error.report
 
 
 header_flag = click.option(
@@ -249,11 +260,12 @@ def restore(
     """Check that a checkpoint loads back as it was recorded.
 
     RECORD is the file that `rxhash tinker init` wrote. Its checkpoint is loaded into a new client,
-    whose weights and outputs must match the record. An older record, which has the key
-    init_checkpoint_uri, also needs the --conversations and --renderer that it was made with.
+    whose weights and outputs must match the record. It fails if the weights can't be checked. So
+    does an older record, which has the key init_checkpoint_uri and no digest of the weights. For a
+    report on its outputs, give the --conversations and --renderer that it was made with.
     """
     from ..tinker import fixed_batch, verify_restore
-    from ..tinker._init import base_model_of
+    from ..tinker._init import base_model_of, describe_restore
     from ..tinker._records import read_record
     from ..tinker._sdk import open_session
 
@@ -263,17 +275,14 @@ def restore(
         if expected.batch is None and renderer:
             tokenizer = tokenizer or base_model_of(session.service, expected.checkpoint_uri)
             fixed = fixed_batch(renderer=renderer, tokenizer=tokenizer, **batch)
-        report = verify_restore(
-            session.service, record, batch=fixed, atol=atol, rtol=rtol, optimizer=optimizer
+        report = _report_of(
+            verify_restore, session.service, record, batch=fixed, atol=atol, rtol=rtol, optimizer=optimizer
         )
         session.status = "success" if report["passed"] else "errored"
     if as_json:
         print_json(report)
     else:
-        print(f"{'PASSED' if report['passed'] else 'FAILED'}: {printable(report['checkpoint_uri'])}")
-        parts = ["weights", "outputs", *(["optimizer"] if optimizer else [])]
-        for part in parts:
-            print(f"{part:<{max(map(len, parts))}}  {report[part]['note']}")
+        print(describe_restore(report))
     return 0 if report["passed"] else MISMATCH
 
 
@@ -393,6 +402,7 @@ def preflight(
             "earlier preflight, give its folder as --replay."
         )
     from ..tinker import preflight as run_preflight
+    from ..tinker._preflight import describe_preflight
     from ..tinker._sdk import open_session
 
     # What the user's code prints must not land in the middle of the result.
@@ -405,21 +415,13 @@ def preflight(
             **options,
         )
         if options["replay"]:
-            report = run()
+            report = _report_of(run)
         else:
             with open_session(headers) as session:
-                report = run(session.service)
+                report = _report_of(run, session.service)
                 session.status = "success" if report["passed"] else "errored"
     if as_json:
         print_json(report)
     else:
-        print(f"{'PASSED' if report['passed'] else 'FAILED'}: batch {report['batch_sha256']}")
-        for key in ("baseline_loss", "baseline_gradient", "reference_loss", "reference_gradient"):
-            largest = report[key]["max_abs"]
-            print(f"{key:<19} largest error {'undefined' if largest is None else f'{largest:.3g}'}")
-        print(
-            f"{'non-zero gradients':<19} {report['nonzero_gradients']['candidate_on']:,} of "
-            f"{report['reference_gradient']['count']:,}"
-        )
-        print(*report["failures"], sep="\n", end="\n" * bool(report["failures"]))
+        print(describe_preflight(report))
     return 0 if report["passed"] else MISMATCH

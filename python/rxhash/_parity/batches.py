@@ -39,6 +39,8 @@ class OutputBatch(NamedTuple):
     dtypes: list[str]
     #: The true value at each index where `values` has had to round it.
     exact: dict[int, int | Fraction]
+    #: The start and then the stop of each run of values that were given as integers or booleans.
+    integer_runs: list[int]
 
     @property
     def values(self) -> Array:
@@ -71,6 +73,10 @@ class OutputBatch(NamedTuple):
         return np.split(values, list(itertools.accumulate(self.rows))[:-1])
 
 
+def is_integer_dtype(dtype: str) -> bool:
+    return dtype.startswith(("I", "U", "BOOL"))
+
+
 def _of_tensor(tensor: Tensor, side: str) -> OutputBatch:
     require_readable([tensor])
     if not has_numbers(tensor.dtype) or tensor.dtype.startswith("C"):
@@ -83,7 +89,8 @@ def _of_tensor(tensor: Tensor, side: str) -> OutputBatch:
         exact |= {start + index: value for index, value in pairs if value != float(value)}
     width = tensor.shape[-1] if tensor.shape else 1
     rows = [width] * (len(column) // width if width else 1)
-    return OutputBatch(column, rows, tuple(tensor.shape), [], [tensor.dtype], exact)
+    integer_runs = [0, len(column)] if is_integer_dtype(tensor.dtype) else []
+    return OutputBatch(column, rows, tuple(tensor.shape), [], [tensor.dtype], exact, integer_runs)
 
 
 def _is_number(kind: type) -> bool:
@@ -101,6 +108,16 @@ def _exactly(number: object) -> int | Fraction | None:
     return None if value == float(value) else value
 
 
+def _integer_runs(row: Sequence[object], kinds: set[type]) -> list[int]:
+    integer_kinds = {kind for kind in kinds if issubclass(kind, Integral)}
+    if not integer_kinds:
+        return []
+    if integer_kinds == kinds:
+        return [0, len(row)]
+    are_integers = [type(each) in integer_kinds for each in row]
+    return np.flatnonzero(np.diff([False, *are_integers, False])).tolist()
+
+
 def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBatch:
     try:
         candidates = enumerate(map(_exactly, () if kinds <= {float} else row))
@@ -109,14 +126,18 @@ def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBat
     except OverflowError:
         raise FormatError(f"{side} holds an integer too large for float64. Check the values.") from None
     nones = [index for index, each in enumerate(row) if each is None] if type(None) in kinds else []
-    return OutputBatch(Column([values]), [len(row)], (len(row),), nones, [], exact)
+    return OutputBatch(Column([values]), [len(row)], (len(row),), nones, [], exact, _integer_runs(row, kinds))
 
 
 def _joined(parts: Iterable[OutputBatch]) -> OutputBatch:
     """The parts as one batch. Each is let go once it is read, since it is far larger than a short row."""
     nestings: list[Nesting] = []
     shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-    rows, nones, dtypes, exact = list[int](), list[int](), list[str](), dict[int, int | Fraction]()
+    rows: list[int] = []
+    nones: list[int] = []
+    dtypes: list[str] = []
+    exact: dict[int, int | Fraction] = {}
+    integer_runs: list[int] = []
 
     def pieces() -> Iterator[Part]:
         start = 0
@@ -127,15 +148,26 @@ def _joined(parts: Iterable[OutputBatch]) -> OutputBatch:
             nones.extend(start + index for index in part.nones)
             dtypes.extend(part.dtypes)
             exact.update((start + index, value) for index, value in part.exact.items())
+            for bound in part.integer_runs:
+                if integer_runs and integer_runs[-1] == start + bound:  # The last run goes on.
+                    integer_runs.pop()
+                else:
+                    integer_runs.append(start + bound)
             start += len(part.column)
             yield from part.column.parts
 
     column = Column(pieces())
     inner = nestings[0]
     if isinstance(inner, list) or any(each != inner for each in nestings):
-        return OutputBatch(column, rows, nestings, nones, dtypes, exact)
+        return OutputBatch(column, rows, nestings, nones, dtypes, exact, integer_runs)
     return OutputBatch(
-        column, rows if inner else [len(nestings)], (len(nestings), *inner), nones, dtypes, exact
+        column,
+        rows if inner else [len(nestings)],
+        (len(nestings), *inner),
+        nones,
+        dtypes,
+        exact,
+        integer_runs,
     )
 
 

@@ -108,13 +108,16 @@ def compare_files(
             checks = [check_tokens(*rows, used.kept if used else None) for rows in outputs.rows]
             failures += (mismatches := [each.mismatch for each in checks if each.mismatch][:1])
             pairs = _read_named(outputs.pairs, used)
+            for name in outputs.named_as_ids & pairs.keys():
+                pairs[name].take_for_ids()
             whole = _together([*pairs.values()], used)
             errors, is_alone = error_report(whole, atol, rtol), len(pairs) == 1
             for name, pair in pairs.items():
                 where = "" if is_alone else f"In {quoted(name)}: "
                 notes += (where + note for note in differences_of_form(pair.reference, pair.actual))
-                if failure := describe_failure(pair, atol, rtol, errors if is_alone else None):
-                    failures.append(where + failure)
+                failure = describe_failure(pair, atol, rtol, errors if is_alone else None)
+                if failure:
+                    failures.append(where + "\n".join(failure))
             drift = describe_drift(whole, errors) if is_alone and not failures else []
         except FormatError as error:
             under = f", with the mask {label_of(mask)}" if mask else ""

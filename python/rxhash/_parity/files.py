@@ -9,6 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +20,11 @@ from .._base.parsing import decode, is_count, parse_json
 from .._base.places import is_url
 from .._base.text import label_of, listed, quoted
 from .._errors import FormatError
-from .._formats.table import is_json
+from .._formats.table import RANKS, format_of, is_json
 from .._io.opening import open_file, read_bytes
 from .._sources import values_in
 from .batches import MAX_DEPTH, OutputBatch, read_batch
+from .pair import is_name_of_ids
 from .replies import OUTPUT, Replies, Row, read_replies
 from .reply_pairs import KEY_REMEDY, logprobs_of, paired_rows, part_named
 
@@ -50,6 +52,8 @@ class PairedOutputs(NamedTuple):
     masks: tuple[object, ...] = ()
     #: If both files hold replies, the rows whose tokens must agree.
     rows: tuple[tuple[list[Row], list[Row]], ...] = ()
+    #: The pairs that either file calls ids or a mask, although it may store them as floats.
+    named_as_ids: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass
@@ -155,6 +159,12 @@ def _read_file(path: str, resources: contextlib.ExitStack) -> _File:
     start = opened.start()
     if is_json(opened) or (b"[" in start[:8] and bytes(3) not in start[:8]):
         return _File(label, _parsed(opened.read_whole(is_json=True), opened.label))
+    # A file that is named as one of the formats is left to the reader, which says what is wrong with it.
+    if not format_of(opened) and opened.name.lower().rpartition(".")[2] not in RANKS:
+        raise FormatError(
+            f"{label}: it is not JSON, safetensors, or a NumPy or torch file. Save the numbers as a JSON "
+            "list, or with numpy.save."
+        )
     tensors, others = values_in(opened)
     plain = _Entry(None, fault="is not a tensor, and only tensors are read from this kind of file")
     # A list has a name for each of its items, such as "logits.0", and one name for them all is enough.
@@ -345,7 +355,12 @@ def _by_name(given: Sequence[_File], key: str | None, mask_name: str | None) -> 
     unchecked = sorted({*our_rest, *their_rest})
     if len(ours) == len(theirs) == 1:
         ((name, value),), ((other_name, other),) = ours.items(), theirs.items()
-        return PairedOutputs({name or other_name: (value, other)}, unchecked, masks)
+        # A file with one set of numbers may have no name for them but its own.
+        stems = [PurePath(label).stem for label in labels]
+        shared_name = name or other_name
+        are_ids = any(map(is_name_of_ids, (name, other_name, *stems)))
+        named_as_ids = frozenset([shared_name] if are_ids else [])
+        return PairedOutputs({shared_name: (value, other)}, unchecked, masks, named_as_ids=named_as_ids)
     if ours.keys() != theirs.keys() or not ours:
         label, own = (labels[0], ours) if len(ours) != 1 else (labels[1], theirs)
         raise FormatError(
@@ -353,4 +368,5 @@ def _by_name(given: Sequence[_File], key: str | None, mask_name: str | None) -> 
             f"{', unlike the other file' if ours or theirs else ''}. Pick one with --key."
         )
     pairs = {name: (ours[name], theirs[name]) for name in sorted(ours)}
-    return _without_empty(pairs, unchecked, labels[0])._replace(masks=masks)
+    named_as_ids = frozenset(filter(is_name_of_ids, pairs))
+    return _without_empty(pairs, unchecked, labels[0])._replace(masks=masks, named_as_ids=named_as_ids)

@@ -69,12 +69,15 @@ def _is_one_longer(mask: Mask, batch: OutputBatch) -> bool:
 
 
 def _padded(batch: OutputBatch, mask: Mask) -> OutputBatch:
-    places = np.flatnonzero(mask.kept) if batch.nones or batch.exact else np.empty(0, int)
+    places = np.empty(0, int)
+    if batch.nones or batch.exact or batch.integer_runs:
+        places = np.flatnonzero(np.append(mask.kept, True))  # A run may stop after the last value.
     return mask.batch._replace(
         column=Column([Spread(batch.column, mask.kept)]),
         nones=[int(places[index]) for index in batch.nones],
         dtypes=batch.dtypes,
         exact={int(places[index]): value for index, value in batch.exact.items()},
+        integer_runs=places[batch.integer_runs].tolist(),
     )
 
 

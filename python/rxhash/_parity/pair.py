@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import re
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
@@ -13,11 +14,13 @@ import numpy as np
 
 from .._tensor.numbers import Array
 from .alignment import read_aligned
-from .batches import OutputBatch
+from .batches import OutputBatch, is_integer_dtype
 from .masks import Mask, read_masked
 
 #: Strict JSON has no infinity, so an overflow reads as this.
 LARGEST = sys.float_info.max
+#: The singular words count only at the end, since `token_logprobs` and `target_logits` are no ids.
+_NAME_OF_IDS = re.compile(r"\b(ids?|tokens|masks?|labels|targets|indices)\b|\b(token|label|target|index)$")
 
 
 class Chunk(NamedTuple):
@@ -47,12 +50,28 @@ def subtract(ours: Array, theirs: Array) -> Array:
     return difference
 
 
-def is_within(ours: Array, difference: Array, atol: float, rtol: float) -> Array:
-    """Which differences the tolerances allow."""
+def is_within(chunk: Chunk, atol: float, rtol: float) -> Array:
     with np.errstate(all="ignore"):
-        is_small = np.isfinite(difference) & (np.abs(difference) <= atol + rtol * np.abs(ours))
-    allowed: Array = (difference == 0) | is_small
-    return allowed
+        is_small: Array = np.abs(chunk.difference) <= atol + rtol * np.abs(chunk.ours)
+    is_small &= np.isfinite(chunk.difference)
+    return is_small
+
+
+def _is_integer_array(batch: OutputBatch) -> bool:
+    has_integer_dtypes = bool(batch.dtypes) and all(map(is_integer_dtype, batch.dtypes))
+    return has_integer_dtypes and batch.integer_runs == [0, len(batch.column)]
+
+
+def _is_whole(values: Array) -> Array:
+    is_whole: Array = values == np.floor(values)
+    return is_whole
+
+
+def is_name_of_ids(name: str) -> bool:
+    """Whether the last part of a dotted name, such as `batch.input_ids.0`, speaks of ids or of a mask."""
+    last_part = re.sub(r"(\.(\d+|data))+$", "", name).rpartition(".")[2]
+    words = re.findall("IDs?|[A-Z]?[a-z]+|[A-Z]+", last_part)
+    return bool(_NAME_OF_IDS.search(" ".join(words).lower()))
 
 
 class Pair:
@@ -70,6 +89,28 @@ class Pair:
         inner = [size for size in (self.layout.shape or ())[1:] if size != 1]
         self._row_length = inner[-1] if inner else self.layout.rows[0]
         self._true_differences: dict[int, float] = {}
+        self._integer_runs = [
+            np.array(side.integer_runs) for side in (reference, actual) if side.integer_runs
+        ]
+        #: Whether no tolerance applies to any of the values.
+        self._is_exact = _is_integer_array(reference) or _is_integer_array(actual)
+
+    def take_for_ids(self) -> None:
+        """Allow no tolerance, unless both sides have fractions, as the labels of a regression do."""
+        self._is_exact |= all(_is_whole(chunk.ours).all() for chunk in self.chunks())
+        self._is_exact |= all(_is_whole(chunk.theirs).all() for chunk in self.chunks())
+
+    def allows(self, chunk: Chunk, atol: float, rtol: float) -> Array:
+        """Which differences pass. Two ids are no more alike for being close, so integers must be equal."""
+        is_equal: Array = chunk.difference == 0
+        if self._is_exact:
+            return is_equal
+        is_close = is_within(chunk, atol, rtol)
+        for bounds in self._integer_runs:
+            is_integer = np.searchsorted(bounds, chunk.indices, "right") % 2 == 1
+            # Some JSON writers spell 0.0 as 0, so an integer against a fraction is taken for a float.
+            is_close &= ~(is_integer & _is_whole(chunk.ours) & _is_whole(chunk.theirs))
+        return is_equal | is_close
 
     def rows_of(self, indices: Array) -> Array:
         if self._row_ends is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.offsets import LEAST_EVIDENCE, OFFSETS, REACH
 from . import column
-from .pair import Pair, is_within, subtract
+from .pair import Chunk, Pair, subtract
 
 
 def find_shift(pair: Pair, atol: float = 0.0, rtol: float = 0.0) -> int | None:
@@ -23,15 +23,17 @@ def find_shift(pair: Pair, atol: float = 0.0, rtol: float = 0.0) -> int | None:
     for start in range(0, len(pair.reference.column), column.CHUNK):
         stop = start + column.CHUNK + REACH
         ours, theirs = (side.column.read(start, stop) for side in (pair.reference, pair.actual))
-        rows = pair.rows_of(np.arange(start, start + len(ours)))
+        indices = np.arange(start, start + len(ours))
+        rows = pair.rows_of(indices)
         kept = np.ones(len(ours), bool) if pair.kept is None else pair.kept[start:stop]
-        fails = ~is_within(ours, subtract(ours, theirs), atol, rtol)
+        fails = ~pair.allows(Chunk(indices, ours, theirs, subtract(ours, theirs)), atol, rtol)
         for offset in offsets.copy():
             size = max(min(column.CHUNK, len(ours) - abs(offset)), 0)
             early, late = slice(size), slice(abs(offset), abs(offset) + size)
             here, there = (early, late) if offset > 0 else (late, early)
             counts = kept[here] & kept[there] & (rows[here] == rows[there])
-            if (counts & ~is_within(ours[here], subtract(ours[here], theirs[there]), atol, rtol)).any():
+            shifted = Chunk(indices[here], ours[here], theirs[there], subtract(ours[here], theirs[there]))
+            if (counts & ~pair.allows(shifted, atol, rtol)).any():
                 offsets.remove(offset)
             overlap[offset] += int(np.count_nonzero(counts))
             evidence[offset] += int(np.count_nonzero(counts & fails[here] & fails[there]))

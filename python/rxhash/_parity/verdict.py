@@ -70,27 +70,36 @@ def describe_drift(pair: Pair, errors: JsonObject) -> list[str]:
     return lines
 
 
-def describe_failure(pair: Pair, atol: float, rtol: float, errors: JsonObject | None = None) -> str | None:
-    """Say which values are further apart than the tolerances allow, or return None if none are.
+def describe_failure(pair: Pair, atol: float, rtol: float, errors: JsonObject | None = None) -> list[str]:
+    """Lines on the values that are further apart than the tolerances allow, if there are any.
 
     `errors` is the pair's `error_report` under these tolerances, if the caller has it already.
     """
     check_tolerances(atol, rtol)
-    count, firsts, indices, largest = 0, [], [], []
+    count = 0
+    firsts = []
+    indices = []
+    largest = []
+    has_close_integers = False
     for chunk in pair.chunks():
-        failed = chunk.where(~is_within(chunk.ours, chunk.difference, atol, rtol))
-        if len(error := np.abs(failed.difference)):
+        failed = chunk.where(~pair.allows(chunk, atol, rtol))
+        error = np.abs(failed.difference)
+        if len(error):
+            has_close_integers |= bool(is_within(failed, atol, rtol).any())
             count += len(error)
             firsts.append(int(failed.indices[0]))
             indices.append(int(failed.indices[error.argmax()]))
             largest.append(error.max())
     if not count:
-        return None
+        return []
     worst = indices[int(np.argmax(largest))]  # The first NaN is the worst.
-    errors, are_ids = errors or error_report(pair, atol, rtol), _are_ids(pair)
+    errors = errors or error_report(pair, atol, rtol)
+    are_ids = _are_ids(pair)
+    by_how_much = f" by more than atol={atol:g}, rtol={rtol:g}"
+    if has_close_integers:
+        by_how_much = ", as no tolerance applies to token ids, masks or other integers"
     lines = [
-        f"{count:,} of {pair.count:,} values differ by more than atol={atol:g}, rtol={rtol:g}. "
-        f"The worst is at {_at(pair, worst, are_ids)}."
+        f"{count:,} of {pair.count:,} values differ{by_how_much}. The worst is at {_at(pair, worst, are_ids)}."
     ]
     if are_ids or firsts[0] != worst:
         lines.append(f"The first that differs is at {_at(pair, firsts[0], are_ids)}.")
@@ -109,9 +118,9 @@ def describe_failure(pair: Pair, atol: float, rtol: float, errors: JsonObject | 
         if len(pair.layout.rows) > 1 and (rows := errors["worst_sequences"][:_SHOWN_ROWS]):
             listed = ", ".join(f"row {each['row']} ({each['mean_abs']:.3g})" for each in rows)
             lines.append(f"Worst sequences, by mean absolute error: {listed}")
-    return "\n".join(lines)
+    return lines
 
 
-def describe_mismatch(reference: object, actual: object, atol: float, rtol: float) -> str | None:
+def describe_mismatch(reference: object, actual: object, atol: float, rtol: float) -> list[str]:
     """`describe_failure` for two sides that are yet to be read."""
     return describe_failure(read_sides(reference, actual), atol, rtol)

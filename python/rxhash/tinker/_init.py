@@ -14,7 +14,7 @@ from tinker_cookbook.renderers import Renderer
 from .._adapters.gate import failures
 from .._base.json_types import JsonMapping, JsonObject
 from .._base.places import StrPath
-from .._base.text import listed, shown
+from .._base.text import listed, printable, shown
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
 from .._parity.verdict import describe_mismatch
@@ -25,10 +25,6 @@ from ._export import NoExportError, adapter_hash
 from ._optimizer import optimizer_report
 from ._records import FORMAT, VERSION, Expectation, read_record
 from ._sdk import ConnectedClient, fresh_client, rest_client, restored_client, unique_name, wait
-
-_PROBE_IS_WEAK = (
-    "A fresh adapter's outputs equal the base model's, so outputs alone can't tell two inits apart."
-)
 
 
 def create_init(
@@ -64,7 +60,9 @@ def create_init(
         adapter = adapter_hash(client).to_dict()
     except NoExportError as error:
         no_export = str(error)
-        warn(f"The server can't export, so the record has no adapter digests. {_PROBE_IS_WEAK}")
+        warn(
+            "The server can't export, so the record has no adapter digests, and no restore can be proved by it."
+        )
     failed = failures(adapter, "fresh", rank) if adapter else []
     if weights_info.lora_rank not in (None, rank):
         failed.append(f"the server says that it has rank {weights_info.lora_rank}, not {rank}")
@@ -110,17 +108,20 @@ def _differing_files(recorded: JsonMapping, actual: JsonObject) -> list[str]:
 
 
 def _weights_report(client: TrainingClient, expected: Expectation) -> JsonObject:
-    report: JsonObject = {"identical": None, "expected": expected.adapter_sha256, "actual": None}
+    report: JsonObject = {
+        "identical": None,
+        "expected": expected.adapter_sha256,
+        "actual": None,
+        "passed": False,
+    }
+    # A fresh adapter's outputs equal the base model's, so outputs alone can't tell two inits apart.
     if expected.adapter_sha256 is None:
-        warn(f"The record has no adapter digest, so the weights go unchecked. {_PROBE_IS_WEAK}")
-        return report | {"passed": True, "note": "not checked: the record has no adapter digest"}
+        remedy = "Record a new init on a server that can export"
+        return report | {"note": f"not checked: the record has no adapter digest. {remedy}"}
     try:
         actual = adapter_hash(client).to_dict()
     except NoExportError:
-        return report | {
-            "passed": False,
-            "note": "not checked: the record has a digest, but the server can't export",
-        }
+        return report | {"note": "not checked: the record has a digest, but the server can't export"}
     same = actual["adapter_sha256"] == expected.adapter_sha256
     report |= {"identical": same, "actual": actual["adapter_sha256"], "passed": same}
     if not same:
@@ -148,7 +149,7 @@ def _outputs_report(outputs: JsonObject, expected: Expectation, atol: float, rto
         passed, scope = False, f" in the first {errors['count']}"
     else:
         errors, scope = parity_errors(expected.logprobs, outputs["logprobs"]), ""
-        passed = describe_mismatch(expected.logprobs, outputs["logprobs"], atol, rtol) is None
+        passed = not describe_mismatch(expected.logprobs, outputs["logprobs"], atol, rtol)
     note = f"{'within tolerance' if passed else 'different'}: the largest error{scope} is {errors['max_abs']:.3g}"
     return report | {"passed": passed, "note": note, "parity": errors}
 
@@ -164,7 +165,7 @@ def verify_restore(
 ) -> dict[str, Any]:
     """Load a record's checkpoint into a new client, and report on `weights` and on `outputs`.
 
-    A mismatch is not an exception: look at `passed`.
+    Raises `MismatchError`, which has the `report`, if either differs or the weights could not be checked.
 
     Args:
         record: What `create_init` returned or wrote, or a record with `init_checkpoint_uri`.
@@ -192,4 +193,16 @@ def verify_restore(
     if optimizer:  # This comes last, because it trains the client.
         parts["optimizer"] = optimizer_report(service, client, batch, atol, rtol)
     passed = all(part["passed"] for part in parts.values())
-    return {"passed": passed, "checkpoint_uri": expected.checkpoint_uri, **parts}
+    report = {"passed": passed, "checkpoint_uri": expected.checkpoint_uri, **parts}
+    if not passed:
+        raise MismatchError(describe_restore(report), report=report)
+    return report
+
+
+def describe_restore(report: JsonObject) -> str:
+    parts = [part for part in ("weights", "outputs", "optimizer") if part in report]
+    width = max(map(len, parts))
+    lines = [f"{'PASSED' if report['passed'] else 'FAILED'}: {printable(report['checkpoint_uri'])}"]
+    for part in parts:
+        lines.append(f"{part:<{width}}  {report[part]['note']}")
+    return "\n".join(lines)

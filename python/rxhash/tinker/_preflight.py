@@ -16,7 +16,7 @@ from .._base.json_types import JsonObject
 from .._base.places import StrPath
 from .._base.precious import ResultKind
 from .._base.writing import check_creatable, check_replaceable, write_json
-from .._errors import FormatError
+from .._errors import FormatError, MismatchError
 from .._parity.verdict import check_tolerances, describe_mismatch
 from .._tensor.numbers import Array
 from ..parity import parity_errors
@@ -66,7 +66,7 @@ def preflight(
     """Check an estimator's loss and per-token gradient on one batch from a new, never-updated LoRA.
 
     Switched off, the candidate must equal the cookbook's stock advantages. Switched on, it must
-    equal the reference. A mismatch is not an exception: look at the report's `passed`.
+    equal the reference. Otherwise this raises `MismatchError`, which has the `report`.
 
     Args:
         candidate: Called as `candidate(groups, enabled)` with the cookbook's `TrajectoryGroup`s. It
@@ -121,7 +121,19 @@ def preflight(
     report = _compare(rollouts, candidate, reference, atol, rtol) | {"replayed": replay is not None}
     if folder is not None:
         write_json(os.path.join(folder, REPORT_FILE), report)
+    if not report["passed"]:
+        raise MismatchError(describe_preflight(report), report=report)
     return report
+
+
+def describe_preflight(report: JsonObject) -> str:
+    lines = [f"{'PASSED' if report['passed'] else 'FAILED'}: batch {report['batch_sha256']}"]
+    for key in ("baseline_loss", "baseline_gradient", "reference_loss", "reference_gradient"):
+        largest = report[key]["max_abs"]
+        lines.append(f"{key:<19} largest error {'undefined' if largest is None else f'{largest:.3g}'}")
+    nonzero = report["nonzero_gradients"]["candidate_on"]
+    lines.append(f"{'non-zero gradients':<19} {nonzero:,} of {report['reference_gradient']['count']:,}")
+    return "\n".join(lines + report["failures"])
 
 
 def _pair_failures(
@@ -140,8 +152,9 @@ def _pair_failures(
     }
     failed = []
     for name, (ours, theirs, absolute, relative) in checks.items():
-        if mismatch := describe_mismatch(ours, theirs, absolute, relative):
-            failed.append(f"{pair}_{name}: {mismatch.splitlines()[0]}")
+        lines = describe_mismatch(ours, theirs, absolute, relative)
+        if lines:
+            failed.append(f"{pair}_{name}: {lines[0]}")
     return failed
 
 

@@ -39,6 +39,15 @@ def wait(future: APIFuture[T], doing: str) -> T:
         raise failure from None
 
 
+def tidy_up(future: APIFuture[T], doing: str) -> None:
+    """Wait briefly for a request on which no result depends, and only warn if it fails."""
+    try:
+        future.future().result(30)
+    except (tinker.TinkerError, httpx.HTTPError, TimeoutError) as error:
+        if getattr(error, "status_code", None) not in (404, 405):  # Some servers have no such call.
+            warn(f"Tinker could not {doing}: {first_line(error)}.")
+
+
 def rest_client(client: ConnectedClient) -> RestClient:
     """A REST client on another client's connection. A new one would lack its proxy headers."""
     return RestClient(client.holder)
@@ -96,8 +105,4 @@ def open_session(headers: Mapping[str, str]) -> Iterator[Session]:
         current.status = "interrupted"
         raise
     finally:
-        try:
-            current.service.close(current.status).future().result(30)
-        except (tinker.TinkerError, TimeoutError) as error:
-            if getattr(error, "status_code", None) not in (404, 405):  # Some servers have no such call.
-                warn(f"The session could not be closed: {first_line(error)}.")
+        tidy_up(current.service.close(current.status), "close the session")
