@@ -9,6 +9,7 @@ import sys
 from typing import Any, NamedTuple
 
 from .. import _native
+from .credentials import MASK, masked
 from .libraries import is_instance
 from .text import redacted, shortened
 
@@ -28,10 +29,25 @@ _SECRET = (
 
 
 class Extra(NamedTuple):
-    #: None if rxhash can't read the value.
+    #: None if rxhash can't read the value. It covers no credential, since one could be guessed from it.
     digest: str | None
     #: How a report shows the value. A stored manifest keeps only the digest.
     text: str | None = None
+    #: Set for a value that holds a credential: the digest of all of it, which must stay in memory.
+    secret_digest: str | None = None
+
+    def agrees_with(self, other: Extra) -> bool:
+        """Whether both were read, and are equal apart from any credentials."""
+        if self.digest is None or other.digest is None:
+            return False
+        # A manifest of the first release holds the digest of the whole value.
+        return self.digest in (other.digest, other.secret_digest) or other.digest == self.secret_digest
+
+    def leaves_credential_unchecked(self, other: Extra) -> bool:
+        """For two values that agree: whether they hold a credential that is not known to be the same."""
+        ours = self.secret_digest or self.digest
+        theirs = other.secret_digest or other.digest
+        return ours != theirs or ours == _MASK_DIGEST
 
 
 UNREAD = Extra(None)
@@ -49,7 +65,7 @@ class SideFile(NamedTuple):
     keys: dict[str, Extra] | None = None
     #: What the report should say about it, if its name is not enough.
     note: str = ""
-    #: The parsed JSON, where the file itself was read. A stored manifest keeps only `keys`.
+    #: The parsed JSON, where the file itself was read. It may hold credentials, so a report shows only `keys`.
     content: object = None
 
 
@@ -106,13 +122,28 @@ def is_secret(text: str) -> bool:
     return bool(re.search(_SECRET, text))
 
 
-def extra_of_text(text: str) -> Extra:
-    (state := _native.Sha256()).update(text.encode(errors="backslashreplace"))
-    digest = state.hexdigest()
-    return Extra(digest, None if is_secret(text[:80]) else shortened(redacted(text[:2000]), 60))
+def _digest_of(text: str) -> str:
+    state = _native.Sha256()
+    state.update(text.encode(errors="backslashreplace"))
+    return state.hexdigest()
 
 
-def extra_of(value: object) -> Extra:
-    """A plain value's digest, which is its `json_digest` where it has one."""
+_MASK_DIGEST = _digest_of(MASK)
+
+
+def extra_of_text(text: str, name: str = "") -> Extra:
+    """`name` is the value's dotted path, which may tell that it is a credential."""
+    public = masked(text, name)
+    if public != text:
+        return Extra(_digest_of(public), None, _digest_of(text))
+    # Hiding a value costs no proof, so a hint of a credential is enough for that, even in a prompt.
+    start = text[:2000]
+    if is_secret(text[:80]) or (name and masked(start) != start):
+        return Extra(_digest_of(text))
+    return Extra(_digest_of(text), shortened(redacted(start), 60))
+
+
+def extra_of(value: object, name: str = "") -> Extra:
+    """A plain value's digest, which is its `json_digest` where it has one and holds no credential."""
     text = canonical_text(value)
-    return UNREAD if text is None else extra_of_text(text)
+    return UNREAD if text is None else extra_of_text(text, name)

@@ -14,13 +14,15 @@ from .._base.text import label_of, printable
 from .._base.writing import check_folder
 from .._digest import digest
 from .._errors import RxhashError
-from .._manifest import Manifest, is_whole, to_json
+from .._manifest import Manifest, is_whole, refuse_credentials, to_json
 from .examples import examples
 from .flags import DigestFlags, check_output, digest_flags
 from .output import ERROR, print_error, print_json, progress_bar
 
 
 def _print(manifest: Manifest, source: str, tensors: bool) -> None:
+    if tensors:
+        refuse_credentials(manifest)
     print(f"{manifest}  {label_of(source)}", flush=True)
     if tensors:
         for tensor in manifest.tensors.values():

@@ -59,6 +59,12 @@ def _both_values(name: str, ours: Extra | None, theirs: Extra | None) -> str:
     return f"it should be {old}" if old else f"it is now {new}" if new else ""
 
 
+def _credential(name: str, ours: Extra, theirs: Extra, file: str = "") -> Iterator[Unchecked]:
+    """A credential can't change what a model computes, and no manifest can vouch for one."""
+    if ours.leaves_credential_unchecked(theirs):
+        yield Unchecked(name, Weight.MINOR, "a credential is not compared", file)
+
+
 def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
     theirs = dict(actual.manifest.buffers)
     for name, entry in expected.manifest.buffers.items():
@@ -115,7 +121,8 @@ def _extras(
     unread = {name for side in (ours, theirs) for name, each in side.items() if each.digest is None}
     for name in sorted(ours.keys() | theirs.keys()):
         first, second = ours.get(name), theirs.get(name)
-        if first and second and first.digest == second.digest is not None:
+        if first and second and first.agrees_with(second):
+            yield from _credential(name, first, second)
             continue
         # What one side could not read may hold what the other side lists under it.
         parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
@@ -139,7 +146,8 @@ def _covered_values(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> I
 def _keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
     for key in sorted(ours.keys() | theirs.keys()):
         first, second, name = ours.get(key), theirs.get(key), f"{file}/{key}" if key else file
-        if first and second and first.digest == second.digest:
+        if first and second and first.agrees_with(second):
+            yield from _credential(name, first, second, file)
             continue
         detail = _both_values(name, first, second)
         if not _ADAPTER_SCALE.match(name):

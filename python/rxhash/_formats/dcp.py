@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from .._base.dtypes import BITS, size_of
-from .._base.extras import UNREAD, Extra, uncovered
+from .._base.extras import UNREAD, Extra, extra_of, uncovered
 from .._base.parsing import check_size, is_count
 from .._base.text import quoted, shown
 from .._errors import FormatError
@@ -142,9 +142,12 @@ class DistributedCheckpoint(Source):
         from .any_pickle import content_of
 
         try:
-            inner = self._walk(content_of(section, section.label), section.label)
+            content = content_of(section, section.label)
+            inner = self._walk(content, section.label)
         except FormatError as error:
             return Group(extras={name: uncovered(str(error))})
+        if type(content) in (str, int):  # Only its name can tell that it is a credential.
+            return Group(extras={name: extra_of(content, name)})
         return Group(
             (renamed(each, f"{name}.{each.name}" if each.name else name) for each in inner.tensors),
             extras={f"{name}.{key}" if key else name: extra for key, extra in inner.extras.items()},

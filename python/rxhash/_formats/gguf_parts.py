@@ -119,7 +119,7 @@ def metadata_files(shards: Mapping[str, Shard], lenient: bool) -> dict[str, Side
     elif (part := part_of(first)).of > 1:
         found["the other parts"] = _alone(label, part, lenient)
     keys = {
-        key if shard is first else f"part {part_of(shard).number}/{key}": extra_of(value)
+        key if shard is first else f"part {part_of(shard).number}/{key}": extra_of(value, key)
         for shard in shards.values()
         for key, value in (shard.gguf_metadata or {}).items()
         if key not in _LAYOUT_KEYS

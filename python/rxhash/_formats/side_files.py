@@ -12,6 +12,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 
 from .. import _manifest, _native
+from .._base.credentials import masked
 from .._base.extras import Extra, SideFile, extra_of, extra_of_text
 from .._base.parsing import parse_json
 from .._errors import RxhashError
@@ -36,11 +37,19 @@ def size_limit(path: str) -> int:
     return MAX_CONFIG if name in ("config.json", "adapter_config.json") else MAX_JSON
 
 
+def _has_keys_to_name(value: dict[str, object]) -> bool:
+    """Otherwise the object is one value. Reports and manifests show names, so none may hold a credential."""
+    if len(value) > MAX_KEYS or all(map(str.isdigit, value)):
+        return False
+    keys = json.dumps(list(value))
+    return masked(keys) == keys
+
+
 def json_keys(value: object, name: str = "") -> Iterator[tuple[str, Extra]]:
     """The values inside nested JSON objects, by their dotted paths."""
     if name.endswith("_pattern") and isinstance(value, dict) and list(value) != sorted(value):
         yield f"the order of {name}", extra_of(list(value))  # PEFT takes the first pattern that matches.
-    if isinstance(value, dict) and len(value) <= MAX_KEYS and not all(map(str.isdigit, value)):
+    if isinstance(value, dict) and _has_keys_to_name(value):
         for key, each in value.items():
             yield from json_keys(each, f"{name}.{key}" if name else key)
         return
@@ -48,7 +57,7 @@ def json_keys(value: object, name: str = "") -> Iterator[tuple[str, Extra]]:
         value = sorted(value, key=str)
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)  # Writers disagree on whether it is 8 or 8.0.
-    yield name, extra_of_text(json.dumps(value, sort_keys=True, separators=(",", ":")))
+    yield name, extra_of_text(json.dumps(value, sort_keys=True, separators=(",", ":")), name)
 
 
 def _read(folder: Folder, path: str) -> SideFile | None:
@@ -113,7 +122,7 @@ def header_texts(headers: Iterable[_native.Header]) -> dict[str, str | list[str]
 def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra]:
     """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
     values = header_texts(headers).items()
-    return {key: extra_of(value) for key, value in values if key not in ("format", _ADAPTER_KEY)}
+    return {key: extra_of(value, key) for key, value in values if key not in ("format", _ADAPTER_KEY)}
 
 
 def config_in_headers(headers: Iterable[_native.Header]) -> dict[str, SideFile]:

@@ -106,7 +106,9 @@ class Walk:
             raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
         self._names.add(name)
         if tensor is None:
-            self.group.extras[name] = _extra_of_named(value) if isinstance(value, Named) else extra_of(value)
+            self.group.extras[name] = (
+                _extra_of_named(value) if isinstance(value, Named) else extra_of(value, name)
+            )
         else:
             self.group.tensors.append(tensor)
 

@@ -219,7 +219,7 @@ class _WholeWalk:
             assert tensor is not None, "it was a tensor a moment ago"
             self.group.tensors.append(tensor)
         else:
-            self.group.extras[name] = node if isinstance(node, Extra) else extra_of_text(_text(node))
+            self.group.extras[name] = node if isinstance(node, Extra) else extra_of_text(_text(node), name)
         self._names.add(name)
         if isinstance(node, _Array) and node.attributes:
             self.add(name, node.attributes)

@@ -131,8 +131,6 @@ def _hash_side_by_side(jobs: Sequence[tuple[str, Recipe]], workers: Workers) -> 
     workers.expect(nbytes)
     try:
         digests = workers.sha256_each(list(spans.values()), nbytes)
-        for file, _, _ in spans.values():
-            file.check_unchanged()
     except (OSError, FormatError):
         return {}  # One file failed. Reading them singly spares the others.
     return dict(zip(spans, digests, strict=True))

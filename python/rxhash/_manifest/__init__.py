@@ -14,7 +14,7 @@ from .._base.extras import UNREAD, Extra, SideFile, extra_of
 from .._base.json_types import JsonMapping, JsonObject
 from .._base.parsing import hex_digest
 from .._base.places import StrPath
-from .._base.text import counted, label_of
+from .._base.text import counted, label_of, listed, quoted
 from .._base.writing import write_text
 from .._errors import FormatError
 from .._io.opening import read_json
@@ -57,8 +57,8 @@ class Manifest:
     extras: dict[str, str | None]
     options: dict[str, Any]
     _table: _native.Table
-    #: How a report shows each of the extras, where their values were at hand.
-    _texts: dict[str, str | None]
+    #: The extras, with what is known of them only where their values were at hand.
+    _values: dict[str, Extra]
     #: The other files of the folder that the tensors came from.
     _files: dict[str, SideFile]
 
@@ -121,7 +121,20 @@ def has_values(manifest: Manifest) -> bool:
 
 
 def extras_of(manifest: Manifest) -> dict[str, Extra]:
-    return {name: Extra(digest, manifest._texts.get(name)) for name, digest in manifest.extras.items()}
+    return dict(manifest._values)
+
+
+def refuse_credentials(manifest: Manifest) -> None:
+    """Call it before the digests of values leave the process. A whole digest can't do without any of them."""
+    if not is_whole(manifest):
+        return
+    names = [name for name, extra in manifest._values.items() if extra.secret_digest]
+    if names:
+        raise FormatError(
+            f"With whole=True (--whole) the manifest would hold the digest of a credential, from which it could "
+            f"be guessed: {listed(names)}. Remove it from the checkpoint, or go without it: "
+            f"exclude={quoted(names[0])} (--exclude)."
+        )
 
 
 def stateless_optimizers(manifest: Manifest) -> list[str]:
@@ -166,10 +179,14 @@ def build(
     manifest._table = tensors if isinstance(tensors, _native.Table) else _native.Table(scheme, list(tensors))
     manifest.aliases = dict(aliases or {})
     manifest.buffers = by_name(buffers)
-    manifest.extras = {name: extra.digest for name, extra in sorted((extras or {}).items())}
-    manifest._texts = {name: extra.text for name, extra in (extras or {}).items()}
     manifest._files = dict(sorted((files or {}).items()))
     manifest.options = dict(options or {})
+    manifest._values = dict(sorted((extras or {}).items()))
+    if is_whole(manifest):  # Its digest covers credentials too.
+        for name, extra in manifest._values.items():
+            if extra.secret_digest:
+                manifest._values[name] = extra._replace(digest=extra.secret_digest)
+    manifest.extras = {name: extra.digest for name, extra in manifest._values.items()}
     covered = manifest._table
     if is_whole(manifest):
         values = [(name, "VALUE", (), 0, str(digest)) for name, digest in manifest.extras.items()]
@@ -187,6 +204,7 @@ def with_files(manifest: Manifest, keeps: Callable[[str, SideFile], bool]) -> Ma
 
 
 def to_json(manifest: Manifest) -> JsonObject:
+    refuse_credentials(manifest)
     optional = {
         "aliases": manifest.aliases,
         "buffers": stored.entries_to_json(manifest.buffers.values()),
