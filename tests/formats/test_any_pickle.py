@@ -3,6 +3,7 @@
 import argparse
 import collections
 import enum
+import io
 import os
 import pathlib
 import pickle
@@ -13,6 +14,8 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from support import reference_digest
+from torch_support import arrays_in_torch_file
 
 from rxhash import FormatError, diff, digest
 
@@ -30,12 +33,13 @@ class Holder:
 
 def known_objects():
     flat = torch.arange(100.0)
+    pairs = torch.view_as_complex(torch.arange(12.0).view(2, 3, 2))
     return {
         "model": torch.nn.BatchNorm1d(3).state_dict(),
         "tied": [flat, flat.view(100)],
         "views": [flat[10:30], flat.view(10, 10).T, flat[:0], flat[3], flat[:2].expand(3, 2)],
         "parameter": torch.nn.Parameter(flat.bfloat16()),
-        "fp8": flat.to(torch.float8_e4m3fn),
+        "fp8": [flat.to(torch.float8_e4m3fn), flat.clone().view(torch.bits16)],
         "arrays": [np.arange(6).reshape(2, 3).T, np.arange(3, dtype=">f4"), np.zeros((0, 2)), np.array(1)],
         "permuted": np.arange(24).reshape(2, 3, 4).transpose(1, 2, 0),
         "scalars": [np.float32(0.1), np.int64(3), np.bool_(True), 1j, range(3), None, torch.bfloat16],
@@ -47,6 +51,18 @@ def known_objects():
             collections.deque([1]),
             collections.defaultdict(list, a=[]),
         ],
+        "lazy": [pairs, pairs.conj(), pairs.conj(), pairs.conj().T, pairs.clone().conj().imag],
+        "negated": [
+            torch._neg_view(each) for each in (flat.half(), flat.to(torch.int8), pairs, pairs.conj())
+        ],
+        "constants": [
+            torch.device("cuda", 1),
+            torch.strided,
+            torch.qint8,
+            {torch.int8, 1},
+            torch.FloatTensor,
+        ],
+        "keys": {torch.device("cpu"): flat + 1, torch.int8: flat + 2, torch.Size([2]): flat + 3},
         "bytes": [b"\xff\0", b"", bytearray(b"ab")],
     }
 
@@ -102,25 +118,128 @@ def test_nothing_is_imported_or_called(tmp_path, monkeypatch, protocol):
 
 
 def test_a_tensor_with_no_digest_is_refused_by_name(tmp_path):
-    content = {"w": torch.ones(1), "s": torch.eye(2).to_sparse(), "c": torch.tensor([1j]).conj()}
-    torch.save(content, tmp_path / "m.pt", pickle_protocol=4)
-    for exclude, says in (("c", "'s' is a sparse"), ("s", "'c' is conjugated")):
-        with pytest.raises(FormatError, match=says):
-            digest(tmp_path / "m.pt", exclude=exclude)
-    assert list(digest(tmp_path / "m.pt", exclude=["s", "c"]).tensors) == ["w"]
+    flat = torch.ones(2)
+    flat._is_flat_param = True
+    odd = {"s": torch.eye(2).to_sparse(), "m": torch.ones(1, device="meta"), "f": flat}
+    torch.save({"w": torch.ones(1)} | odd, tmp_path / "m.pt")
+    for name in odd:
+        with pytest.raises(FormatError, match=f"Tensor '{name}'"):
+            digest(tmp_path / "m.pt", exclude=list(odd.keys() - {name}))
+    assert list(digest(tmp_path / "m.pt", exclude=list(odd)).tensors) == ["w"]
 
 
+@pytest.mark.parametrize("beside", [None, pathlib.Path("x"), Strategy.STEPS])
+def test_an_unrelated_object_does_not_change_how_a_device_is_read(tmp_path, beside):
+    for device in ("cpu", "meta"):
+        torch.save({"w": torch.ones(2), "device": torch.device(device), "x": beside}, tmp_path / device)
+    assert "device" in [each.name for each in diff(tmp_path / "cpu", tmp_path / "meta").findings]
+
+
+class SavedAs:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def test_the_forms_of_other_devices_and_of_early_versions(tmp_path):
+    w = torch.arange(3.0)
+    from_device = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    content = {
+        "xla": SavedAs(from_device, (w, w.dtype, "xla:0", False)),
+        "parameter": SavedAs(torch.nn.Parameter, (w + 1, True)),
+    }
+    torch.save(content, tmp_path / "m.pt")
+    assert digest(tmp_path / "m.pt") == digest({"xla": w, "parameter": w + 1})
+
+
+def test_a_storage_that_is_part_of_another(tmp_path):
+    path = tmp_path / "m.pt"
+    torch.save({"w": torch.arange(6.0)[1:3]}, path, _use_new_zipfile_serialization=False)
+    count, part = b"K\6", b"X\1\0\0\0vK\2K\4\x87"
+    path.write_bytes(path.read_bytes().replace(count + b"Nt", count + part + b"t"))
+    assert digest(path) == digest(torch.load(path)) == digest({"w": torch.tensor([3.0, 4.0])})
+
+
+def test_a_big_endian_file_keeps_its_ties(tmp_path):
+    w = torch.arange(6.0).view(2, 3)
+    torch.save({"a": w, "b": w, "c": w.T, "d": w.cfloat().conj()}, tmp_path / "m.pt")
+    with zipfile.ZipFile(tmp_path / "m.pt") as old, zipfile.ZipFile(tmp_path / "big.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, b"big" if name.endswith("byteorder") else old.read(name))
+    stored = digest(tmp_path / "big.pt")
+    assert stored == digest(torch.load(tmp_path / "big.pt"))
+    assert stored.aliases == {"b": "a"}
+
+
+@pytest.mark.filterwarnings("ignore")  # torchao warns as it is imported.
+@pytest.mark.parametrize("kind", ["Int8WeightOnly", "Int8DynamicActivationInt8Weight", "Float8WeightOnly"])
+def test_a_tensor_of_torchao_reads_as_it_does_live(tmp_path, kind):
+    ao = pytest.importorskip("torchao.quantization")
+    from torchao.optim.subclass_4bit import OptimState4bit
+
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    ao.quantize_(model, getattr(ao, f"{kind}Config")())
+    content = {"model": model.state_dict(), "state": OptimState4bit.zeros((256,))}
+    torch.save(content, tmp_path / "m.pt")
+    for whole in (False, True):
+        stored = digest(tmp_path / "m.pt", whole=whole)
+        live = digest(content, whole=whole)
+        assert (stored.tensors, stored.extras) == (live.tensors, live.extras)
+        assert None not in stored.extras.values()
+
+
+@pytest.mark.filterwarnings("ignore")  # torch remarks on some of the damage.
 @pytest.mark.parametrize("zipped", [True, False])
-def test_damage_gives_a_digest_or_a_clear_error(tmp_path, zipped):
-    path, rng, refused = tmp_path / "m.pt", random.Random(0), 0
-    content = {"p": pathlib.Path("x"), "w": torch.ones(2, 2).T, "a": np.ones(2), "h": Holder(np.float32(1))}
+def test_damage_gives_the_digest_of_what_torch_loads_or_a_clear_error(tmp_path, monkeypatch, zipped):
+    # With no checksums, damage to the pickle reaches its reader.
+    monkeypatch.setattr("torch.serialization.get_crc32_options", lambda: False)
+    path = tmp_path / "m.pt"
+    content = {"p": pathlib.Path("x"), "w": torch.arange(6.0).view(2, 3).T, "h": Holder(torch.arange(3))}
+    del content["h"].me
     torch.save(content, path, _use_new_zipfile_serialization=zipped)
     data = path.read_bytes()
+    rng = random.Random(0)
+    refused = 0
+    found = set()
     for _ in range(400):
         at = rng.randrange(len(data))
         path.write_bytes(data[:at] + rng.randbytes(1) + data[at + 1 :])
         try:
-            digest(path)
+            manifest = digest(path)
         except FormatError:
             refused += 1
+        else:
+            assert manifest.digest == reference_digest("tree", arrays_in_torch_file(path)), at
+            found.add(manifest.digest)
     assert refused
+    assert len(found) > 1
+
+
+@pytest.mark.parametrize("method", [None, zipfile.ZIP_DEFLATED])
+def test_no_flipped_bit_passes_whole_unless_torch_loads_the_same(tmp_path, method):
+    content = {"x": torch.arange(3.0)}
+    saved = io.BytesIO()
+    torch.save(content, saved)
+    if method:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(saved) as old, zipfile.ZipFile(packed, "w", method) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
+        saved = packed
+    data = saved.getvalue()
+    intact = digest(content, whole=True)
+    passed = 0
+    for at in range(len(data)):
+        # The last entries and the end records get every bit, and each other byte gets one.
+        for bit in range(8) if at > len(data) - 180 else [at % 8]:
+            copy = data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+            try:
+                found = digest(io.BytesIO(copy), whole=True)
+            except FormatError:
+                continue
+            if found == intact:
+                passed += 1
+                assert torch.load(io.BytesIO(copy))["x"].tolist() == [0, 1, 2], (at, bit)
+    assert passed

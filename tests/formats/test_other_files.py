@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from support import SCHEMES, cli, extra_memory, python, reference_digest
-from torch_support import small_net
+from torch_support import arrays_in_torch_file, small_net
 
 from rxhash import FormatError, digest
 from rxhash._hashing.workers import Workers
@@ -92,27 +92,56 @@ def test_a_pickle_never_runs_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def arrays_as_loaded(path):
+    """What the library that wrote the file reads from it now."""
+    if path.suffix == ".pt":
+        return arrays_in_torch_file(path)
+    if path.suffix == ".npy":
+        return {"": np.load(path)}
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+@pytest.mark.filterwarnings("ignore")  # The libraries remark on some of the damage.
 @pytest.mark.parametrize("name", ["m.pt", "old.pt", "m.npy", "m.npz", "packed.npz"])
-def test_a_damaged_file_gives_a_digest_or_a_clear_error(tmp_path, name):
-    path, rng, w = tmp_path / name, random.Random(0), torch.arange(60.0)
+def test_a_damaged_file_gives_the_digest_of_what_loads_or_a_clear_error(tmp_path, monkeypatch, name):
+    path = tmp_path / name
+    w = torch.arange(60.0)
     if name.endswith(".pt"):
         torch.save({"w": w}, path, _use_new_zipfile_serialization=name == "m.pt")
     else:
         {"m.npy": np.save, "m.npz": np.savez, "packed.npz": np.savez_compressed}[name](path, w.numpy())
     content = path.read_bytes()
+    # Changed values have a digest, although NumPy would stop at their checksum.
+    if name == "m.npz":
+        monkeypatch.setattr(zipfile.ZipExtFile, "_update_crc", lambda *_: None)
     for length in (0, 1, 7, 50, len(content) - 5):
         path.write_bytes(content[:length])
         with pytest.raises(FormatError, match=name):
             digest(path)
-    refused = 0
+    rng = random.Random(0)
+    outcomes = set()
     for _ in range(300):
         at = rng.randrange(len(content))
         path.write_bytes(content[:at] + rng.randbytes(1) + content[at + 1 :])
         try:
-            digest(path)
+            found = digest(path).digest
         except FormatError:
-            refused += 1
-    assert refused
+            outcomes.add("refused")
+            continue
+        outcomes.add("read")
+        assert found == reference_digest("tree", arrays_as_loaded(path)), at
+    assert outcomes == {"refused", "read"}
+
+
+def test_whole_refuses_an_npz_that_numpy_refuses(tmp_path):
+    path = tmp_path / "m.npz"
+    np.savez(path, w=np.ones(2))
+    path.write_bytes(path.read_bytes().replace(b"   \n", b"  \t\n"))
+    with pytest.raises(zipfile.BadZipFile):
+        arrays_as_loaded(path)
+    with pytest.raises(FormatError, match="CRC"):
+        digest(path, whole=True)
 
 
 def test_a_torch_file_is_neither_loaded_whole_nor_fatal_when_it_shrinks(tmp_path):
@@ -123,12 +152,24 @@ def test_a_torch_file_is_neither_loaded_whole_nor_fatal_when_it_shrinks(tmp_path
         digest(path, scheme="flat", progress=lambda *_: os.truncate(path, 1000))
 
 
-def test_a_missing_extra_gives_the_install_command(tmp_path):
-    torch.save(torch.ones(1), tmp_path / "m.pt")
+def test_a_torch_file_is_read_without_torch(tmp_path):
+    torch.save({"w": torch.ones(2, 3).T, "device": torch.device("cpu")}, tmp_path / "m.pt")
     code = "import sys, rxhash._cli; sys.modules['torch'] = None; rxhash._cli.main()"
     done = python("-c", code, "hash", tmp_path / "m.pt")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert 'pip install "rxhash[torch]"' in done.stderr
+    assert reference_digest("tree", {"w": np.ones((3, 2), np.float32)}) in done.stdout
+
+
+def test_a_folder_whose_torch_file_is_named_as_an_archive(tmp_path, state):
+    torch.save(state, tmp_path / "model_best.pth.tar")
+    torch.save({"x": torch.ones(1)}, tmp_path / "optimizer.pth.tar")
+    assert digest(tmp_path) == digest(state)
+    for rival in ("checkpoint.pth.tar", "other.onnx"):
+        torch.save({"x": torch.ones(1)}, tmp_path / rival)
+        with pytest.raises(FormatError, match=f"more than one checkpoint.*{rival}"):
+            digest(tmp_path)
+        (tmp_path / rival).unlink()
+    torch.save({"y": torch.ones(1)}, tmp_path / "pytorch_model.bin")
+    assert list(digest(tmp_path).tensors) == ["y"]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -29,7 +29,7 @@ def is_read_quickly(path: Path) -> bool:
 
 
 @pytest.mark.parametrize("scheme", ["tree", "strict"])
-def test_a_plain_state_dict_reads_as_through_torch(
+def test_a_plain_state_dict_reads_as_through_the_general_reader(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch, scheme: str
 ) -> None:
     torch.save(weights(), path := tmp_path / "Model.pt")
@@ -44,17 +44,25 @@ def test_a_plain_state_dict_reads_as_through_torch(
     "odd",
     [torch.ones(2, 3).T, torch.ones(2, dtype=torch.cfloat).conj(), torch.ones(0), 7, {"x": torch.ones(1)}],
 )
-def test_anything_else_is_left_to_torch(tmp_path: Path, odd: object) -> None:
+def test_anything_else_is_left_to_the_general_reader(tmp_path: Path, odd: object) -> None:
     torch.save(state := weights() | {"odd": odd}, path := tmp_path / "model.pt")
     assert not is_read_quickly(path)
     assert rxhash.digest(path).digest == rxhash.digest(state).digest
 
 
-def test_the_directory_reads_as_through_zipfile(tmp_path: Path) -> None:
-    torch.save(weights(), path := tmp_path / "model.pt")
+@pytest.mark.parametrize("form", ["as saved", "comment", "64 bits"])
+def test_the_directory_reads_as_through_zipfile(tmp_path, monkeypatch, form):
+    path = tmp_path / "model.pt"
+    torch.save(weights(), path)
+    if form == "64 bits":
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 20)
+    if form != "as saved":
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.comment = b"note" * 100
     with zipfile.ZipFile(path) as archive:
-        listed = [tuple(getattr(each, key) for key in zips._Entry._fields) for each in archive.infolist()]
-    assert zips._plain_directory(_native.File(str(path))) == listed
+        listed = [tuple(getattr(each, key) for key in zips.Member._fields) for each in archive.infolist()]
+    assert zips.members_of(_native.File(str(path)), "") == listed
+    assert rxhash.digest(path) == rxhash.digest(torch.load(path))
 
 
 @pytest.mark.parametrize("claim", [b"r\xff\xff\xff\x7f", b"X\xff\xff\xff\x7f", b"p2000000000\n"])

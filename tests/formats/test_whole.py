@@ -1,5 +1,6 @@
 """`whole=True`, which leaves nothing outside the digest."""
 
+import collections
 import dataclasses
 import enum
 import hashlib
@@ -156,6 +157,54 @@ def test_a_file_has_the_digest_of_what_was_saved(tmp_path, protocol):
     assert findings(content, tmp_path / "m.pt", whole=True) == {}
     assert whole(tmp_path / "m.pt") == whole(content | {"tied": [w, w.clone()]})
     assert "scaled.scale" in whole(content).tensors
+
+
+class SavedArray(np.ndarray):
+    def __reduce__(self):
+        maker, arguments, state = super().__reduce__()
+        return maker, arguments, (*state, vars(self))
+
+
+def subclass(base, *slots):
+    """It is given a name in this module, so that it can be pickled."""
+    name = "_".join(["Sub", base.__name__, *slots])
+    globals()[name] = type(name, (base,), {"__module__": __name__} | ({"__slots__": slots} if slots else {}))
+    return globals()[name]
+
+
+ITEMS = {list: [1], set: [1], frozenset: [1], collections.deque: [1], dict: {"a": 1}, str: "a", float: 1.5}
+WITHOUT_SLOTS = {tuple: [1], int: 1, bytes: b"a", collections.UserDict: {"a": 1}}
+SUBCLASSES = [(subclass(base), items) for base, items in (ITEMS | WITHOUT_SLOTS).items()]
+SUBCLASSES += [(subclass(base, "position"), items) for base, items in ITEMS.items()]
+SUBCLASSES += [(SavedArray, (0,)), (subclass(torch.Tensor), [1.0])]
+
+
+@pytest.mark.parametrize(("kind", "items"), SUBCLASSES)
+def test_an_attribute_of_a_subclass_counts_as_in_its_file(tmp_path, kind, items):
+    found = set()
+    for position in (1, 2):
+        value = kind(items)
+        value.position = torch.tensor(position) if isinstance(value, torch.Tensor) else position
+        torch.save({"c": value}, tmp_path / "m.pt")
+        assert whole({"c": value}) == whole(tmp_path / "m.pt")
+        found.add(whole({"c": value}))
+    assert len(found) == 2
+
+
+def test_attributes_that_pickle_drops_or_an_item_hides(tmp_path):
+    class Scaled(np.ndarray):
+        pass
+
+    array = np.ones(2).view(Scaled)
+    array.scale = 2
+    assert names(whole({"a": array})) == ["a", "a.scale"]
+    assert names(whole({"a": np.memmap(tmp_path / "map", mode="w+", shape=2)})) == ["a"]
+    mapping = collections.OrderedDict(step=1)
+    mapping.step = 1
+    assert whole(mapping) == whole({"step": 1})
+    mapping.step = 2
+    with pytest.raises(FormatError, match="step"):
+        whole(mapping)
 
 
 def training(seed):

@@ -6,17 +6,18 @@ module finds the pickle and the storages in a file.
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections.abc import Callable
 from typing import Any
 
 from .._base.dtypes import BITS
-from .._base.parsing import MAX_TEXT, check_size
+from .._base.parsing import MAX_TEXT
 from .._base.text import first_line
 from .._errors import FormatError, RxhashError, UnreadFormatError
 from .._io.files import FileObject, RandomAccess
-from .._io.zips import Member, data_offset, members_of, open_zip
+from .._io.zips import TorchArchive
 from .._tensor.base import Access, Tensor
 from .._tensor.pickled import Inert
 from .._tensor.stored import BytesTensor, FileTensor
@@ -26,14 +27,20 @@ from .pickled_torch import TorchTensors, storage_dtype
 from .pickles import OLD_FORMAT, check_claims
 from .rebuilding import PYTHON, Rebuilder
 
+#: The only version that torch's old format ever had.
+_OLD_VERSION = 1001
+
 
 class _NotOnePickle(ValueError):
     """The file may well be intact."""
 
 
-class _File:
-    def __init__(self, file: RandomAccess, label: str, access: Access | None = None) -> None:
-        self._file, self._label, self._access = file, label, access
+class _PickleFile:
+    def __init__(self, file: RandomAccess, label: str, access: Access | None, whole: bool) -> None:
+        self._file = file
+        self._label = label
+        self._access = access
+        self._whole = whole
         self._position = 0
 
     def content(self) -> object:
@@ -54,37 +61,30 @@ class _File:
     def _rebuild(
         self, calls: object, storage: Callable[[str], Tensor], is_big_endian: bool = False
     ) -> object:
-        strict = TorchTensors(storage, self._label, is_big_endian).builders()
-        strict["torch.storage._load_from_bytes"] = self._embedded
-        return Rebuilder(PYTHON | NUMPY, strict).value(calls)
+        strict = TorchTensors(storage, self._label, is_big_endian, self._whole).builders
+        embedded = {"torch.storage._load_from_bytes": self._embedded}
+        return Rebuilder(PYTHON | NUMPY, strict | embedded).value(calls)
 
     def _embedded(self, call: Inert) -> object:
         """Outside `torch.save`, each storage is pickled as a little file of the old format."""
-        return _File(FileObject(io.BytesIO(call.arguments[0]), self._label), self._label).content()
-
-    def _member(self, member: Member) -> Tensor:
-        if not member.compress_type:
-            return self._range(data_offset(self._file, member, self._label), member.compress_size)
-        data = open_zip(self._file, self._label).read(member.filename)
-        return BytesTensor("", "U8", (len(data),), memoryview(data), from_numpy=False)
+        file = FileObject(io.BytesIO(call.arguments[0]), self._label)
+        return _PickleFile(file, self._label, None, self._whole).content()
 
     def _zipped(self) -> object:
-        listed = members_of(self._file, self._label)
-        members = {each.filename.partition("/")[2]: each for each in listed}
-        if len({name.lower() for name in members}) < len(listed):
-            raise ValueError("two of its members have one name")
+        archive = TorchArchive(self._file, self._label)
 
-        def read(name: str) -> bytes:
-            check_size(members[name].file_size, self._label)
-            stored = self._member(members[name])
-            return bytes(stored.read(0, stored.nbytes))
+        @functools.cache
+        def storage(key: str) -> Tensor:
+            name = f"data/{key}".lower()
+            member = archive.member(name)
+            if not member.compress_type:
+                return self._range(archive.offset(name), member.file_size)
+            data = archive.read(name, limit=member.file_size)
+            return BytesTensor("", "U8", (len(data),), memoryview(data), from_numpy=False)
 
-        check_claims(data := read("data.pkl"))
-        storages = {
-            name[5:]: self._member(each) for name, each in members.items() if name.startswith("data/")
-        }
-        is_big_endian = "byteorder" in members and read("byteorder") == b"big"
-        return self._rebuild(calls_in(data)[0], storages.__getitem__, is_big_endian)
+        data = archive.read("data.pkl")
+        check_claims(data)
+        return self._rebuild(calls_in(data)[0], storage, archive.is_big_endian)
 
     def _next_pickle(self) -> tuple[Any, list[Any]]:
         """Only reading a pickle shows where it ends, so ever more of the file is tried."""
@@ -105,7 +105,12 @@ class _File:
 
     def _old_format(self) -> object:
         """Five pickles, and then each storage after the number of its elements."""
-        _, _, (calls, references), (keys, _) = (self._next_pickle() for _ in range(4))
+        version, _ = self._next_pickle()
+        if version != _OLD_VERSION:
+            raise ValueError("it has no version that torch reads")
+        self._next_pickle()  # It describes the machine that saved the file.
+        calls, references = self._next_pickle()
+        keys, _ = self._next_pickle()
         dtypes = {each[2]: storage_dtype(each[1].kind) for each in references if each[0] == "storage"}
         storages, offset = {}, self._position
         for key in keys:
@@ -121,10 +126,10 @@ def _is_from_joblib(file: RandomAccess) -> bool:
     return b"joblib.numpy_pickle" in file.read(0, min(file.size, 1 << 16))
 
 
-def content_of(file: RandomAccess, label: str, access: Access | None = None) -> object:
-    """The object that a file holds. Its tensors are read from the file when they are digested."""
+def content_of(file: RandomAccess, label: str, access: Access | None = None, whole: bool = False) -> object:
+    """The object that a file holds, for the walk that `whole` names. Its tensors stay in the file."""
     try:
-        return _File(file, label, access).content()
+        return _PickleFile(file, label, access, whole).content()
     except (RxhashError, OSError):
         raise
     except RecursionError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _compat_pickle
+import functools
 import io
 import pickle
 from collections.abc import Iterable
@@ -47,11 +48,13 @@ class Call:
         self.items.extend(items)
 
 
+@functools.lru_cache(256)
 def stand_in(name: str) -> type[Call]:
+    """Files can share these, because a pickle's ways to change an object all fail on the class itself."""
     return type("Call", (Call,), {"kind": name})
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordingUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self.references: list[Any] = []
@@ -70,5 +73,5 @@ class _Unpickler(pickle.Unpickler):
 
 def calls_in(data: bytes) -> tuple[Any, list[Any]]:
     """What a pickle holds, and its references to data outside it. The caller has checked its claims."""
-    unpickler = _Unpickler(data)
+    unpickler = _RecordingUnpickler(data)
     return unpickler.load(), unpickler.references

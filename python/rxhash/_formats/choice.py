@@ -31,7 +31,7 @@ _MAIN_STEM = re.compile(
     r"((diffusion_pytorch|pytorch|open_clip(_pytorch)?|tf|flax|rust)_)?model|consolidated(\.\d+)?|weights",
     re.I,
 )
-#: Weights that have no rank. Of these, rxhash reads only GGUF.
+#: Weights that have no rank. Of these, rxhash reads GGUF and `.pth.tar`, where a folder has no others.
 _UNRANKED = re.compile(
     r"(?P<stem>[^.].*)\.(gguf|ggml|onnx|h5|hdf5|keras|msgpack|ot|tflite|nemo|pb|pdparams|pte|engine|plan"
     r"|mlmodel|llamafile|tensors|sft|distcp|pth\.tar|data-\d+-of-\d+)",
@@ -211,11 +211,12 @@ def _refuse_stand_in(folder: Folder, base: str, winner: _Name, names: list[_Name
     rivals = [
         name.file for name in names if name.stem != winner.stem and not name.file.lower().endswith(".npy")
     ]
-    rivals += [
-        match[0]
-        for match in map(_UNRANKED.fullmatch, sorted(files))
-        if match and (is_array or not f"{match['stem']}.".startswith((f"{winner.stem}.", f"{winner.stem}-")))
-    ]
+    for file in sorted(files):
+        match = _UNRANKED.fullmatch(file)
+        if match is None or (file.endswith(".pth.tar") and _NOT_WEIGHTS.fullmatch(match["stem"])):
+            continue
+        if is_array or not f"{match['stem']}.".startswith((f"{winner.stem}.", f"{winner.stem}-")):
+            rivals.append(file)
     # A trainer leaves its earlier checkpoints in subfolders, beside the final adapter.
     for inner in sorted(folders)[:64] if winner.stem != "adapter_model" else ():
         held = [] if inner.startswith(".") else folder.listing(f"{base}{inner}/")[0]
@@ -314,6 +315,16 @@ def _weights(files: list[str], wanted: str | None) -> list[_Name]:
     return [name for file in sorted(files) if (name := _parse(file, wanted))]
 
 
+def _named_as_archives(files: list[str]) -> list[_Name]:
+    """torch's ImageNet example calls its torch files `.pth.tar`, and many trainers follow it."""
+    names = []
+    for file in sorted(files):
+        name = _parse(file[: -len(".tar")], None) if file.lower().endswith(".pth.tar") else None
+        if name:
+            names.append(name._replace(file=file))
+    return names
+
+
 def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -> list[Choice]:
     index, label = folder.json(base + "model_index.json"), folder.label(base)
     if not isinstance(index, dict):
@@ -400,9 +411,13 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
         return choose(folder, reading, snapshot(folder, base))
     if parts := model_among(folder, base, files, reading):
         return Selection([Choice(parts)], base)
+    names = _named_as_archives(files)
+    if names:
+        return Selection([_pick(folder, base, names, reading.variant)], base)
     if kind := foreign.by_listing(files):
         raise kind.error(folder.label(base), UnreadFolderError)
-    if unreadable := sorted(filter(_UNRANKED.fullmatch, files)):
+    unreadable = sorted(file for file in files if _UNRANKED.fullmatch(file) and not file.endswith(".pth.tar"))
+    if unreadable:
         kind = foreign.by_name(unreadable[0])
         remedy = f"{quoted(unreadable[0])} is {kind.what}. {kind.remedy}" if kind else foreign.CONVERT
         raise UnreadFolderError(

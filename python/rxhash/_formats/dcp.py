@@ -142,7 +142,7 @@ class DistributedCheckpoint(Source):
         from .any_pickle import content_of
 
         try:
-            content = content_of(section, section.label)
+            content = content_of(section, section.label, whole=True)
             inner = self._walk(content, section.label)
         except FormatError as error:
             return Group(extras={name: uncovered(str(error))})

@@ -10,11 +10,11 @@ from typing import Any
 
 from .. import _native
 from .._base.dtypes import BITS, size_of
-from .._base.parsing import check_size, is_count
+from .._base.parsing import is_count
 from .._base.text import first_line, quoted, shown
 from .._errors import FormatError, RxhashError
 from .._io.files import RandomAccess
-from .._io.zips import data_offset, members_of
+from .._io.zips import TorchArchive
 from .._tensor.base import Tensor
 from .._tensor.stored import FileTensor
 from .._tensor.views import Permuted
@@ -71,21 +71,14 @@ class Section:
     def check_unchanged(self) -> None:
         self.file.check_unchanged()
 
-    def records(self) -> tuple[Any, dict[str, tuple[int, int]]]:
-        """Its pickled value, and the offset and length of each storage."""
-        ends = _Ends(self)
-        members = {each.filename.partition("/")[2]: each for each in members_of(ends, self.label)}
-        if any(each.compress_type for each in members.values()):
+    def records(self) -> tuple[Any, TorchArchive]:
+        """Its pickled value, and the archive that has the value's storages."""
+        archive = TorchArchive(_Ends(self), self.label)
+        if any(each.compress_type for each in archive.members.values()):
             raise ValueError("it is compressed")
-        wanted = (name for name in members if name.startswith(("data", "byteorder")))
-        places = {
-            name: (data_offset(ends, members[name], self.label), members[name].compress_size)
-            for name in wanted
-        }
-        if "byteorder" in places and ends.read(places["byteorder"][0], 1) != b"l":
+        if archive.is_big_endian:
             raise ValueError("it is big-endian")
-        check_size(places["data.pkl"][1], self.label, MAX_PICKLED_VALUE)
-        return unpickle(ends.read(*places["data.pkl"])), places
+        return unpickle(archive.read("data.pkl", MAX_PICKLED_VALUE)), archive
 
 
 class Chunk(Tensor):
@@ -99,9 +92,11 @@ class Chunk(Tensor):
         self._stored: Tensor | None = None
 
     def _open(self) -> Tensor:
-        value, places = self._section.records()
+        value, archive = self._section.records()
         (_, kind, key, *_), first, shape, strides, *rest = value.arguments
-        dtype, (offset, length) = rest[2] if kind is Record else kind, places[f"data/{key}"]
+        dtype = rest[2] if kind is Record else kind
+        offset = archive.offset(f"data/{key}")
+        length = archive.member(f"data/{key}").file_size
         width = max(BITS[self.dtype] // 8, 1)
         # A saved tensor is dense, but its axes may lie in any order.
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis]) if min(shape, default=0) else []

@@ -16,7 +16,7 @@ def _recognises(name: str, start: bytes) -> bool:
 
 def _read(opened: Input, reading: Reading) -> Shard:
     from .._io.zips import open_zip
-    from .numpy_arrays import StoredArrays
+    from .numpy_arrays import StoredArrays, check_stored
 
     file, tensors = require_file(opened, "npz"), {}
     archive, arrays = open_zip(file, opened.label), StoredArrays(opened, file, reading.lenient)
@@ -28,6 +28,8 @@ def _read(opened: Input, reading: Reading) -> Shard:
         if name in tensors:
             raise FormatError(f"{label}: the name appears twice. Save the file again.")
         tensors[name] = arrays.member(name, label, archive, member)
+        if reading.whole:
+            check_stored(archive, member, label)
     return Shard(Group(list(tensors.values())))
 
 

@@ -24,7 +24,7 @@ from .._io.files import ByteRanges, FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.spool import Spool, Spooled
 from .._io.zips import data_offset
-from .._tensor.base import Refused, Tensor
+from .._tensor.base import PIECE, Refused, Tensor
 from .._tensor.numpy_dtypes import dtype_name, refusal
 from .._tensor.stored import FileTensor
 from .._tensor.views import ByteSwapped, Permuted
@@ -135,6 +135,14 @@ class StoredArrays:
         start = _Unpacker(archive, member, label).read(0, min(size, _HEADER_BYTES))
         unpacked = Spooled(_Unpacker(archive, member, label).read, size, self._spool, label)
         return _tensor(name, label, self._layout(start, size, label), unpacked)
+
+
+def check_stored(archive: zipfile.ZipFile, member: zipfile.ZipInfo, label: str) -> None:
+    """NumPy refuses a member that fails its checksum. A compressed one is checked anyway as it is unpacked."""
+    if member.compress_type == zipfile.ZIP_STORED:
+        with _diagnosed(label), archive.open(member) as stream:
+            while stream.read(PIECE):
+                pass
 
 
 class _Unpacker:

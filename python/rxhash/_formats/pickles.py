@@ -12,10 +12,6 @@ from .._base.dtypes import FROM_LIBRARY
 
 #: The number with which a file of torch's old format starts, as a pickle of its own.
 OLD_FORMAT = 0x1950A86A20F9469CFC6C
-ONE_RANKS_SHARD = (
-    "is only one rank's shard, as in a file that one FSDP rank saved. Save a full state dict "
-    "or with torch.distributed.checkpoint"
-)
 _CHECKPOINT = "torch.distributed.checkpoint"
 STORAGES = {
     "Double": "F64",
@@ -66,7 +62,7 @@ class _Mapping(dict[Any, Any]):
         """An ordered dict's attributes are of no use here."""
 
 
-class _Unpickler(pickle.Unpickler):
+class _AllowListUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED.get(module, "").split():
             return Record
@@ -117,4 +113,4 @@ def check_claims(data: bytes) -> int:
 
 def unpickle(data: bytes) -> Any:
     check_claims(data)
-    return _Unpickler(io.BytesIO(data)).load()
+    return _AllowListUnpickler(io.BytesIO(data)).load()

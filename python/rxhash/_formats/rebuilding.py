@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from .._tensor.pickled import Inert, Named, PickledDict
+from .._tensor.pickled import Inert, Named, PickledDict, PickledSize
 from .calls import Call
 
 #: Gives the value that a call stands for. It is shown the call with its parts already rebuilt.
@@ -57,7 +57,7 @@ PYTHON: dict[str, Builder] = {
     "builtins.slice": _of_arguments(slice),
     "collections.deque": lambda call: [*_listed(*call.arguments[:1]), *call.items],
     "random.Random": lambda call: {"state": call.state},
-    "torch.Size": _of_arguments(_listed),
+    "torch.Size": _of_arguments(lambda *sizes: PickledSize(_listed(*sizes))),
     **{f"pathlib.{kind}Path": _of_arguments(pathlib.PurePosixPath) for kind in ("", "Posix", "PurePosix")},
     **{f"pathlib.{kind}Path": _of_arguments(pathlib.PureWindowsPath) for kind in ("Windows", "PureWindows")},
 }

@@ -1,19 +1,19 @@
-"""Reads the usual torch file, a flat dict of contiguous tensors, several times faster than torch's loader.
+"""Reads the usual torch file, a flat dict of contiguous tensors, several times faster than `any_pickle`.
 
-It accepts only what it understands in full. Any other file, and every error, is left to that loader.
+It accepts only what it understands in full. Any other file, and every error, is left to that reader.
 """
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._base.parsing import MAX_TEXT, is_count
-from .._io.zips import Member, data_offset
+from .._base.parsing import is_count
+from .._io.zips import Member, TorchArchive
 from .._tensor.base import Tensor
 from .._tensor.stored import FileTensor
 from .pickles import STORAGES, check_claims
@@ -45,7 +45,7 @@ class _Ordered(dict[object, object]):
             raise pickle.UnpicklingError("the dict has attributes")
 
 
-class _Unpickler(pickle.Unpickler):
+class _StateDictUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, records: dict[str, tuple[int, int]]) -> None:
         super().__init__(io.BytesIO(data))
         self._records = records
@@ -98,34 +98,28 @@ def _tensor(name: object, saved: _Saved, file: _native.File) -> Tensor:
     return _TiedByPlace(name, storage.dtype, shape, count * width, storage.offset + first * width, file)
 
 
-def _read(file: _native.File, members: Sequence[Member], label: str) -> list[Tensor] | None:
-    top = members[0].filename.partition("/")[0] + "/"
-    places = {
-        each.filename.removeprefix(top): (data_offset(file, each, label), each.file_size)
-        for each in members
-        # torch finds members without regard to case.
-        if each.filename.startswith(top)
-        and each.filename[len(top) :].islower()
-        and (each.compress_type, each.compress_size) == (0, each.file_size)
-    }
-    if len(places) != len(members) or not places.keys().isdisjoint(("constants.pkl", ".data/version")):
+def _read(file: _native.File, members: list[Member], label: str) -> list[Tensor] | None:
+    archive = TorchArchive(file, label, members)
+    if archive.is_big_endian or "constants.pkl" in archive.members:
         return None
-    if any(places[name][1] > MAX_TEXT for name in ("data.pkl", "byteorder", "version")):
-        return None
-    data, order, version = (file.read(*places[name]) for name in ("data.pkl", "byteorder", "version"))
-    if (data[:2], order, version) != (b"\x80\2", b"little", b"3\n"):
+    data = archive.read("data.pkl")
+    if not data.startswith(b"\x80\2") or any(member.compress_type for member in members):
         return None
     check_claims(data)
-    records = {name[5:]: place for name, place in places.items() if name.startswith("data/")}
-    content = (unpickler := _Unpickler(data, records)).load()
+    records = {}
+    for name, member in archive.members.items():
+        if name.startswith("data/"):
+            records[name.removeprefix("data/")] = archive.offset(name), member.file_size
+    unpickler = _StateDictUnpickler(data, records)
+    content = unpickler.load()
     # Each storage must serve the dict's own values, or else something lies beside them.
     if len(unpickler.storages) != len(records) or unpickler.uses != len(set(map(id, content.values()))):
         return None
     return [_tensor(name, saved, file) for name, saved in content.items()]
 
 
-def plain_state_dict(file: _native.File, members: Sequence[Member], label: str) -> list[Tensor] | None:
-    """The file's tensors, or None if it needs torch's loader."""
+def plain_state_dict(file: _native.File, members: list[Member], label: str) -> list[Tensor] | None:
+    """The file's tensors, or None if it is no plain state dict."""
     try:
         return _read(file, members, label)
     except Exception:  # Another kind of pickle can raise anything.

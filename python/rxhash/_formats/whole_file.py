@@ -14,7 +14,7 @@ from .._tensor.source import Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.stream import Stream
 from . import torch_file
-from .format import access_to, require_file
+from .format import require_file
 from .gguf_parts import part_of
 from .pickles import OLD_FORMAT
 from .side_files import UNORDERED, header_texts
@@ -62,13 +62,6 @@ def _of_shard(opened: Input, reading: Reading, is_alone: bool = False) -> WholeF
         )
     metadata = reading.walk({"__metadata__": shard.gguf_metadata}, opened.label)
     return WholeFile(with_metadata(shard.group(), metadata, opened.label))
-
-
-def _unpickled(opened: Input, reading: Reading) -> WholeFile:
-    from .any_pickle import content_of
-
-    content = content_of(require_file(opened, "torch"), opened.label, access_to(opened))
-    return WholeFile(reading.walk(content, opened.label))
 
 
 def json_group(data: object, opened: Input, reading: Reading) -> Group:
@@ -120,10 +113,10 @@ def read_member(opened: Input, reading: Reading) -> WholeFile | None:
     if name.endswith(".distcp"):  # It holds many archives, of which a zip reader sees only the last.
         return _as_bytes(opened)
     if _is_saved_by_torch(opened):
-        return _unpickled(opened, reading)
+        return WholeFile(torch_file.unpickled(opened, reading))
     if name.endswith((".pkl", ".pickle", *_TORCH_SUFFIXES)) and opened.start().startswith(_PICKLE_STARTS):
         try:
-            return _unpickled(opened, reading)
+            return WholeFile(torch_file.unpickled(opened, reading))
         except FormatError:  # joblib, for one, puts raw data inside its pickles.
             pass
     return _as_bytes(opened)
@@ -134,7 +127,11 @@ def read_alone(opened: Input, reading: Reading) -> Group:
     found = format_of(opened)
     if found is torch_file.FORMAT:
         is_one_archive = not opened.name.endswith(".distcp") and _is_saved_by_torch(opened)
-        file = _unpickled(opened, reading) if is_one_archive else read_member(opened, reading)
+        file = (
+            WholeFile(torch_file.unpickled(opened, reading))
+            if is_one_archive
+            else read_member(opened, reading)
+        )
         assert file is not None, "only JSON can be a manifest"
         torch_file.refuse_zero_3(file.group, opened.label)
     elif found or opened.file is None or opened.name.lower().rpartition(".")[2] in (*RANKS, "gguf"):

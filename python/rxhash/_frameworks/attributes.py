@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import types
 from collections import deque
@@ -17,10 +17,31 @@ from .framework import Children
 SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
+@functools.lru_cache(256)
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    found = {}
+    for base in reversed(kind.__mro__):
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType):
+                    found[name] = member
+    return found
+
+
+def slots_of(value: object) -> dict[str, object]:
+    """They are read without `getattr`, which runs a class's own code and so may raise."""
+    found = {}
+    kind: type = type(value)
+    for name, slot in _slots(kind).items():
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            found[name] = slot.__get__(value)
+    return found
+
+
 def attributes_of(value: object) -> dict[str, object]:
     if isinstance(value, PickledDict | PickledTensor):
         return value.attributes
-    return dict(getattr(value, "__dict__", {}))
+    return dict(getattr(value, "__dict__", {})) | slots_of(value)
 
 
 def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]:
@@ -38,9 +59,6 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
         inner = value
     elif isinstance(value, functools.partial):
         inner = (*value.args, *value.keywords.values())
-    # Only a dataclass with slots needs getattr, which runs a class's own code and so may raise.
-    elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        inner = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()
     for each in inner if depth else ():

@@ -6,12 +6,11 @@ import enum
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from .._base.dtypes import FROM_LIBRARY
-from .._base.extras import UNREAD, Extra, extra_of, extra_of_text, is_numpy_scalar
+from .._base.extras import UNREAD, extra_of_text, is_numpy_scalar
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Tensor
-from .._tensor.pickled import Inert, Named, PickledTensor
+from .._tensor.pickled import Inert, Named, PickledTensor, text_of
 from .._tensor.source import Group
 from .._tensor.views import renamed
 from .attributes import SCALARS, hidden_arrays, holds_arrays
@@ -27,12 +26,6 @@ MAX_REVISITS = 200_000
 
 def _first(answers: Iterable[T | None]) -> T | None:
     return next((answer for answer in answers if answer is not None), None)
-
-
-def _extra_of_named(named: Named) -> Extra:
-    """A pickle doesn't say what a name stands for, so only one of torch's dtypes is understood."""
-    library, _, name = named.name.partition(".")
-    return extra_of_text(f"<{named.name}>") if library == "torch" and name in FROM_LIBRARY else UNREAD
 
 
 class Walk:
@@ -106,9 +99,8 @@ class Walk:
             raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
         self._names.add(name)
         if tensor is None:
-            self.group.extras[name] = (
-                _extra_of_named(value) if isinstance(value, Named) else extra_of(value, name)
-            )
+            text = text_of(value)
+            self.group.extras[name] = UNREAD if text is None else extra_of_text(text, name)
         else:
             self.group.tensors.append(tensor)
 

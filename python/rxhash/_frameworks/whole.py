@@ -8,6 +8,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import sys
+from collections import UserDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +20,7 @@ from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor
 from .._tensor.source import Group
-from .attributes import SCALARS, attributes_of, hidden_arrays
+from .attributes import SCALARS, attributes_of, hidden_arrays, slots_of
 from .framework import Contents
 from .reducing import reduced
 from .walk import MAX_DEPTH, MAX_REVISITS, Walk
@@ -104,12 +106,62 @@ def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(kind) or (isinstance(value, tuple) and hasattr(kind, "_fields"))
 
 
+def _is_own_array(value: object) -> bool:
+    """Whether it is of a user's subclass of NumPy's array. NumPy's own keep only bookkeeping in attributes."""
+    return is_instance(value, "numpy", "ndarray") and not type(value).__module__.startswith("numpy")
+
+
+def _has_state_beside_items(value: Any) -> bool:
+    """Such a subclass of a builtin counts as pickle stores it, because its items would leave something out."""
+    kind = type(value)
+    if isinstance(value, dict):  # Its other attributes count beside its items, live and in a file.
+        return bool(slots_of(value))
+    if isinstance(value, list | tuple | deque):
+        names = attributes_of(value).keys()
+        return bool(names) and bool(names - set(hidden_arrays(value, value)))
+    if isinstance(value, UserDict):
+        return bool(attributes_of(value).keys() - {"data", *value, *hidden_arrays(value, value)})
+    if _is_own_array(value):  # NumPy pickles no attributes, so a class that wants them saved must see to it.
+        array = sys.modules["numpy"].ndarray
+        saves_itself = (
+            kind.__reduce__ is not array.__reduce__ or kind.__reduce_ex__ is not array.__reduce_ex__
+        )
+        return saves_itself and bool(attributes_of(value))
+    return isinstance(value, set | frozenset | bytes | bytearray) and bool(attributes_of(value))
+
+
+def _array_attributes(value: object, walk: Walk) -> list[str]:
+    """The names of the attributes that count beside an array's own values."""
+    if _is_own_array(value):
+        return list(attributes_of(value))
+    # The layers of bitsandbytes put what hangs on their weights into the state dict.
+    is_subclass = is_instance(value, "torch", "Tensor") and not type(value).__module__.startswith(
+        "bitsandbytes"
+    )
+    return hidden_arrays(value, ()) if is_subclass or walk.is_plain_tensor(value) else []
+
+
+def _repeats_item(mapping: dict[Any, object], name: str, attribute: object) -> bool:
+    """Many subclasses of `dict` keep each item as an attribute too."""
+    if name not in mapping:
+        return False
+    item = mapping[name]
+    if item is attribute:
+        return True
+    text = canonical_text(item)
+    return text is not None and text == canonical_text(attribute)
+
+
 def _attributes(value: object, contents: Contents) -> dict[str, object]:
     """What a container holds apart from its items."""
     found = dict(contents.attributes)
-    if isinstance(value, dict):  # In a state dict, `_metadata` only gives the versions of torch's classes.
-        own = attributes_of(value).items()
-        return {name: each for name, each in own if name != "_metadata" and name not in value}
+    if isinstance(value, dict) and not slots_of(value):
+        own = {}
+        for name, each in attributes_of(value).items():
+            # In a state dict, `_metadata` only gives the versions of torch's classes.
+            if name != "_metadata" and not _repeats_item(value, name, each):
+                own[name] = each
+        return own
     # A gradient scaler makes its tensors at its first step, from the numbers that its state has.
     if contents.may_hide_arrays and not is_instance(value, "torch.amp", "GradScaler"):
         found |= {name: attributes_of(value)[name] for name in hidden_arrays(value, contents.children)}
@@ -143,6 +195,8 @@ class _WholeWalk:
     def _composite(self, value: object) -> _Node:
         if isinstance(value, Inert):
             return self._branch(value, Contents(value.parts()))
+        if _has_state_beside_items(value):
+            return self._as_pickled(value)
         if isinstance(value, set | frozenset):
             self._count(value, len(value))
             items = [text for each in value if (text := self._key(each)) is not None]
@@ -160,6 +214,9 @@ class _WholeWalk:
                     return self._array(value)
             except WrongTypeError:
                 return uncovered(f"it is a {type(value).__name__}, a kind of array that rxhash can't read")
+        return self._as_pickled(value)
+
+    def _as_pickled(self, value: object) -> _Node:
         try:
             parts = reduced(value)
         except Exception as error:  # It is the user's code, which may raise anything.
@@ -167,7 +224,7 @@ class _WholeWalk:
         return self.node(parts) if isinstance(parts, Named) else self._branch(value, Contents(parts.parts()))
 
     def _array(self, value: object) -> _Array:
-        names = hidden_arrays(value, ()) if self._walk.is_plain_tensor(value) else ()
+        names = _array_attributes(value, self._walk)
         found = [(json.dumps(name), self.node(attributes_of(value)[name])) for name in names]
         return _Array(value, _Branch(found, is_sequence=False, is_plain=False) if found else None)
 

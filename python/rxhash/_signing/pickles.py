@@ -15,7 +15,7 @@ from .._io.zips import members_of
 
 def may_hold_code(opened: Input) -> bool:
     """Loaders go by the name and rxhash by the content, and either one makes it a pickle."""
-    suffix = opened.name.lower().rpartition(".")[2]
+    suffix = opened.name.lower().removesuffix(".tar").rpartition(".")[2]
     if suffix not in torch_file.FORMAT.suffixes and format_of(opened) is not torch_file.FORMAT:
         return False
     if not (isinstance(file := opened.file, _native.File) and opened.start().startswith(b"PK")):
