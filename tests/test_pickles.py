@@ -9,8 +9,7 @@ from frozen_results import results
 from support import FROZEN, VECTORS, kinds
 
 import rxhash
-from rxhash._diff.findings import CAUSE_NAMES
-from rxhash._diff.summary import KINDS
+from rxhash._diff.findings import CAUSE_NAMES, KINDS
 
 SHOWN = json.loads((FROZEN / "results-2.json").read_text())
 

@@ -1,34 +1,38 @@
-"""`rxhash.diff` and `rxhash.verify`."""
+"""`rxhash.diff` and `rxhash.verify`, and the table that says which comparison two sides get.
+
+Every comparison gathers evidence, and `conclude` makes the verdict from it.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ._base.engines import is_engine
 from ._base.globs import Globs
 from ._base.places import StrPath
 from ._base.tracebacks import without_our_frames
-from ._diff.allow import AllowRule, parse_allow, with_allowed
-from ._diff.bare import bare_digest, verify_bare
-from ._diff.result import Diff, passes, ranks_at_fault
-from ._diff.sources import compare_sources
+from ._diff.bare import bare_digest, hear_bare
+from ._diff.comparison import Request
+from ._diff.result import Diff
+from ._diff.sources import hear_sources
+from ._diff.summary import Advice
+from ._diff.verdict import Allow, Evidence, conclude
 from ._errors import FormatError, MismatchError, TransferError
-from ._hashing.digester import Digester
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 
 
-def _compare_merged(
-    expected: object,
-    actual: object,
-    adapter: object,
-    options: DigestOptions,
-    rules: Sequence[AllowRule],
-    values: bool,
-) -> Diff:
+def _hear_signed(expected: object, actual: object, request: Request) -> Evidence:
+    from ._signing.verifier import hear_signed
+
+    return hear_signed(expected, actual, request)
+
+
+def _hear_merged(expected: object, actual: object, request: Request) -> Evidence:
     # These load NumPy, which a plain match should not wait for.
-    from ._adapters.merge import NEEDS_WEIGHTS, MergeCheck
+    from ._adapters.merge import NEEDS_WEIGHTS, MergeJudge
     from ._adapters.opening import open_adapter
 
     for kind, is_kind in (("a digest such as tree:<hex>", bare_digest), ("a running engine", is_engine)):
@@ -37,39 +41,65 @@ def _compare_merged(
                 f"{NEEDS_WEIGHTS}, and {kind} does not give them. Check the merged files against the base "
                 "with the adapter, and then compare it with those files."
             )
-    if options.whole:
+    if request.options.whole:
         raise FormatError(
             "An adapter changes only the weights, so adapter= (--adapter) does not go with whole=True (--whole). "
             "Leave out one of them."
         )
-    with open_adapter(adapter) as opened:
-        check = MergeCheck(opened, Digester(options).transforms.keeps)
-        return compare_sources(expected, actual, options, rules, values, check)
+    with open_adapter(request.adapter) as adapter:
+        return hear_sources(expected, actual, request._replace(merge=MergeJudge(adapter)))
 
 
-def _compare(
-    expected: object, actual: object, options: DigestOptions, allow: Globs, values: bool, adapter: object
-) -> Diff:
-    rules = parse_allow(allow)
-    if adapter is not None:
-        return _compare_merged(expected, actual, adapter, options, rules, values)
-    if bare_digest(expected) or bare_digest(actual):
-        raise FormatError(
-            "A digest such as tree:<hex> lists no tensors, so diff can't say what differs. Give a manifest "
-            "(rxhash hash SOURCE -o FILE.json), or use verify for a yes or no."
-        )
-    if is_engine(expected) or is_engine(actual):
-        from ._engines.check import check_engine
+def _hear_engine(expected: object, actual: object, request: Request) -> Evidence:
+    from ._engines.check import hear_engine
 
-        return Diff(with_allowed(check_engine(actual, expected, options, values), rules))
+    return hear_engine(expected, actual, request)
+
+
+def _hear_sources(expected: object, actual: object, request: Request) -> Evidence:
     try:
-        return compare_sources(expected, actual, options, rules, values)
+        return hear_sources(expected, actual, request)
     except TransferError as error:
         if isinstance(actual, str) and re.fullmatch(r"https?://[^/]+(/v1)?/?", actual):
             raise TransferError(
                 f"{error} For a running engine, write vllm://HOST:PORT or sglang://HOST:PORT."
             ) from None
         raise
+
+
+_Fits = Callable[[object, object, Request], object]
+_Hear = Callable[[object, object, Request], Evidence]
+
+#: The first that fits the expected side, the actual side and the request is taken.
+_COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
+    (lambda expected, actual, request: request.key is not None, _hear_signed),
+    (lambda expected, actual, request: request.adapter is not None, _hear_merged),
+    (lambda expected, actual, request: bare_digest(expected), hear_bare),
+    (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
+    (lambda expected, actual, request: True, _hear_sources),
+)
+
+
+def _compare(expected: object, actual: object, arguments: Mapping[str, Any]) -> Diff:
+    """`arguments` are the `locals()` of the public function."""
+    request = Request(
+        DigestOptions.among(arguments),
+        Allow.parse(arguments["allow"]),
+        arguments["values"],
+        arguments["adapter"],
+        arguments.get("key"),
+        advice=Advice.SOURCES,
+    )
+    hear = next(hear for fits, hear in _COMPARISONS if fits(expected, actual, request))
+    return Diff(conclude(hear(expected, actual, request), request.allow))
+
+
+def _refuse_bare_digest(side: object) -> None:
+    if bare_digest(side):
+        raise FormatError(
+            "A digest such as tree:<hex> lists no tensors, so diff can't say what differs. Give a manifest "
+            "(rxhash hash SOURCE -o FILE.json), or use verify for a yes or no."
+        )
 
 
 def diff(
@@ -94,7 +124,7 @@ def diff(
 ) -> Diff:
     """Say what differs between two sources or manifests.
 
-    A mismatch is not an exception here: look at `.identical`, or call `verify`.
+    A mismatch is not an exception here: look at `.passed`, or call `verify`.
 
     The options from `whole` on are those of `digest`. `cast` applies to the expected side, and
     `rename` and `split` to the actual side.
@@ -107,7 +137,10 @@ def diff(
         allow: Findings that the report and `to_dict()` mark as accepted, each as `kind` or `kind:glob`.
         adapter: A LoRA adapter's folder, or a PEFT model. The expected side is the base with it merged in.
     """
-    return _compare(expected, actual, DigestOptions.among(locals()), allow, values, adapter)
+    if adapter is None:
+        _refuse_bare_digest(expected)
+        _refuse_bare_digest(actual)
+    return _compare(expected, actual, locals())
 
 
 @without_our_frames
@@ -140,25 +173,12 @@ def verify(
         key: The file of the signer's public key. No option may then narrow the check.
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """
-    options = DigestOptions.among(locals())
-    if key is not None:
-        from ._signing.verifier import verify_signed
-
-        result: Diff = verify_signed(
-            source,
-            against,
-            key,
-            options,
-            allows=bool(parse_allow(allow)),
-            adapter=adapter,
-            compare_live=lambda manifest: _compare(manifest, source, options, (), values, None),
-        )
-    elif adapter is None and (bare := bare_digest(against)):
-        parse_allow(allow)  # A bare digest has no findings to allow, but a mistyped rule is still an error.
-        return verify_bare(source, *bare, options)
-    else:
-        result = _compare(against, source, options, allow, values, adapter)
-    if not passes(result):
-        names = [finding.name for finding in result.findings]
-        raise MismatchError(str(result), result, names=names, ranks=ranks_at_fault(result))
+    if key is None and adapter is None:
+        _refuse_bare_digest(source)
+    result = _compare(against, source, locals())
+    if not result.passed:
+        differences = result._summary.differences
+        names = list(dict.fromkeys(each.name for each in differences))
+        ranks = sorted({rank for each in differences for rank in each.ranks})
+        raise MismatchError(str(result), result, names=names, ranks=ranks)
     return result

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ._base.places import is_url
 from ._errors import FormatError
-from ._hashing.rules import LayoutPattern
+from ._hashing.options import LayoutPattern
 from ._io.opening import read_json
 
 __all__ = ["fused_projections", "stacked_experts"]

@@ -20,7 +20,9 @@ def random(*shape, dtype=F32, seed=0):
 
 def finding(ours, theirs, **options):
     sides = ({"w": each} if isinstance(each, torch.Tensor) else each for each in (ours, theirs))
-    (found,) = rxhash.diff(*sides, **options).findings
+    *casts, found = rxhash.diff(*sides, **options).findings
+    assert [each.kind for each in casts] in ([], ["rounded"], ["widened"])
+    assert found.cause or not casts
     return found
 
 

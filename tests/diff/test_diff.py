@@ -40,8 +40,8 @@ CASES = [
     (W.astype(BF16), W.astype(BF16).astype(np.float32), "widened", "bf16 to f32"),
     (np.arange(5, dtype=np.int32), np.arange(5), "widened", "i32 to i64"),
     (W, W.astype(np.float16), "rounded", "f32 to f16"),
-    (np.float32([5.001, 5.002, 5.003]), np.float32([5, 5, 5]), "rounded", "through bf16"),
-    (W, W.astype(ml_dtypes.float8_e4m3fn).astype(np.float32), "rounded", "through f8_e4m3"),
+    (np.float32([5.001, 5.002, 5.003]), np.float32([5, 5, 5]), "changed", "through bf16"),
+    (W, W.astype(ml_dtypes.float8_e4m3fn).astype(np.float32), "changed", "through f8_e4m3"),
     (W, W.reshape(3, 8), "reshaped", "[6, 4] to [3, 8]"),
     (W, W.T, "reshaped", "transposed"),
     (W[:4], W[:4].T, "reshaped", "transposed"),
@@ -82,7 +82,7 @@ CASES = [
     (np.full(4, 1.05, np.float32), np.ones(4, np.float32), "changed", ""),
     (np.full(4, 1.001, np.float32), np.ones(4, np.float32), "changed", ""),
     (np.float32([0.98, 1.01, 1.04]), np.ones(3, np.float32), "changed", ""),
-    (np.float32([4.6052]), np.float32([4.59375]), "rounded", "through bf16"),
+    (np.float32([4.6052]), np.float32([4.59375]), "changed", "through bf16"),
     (np.full(4, 0.1, np.float32), np.full(4, 0.1, np.float16), "rounded", "f32 to f16"),
 ]
 
@@ -137,11 +137,11 @@ def test_a_lazily_negated_view_is_explained_like_any_tensor():
 
 
 @pytest.mark.parametrize("x", [torch.ones(3, 3), torch.zeros(3), torch.eye(3) / 3, torch.arange(3)])
-def test_the_spelling_of_a_dtype_under_strict_is_given_no_other_cause(x):
+def test_the_spelling_of_a_dtype_under_strict_is_no_difference_where_bytes_are_at_hand(x):
     ours, theirs = (digest(each, scheme="strict") for each in (x, x.numpy()))
     for sides in ((x, x.numpy()), (x.numpy(), x), (ours, x.numpy()), (x, theirs), (theirs, x)):
-        (finding,) = diff(*sides, scheme="strict").findings
-        assert (finding.kind, finding.detail.startswith("equal bytes")) == ("changed", True)
+        assert diff(*sides, scheme="strict").identical
+    assert not diff(x, (x + 1).numpy(), scheme="strict").passed
     assert kinds(diff(ours, theirs)) == kinds(diff(theirs, ours)) == {"": "changed"}
 
 

@@ -249,7 +249,10 @@ def test_a_name_that_is_tied_to_another_tensor(scheme, edits):
         assert not passes(ours, wrong, scheme=scheme)
         assert not passes(ours, digest(wrong, scheme=scheme))
     if "a" in right:
-        assert diff(digest(expected, scheme=scheme), digest(right, scheme=scheme)).identical
+        found = kinds(diff(digest(expected, scheme=scheme), digest(right, scheme=scheme)))
+        # Strict digests cover the name, so two manifests can't show that one name has become another.
+        new_name = {"head": "missing", "output": "unexpected"} if scheme == "strict" else {"head": "renamed"}
+        assert found == (new_name if edits else {})
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

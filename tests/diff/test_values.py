@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rxhash import diff, digest
-from rxhash._diff.causes import not_finite
+from rxhash._diff import not_finite
 from rxhash._hashing import statistics
 
 FLOATS = [

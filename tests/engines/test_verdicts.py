@@ -96,7 +96,8 @@ def test_what_is_computed_fails_unless_it_is_allowed_by_name(serve):
     serve(weights)
     with pytest.raises(MismatchError, match=r"unchecked +router.log: .* computes it"):
         verify(ADDRESS, against=weights)
-    assert "router.log" in verify(ADDRESS, against=weights, allow="unchecked:router.log").unchecked
+    accepted = verify(ADDRESS, against=weights, allow="unchecked:router.log")
+    assert [(each.kind, each.name) for each in accepted.findings] == [("unchecked", "router.log")]
     for rule in ("unchecked", "unchecked:*"):
         with pytest.raises(FormatError, match="only by name"):
             verify(ADDRESS, against=weights, allow=rule)

@@ -222,7 +222,10 @@ def test_zero_3_placeholders(tmp_path):
     ):
         with pytest.raises(FormatError, match=r"ZeRO-3.*zero_to_fp32\.py"):
             check()
-    assert verify(empty | A, against=empty | A).unchecked == list(empty)
+    assert kinds(diff(empty | A, empty | A)) == dict.fromkeys(empty, "unchecked")
+    with pytest.raises(MismatchError, match="ZeRO-3"):
+        verify(empty | A, against=str(digest(empty | A)))
+    verify(empty | A, against=empty | A, allow=[f"unchecked:{name}" for name in empty])
     with pytest.raises(MismatchError, match="No value was compared"):
         verify(empty | {"x": A["a"]}, against=empty | {"y": B["a"]}, allow=["missing", "unexpected"])
 

@@ -4,7 +4,9 @@ import numpy as np
 from support import weights
 
 from rxhash import Diff
-from rxhash._diff.summary import Summary
+from rxhash._diff.report.text import report_text
+from rxhash._diff.summary import Context
+from rxhash._diff.verdict import Allow, Evidence, Ledger, Outcome, Sort, conclude
 
 MODULES = ("attn.q", "attn.k", "attn.v", "attn.o", "mlp.up", "mlp.gate", "mlp.down")
 
@@ -23,15 +25,14 @@ def fine_tune(layers=4):
     return base, tuned
 
 
-def result_of(findings, names=(), **fields):
-    """A result with these findings, so that a test of the report does not depend on how they are found."""
-    summary = Summary(
-        findings=findings,
-        expected="tree:0",
-        actual="tree:1",
-        compared=len(names) or len(findings),
-        options={"expected": {}, "actual": {}},
-        names=tuple(names),
-        **{"unchecked": 0} | fields,
-    )
-    return Diff(summary)
+def result_of(differences, names=(), outside=(), allow=(), **context):
+    """A result with these differences, so that a test of the report does not depend on how they are found."""
+    compared = len(names) or len(differences)
+    outcome = Outcome(Sort.TENSOR, (), (), differences, outside, compared, has_values=True)
+    context = Context("tree:0", "tree:1", {"expected": {}, "actual": {}}, names=tuple(names), **context)
+    evidence = Evidence([Ledger({Sort.TENSOR: ((), ())}, [outcome])], context)
+    return Diff(conclude(evidence, Allow.parse(allow)))
+
+
+def with_map(result):
+    return report_text(result._summary, with_map=True)

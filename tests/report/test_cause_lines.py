@@ -2,28 +2,28 @@
 
 import numpy as np
 import pytest
-from report_support import layer_names, result_of
+from report_support import layer_names, result_of, with_map
 from support import weights
 
-from rxhash import Finding, diff
-from rxhash._diff.findings import CAUSE_NAMES, Unchecked
-from rxhash._diff.report.labels import MARKS
-from rxhash._diff.result import render
+from rxhash import diff
+from rxhash._diff.findings import CAUSE_NAMES, Difference, Unchecked
+from rxhash._diff.report.wording import MARKS
 
 NAMES = layer_names(30)
 
 
 def quantized(names):
-    return [Finding("unexpected", f"{name}_scale", cause="quantized") for name in names] + [
-        Finding("changed", name, detail="bf16 to fp8", cause="quantized") for name in names
+    return [Difference("unexpected", f"{name}_scale", cause="quantized", is_part=True) for name in names] + [
+        Difference("changed", name, note="bf16 to fp8", cause="quantized") for name in names
     ]
 
 
 @pytest.mark.parametrize("cause", CAUSE_NAMES)
 def test_a_cause_is_shown_and_only_quantized_is_suggested(cause):
-    findings = [Finding("changed", name, detail="how", cause=cause) for name in NAMES[:14:7]]
-    text = render(result_of(findings, NAMES), with_map=True)
-    assert text.startswith(f"DIFFERENT: 2 {cause} (210 tensors compared)\n")
+    findings = [Difference("changed", name, note="how", cause=cause) for name in NAMES[:14:7]]
+    text = with_map(result_of(findings, NAMES))
+    word = "ACCEPTED" if cause in ("merged", "converted") else "DIFFERENT"
+    assert text.startswith(f"{word}: 2 {cause} (210 tensors compared)\n")
     assert f"  {cause:<11} layers.{{0..1}}.attn.q.weight (2): how\n" in text
     assert f" {MARKS[cause] * 2}{'.' * 28}\n" in text
     assert f"{MARKS[cause]} {cause}" in text
@@ -36,7 +36,7 @@ def test_no_two_labels_share_a_mark():
 
 
 def test_a_healthy_quantised_model_fits_on_a_screen():
-    lines = render(result_of(quantized(NAMES), NAMES), with_map=True).splitlines()
+    lines = with_map(result_of(quantized(NAMES), NAMES)).splitlines()
     assert len(lines) <= 24
     assert lines[-1] == "If this is intended: --allow quantized (allow=['quantized'])"
 
@@ -44,19 +44,19 @@ def test_a_healthy_quantised_model_fits_on_a_screen():
 def test_damage_comes_before_what_is_healthy_and_its_scale_is_not_waved_through():
     findings = [
         *quantized(NAMES[1:]),
-        Finding("unexpected", f"{NAMES[0]}_scale"),
-        Finding("changed", NAMES[0]),
+        Difference("unexpected", f"{NAMES[0]}_scale"),
+        Difference("changed", NAMES[0]),
     ]
-    text = render(result_of(findings, NAMES), with_map=True)
+    text = with_map(result_of(findings, NAMES))
     assert text.startswith("DIFFERENT: 1 unexpected, 1 changed, 418 quantized ")
     assert f" #{'q' * 29}\n" in text
     assert text.endswith("To accept the explained part: --allow quantized (allow=['quantized'])")
 
 
 def test_a_kind_is_not_suggested_if_that_would_accept_a_cause_that_changes_values():
-    plain = Finding("reshaped", "a", detail="transposed")
+    plain = Difference("reshaped", "a", note="transposed")
     assert "--allow reshaped" in str(result_of([plain]))
-    assert "--allow" not in str(result_of([plain, Finding("reshaped", "b", cause="reinterpreted")]))
+    assert "--allow" not in str(result_of([plain, Difference("reshaped", "b", cause="reinterpreted")]))
 
 
 def test_damage_is_drawn_over_healthy_experts_and_keeps_its_row():
@@ -64,9 +64,9 @@ def test_damage_is_drawn_over_healthy_experts_and_keeps_its_row():
         f"layers.{n}.{module}.{e}.weight" for n in range(2) for module in "abcdefghijklmnz" for e in range(2)
     ]
     findings = [
-        Finding("changed", n, cause="scaled" if n == "layers.1.z.0.weight" else "quantized") for n in names
+        Difference("changed", n, cause="scaled" if n == "layers.1.z.0.weight" else "quantized") for n in names
     ]
-    assert "  layers.*.z.*  q*\n" in render(result_of(findings, names), with_map=True)
+    assert "  layers.*.z.*  q*\n" in with_map(result_of(findings, names))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_damage_is_drawn_over_healthy_experts_and_keeps_its_row():
 )
 def test_two_unchecked_names_fold_in_a_long_line(templates, line):
     entries = tuple(Unchecked(each.format(layer)) for layer in range(2) for each in templates)
-    result = result_of([], ["w"], unchecked=len(entries), unchecked_entries=entries)
+    result = result_of([], ["w"], outside=entries)
     assert str(result).splitlines()[1] == f"  unchecked   {line}"
 
 
@@ -91,7 +91,7 @@ def test_a_model_whose_scales_are_all_stale_fits_on_a_screen(values):
     for name, weight in base.items():
         scale = np.abs(weight).max(axis=1, keepdims=True) / 127
         stale |= {name: np.round(weight / scale).astype(np.int8), f"{name}_scale": scale / 2}
-    text = render(diff(base, stale, values=values), with_map=True)
+    text = with_map(diff(base, stale, values=values))
     assert text.startswith("DIFFERENT: 210 unexpected, 210 changed ")
     assert len(text.splitlines()) <= 24
     assert "--allow" not in text

@@ -5,11 +5,10 @@ import pickle
 import sys
 
 import numpy as np
-from report_support import fine_tune
+from report_support import fine_tune, with_map
 
 from rxhash import diff
 from rxhash._cli.diff import print_diff
-from rxhash._diff.result import render
 
 
 def relative(base, tuned, names):
@@ -41,7 +40,7 @@ def test_new_nans_and_infinities_come_first():
     base, tuned = fine_tune()
     tuned["layers.1.mlp.up.weight"][0, :3] = np.nan
     tuned["layers.2.mlp.up.weight"][0, 0] = np.inf
-    text = render(diff(base, tuned, values=True), with_map=True)
+    text = with_map(diff(base, tuned, values=True))
     assert text.splitlines()[1:3] == [
         "  new NaN     3 values in 1 tensor: layers.1.mlp.up.weight",
         "  new inf     1 value in 1 tensor: layers.2.mlp.up.weight",
@@ -68,7 +67,7 @@ def test_a_cast_and_other_findings_are_still_listed():
 
 def test_the_map_is_shaded_also_where_the_terminal_has_only_ascii(monkeypatch):
     result = diff(*fine_tune(), values=True)
-    assert "  layers.*.attn.q    .░▒█\n" in render(result, with_map=True).replace("▓", "▒")
+    assert "  layers.*.attn.q    .░▒█\n" in with_map(result).replace("▓", "▒")
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)

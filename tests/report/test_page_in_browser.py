@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from report_support import fine_tune, layer_names, result_of
 
-from rxhash import Finding, diff
-from rxhash._diff.result import render_page
+from rxhash import diff
+from rxhash._diff.findings import Difference
+from rxhash._diff.report.page import report_page
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromium-driver")
@@ -40,7 +41,7 @@ def show(browser, tmp_path):
 
 
 def page(result):
-    return render_page(result, ("a", "<i>b"))
+    return report_page(result._summary, ("a", "<i>b"))
 
 
 def texts(browser, selector):
@@ -135,11 +136,11 @@ def test_two_results_in_one_notebook_keep_apart(browser, show):
 
 def test_each_of_100_000_findings_can_be_reached_in_a_small_document(browser, show):
     names = layer_names(14_286)[:100_000]
-    show(page(result_of([Finding("changed", name) for name in names], names)))
+    show(page(result_of([Difference("changed", name) for name in names], names)))
     assert browser.execute_script("return document.querySelectorAll('*').length") < 2000
     click(browser, "Next")
     assert texts(browser, "#range") == ["101 to 200 of 100,000"]
-    assert tensors(browser) == names[100:200]
+    assert tensors(browser) == sorted(names)[100:200]
     click(browser, "Tensor")
     click(browser, "Tensor")
     assert tensors(browser)[0] == "layers.14285.mlp.up.weight"

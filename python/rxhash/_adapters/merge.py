@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import BITS
 from .._base.text import counted, listed, quoted
-from .._diff.findings import Finding, Statistics
-from .._diff.measure import describe_cast, describe_dtype, value_statistics
-from .._diff.pairing.pairs import Pair, Pairing
-from .._diff.revision import Revision
-from .._diff.sides import Side, SideTensor, are_equal
+from .._diff.comparison import Comparison
+from .._diff.contents import same_bytes
+from .._diff.findings import Difference, Statistics
+from .._diff.pairing.pairs import Pair
+from .._diff.sides import Side, SideTensor, are_equal, cast_difference, describe_dtype, value_statistics
+from .._diff.verdict import Outcome, Sort
 from .._errors import FormatError
-from .._tensor.base import PIECE, Tensor
+from .._tensor.base import Tensor
 from .._tensor.float_bits import summarize
+from .._tensor.numbers import pieces_of
 from .._tensor.views import Permuted, before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
 from .config import cannot_compute
@@ -30,19 +31,13 @@ _RIVALS = ((2, "merged twice"), (-1, "base and result exchanged"))
 _NOT_AS_SAVED = "not the tensor that the adapter saved"
 
 
-def _pieces(tensor: Tensor) -> Iterator[memoryview]:
-    return (tensor.read(at, min(at + PIECE, tensor.nbytes)) for at in range(0, tensor.nbytes, PIECE))
-
-
 def _is_copy(copy: Tensor, original: Tensor) -> bool:
     """Whether a tensor only repeats another, perhaps in another floating dtype."""
     if copy.shape != original.shape:
         return False
     if copy.nbytes and {copy.dtype, original.dtype} <= ROUNDING.keys():
         return not Merge(original, (), copy.dtype).check(copy).outside
-    return copy.dtype == original.dtype and all(
-        bytes(ours) == bytes(theirs) for ours, theirs in zip(_pieces(copy), _pieces(original), strict=True)
-    )
+    return copy.dtype == original.dtype and same_bytes(copy, original)
 
 
 def _data(side: Side, name: str) -> Tensor:
@@ -84,7 +79,7 @@ def _why_not(ways: list[Merge], actual: Tensor) -> str:
     return f"not base plus adapter in {counted(outside, 'value')}{nearest}"
 
 
-class _Verdict(NamedTuple):
+class _MergeProof(NamedTuple):
     #: What is wrong with the tensor. It is empty if nothing is.
     fault: str
     #: Whether the tensor would have failed if the factors had not been merged.
@@ -92,7 +87,7 @@ class _Verdict(NamedTuple):
     merge: Merge | None = None
 
 
-def _examine(start: Tensor, terms: tuple[Term, ...], actual: Tensor) -> _Verdict:
+def _examine(start: Tensor, terms: tuple[Term, ...], actual: Tensor) -> _MergeProof:
     others = [each for each in (start, actual) if each.dtype not in ROUNDING]
     if others and terms:
         raise FormatError(
@@ -100,21 +95,21 @@ def _examine(start: Tensor, terms: tuple[Term, ...], actual: Tensor) -> _Verdict
             "quantised weights can't be checked. Compare the weights from before they were quantised."
         )
     if start.shape != actual.shape:
-        return _Verdict(f"{list(start.shape)} to {list(actual.shape)}")
+        return _MergeProof(f"{list(start.shape)} to {list(actual.shape)}")
     if others or not start.nbytes:
-        return _Verdict("" if _is_copy(actual, start) else _NOT_AS_SAVED)
+        return _MergeProof("" if _is_copy(actual, start) else _NOT_AS_SAVED)
     ways = _ways(start, terms, actual.dtype)
     for way in ways:
         if not (outcome := way.check(actual)).outside:
-            return _Verdict("", outcome.is_telling, way)
-    return _Verdict(_why_not(ways, actual), merge=ways[0])
+            return _MergeProof("", outcome.is_telling, way)
+    return _MergeProof(_why_not(ways, actual), merge=ways[0])
 
 
-class MergeCheck:
-    """A `Reviser`. `keeps` says whether the caller's `include` and `exclude` leave a name in."""
+class MergeJudge:
+    """A judge. It refuses an adapter whose merge can't be computed as soon as it is made."""
 
-    def __init__(self, adapter: Adapter, keeps: Callable[[str], bool]) -> None:
-        self.adapter, self.keeps = adapter, keeps
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
         self.shapes = {name: tensor.shape for name, tensor in adapter.tensors.items()}
         self.layout = layout = layout_of(self.shapes)
         label, modules = adapter.label, layout.modules
@@ -134,27 +129,30 @@ class MergeCheck:
             if adapter.settings.is_mlx and BITS[dtype] < 32:
                 cause = f"MLX scales the {describe_dtype(dtype)} factor {quoted(name)} before the product"
                 raise cannot_compute(label, f"{cause}, which rounds it")
-            for piece in _pieces(adapter.tensors[name]):
+            for _, piece in pieces_of(adapter.tensors[name]):
                 if flaw := summarize(dtype, piece).flaw:
                     raise FormatError(
                         f"{label}: {quoted(name)} holds {flaw}, so no merge of it is right. Give an adapter "
                         "from before training diverged."
                     )
 
-    def __call__(self, expected: Side, actual: Side, pairing: Pairing, values: bool) -> Revision:
-        for side in (expected, actual):
+    def __call__(self, comparison: Comparison) -> list[Outcome]:
+        for side in (comparison.expected, comparison.actual):
             for name in list(side.manifest.tensors)[:1]:
                 _data(side, name)
         with np.errstate(all="ignore"):  # The weights may hold NaN and infinity.
-            return _Comparison(self, expected, actual, values).run(pairing)
+            return _MergeHearing(self, comparison).run()
 
 
-class _Comparison:
+class _MergeHearing:
     """One check of two sides. A live model may be tried under several sets of names, each by a new one."""
 
-    def __init__(self, check: MergeCheck, expected: Side, actual: Side, values: bool) -> None:
-        self._expected, self._actual, self._values = expected, actual, values
-        self._revision = Revision()
+    def __init__(self, check: MergeJudge, comparison: Comparison) -> None:
+        self._comparison = comparison
+        self._expected = expected = comparison.expected
+        self._actual = comparison.actual
+        #: What is wrong with the adapter itself, or with what it adds to the model.
+        self._faults: list[Difference] = []
         #: What the adapter puts in the place of the base's tensors, and what it adds to them, by their names.
         self._saved: dict[str, Tensor] = {}
         self._terms: dict[str, list[Term]] = {}
@@ -163,27 +161,26 @@ class _Comparison:
         base = Base({name: expected.entry(name).shape for name in expected.names}, expected.manifest._files)
         #: Each name of the base, with the name that its tensor is listed under.
         self._listed = dict(expected.names)
-        if base.tied_head and check.keeps(HEAD):
+        if base.tied_head and self._keeps(HEAD):
             self._listed[HEAD] = expected.names[base.tied_head]
         self._place_tensors(check, base)
 
-    def _add(self, finding: Finding) -> None:
-        self._revision.findings.append(finding)
-        if finding.cause:
-            self._revision.allowed.add(finding)
+    def _keeps(self, name: str) -> bool:
+        rules = self._comparison.request.options.rules
+        return rules.includes(name) and not rules.excludes(name)
 
-    def _place_tensors(self, check: MergeCheck, base: Base) -> None:
+    def _place_tensors(self, check: MergeJudge, base: Base) -> None:
         tensors, settings = check.adapter.tensors, check.adapter.settings
         for name, own in check.layout.saved.items():
-            if check.keeps(name := base.own_name(name)):
+            if self._keeps(name := base.own_name(name)):
                 self._saved[name], base.shapes[name] = tensors[own], tensors[own].shape
         for module in check.layout.modules:
-            if not check.keeps(base.weight_of(module)):
+            if not self._keeps(base.weight_of(module)):
                 continue
             fit = base.fit(module, check.shapes, settings.fan_in_fan_out)
             if isinstance(fit, str):
                 for name in module.factors.values():
-                    self._add(Finding("missing", name, detail=f"fits no weight: {fit}"))
+                    self._faults.append(Difference("missing", name, note=f"fits no weight: {fit}"))
                 continue
             a, b = (tensors[module.factors[side]] for side in "AB")
             if module.is_mlx:
@@ -195,7 +192,8 @@ class _Comparison:
                     Term(None, tensors[module.bias], scale)
                 )
 
-    def run(self, pairing: Pairing) -> Revision:
+    def run(self) -> list[Outcome]:
+        pairing = self._comparison.pairing
         touched, theirs = self._saved.keys() | self._terms.keys(), self._actual.names
         ties: dict[str, list[str]] = {}
         for name, listed_name in self._listed.items():
@@ -209,35 +207,39 @@ class _Comparison:
             return name in touched if held is None else held == theirs[pair.other]
 
         covered: set[str] = set()
+        outcomes = []
         for pair in (*pairing.pairs, *added):
             group = ties.get(self._listed.get(pair.name, ""), [pair.name])
-            if not touched.isdisjoint(names := [name for name in group if is_tied(name, pair)]):
-                covered.update(names)
-                self._judge(pair, names)
+            names = [name for name in group if is_tied(name, pair)]
+            if touched.isdisjoint(names):
+                continue
+            covered.update(names)
+            differences = self._judge(pair, names)
+            if pair.name in others:
+                outcomes.append(self._comparison.of_pairs([pair], differences))
+            else:
+                outcomes.append(Outcome(Sort.TENSOR, (), [pair.other], differences))
         for name in sorted(touched - covered):
             if self._listed.get(name) not in pairing.missing:
-                self._add(Finding("missing", name, detail="the adapter changes or adds it"))
-        self._conclude()
-        return self._revision
+                self._faults.append(Difference("missing", name, note="the adapter changes or adds it"))
+        self._weigh_the_proof([each for outcome in outcomes for each in outcome.differences])
+        return [*outcomes, Outcome(Sort.TENSOR, differences=self._faults)]
 
-    def _conclude(self) -> None:
-        revision = self._revision
-        if not self._proofs and all(
-            f.cause or f.kind not in ("changed", "missing") for f in revision.findings
-        ):
-            detail = "it changes no compared weight beyond rounding, so nothing shows that it was merged"
-            self._add(Finding("unchecked", "adapter", detail=detail))
+    def _weigh_the_proof(self, differences: list[Difference]) -> None:
+        has_failed = self._faults or any(each.label == "changed" for each in differences)
+        if not self._proofs and not has_failed:
+            note = "it changes no compared weight beyond rounding, so nothing shows that it was merged"
+            self._faults.append(Difference("unchecked", "adapter", note=note))
         elif self._undecided:
-            revision.notes = (
+            self._comparison.notes.append(
                 f"The adapter changes {counted(self._undecided, 'tensor')} by no more than rounding, so a "
-                "merge can't be told from none there.",
+                "merge can't be told from none there."
             )
 
-    def _judge(self, pair: Pair, names: list[str]) -> None:
+    def _judge(self, pair: Pair, names: list[str]) -> list[Difference]:
         """`names` are those of the model that the pair's tensor stands for."""
-        self._revision.judged.add(name := pair.name)
-        if other := None if pair.other == name else pair.other:
-            self._add(Finding("renamed", name, other, str(pair.rule or "")))
+        name = pair.name
+        other = None if pair.other == name else pair.other
         actual = _data(self._actual, pair.other)
         base = _data(self._expected, self._listed[name]) if name in self._listed else None
         terms = tuple(term for each in names for term in self._terms.get(each, ()))
@@ -245,26 +247,29 @@ class _Comparison:
         # One tensor under tied names must be right for each of them.
         starts = saved if base is None or len(saved) == len(names) else [*saved, before_cast(base)]
         verdict = max((_examine(start, terms, actual) for start in starts), key=lambda each: bool(each.fault))
+        statistics = self._statistics(pair, verdict)
         if verdict.fault:
-            self._add(Finding("changed", name, other, verdict.fault, self._statistics(pair, verdict)))
-            return
+            can_be_measured = verdict.merge is not None
+            return [
+                Difference("changed", name, other, verdict.fault, statistics, can_be_measured=can_be_measured)
+            ]
         is_replaced = base is None or not all(_is_copy(each, before_cast(base)) for each in saved)
         self._proofs += verdict.is_telling or is_replaced
         self._undecided += bool(terms) and not verdict.is_telling
+        differences = []
         is_paired = name in self._expected.names
         if not (is_paired and are_equal(self._expected, name, self._actual, pair.other)):
             kind = "changed" if is_paired else "unexpected"
-            detail = (
-                f"base plus adapter, at scale {terms[0].scale:.4g}" if terms else "as the adapter saved it"
-            )
-            self._add(Finding(kind, name, other, detail, self._statistics(pair, verdict), "merged"))
-        if base and actual.dtype not in (each.dtype for each in (base, *saved)):
-            # A merge does not excuse another dtype, which is allowed as it is for any other tensor.
-            kind = "widened" if BITS[actual.dtype] > BITS[base.dtype] else "rounded"
-            self._add(Finding(kind, name, other, describe_cast(base.dtype, actual.dtype)))
+            note = f"base plus adapter, at scale {terms[0].scale:.4g}" if terms else "as the adapter saved it"
+            differences.append(Difference(kind, name, other, note, statistics, "merged"))
+        # A merge does not excuse another dtype, which is allowed as it is for any other tensor.
+        is_cast = base and all(each.dtype != actual.dtype for each in (base, *saved))
+        if base and is_cast and not self._comparison.is_kept_wide(name):
+            differences.append(cast_difference(name, other, base.dtype, actual.dtype))
+        return differences
 
-    def _statistics(self, pair: Pair, verdict: _Verdict) -> Statistics | None:
-        if not (self._values and verdict.merge):
+    def _statistics(self, pair: Pair, verdict: _MergeProof) -> Statistics | None:
+        if not (self._comparison.request.values and verdict.merge):
             return None
         theirs = self._actual.tensor(pair.other)
         ours = SideTensor(theirs.entry, MergedTensor(verdict.merge, theirs.entry.dtype))

@@ -11,13 +11,13 @@ from typing import Any
 
 from .. import _native
 from .._base.dtypes import LIBRARY_NAME
-from .._base.globs import Globs, strings
+from .._base.globs import Globs
 from .._base.text import listed, shown
 from .._errors import FormatError, StateError, warn
 from .._frameworks.checker_listing import checker_group
 from .._frameworks.opening import is_module
 from .._hashing.digests import hash_group, size_of_group
-from .._hashing.transforms import Transforms
+from .._hashing.options import TensorRules
 from .._hashing.workers import Workers
 from .._tensor.base import require_readable
 from .selection import Selection
@@ -87,10 +87,7 @@ class StrictWeightChecker:
         include: Globs = None,
         exclude: Globs = None,
     ) -> None:
-        # The globs are applied at each action, so an iterator of them is read now, and bad ones fail now.
-        self._include = None if include is None else strings(include, "include")
-        self._exclude = strings(exclude, "exclude")
-        Transforms(include=self._include)
+        self._rules = TensorRules.parse(include=include, exclude=exclude)
         self._model_or_runner = model_or_runner
         self._scramble = scramble
         self._snapshot: dict[str, str] | None = None
@@ -147,7 +144,7 @@ class StrictWeightChecker:
         from .scramble import choose_targets, scramble
 
         snapshot = self._snapshot or self.snapshot()["checksums"]
-        selection = Selection(self._model(), self._include, self._exclude)
+        selection = Selection(self._model(), self._rules)
         targets = choose_targets(selection.weights(), selection.excluded)
         scramble(targets)
         result = self._digest("reset_tensors")
@@ -175,7 +172,7 @@ class StrictWeightChecker:
         model = self._model()
         logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
         started = time.perf_counter()
-        selection = Selection(model, self._include, self._exclude)
+        selection = Selection(model, self._rules)
         attributes = selection.unread()
         selection.check_matched()
         table, from_numpy, beside = _hash(selection.entries, is_module(model))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
-from .._base.globs import Globs
 from .._frameworks.checker_listing import checker_entries
 from .._frameworks.opening import is_module
+from .._hashing.options import TensorRules
 from .._hashing.transforms import Transforms
 
 if TYPE_CHECKING:
@@ -45,25 +45,25 @@ def _computed_buffers(model: Module) -> set[int]:
 class Selection:
     """What the filters pick from a model. A pattern that matches nothing is an error."""
 
-    def __init__(self, model: object, include: Globs, exclude: Globs) -> None:
+    def __init__(self, model: object, rules: TensorRules) -> None:
         self._model = model
-        self._transforms = transforms = Transforms(include=include, exclude=exclude)
+        self._transforms = transforms = Transforms(rules)
         #: Values that an `exclude` pattern names. Scrambling must leave their memory alone.
         self.excluded: list[tuple[str, object]] = []
         self._unread: list[str] | None = None
-        if not transforms.filters and is_module(model):
+        if not rules.filters and is_module(model):
             from .listing import entries_and_unread
 
             self.entries, self._unread = entries_and_unread(cast("Module", model))
             return
-        if not transforms.filters:
+        if not rules.filters:
             self.entries = checker_entries(model)
             return
         kept: dict[int, tuple[str, object]] = {}
         for name, value in (*_every_name(model, "named_parameters"), *_every_name(model, "named_buffers")):
             if transforms.keeps(name):
                 kept.setdefault(id(value), (name, value))
-            elif any(matches(name) for matches in transforms.exclude.values()):
+            elif rules.excludes(name):
                 self.excluded.append((name, value))
         #: Each value once, under the first of its names that the filters keep.
         self.entries = list(kept.values())

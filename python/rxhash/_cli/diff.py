@@ -11,7 +11,8 @@ from .._base.text import label_of
 from .._base.writing import write_text
 from .._compare import diff
 from .._diff.report.layer_map import SHADES
-from .._diff.result import Diff, passes, render, render_page
+from .._diff.report.text import report_text
+from .._diff.result import Diff
 from .examples import examples
 from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
 from .output import MISMATCH, can_print, print_json, progress_bar
@@ -22,11 +23,13 @@ def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, act
     if as_json:
         print_json(result.to_dict())
     else:
-        text = render(result, with_map=sys.stdout.isatty())
+        text = report_text(result._summary, with_map=sys.stdout.isatty())
         print(text if can_print(SHADES) else text.translate(str.maketrans(SHADES, "1234")))
     if html:
-        write_text(html, render_page(result, (label_of(expected), label_of(actual))))
-    return 0 if passes(result) else MISMATCH
+        from .._diff.report.page import report_page
+
+        write_text(html, report_page(result._summary, (label_of(expected), label_of(actual))))
+    return 0 if result.passed else MISMATCH
 
 
 @click.command(

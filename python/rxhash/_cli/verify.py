@@ -9,25 +9,12 @@ import click
 from .._base.text import label_of
 from .._base.writing import write_text
 from .._compare import verify
-from .._diff.result import Diff, passes, render_page
+from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
 from .examples import examples
 from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
 from .output import MISMATCH, describe, print_json, progress_bar
-
-
-def _print_signed(result: Diff, as_json: bool, html: str | None, expected: str, actual: str) -> int:
-    from .._signing.result import SignedDiff
-
-    assert isinstance(result, SignedDiff), "a check with a key gives no other result"
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print(result)
-    if html:
-        write_text(html, result.with_own_verdict(render_page(result, (label_of(expected), label_of(actual)))))
-    return 0 if passes(result) else MISMATCH
 
 
 @click.command(
@@ -78,7 +65,6 @@ def command(
     that --allow does not accept.
     """
     check_page(html, source, against, adapter, key)
-    show = print_diff if key is None else _print_signed
     try:
         with progress_bar() as progress:
             result = verify(
@@ -93,7 +79,7 @@ def command(
             )
     except MismatchError as error:
         if isinstance(error.diff, Diff):
-            return show(error.diff, as_json, html, against, source)
+            return print_diff(error.diff, as_json, html, against, source)
         if html:
             from .._diff.report.page import mismatch_page
 
@@ -102,4 +88,4 @@ def command(
             raise
         print_json({"identical": False, "passed": False, "message": str(error)})
         return MISMATCH
-    return show(result, as_json, html, against, source)
+    return print_diff(result, as_json, html, against, source)

@@ -11,15 +11,14 @@ from .._base.parsing import hex_digest
 from .._errors import FormatError, MismatchError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
-from .._hashing.options import DigestOptions
-from .._manifest import Manifest, stateless_optimizers, tensor_count
+from .._manifest import Manifest, is_whole, stateless_optimizers, tensor_count
 from .._sources import walk
 from .._tensor.source import Reading
-from .beside import outside_the_digest
-from .compare import in_report_order
+from .beside import placeholders, unread_file
+from .comparison import Request
 from .findings import Unchecked, Weight
-from .result import Diff
-from .summary import Summary
+from .summary import Context
+from .verdict import ALL_TENSORS, Evidence, Ledger, Outcome, Sort
 
 _BARE = re.compile(r"\s*(?:(tree|flat|strict):(?!//)(\S*)|([0-9a-f]{64}))\s*", re.I)
 
@@ -54,8 +53,22 @@ def _as_saved(module: Any, digester: Digester) -> tuple[Manifest, list[Unchecked
     return manifest, [Unchecked(name, Weight.SUSPECT, why) for name, why in view.left_out.items()]
 
 
-def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions) -> Diff:
-    if options.cast is not None:
+def _ledger(manifest: Manifest, left_out: list[Unchecked]) -> Ledger:
+    """For a manifest that has the expected digest, which says nothing about whatever lies beside it."""
+    beside = [] if is_whole(manifest) else [*manifest.aliases, *manifest.buffers, *manifest.extras]
+    outside = [*map(Unchecked, beside), *left_out]
+    outside += (unread_file(name, file.note) for name, file in manifest._files.items())
+    equal = Outcome(Sort.TENSOR, ALL_TENSORS, ALL_TENSORS, (), outside, tensor_count(manifest), True)
+    return Ledger({Sort.TENSOR: (ALL_TENSORS, ALL_TENSORS)}, [equal, placeholders(manifest)])
+
+
+def hear_bare(expected: object, given: object, request: Request) -> Evidence:
+    """A digest that differs has no findings to give, so it is a `MismatchError` at once."""
+    found = bare_digest(expected)
+    assert found is not None, "the table of comparisons has looked at it"
+    scheme, digest = found
+    options = request.options
+    if options.rules.cast:
         raise FormatError(
             "cast= (--cast) converts the expected weights, but only their digest was given, and a digest "
             "can't be cast. Check against the weights themselves. Or, to cast the source, verify "
@@ -77,15 +90,5 @@ def verify_bare(given: object, scheme: str, digest: str, options: DigestOptions)
             "A digest alone can't say what differs. To find out, check against the original checkpoint, or "
             "against its manifest (`rxhash hash ORIGINAL -o FILE` writes one)."
         )
-    outside = (each for each in outside_the_digest(actual) if isinstance(each, Unchecked))
-    unchecked = in_report_order((*outside, *left_out))
-    summary = Summary(
-        findings=[],
-        expected=str(actual),
-        actual=str(actual),
-        compared=tensor_count(actual),
-        unchecked=len(unchecked),
-        options={"expected": {}, "actual": actual.options},
-        unchecked_entries=unchecked,
-    )
-    return Diff(summary)
+    context = Context(str(actual), str(actual), {"expected": {}, "actual": actual.options})
+    return Evidence([_ledger(actual, left_out)], context)

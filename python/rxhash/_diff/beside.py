@@ -1,15 +1,11 @@
-"""Compares what lies outside the digests: buffers, plain values, and the other files of a folder.
-
-Each is found equal, becomes a finding, or is listed as unchecked. Only the settings of a quantised format
-are left to the verdict on their weight.
-"""
+"""Judges what lies outside the digests: buffers, plain values, and the other files of a folder."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TypeAlias
 
 from .. import _native
 from .._base.dtypes import BITS
@@ -17,13 +13,12 @@ from .._base.extras import UNREAD, Extra, SideFile, extra_of, is_secret
 from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of, is_whole
 from .._tensor.views import before_cast, cast_to
-from .findings import Finding, Unchecked, Weight
-from .measure import describe_change, describe_dtype, value_statistics
+from .comparison import Comparison
+from .findings import Difference, Flaw, Unchecked, Weight
 from .pairing.rules import Rule
 from .quantized.settings import format_settings
-from .sides import Side, SideTensor, content_of
-
-Outcome: TypeAlias = Finding | Unchecked
+from .sides import Side, SideTensor, content_of, describe_change, describe_dtype, value_statistics
+from .verdict import Outcome, Sort
 
 #: The settings that change what an adapter's weights do. A difference in one is a finding.
 _ADAPTER_SCALE = re.compile(
@@ -35,6 +30,11 @@ _ADAPTER_SCALE = re.compile(
 _UNSET = {extra_of(value).digest for value in (None, False, dict[str, object]())}
 #: Some formats drop an empty container.
 _EMPTY = {extra_of(value).digest for value in (list[object](), dict[str, object]())}
+_FLAWS = {
+    extra_of(math.nan).digest: Flaw(nan=True),
+    extra_of(math.inf).digest: Flaw(infinite=True),
+    extra_of(-math.inf).digest: Flaw(infinite=True),
+}
 _STATE_FILE = re.compile(
     r"optim|sched|rng|random|scaler|\.(safetensors|bin|pth?|ckpt|gguf|onnx|np[yz]|h5)$", re.I
 )
@@ -65,143 +65,184 @@ def _credential(name: str, ours: Extra, theirs: Extra, file: str = "") -> Iterat
         yield Unchecked(name, Weight.MINOR, "a credential is not compared", file)
 
 
-def _buffers(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
-    theirs = dict(actual.manifest.buffers)
-    for name, entry in expected.manifest.buffers.items():
-        if (other := _other_name(name, rules, theirs)) is None:
-            yield Unchecked(name)
-            continue
-        first, second = (
-            SideTensor(entry, expected.data.get(name)),
-            SideTensor(theirs.pop(other), actual.data.get(other)),
-        )
-        if content_of(entry) == content_of(second.entry):
-            continue
-        # Loaders that cast a model often leave its buffers as they are, so either form is right.
-        uncast = first.data and before_cast(first.data)
-        if uncast is None and _may_be_uncast(expected, first, second):
-            yield Unchecked(name, detail=f"the manifest has it only as {describe_dtype(entry.dtype)}")
-        elif not (
-            uncast
-            and (uncast.dtype, uncast.shape) == (second.entry.dtype, second.entry.shape)
-            and expected.digest_as(uncast, name) == second.entry.digest
-        ):
-            detail = describe_change(entry, second.entry)
-            statistics = value_statistics(first, second, expected.workers) if values else None
-            yield Finding("buffer", name, None if other == name else other, detail, statistics)
-    yield from map(Unchecked, theirs)
+def _other_name(name: str, rules: Sequence[Rule], others: Container[str]) -> str | None:
+    """The name that the other side has for it: the same, or what a learnt renaming makes of it."""
+    for each in (name, *(rule.apply(name) for rule in rules)):
+        if each and each in others:
+            return each
+    return None
+
+
+def _is_as_before_the_cast(expected: Side, ours: SideTensor, theirs: SideTensor) -> bool:
+    """Loaders that cast a model often leave its buffers as they are, so either form is right."""
+    if ours.data is None:
+        return False
+    uncast = before_cast(ours.data)
+    new = theirs.entry
+    if (uncast.dtype, uncast.shape) != (new.dtype, new.shape):
+        return False
+    return expected.digest_as(uncast, ours.entry.name) == new.digest
 
 
 def _may_be_uncast(expected: Side, ours: SideTensor, theirs: SideTensor) -> bool:
-    """Whether their buffer may be what a manifest's was before `cast` narrowed it, which can't be proved."""
-    old, new = ours.entry, theirs.entry
-    are_floats = old.dtype in _native.FLOATS and new.dtype in _native.FLOATS
-    if not (are_floats and "cast" in expected.manifest.options and old.shape == new.shape):
+    """Whether their buffer is wider than a manifest's, which `cast` has narrowed."""
+    old = ours.entry
+    new = theirs.entry
+    if ours.data is not None or "cast" not in expected.manifest.options or old.shape != new.shape:
         return False
-    if BITS[old.dtype] >= BITS[new.dtype]:
-        return False
-    return theirs.data is None or expected.digest_as(cast_to(theirs.data, old.dtype), old.name) == old.digest
+    return old.dtype in _native.FLOATS and new.dtype in _native.FLOATS and BITS[old.dtype] < BITS[new.dtype]
 
 
-def _other_name(name: str, rules: Sequence[Rule], others: Container[str]) -> str | None:
-    """The name that the other side has for it: the same, or what a learnt renaming makes of it."""
-    return next(
-        (each for each in (name, *(rule.apply(name) for rule in rules)) if each and each in others), None
+def _judge_buffer(comparison: Comparison, name: str, other: str) -> Outcome:
+    expected = comparison.expected
+    actual = comparison.actual
+    old = expected.manifest.buffers[name]
+    new = actual.manifest.buffers[other]
+    equal = Outcome(Sort.BUFFER, [name], [other])
+    if content_of(old) == content_of(new):
+        return equal
+    ours = SideTensor(old, expected.data.get(name))
+    theirs = SideTensor(new, actual.data.get(other))
+    if _is_as_before_the_cast(expected, ours, theirs):
+        return equal
+    if _may_be_uncast(expected, ours, theirs):
+        note = f"the manifest has it only as {describe_dtype(old.dtype)}"
+        if theirs.data is None:
+            remedy = "so compare the model itself, or give both manifests the same cast"
+            return equal._replace(differences=[Difference("unchecked", name, note=f"{note}, {remedy}")])
+        if expected.digest_as(cast_to(theirs.data, old.dtype), name) == old.digest:
+            return equal._replace(outside=[Unchecked(name, detail=note)])
+    statistics = value_statistics(ours, theirs, expected.workers) if comparison.request.values else None
+    difference = Difference(
+        "buffer", name, None if other == name else other, describe_change(old, new), statistics
     )
+    return equal._replace(differences=[difference])
 
 
-def _extras(
-    ours: Mapping[str, Extra], theirs: Mapping[str, Extra], rules: Sequence[Rule]
-) -> Iterator[Outcome]:
+def judge_buffers(comparison: Comparison) -> Iterator[Outcome]:
+    """A checkpoint holds no non-persistent buffers, so one that only one side has is outside."""
+    unpaired = dict.fromkeys(comparison.actual.manifest.buffers)
+    for name in comparison.expected.manifest.buffers:
+        other = _other_name(name, comparison.pairing.rules, unpaired)
+        if other is None:
+            yield Outcome(Sort.BUFFER, [name], outside=[Unchecked(name)])
+        else:
+            del unpaired[other]
+            yield _judge_buffer(comparison, name, other)
+    yield Outcome(Sort.BUFFER, (), list(unpaired), outside=list(map(Unchecked, unpaired)))
+
+
+def _other_value(name: str, ours: Extra | None, theirs: Extra | None) -> Difference:
+    flaw = _FLAWS.get(theirs.digest) if theirs else None
+    return Difference("extra", name, note=_both_values(name, ours, theirs), flaw=flaw)
+
+
+def _covered_values(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Outcome:
+    """The values of whole manifests. Their digests cover them, so no difference is excused."""
+    differences = []
+    for name in ours.keys() | theirs.keys():
+        first = ours.get(name)
+        second = theirs.get(name)
+        if not (first and second and first.digest == second.digest):
+            differences.append(_other_value(name, first, second))
+    shared = len(ours.keys() & theirs.keys())
+    return Outcome(Sort.VALUE, list(ours), list(theirs), differences, (), shared, shared > 0)
+
+
+def _is_excused(name: str, value: Extra, unread: set[str]) -> bool:
+    """For a value that only one side has. What the other could not read may hold what this one lists under it."""
+    parents = itertools.accumulate(name.split("."), "{}.{}".format)
+    return value.digest in _EMPTY or not unread.isdisjoint(parents)
+
+
+def judge_values(comparison: Comparison) -> Iterator[Outcome]:
+    ours = extras_of(comparison.expected.manifest)
+    listed = extras_of(comparison.actual.manifest)
+    if is_whole(comparison.expected.manifest):
+        yield _covered_values(ours, listed)
+        return
+    theirs = dict(listed)
     unpaired = theirs.keys() - ours.keys()
-    renamed = {_other_name(name, rules, unpaired): name for name in ours.keys() - theirs.keys()}
-    theirs = {renamed.get(name, name): extra for name, extra in theirs.items()}
+    for name in sorted(ours.keys() - theirs.keys()):
+        other = _other_name(name, comparison.pairing.rules, unpaired)
+        if other is not None:
+            unpaired.remove(other)
+            theirs[name] = theirs.pop(other)
     # A side with no values at all, such as a safetensors file, can't be expected to have any of them.
     both_record = all(any(each.digest for each in side.values()) for side in (ours, theirs))
     unread = {name for side in (ours, theirs) for name, each in side.items() if each.digest is None}
-    for name in sorted(ours.keys() | theirs.keys()):
-        first, second = ours.get(name), theirs.get(name)
+    # The settings of a quantised format are left to the verdict on their weight.
+    settled = format_settings(comparison.expected, comparison.actual)
+    differences = []
+    outside: list[Unchecked] = []
+    for name in sorted((ours.keys() | theirs.keys()) - settled):
+        first = ours.get(name)
+        second = theirs.get(name)
         if first and second and first.agrees_with(second):
-            yield from _credential(name, first, second)
+            outside += _credential(name, first, second)
             continue
-        # What one side could not read may hold what the other side lists under it.
-        parents = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
-        is_excused = not (first and second) and (
-            not unread.isdisjoint(parents) or (first or second or UNREAD).digest in _EMPTY
-        )
+        is_excused = not (first and second) and _is_excused(name, first or second or UNREAD, unread)
         if name in unread or not both_record or is_excused:
-            yield Unchecked(name)
+            outside.append(Unchecked(name))
         else:
-            yield Finding("extra", name, detail=_both_values(name, first, second))
+            differences.append(_other_value(name, first, second))
+    yield Outcome(Sort.VALUE, list(ours), list(listed), differences, outside)
 
 
-def _covered_values(ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Finding]:
-    """The values of whole manifests. Their digests cover them, so no difference is excused."""
-    for name in sorted(ours.keys() | theirs.keys()):
-        first, second = ours.get(name), theirs.get(name)
-        if not (first and second and first.digest == second.digest):
-            yield Finding("extra", name, detail=_both_values(name, first, second))
-
-
-def _keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Iterator[Outcome]:
+def _judge_keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Outcome:
+    differences = []
+    outside: list[Unchecked] = []
     for key in sorted(ours.keys() | theirs.keys()):
-        first, second, name = ours.get(key), theirs.get(key), f"{file}/{key}" if key else file
+        first = ours.get(key)
+        second = theirs.get(key)
+        name = f"{file}/{key}" if key else file
         if first and second and first.agrees_with(second):
-            yield from _credential(name, first, second, file)
+            outside += _credential(name, first, second, file)
             continue
-        detail = _both_values(name, first, second)
         if not _ADAPTER_SCALE.match(name):
-            yield Unchecked(name, Weight.MINOR if _MINOR.search(name) else Weight.DIFFERS, detail, file)
+            weight = Weight.MINOR if _MINOR.search(name) else Weight.DIFFERS
+            outside.append(Unchecked(name, weight, _both_values(name, first, second), file))
         elif not all(each is None or each.digest in _UNSET for each in (first, second)):
-            yield Finding("extra", name, detail=detail)
+            differences.append(_other_value(name, first, second))
+    return Outcome(Sort.FILE, differences=differences, outside=outside)
 
 
-def _files(ours: Mapping[str, SideFile], theirs: Mapping[str, SideFile]) -> Iterator[Outcome]:
+def unread_file(name: str, note: str = "") -> Unchecked:
+    if note:
+        return Unchecked(name, Weight.SUSPECT, note)
+    if _STATE_FILE.search(name) and not name.startswith("."):
+        return Unchecked(name, Weight.STATE)
+    return Unchecked(name, Weight.MINOR if _MINOR.search(name) else Weight.OTHER)
+
+
+def judge_files(comparison: Comparison) -> Iterator[Outcome]:
+    ours = comparison.expected.manifest._files
+    theirs = comparison.actual.manifest._files
     for name in sorted(ours.keys() | theirs.keys()):
-        first, second = ours.get(name, SideFile()), theirs.get(name, SideFile())
+        first = ours.get(name, SideFile())
+        second = theirs.get(name, SideFile())
         if first.keys is not None and second.keys is not None:
-            yield from _keys(name, first.keys, second.keys)
-        elif note := first.note or second.note:
-            yield Unchecked(name, Weight.SUSPECT, note)
+            outcome = _judge_keys(name, first.keys, second.keys)
         else:
-            is_state = _STATE_FILE.search(name) and not name.startswith(".")
-            yield Unchecked(
-                name, Weight.STATE if is_state else Weight.MINOR if _MINOR.search(name) else Weight.OTHER
-            )
+            outcome = Outcome(Sort.FILE, outside=[unread_file(name, first.note or second.note)])
+        yield outcome._replace(ours=ours.keys() & {name}, theirs=theirs.keys() & {name})
 
 
-def _metadata(*sides: Side) -> Iterator[Outcome]:
+def judge_metadata(comparison: Comparison) -> Iterator[Outcome]:
     """A safetensors header's own keys. No manifest records them, so both files must be at hand."""
-    headers = [side.source.headers for side in sides]
-    if all(headers):
-        yield from _keys("__metadata__", *map(header_keys, headers))
+    ours = comparison.expected.source.headers
+    theirs = comparison.actual.source.headers
+    if ours and theirs:
+        yield _judge_keys("__metadata__", header_keys(ours), header_keys(theirs))
 
 
-def _placeholders(*manifests: Manifest) -> Iterator[Unchecked]:
+def placeholders(*manifests: Manifest) -> Outcome:
     """DeepSpeed's ZeRO-3 leaves a tensor of shape [0] in the place of each parameter that it shards."""
-    names = {name for each in manifests for name, shape in each._table.empty_tensors() if shape == [0]}
-    for name in sorted(names):
-        if name.endswith(("weight", "bias")):
-            yield Unchecked(name, Weight.SUSPECT, "the shape is [0], as that of a ZeRO-3 placeholder is")
+    empty = [{name for name, shape in each._table.empty_tensors() if shape == [0]} for each in manifests]
+    note = "the shape is [0], as that of a ZeRO-3 placeholder is, so its values were not compared"
+    names = [name for name in set.intersection(*empty) if name.endswith(("weight", "bias"))]
+    return Outcome(Sort.TENSOR, differences=[Difference("unchecked", name, note=note) for name in names])
 
 
-def compare_beside(expected: Side, actual: Side, rules: Sequence[Rule], values: bool) -> Iterator[Outcome]:
-    ours, theirs = expected.manifest, actual.manifest
-    yield from _buffers(expected, actual, rules, values)
-    if is_whole(ours):
-        yield from _covered_values(extras_of(ours), extras_of(theirs))
-    else:
-        settings = format_settings(expected, actual)
-        outcomes = _extras(extras_of(ours), extras_of(theirs), rules)
-        yield from (each for each in outcomes if each.name not in settings)
-    yield from _files(ours._files, theirs._files)
-    yield from _metadata(expected, actual)
-    yield from _placeholders(ours, theirs)
-
-
-def outside_the_digest(manifest: Manifest) -> Iterator[Outcome]:
-    """Everything that a bare digest says nothing about."""
-    if not is_whole(manifest):
-        yield from map(Unchecked, (*manifest.aliases, *manifest.buffers, *manifest.extras))
-    yield from _files(manifest._files, {})
-    yield from _placeholders(manifest)
+def judge_placeholders(comparison: Comparison) -> Iterator[Outcome]:
+    yield placeholders(comparison.expected.manifest, comparison.actual.manifest)

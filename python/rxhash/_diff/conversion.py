@@ -1,29 +1,29 @@
-"""Reads two sides of which one may be a GGUF conversion of the other, and sums up that comparison."""
+"""Tells whether one of two sides is a GGUF conversion of the other, and hears that comparison."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
 
-from .._base.extras import Extra
 from .._base.text import quoted
 from .._errors import FormatError
 from .._formats.gguf_parts import METADATA
-from .._formats.side_files import json_keys
-from .._frameworks.opening import is_module
-from .._hashing.transforms import Transforms
-from .beside import compare_beside
-from .compare import by_kind, compare, in_report_order
+from .comparison import Comparison, Request
 from .converted.families import FAMILIES
 from .converted.recognition import NEEDS_PACKAGE, has_ggml_names, has_package
-from .findings import Finding, Unchecked
+from .judges import context_of, hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .sides import Side
-from .summary import Summary
+from .verdict import Evidence
 
+_WITH_AN_ADAPTER = (
+    "A merge and a GGUF conversion are checked one at a time. Check the merged model with the adapter, and "
+    "then the GGUF file against that model."
+)
+_WITH_A_SIGNATURE = (
+    "One of the two models is a GGUF conversion, whose tensors are renamed and rearranged, and a signature "
+    "has only digests. Verify the signed model with the key, and then compare the two without it: rxhash "
+    "verify FILE.gguf --against ORIGINAL. Or have each one signed."
+)
 _NEEDS_NO_CAST = (
     "The check of a GGUF conversion already allows for the converter's changes of dtype, so try it without "
     "--cast (cast=)."
@@ -34,37 +34,39 @@ _NOT_WHOLE = (
 )
 
 
-def _config(given: Any, side: Side) -> Mapping[str, Extra] | None:
-    if is_module(given) and hasattr(getattr(given, "config", None), "to_json_string"):
-        return dict(json_keys(json.loads(given.config.to_json_string(use_diff=False))))
+def _config(side: Side) -> object:
+    config = getattr(side.module, "config", None)
+    if config is not None and hasattr(config, "to_json_string"):
+        return json.loads(config.to_json_string(use_diff=False))
     file = side.manifest._files.get("config.json")
     if file and file.keys is None:
         raise FormatError(
             f"The config.json of {side.source.label} can't be read as JSON, so the GGUF file's settings can't "
             "be checked. Repair it, or give the weights' file in place of the folder to check the tensors alone."
         )
-    return file.keys if file else None
+    return file.content if file else None
 
 
-def gguf_place(pair: tuple[Side, Side], left_out: tuple[set[str], set[str]]) -> int | None:
+def gguf_place(pair: tuple[Side, Side]) -> int | None:
     """Which side is a GGUF file with llama.cpp's names, if the other has a model's own names."""
     are_gguf = [side.source.gguf_metadata is not None or METADATA in side.manifest._files for side in pair]
     if not any(are_gguf):
         return None
-    names = [{*side.names, *more} for side, more in zip(pair, left_out, strict=True)]
+    names = [{*side.names, *side.left_out} for side in pair]
     are_ggml = list(map(has_ggml_names, names))
     if are_ggml[EXPECTED] == are_ggml[ACTUAL] or not all(names):
         return None
-    return place if are_gguf[place := are_ggml.index(True)] else None
+    place = are_ggml.index(True)
+    return place if are_gguf[place] else None
 
 
-def with_whole_advice(summary: Summary, pair: tuple[Side, Side]) -> Summary:
+def whole_remarks(pair: tuple[Side, Side]) -> list[str]:
     """In a whole digest a name may start with its file's, and a GGUF file's metadata is among the values."""
     are_ggml = [has_ggml_names([name.rpartition("/")[2] for name in side.names]) for side in pair]
     if are_ggml[EXPECTED] == are_ggml[ACTUAL]:
-        return summary
+        return []
     is_gguf = any("general.architecture" in key for key in pair[are_ggml.index(True)].manifest.extras)
-    return dataclasses.replace(summary, remarks=(_NOT_WHOLE,)) if is_gguf else summary
+    return [_NOT_WHOLE] if is_gguf else []
 
 
 def _require_values(pair: tuple[Side, Side]) -> None:
@@ -89,52 +91,34 @@ def _unknown(architecture: object) -> str:
     )
 
 
-def _unfiltered(sides: TwoSides, pair: tuple[Side, Side]) -> tuple[Side, Side]:
-    """A pattern names a tensor as one side does, and the other side must still have its counterpart."""
-    transforms: Transforms = copy.copy(sides.digester.transforms)
-    if not transforms.filters:
-        return pair
-    transforms.include, transforms.exclude, transforms.filters = {}, {}, False
-    ours, theirs = (sides.read(at, transforms, pair[at].source)[0] for at in (EXPECTED, ACTUAL))
-    return ours, theirs
-
-
-def compare_converted(sides: TwoSides, pair: tuple[Side, Side], place: int, values: bool) -> Summary:
+def hear_conversion(sides: TwoSides, pair: tuple[Side, Side], place: int, request: Request) -> Evidence:
     """`pair[place]` is the GGUF file. A tensor that is bit for bit the converter's needs no `allow`."""
-    transforms, metadata = sides.digester.transforms, pair[place].source.gguf_metadata
-    if metadata is not None and str(architecture := metadata.get("general.architecture")) not in FAMILIES:
-        return dataclasses.replace(compare(*pair, values), remarks=(_unknown(architecture),))
+    if request.merge:
+        raise FormatError(_WITH_AN_ADAPTER)
+    metadata = pair[place].source.gguf_metadata
+    if metadata is not None and str(metadata.get("general.architecture")) not in FAMILIES:
+        comparison = Comparison(*pair, request)
+        comparison.remarks.append(_unknown(metadata.get("general.architecture")))
+        return hear(comparison)
+    if request.is_signed:
+        raise FormatError(_WITH_A_SIGNATURE)
     _require_values(pair)
     if not has_package():
         raise FormatError(f"Checking a GGUF conversion {NEEDS_PACKAGE}")
-    from .converted.check import ConversionCheck
+    from .converted.check import ConversionJudge
 
-    full = _unfiltered(sides, pair)
-    model, file = full[1 - place], full[place]
-    check = ConversionCheck(
-        model, file, _config(sides.given[1 - place], model), transforms, place == EXPECTED
-    )
-    outcomes = [*compare_beside(*pair, (), values), *check.run(values)]
-    if not check.links and not any(isinstance(each, Finding) for each in outcomes):
+    rules = request.options.rules
+    # A pattern names a tensor as one side does, and the other side must still have its counterpart.
+    comparison = Comparison(*(sides.unfiltered(pair) if rules.filters else pair), request)
+    model = comparison.actual if place == EXPECTED else comparison.expected
+    evidence = hear(comparison, [ConversionJudge(comparison, _config(model), place == EXPECTED)])
+    (ledger,) = evidence.ledgers
+    if not ledger.has_values and not ledger.differences:
         raise FormatError(
             f"No tensor of {model.source.label} is left to compare, and a check of nothing never passes. "
             "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
-    findings = by_kind(each for each in outcomes if isinstance(each, Finding))
-    unchecked = in_report_order(each for each in outcomes if isinstance(each, Unchecked))
-    for side in full:
-        side.source.check_unchanged()
-    expected, actual = (side.manifest for side in pair)
-    return Summary(
-        findings=findings,
-        expected=str(expected),
-        actual=str(actual),
-        compared=len(check.links),
-        unchecked=len(unchecked),
-        options={"expected": expected.options, "actual": actual.options},
-        names=tuple(expected.tensors),
-        allowed=frozenset(finding for finding in findings if finding.cause == "converted"),
-        unchecked_entries=unchecked,
-        measured=values,
-        notes=(_NEEDS_NO_CAST,) if transforms.cast and not all(each.cause for each in findings) else (),
-    )
+    is_cast_at_fault = rules.cast and not all(each.cause for each in ledger.differences)
+    notes = (_NEEDS_NO_CAST,) if is_cast_at_fault else ()
+    context = context_of(*pair, request)._replace(names=tuple(pair[EXPECTED].manifest.tensors), notes=notes)
+    return Evidence([ledger], context)

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from .._base.dtypes import BITS
 from .._hashing.statistics import can_survey, survey
 from .._manifest import TensorDigest
-from .causes.table import BY_KIND
-from .findings import Finding
-from .pairing.pairs import Pair
-from .sides import Side
+from .comparison import Comparison
+from .findings import KEEP_VALUES, Difference, Statistics
 from .summary import Movement
 
 #: A report can list fewer tensors than this one by one, so they need no overview.
@@ -21,12 +19,12 @@ MIN_MOVED = 5
 FILL_SIZE = 1e3
 
 
-def has_moved(finding: Finding) -> bool:
+def has_moved(finding: Difference) -> bool:
     """Whether its values were measured, and nothing explains why they differ."""
     return finding.kind == "changed" and finding.cause is None and bool(finding.values)
 
 
-def is_fine_tune(findings: Sequence[Finding], compared: int) -> bool:
+def is_fine_tune(findings: Sequence[Difference], compared: int) -> bool:
     """Whether most tensors moved, so that a list of them would say little."""
     moved = sum(map(has_moved, findings))
     return moved >= MIN_MOVED and 2 * moved > compared
@@ -37,18 +35,22 @@ def _holds_weights(entry: TensorDigest) -> bool:
     return entry.dtype.startswith(("F", "BF", "C")) and can_survey(entry.dtype) and BITS[entry.dtype] >= 16
 
 
-def measure_movement(
-    expected: Side, actual: Side, pairs: Sequence[Pair], findings: Sequence[Finding]
-) -> Movement | None:
+def measure_movement(comparison: Comparison, findings: Sequence[Difference]) -> Movement | None:
     """The overall change of a fine-tune. It reads the tensors that did not move, for their norms."""
+    expected = comparison.expected
+    actual = comparison.actual
+    pairs = comparison.pairing.pairs
     if not is_fine_tune(findings, len(pairs)):
         return None
-    differing = {
-        finding.name: finding.values or {}
-        for finding in findings
-        if finding.cause or (finding.kind in BY_KIND and not BY_KIND[finding.kind].keeps_values)
-    }
-    rounded = {finding.name for finding in findings if finding.kind == "rounded" and not finding.cause}
+    differing: dict[str, Statistics] = {}
+    rounded = set()
+    for finding in findings:
+        if finding.kind in (*KEEP_VALUES, "renamed", "buffer", "extra") and not finding.cause:
+            continue
+        if finding.values or finding.name not in differing:
+            differing[finding.name] = finding.values or {}
+        if finding.kind == "rounded" and finding.values and not finding.cause:
+            rounded.add(finding.name)
     errors, norms, unmoved, to_read = [], [], [], []
     for pair in pairs:
         ours, values = expected.tensor(pair.name), differing.get(pair.name)

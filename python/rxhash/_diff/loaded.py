@@ -1,64 +1,120 @@
-"""Compares a live module with a checkpoint, by the rules of the library that loads one into the other."""
+"""Compares a live module with a checkpoint, by the rules of the library that loads one into the other.
+
+The module is seen as that checkpoint, with the allowances that its loader makes and no others.
+"""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from .. import _manifest, _native
+from .._base.dtypes import BITS
+from .._base.extras import SideFile, extra_of
 from .._errors import FormatError
+from .._formats.side_files import json_keys
 from .._frameworks.torch.loaders.table import Fit, RulesUnavailable, checkpoint_views, fit_of
 from .._frameworks.torch.loaders.view import CheckpointView, Fault, Listing
 from .._frameworks.torch.source import ModuleSource
 from .._sources import walk
 from .._tensor.source import Reading
-from .allow import AllowRule, with_allowed
-from .compare import compare
+from .._tensor.views import before_cast, cast_to
+from .comparison import Comparison, Request
+from .findings import Difference, Unchecked, Weight
+from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
-from .revision import Reviser
 from .sides import Side
-from .summary import Summary
-from .viewed import compare_viewed, with_faults
+from .verdict import Evidence, Outcome, Sort, conclude
+
+_CONFIG = "adapter_config.json"
+#: Saving or loading an adapter changes these keys of its config, and none changes what it computes.
+_BOOKKEEPING = ("inference_mode", "auto_mapping", "base_model_name_or_path", "peft_version", "revision")
+_UNSET = {extra_of(value).digest for value in (None, False, dict[str, object](), list[object]())}
 
 
-def _listing(side: Side, left_out: set[str]) -> Listing:
-    manifest = side.manifest
-    shapes = {name: side.entry(name).shape for name in side.names}
-    return Listing(
-        dict.fromkeys(left_out) | shapes, frozenset({*manifest.extras, *left_out}), frozenset(manifest._files)
+def _rebuilt(
+    side: Side, without: Mapping[str, str], ties: Mapping[str, str], files: Mapping[str, SideFile]
+) -> Side:
+    old = side.manifest
+    aliases = {alias: name for alias, name in old.aliases.items() if alias not in without}
+    needed = set(aliases.values())
+    rows = [row for name, row in old.tensors.items() if name not in without or name in needed]
+    aliases |= {name: side.names[twin] for name, twin in ties.items() if twin in side.names}
+    extras = {name: extra for name, extra in _manifest.extras_of(old).items() if name not in without}
+    return side.with_manifest(
+        _manifest.build(old.scheme, rows, aliases, old.buffers.values(), extras, old.options, files)
     )
 
 
-def _failures(summary: Summary) -> int:
-    return len(summary.findings) - len(summary.allowed)
+def _config_file(view: CheckpointView, saved: SideFile | None) -> dict[str, SideFile]:
+    """The adapter_config.json that the module would write, if it has an adapter."""
+    if view.adapter_config is None:
+        return {}
+    keys = {key: each for key, each in json_keys(view.adapter_config) if not key.startswith(_BOOKKEEPING)}
+    if saved and saved.keys is not None:
+        # An older PEFT wrote fewer keys. Those that are unset here say nothing that its file doesn't.
+        keys = {key: each for key, each in keys.items() if key in saved.keys or each.digest not in _UNSET}
+        keys |= {key: each for key, each in saved.keys.items() if key.startswith(_BOOKKEEPING)}
+    return {_CONFIG: SideFile(keys)}
+
+
+def _is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
+    """Whether the module's float32 tensor has exactly the values that the checkpoint stores."""
+    if name not in module.names or name not in checkpoint.names:
+        return False
+    live, saved = module.tensor(name), checkpoint.tensor(name)
+    stored = saved.data and before_cast(saved.data)  # The loader did not apply the caller's cast to it.
+    dtype = (stored or saved.entry).dtype
+    live_data = live.data and before_cast(live.data)
+    if (live_data or live.entry).dtype != "F32" or live.entry.shape != saved.entry.shape:
+        return False
+    if dtype not in _native.FLOATS or BITS[dtype] > 32:
+        return False
+    digest = live.entry.digest if live_data in (None, live.data) else module.digest_as(live_data, name)
+    if stored:
+        return checkpoint.digest_as(stored if dtype == "F32" else cast_to(stored, "F32"), name) == digest
+    if not live_data or dtype == "F32":
+        return False
+    # Narrowing must lose nothing, or it could hide a change in the low bits.
+    narrowed = cast_to(live_data, dtype)
+    return (
+        module.digest_as(narrowed, name) == saved.entry.digest
+        and module.digest_as(cast_to(narrowed, "F32"), name) == digest
+    )
+
+
+def _listing(side: Side) -> Listing:
+    """The rules need the names that the options leave out too, or the module would seem to have more."""
+    manifest = side.manifest
+    shapes = {name: side.entry(name).shape for name in side.names}
+    values = frozenset({*manifest.extras, *side.left_out})
+    return Listing(dict.fromkeys(side.left_out) | shapes, values, frozenset(manifest._files))
+
+
+class _Attempt(NamedTuple):
+    """The module, compared in one way."""
+
+    evidence: Evidence
+    passes: bool
+    failures: int
 
 
 class ModuleCheck:
     """Tries the module as it is, and as each checkpoint that the other side may be, until one way passes.
 
     The other side is read once. Trying the module as it is keeps a call working whose own `rename`, `split`
-    or `allow` does what the library's rules do.
+    or `allow` does what the library's rules do. `place` says which side the module is.
     """
 
-    def __init__(
-        self,
-        sides: TwoSides,
-        place: int,
-        values: bool,
-        allow: Sequence[AllowRule],
-        revise: Reviser | None = None,
-    ) -> None:
-        self._revise = revise
-        self._sides, self._place, self._values, self._allow = sides, place, values, allow
+    def __init__(self, sides: TwoSides, place: int, request: Request) -> None:
+        self._sides = sides
+        self._place = place
+        self._request = request
+        self._rules = request.options.rules
         self._module: Any = sides.given[place]
-        self._transforms = transforms = sides.digester.transforms
-        # The rules need the names that the options leave out too, or the module would seem to have more.
-        noting, left_out = copy.copy(transforms), set[str]()
-        noting.left_out = left_out
-        (self._other,) = sides.read(ACTUAL if place == EXPECTED else EXPECTED, noting)
-        self._listing = _listing(self._other, left_out)
-        self._reshapes = place == ACTUAL and bool(transforms.rename or transforms.split)
+        (self._other,) = sides.read(ACTUAL if place == EXPECTED else EXPECTED)
+        self._listing = _listing(self._other)
+        self._reshapes = place == ACTUAL and bool(self._rules.rename or self._rules.split)
         self._notes: tuple[str, ...] = ()
         #: What is wrong with the module under whichever names it is compared.
         self._faults: Sequence[Fault] = ()
@@ -91,45 +147,94 @@ class ModuleCheck:
             yield from (None, *views)
         else:
             yield from views
-            if self._allow or self._transforms.filters or Fit.BY_RULES not in fits:
+            if self._request.allow.rules or self._rules.filters or Fit.BY_RULES not in fits:
                 yield None
 
     def _is_plain(self, view: CheckpointView) -> bool:
         return all(self._sides.on_each_rank(lambda: view.is_plain))
 
-    def _try(self, view: CheckpointView | None) -> Summary:
-        sides, transforms = self._sides, copy.copy(self._transforms)
-        transforms.matched = set(transforms.matched)
+    def _in_order(self, module: Side, checkpoint: Side) -> tuple[Side, Side]:
+        return (module, checkpoint) if self._place == EXPECTED else (checkpoint, module)
+
+    def _of_faults(self, faults: Sequence[Fault], outside: Sequence[Unchecked] = ()) -> Outcome:
+        turned = {"missing": "unexpected"} if self._place == EXPECTED else {}
+        differences = [Difference(turned.get(kind, kind), name, note=note) for kind, name, note in faults]
+        return Outcome(Sort.TENSOR, differences=differences, outside=outside)
+
+    def _hear_as_it_is(self, module: Side) -> Evidence:
+        comparison = Comparison(*self._in_order(module, self._other), self._request)
+        return hear(comparison, [lambda _: [self._of_faults(self._faults)]])
+
+    def _hear_viewed(self, module: Side, view: CheckpointView) -> Evidence:
+        """The module has been digested through `view`."""
+        files = self._other.manifest._files
+        loaded = _rebuilt(self._other, view.ignored, view.ties, files)
+        config = _config_file(view, files.get(_CONFIG))
+        if config:
+            module = _rebuilt(module, {}, {}, config)
+
+        def is_kept_wide(name: str) -> bool:
+            if name not in module.names or name not in loaded.names:
+                return False
+            return module.entry(name).dtype != loaded.entry(name).dtype and view.is_kept_wide(name)
+
+        def judge_by_the_loader(comparison: Comparison) -> Iterator[Outcome]:
+            passed_over = [
+                Unchecked(name, Weight.SUSPECT, reason)
+                for name, reason in (view.ignored | view.left_out).items()
+                if self._rules.includes(name) and not self._rules.excludes(name)
+            ]
+            yield self._of_faults(view.faults, passed_over)
+            pairs = [pair for pair in comparison.waiting_pairs() if pair.name == pair.other]
+            wide = [pair for pair in pairs if is_kept_wide(pair.name)]
+            yield comparison.of_pairs(
+                [pair for pair in wide if _is_exactly_widened(pair.name, module, loaded)]
+            )
+
+        def is_float32_by_the_loader(name: str) -> bool:
+            return is_kept_wide(name) and module.entry(name).dtype == "F32"
+
+        comparison = Comparison(*self._in_order(module, loaded), self._request, is_float32_by_the_loader)
+        evidence = hear(comparison, [judge_by_the_loader])
+        expected, actual = self._in_order(module, self._other)
+        context = evidence.context._replace(
+            expected=str(expected.manifest), actual=str(actual.manifest), followed=view.description
+        )
+        return evidence._replace(context=context)
+
+    def _try(self, view: CheckpointView | None) -> _Attempt:
+        sides = self._sides
         source = ModuleSource(self._module, Reading(walk), view) if view else None
-        (module,) = sides.read(self._place, transforms, source)
-        transforms.check_matched()
-        pair = (module, self._other) if self._place == EXPECTED else (self._other, module)
-        sides.paired([pair[0]], [pair[1]])
+        (module,) = sides.read(self._place, source)
+        sides.check_matched(module, self._other)
+        expected, actual = self._in_order(module, self._other)
+        sides.paired([expected], [actual])
 
-        def judge() -> Summary:
-            if view is None:
-                summary = with_faults(compare(*pair, self._values, self._revise), self._faults, self._place)
-            else:
-                summary = compare_viewed(pair, self._place, view, transforms, self._values, self._revise)
-            return with_allowed(summary, self._allow)
+        def attempt() -> _Attempt:
+            evidence = self._hear_viewed(module, view) if view else self._hear_as_it_is(module)
+            summary = conclude(evidence, self._request.allow)
+            return _Attempt(evidence, summary.passes, len(summary.failing))
 
-        return max(sides.on_each_rank(judge), key=_failures)
+        # Every rank must take the same next step, and give the same result, so all follow the worst.
+        return sides.worst(attempt, lambda each: (not each.passes, each.failures))
 
-    def run(self) -> Summary:
-        outcomes: list[Summary | FormatError] = []
-        for view in self._ways():
+    def run(self) -> Evidence:
+        attempts: list[_Attempt] = []
+        first_error = None
+        for number, view in enumerate(self._ways()):
             try:
-                outcomes.append(summary := self._try(view))
+                attempts.append(self._try(view))
             except FormatError as error:
-                outcomes.append(error)
+                if number == 0:
+                    first_error = error
                 continue
-            if summary.passes:
+            if attempts[-1].passes:
                 break
-        results = [each for each in outcomes if isinstance(each, Summary)]
-        passing = [each for each in results if each.passes]
+        passing = [each for each in attempts if each.passes]
         # A pattern may name what only one of the ways has, so its error says nothing about the others.
-        has_patterns = self._reshapes or self._transforms.filters
-        if isinstance(outcomes[0], FormatError) and not (passing or (results and has_patterns)):
-            raise outcomes[0]
-        best = min(passing or results, key=_failures)
-        return dataclasses.replace(best, notes=(*best.notes, *self._notes))
+        has_patterns = self._reshapes or self._rules.filters
+        if first_error and not (passing or (attempts and has_patterns)):
+            raise first_error
+        evidence = min(passing or attempts, key=lambda each: each.failures).evidence
+        notes = (*evidence.context.notes, *self._notes)
+        return evidence._replace(context=evidence.context._replace(notes=notes))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .._base.closing import Closing
 from .._base.text import shortened
-from .._errors import FormatError
+from .._errors import FormatError, warn
 from .._frameworks.opening import is_module
-from .._hashing.digester import Digested, Digester
-from .._hashing.transforms import Transforms
-from .._manifest import Recorded, by_rank, has_values, stateless_optimizers
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions, TensorRules
+from .._hashing.workers import Workers
+from .._manifest import Manifest, Recorded, by_rank, has_values, is_whole, stateless_optimizers
 from .._manifest.engine_replies import OPTION as REPLY
 from .._tensor.source import Source
 from .sides import Side
@@ -25,44 +25,73 @@ T = TypeVar("T")
 EXPECTED, ACTUAL = 0, 1
 
 
-def _is_sharded(given: Any, transforms: Transforms) -> bool:
-    if not is_module(given) or transforms.whole:
+def _is_sharded(given: Any, options: DigestOptions) -> bool:
+    if not is_module(given) or options.whole:
         return False
     from .._frameworks.torch.tensors import is_dtensor
 
     # The options may leave every DTensor out, and then one rank can do without the others.
-    probe = copy.copy(transforms)
-    probe.matched = set()
-    return any(is_dtensor(each) and probe.keeps(name) for name, each in given.named_parameters())
+    rules = options.rules
+    return any(
+        is_dtensor(each) and rules.includes(name) and not rules.excludes(name)
+        for name, each in given.named_parameters()
+    )
+
+
+def _settled(options: DigestOptions, sources: Iterable[Source | None]) -> DigestOptions:
+    """A manifest can't be digested again, so the comparison follows its scheme, and whether it is whole."""
+    manifests = [each.manifest for each in sources if isinstance(each, Recorded)]
+    if not manifests:
+        return options
+    return options._replace(scheme=manifests[0].scheme, whole=options.whole or any(map(is_whole, manifests)))
+
+
+def _share_memory(expected: Side, actual: Side) -> bool:
+    """Whether all tensors are torch's, and each is the very one that the other side holds."""
+    if expected.manifest != actual.manifest or expected.manifest.aliases != actual.manifest.aliases:
+        return False
+    for name in expected.manifest.tensors:
+        ours = expected.data.get(name)
+        theirs = actual.data.get(name)
+        if ours is None or theirs is None or ours.from_numpy:
+            return False
+        if ours.nbytes and (ours.identity() is None or ours.identity() != theirs.identity()):
+            return False
+    return bool(expected.manifest.tensors)
 
 
 class TwoSides(Closing):
     """What was given as expected and as actual. If one is a sharded model, every rank takes each step."""
 
-    def __init__(self, expected: object, actual: object, digester: Digester) -> None:
+    def __init__(self, expected: object, actual: object, options: DigestOptions) -> None:
         super().__init__()
-        self.given, self.digester = (expected, actual), digester
-        self._is_sharded = [_is_sharded(each, digester.transforms) for each in self.given]
+        self.given = expected, actual
+        self._asked = options
+        self._workers = Workers(options.threads, options.progress, options.on_device)
+        self._are_live = not any(isinstance(each, str | os.PathLike | Manifest) for each in self.given)
+        self._is_sharded = [_is_sharded(each, options) for each in self.given]
         self._ranks: Ranks | None = None
-        self._sources: list[Source | None] = []
+        #: A module is opened only when it is read, since the scheme decides which tensors it has.
+        self._sources: list[Source | None] = [None, None]
         if any(self._is_sharded):
             from .._ranks import collectives
 
             self._ranks = collectives.Ranks(None)
 
+    @property
+    def options(self) -> DigestOptions:
+        return _settled(self._asked, self._sources)
+
     def open(self) -> None:
-        # A manifest sets the scheme, and the scheme decides which tensors a module has, so modules wait.
-        self._sources = self.together(
-            lambda: [
-                None if is_module(given) else self._open(given, side == EXPECTED)
-                for side, given in enumerate(self.given)
-            ]
-        )
-        schemes = (each.manifest.scheme for each in self._sources if isinstance(each, Recorded))
-        self.digester.scheme = next(schemes, self.digester.scheme)
+        def open_stored() -> None:
+            for side, given in enumerate(self.given):
+                if not is_module(given):
+                    self._sources[side] = self._open(side)
+
+        self.together(open_stored)
         self._refuse_unlike_replies()
         has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
-        if self.digester.transforms.whole and has_folder and any(map(is_module, self.given)):
+        if self.options.whole and has_folder and any(map(is_module, self.given)):
             raise FormatError(
                 "whole=True compares every file of the folder, such as its config, and a model in memory "
                 "has no files, so the two can't match. Leave out whole=True to compare the weights."
@@ -83,8 +112,9 @@ class TwoSides(Closing):
                 "its address, as in vllm://HOST:PORT."
             )
 
-    def _open(self, given: object, is_expected: bool = False) -> Source:
-        return self.resources.enter_context(self.digester.open(given, is_expected))
+    def _open(self, side: int) -> Source:
+        digester = Digester(self.options, self._workers)
+        return self.resources.enter_context(digester.open(self.given[side], side == EXPECTED))
 
     def together(self, step: Callable[[], T]) -> T:
         """Take a step that needs no other rank. If it fails on one, it fails on all, so that none waits."""
@@ -93,21 +123,41 @@ class TwoSides(Closing):
     def on_each_rank(self, step: Callable[[], T]) -> list[T]:
         return [step()] if self._ranks is None else self._ranks.gather(step)
 
-    def read(self, side: int, transforms: Transforms, source: Source | None = None) -> list[Side]:
+    def worst(self, step: Callable[[], T], badness: Callable[[T], tuple[int, ...]]) -> T:
+        """The result of the rank on which the step went worst. Only that one is sent, since it may be large."""
+        own = self.together(step)
+        ranking = self.on_each_rank(lambda: badness(own))
+        rank = ranking.index(max(ranking))
+        is_own = self._ranks is None or self._ranks.rank == rank
+        return cast("T", self.on_each_rank(lambda: own if is_own else None)[rank])
+
+    def read(self, side: int, source: Source | None = None) -> list[Side]:
         """The side, digested. A weight checker's reply for ranks that differ gives one for each rank."""
-        source = source or self._sources[side] or self.together(lambda: self._open(self.given[side]))
-        own = copy.copy(self.digester)
-        own.transforms = transforms.sides()[side]
+        source = source or self._sources[side] or self.together(lambda: self._open(side))
         parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
-        return [Side(part, self._digest(side, own, part), own.workers) for part in parts]
+        return [self._digest(side, part, self._asked.rules) for part in parts]
 
-    def _digest(self, side: int, digester: Digester, source: Source) -> Digested:
-        is_stored = isinstance(self.given[side], str | os.PathLike) and source.rereadable
-        if self._ranks is None or digester.transforms.whole or not (is_stored or self._is_sharded[side]):
-            return self.together(lambda: digester.read(source))
-        from .._ranks.digest import digest_opened
+    def unfiltered(self, pair: tuple[Side, Side]) -> tuple[Side, Side]:
+        """The same sides, with what `include` and `exclude` left out."""
+        rules = self._asked.rules.without_filters()
+        return self._digest(EXPECTED, pair[0].source, rules), self._digest(ACTUAL, pair[1].source, rules)
 
-        return digest_opened(self._ranks, digester, source, is_stored)
+    def _digest(self, side: int, source: Source, rules: TensorRules) -> Side:
+        own = rules._replace(rename=(), split=()) if side == EXPECTED else rules._replace(cast=())
+        digester = Digester(self.options._replace(rules=own), self._workers)
+        given = self.given[side]
+        is_stored = isinstance(given, str | os.PathLike) and source.rereadable
+        if self._ranks is None or digester.options.whole or not (is_stored or self._is_sharded[side]):
+            digested = self.together(lambda: digester.read(source))
+        else:
+            from .._ranks.digest import digest_opened
+
+            digested = digest_opened(self._ranks, digester, source, is_stored)
+        return Side(source, digested, digester, given if is_module(given) else None)
+
+    def check_matched(self, *sides: Side) -> None:
+        """A pattern needs to match on only one side."""
+        self._asked.rules.check_matched({match for side in sides for match in side.matched})
 
     def paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
         if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
@@ -122,5 +172,10 @@ class TwoSides(Closing):
             for side, other in (pair, pair[::-1]):
                 # An optimizer that was never restored is a difference to report, and no mistake of the caller's.
                 if not (stateless_optimizers(side.manifest) and has_values(other.manifest)):
-                    self.digester.require_values(side.manifest, side.source.label)
+                    Digester(self._asked, self._workers).require_values(side.manifest, side.source.label)
+        if self._are_live and _share_memory(*pairs[0]):
+            warn(
+                "The two sides are the same tensors in memory, so they are equal whatever has changed. A "
+                "state_dict() is no snapshot: keep rxhash.digest(model), and compare with that."
+            )
         return pairs

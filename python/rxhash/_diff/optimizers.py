@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._base.libraries import is_instance
 from .._frameworks.opening import is_module
-from .findings import OF_PARAMETER, Finding
-from .summary import Summary
+from .summary import OptimizerEntry
 
 #: How deep in nested containers a model and its optimizer are looked for.
 _MAX_DEPTH = 4
@@ -45,21 +44,20 @@ def _parameter_names(given: object) -> dict[str, list[str | None]]:
     }
 
 
-def with_parameter_names(summary: Summary, given: Sequence[object]) -> Summary:
-    """`given` are the two sides. One that holds both an optimizer and its model gives the names."""
-    if not any(_STATE_ENTRY.search(finding.name) for finding in summary.findings):
-        return summary
-    sides, labels = list(map(_parameter_names, given)), {}
-
-    def named(finding: Finding) -> Finding:
-        for match in _STATE_ENTRY.finditer(finding.name):
-            number, prefix = int(match[1]), finding.name[: match.start()]
-            # Two optimizers may number the parameters differently, and then the number has both names.
-            known = (name for side in sides for name in side.get(prefix, [])[number : number + 1] if name)
-            if parameter := " or ".join(dict.fromkeys(known)):
-                labels[finding.name] = f"{prefix}state[{parameter}]{finding.name[match.end() :]}"
-                detail = f"{finding.detail}; {OF_PARAMETER}{parameter}".removeprefix("; ")
-                return dataclasses.replace(finding, detail=detail)
-        return finding
-
-    return dataclasses.replace(summary, findings=list(map(named, summary.findings)), labels=labels)
+def optimizer_entries(names: Iterable[str], given: Sequence[object]) -> dict[str, OptimizerEntry]:
+    """`given` are the two sides. One that holds both an optimizer and its model gives the parameters' names."""
+    matches = [match for name in names for match in _STATE_ENTRY.finditer(name)]
+    sides = list(map(_parameter_names, given)) if matches else []
+    entries: dict[str, OptimizerEntry] = {}
+    for match in matches:
+        name = match.string
+        number = int(match[1])
+        prefix = name[: match.start()]
+        # Two optimizers may number the parameters differently, and then the number has both names.
+        known = [each for side in sides for each in side.get(prefix, [])[number : number + 1] if each]
+        if known:
+            parameter = " or ".join(dict.fromkeys(known))
+            entries.setdefault(
+                name, OptimizerEntry(parameter, f"{prefix}state[{parameter}]{name[match.end() :]}")
+            )
+    return entries

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import cached_property
 from typing import Any, NoReturn
 
 from .findings import Finding as Finding
-from .report.text import report_text, verdict
+from .report.text import report_text
+from .report.wording import finding_of, verdict
 from .summary import Summary
 
 
@@ -16,48 +18,64 @@ class Diff:
 
     _summary: Summary
 
-    @property
+    @cached_property
     def findings(self) -> list[Finding]:
         """Everything that differs, by kind and then by name."""
-        return self._summary.findings
+        return [finding_of(each, self._summary.context) for each in self._summary.differences]
+
+    @property
+    def passed(self) -> bool:
+        """The verdict: whether `verify` accepts this result."""
+        return self._summary.passes
 
     @property
     def identical(self) -> bool:
-        return not self.findings
+        """Whether there are no findings, not even accepted ones."""
+        return not self._summary.differences
 
     @property
     def unchecked(self) -> list[str]:
-        """The files, keys and values that the verdict does not cover, with those that matter most first."""
-        return [entry.name for entry in self._summary.unchecked_entries]
+        """What lies outside the verdict, with the names that matter most first."""
+        return [entry.name for entry in self._summary.outside]
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON values."""
         summary = self._summary
-        return {
+        context = summary.context
+        findings = []
+        for finding, difference in zip(self.findings, summary.differences, strict=True):
+            entry: dict[str, Any] = {
+                "kind": finding.kind,
+                "cause": finding.cause,
+                "name": finding.name,
+                "other": finding.other,
+                "detail": finding.detail,
+                "allowed": difference.is_accepted,
+            }
+            if finding.values:
+                entry["values"] = finding.values
+            findings.append(entry)
+        result = {
             "identical": self.identical,
-            "passed": summary.passes,
-            "expected": summary.expected,
-            "actual": summary.actual,
+            "passed": self.passed,
+            "expected": context.expected,
+            "actual": context.actual,
             "compared": summary.compared,
-            "unchecked": summary.unchecked,
+            "unchecked": summary.outside_count,
             "unchecked_names": self.unchecked,
-            "options": summary.options,
-            "findings": [
-                {
-                    "kind": finding.kind,
-                    "cause": finding.cause,
-                    "name": finding.name,
-                    "other": finding.other,
-                    "detail": finding.detail,
-                    "allowed": finding in summary.allowed,
-                }
-                | ({"values": finding.values} if finding.values else {})
-                for finding in self.findings
-            ],
+            "options": context.options,
+            "findings": findings,
         }
+        if context.signature:
+            result["signature"] = {
+                "key": context.signature.key,
+                "files_compared": context.signature.files_compared,
+                "files_unchecked": list(context.signature.files_unchecked),
+            }
+        return result
 
     def __str__(self) -> str:
-        return render(self)
+        return report_text(self._summary)
 
     def __repr__(self) -> str:
         return f"<Diff: {verdict(self._summary)}>"
@@ -69,33 +87,13 @@ class Diff:
         return notebook_html(self._summary)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("A Diff is neither true nor false. Test its .identical, or call rxhash.verify().")
+        raise TypeError("A Diff is neither true nor false. Test its .passed, or call rxhash.verify().")
 
-    def __getstate__(self) -> dict[str, object]:
-        return dict(vars(self._summary))
+    def __reduce__(self) -> tuple[object, ...]:
+        return Diff, (self._summary,)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release stored the same fields, most of them with an underscore before the name.
-        fields = {name.removeprefix("_"): value for name, value in state.items()}
-        object.__setattr__(self, "_summary", Summary(**fields))
+        """Only the pickles of releases up to 0.1 come this way."""
+        from .migration import summary_from
 
-
-def passes(diff: Diff) -> bool:
-    """Whether `verify` and the commands accept this result."""
-    return diff._summary.passes
-
-
-def ranks_at_fault(diff: Diff) -> tuple[int, ...]:
-    return diff._summary.ranks
-
-
-def render_page(diff: Diff, sources: tuple[str, str]) -> str:
-    """The report as an HTML page. `sources` name the expected and the actual side."""
-    from .report.page import report_page
-
-    return report_page(diff._summary, sources)
-
-
-def render(diff: Diff, with_map: bool = False) -> str:
-    """The report, to which `with_map` adds the map of layers."""
-    return report_text(diff._summary, with_map)
+        object.__setattr__(self, "_summary", summary_from(state))

@@ -1,17 +1,22 @@
-"""One side of a comparison: its digests, and its bytes where they can be read again."""
+"""One side of a comparison, with its bytes where they can be read again, and how far two tensors are apart."""
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .._hashing.digester import Digested
+from .._base.dtypes import BITS
+from .._base.text import printable
+from .._hashing.digester import Digested, Digester
 from .._hashing.digests import hash_tensors
+from .._hashing.statistics import compare
 from .._hashing.workers import Workers
 from .._manifest import Manifest, TensorDigest
 from .._tensor.base import Tensor
 from .._tensor.source import Source
 from .._tensor.views import renamed
+from .findings import Difference, Statistics
 
 #: A dtype, a shape and a length in bytes.
 Layout: TypeAlias = tuple[str, tuple[int, ...], int]
@@ -35,16 +40,36 @@ class SideTensor(NamedTuple):
 
 
 class Side:
-    """The expected or the actual source, after it has been digested."""
+    """The expected or the actual source, after it has been digested. `module` is what it is, if it is one."""
 
-    def __init__(self, source: Source, digested: Digested, workers: Workers) -> None:
-        self.source, self.manifest, self._digested = source, digested.manifest, digested
+    def __init__(self, source: Source, digested: Digested, digester: Digester, module: Any = None) -> None:
+        self.source = source
+        self.manifest = digested.manifest
+        self.module = module
+        self._digested = digested
+        self._digester = digester
+        #: The names that `include` and `exclude` left out of it, and each option's patterns that matched.
+        self.left_out = digester.transforms.left_out
+        self.matched = digester.transforms.matched
+        #: Whether the source keeps the further names of tied tensors, as far as it shows.
+        self.lists_ties = bool(self.manifest.aliases)
         #: These report no progress, because reading a tensor again is not in the total that was announced.
-        self.workers = Workers(workers.threads)
+        self.workers = Workers(digester.workers.threads)
 
     def with_manifest(self, manifest: Manifest) -> Side:
         """The same side, with a manifest that lists some of its tensors or more names for them."""
-        return Side(self.source, self._digested._replace(manifest=manifest), self.workers)
+        side = Side(self.source, self._digested._replace(manifest=manifest), self._digester, self.module)
+        side.lists_ties = self.lists_ties
+        return side
+
+    @cached_property
+    def declared_ties(self) -> tuple[str, ...]:
+        """The names that a module's class says are tied to others, as transformers' classes do."""
+        names: list[str] = []
+        for each in () if self.module is None else self.module.modules():
+            # transformers 4 has only the second, which is a list there.
+            names += vars(each).get("all_tied_weights_keys", getattr(each, "_tied_weights_keys", None)) or ()
+        return tuple(names)
 
     @cached_property
     def data(self) -> dict[str, Tensor]:
@@ -61,6 +86,14 @@ class Side:
 
     def tensor(self, name: str) -> SideTensor:
         return SideTensor(self.entry(name), self.data.get(self.names[name]))
+
+    def find(self, name: str) -> SideTensor | None:
+        """The tensor or the buffer of that name, if it has one."""
+        if name in self.names:
+            return self.tensor(name)
+        if name in self.manifest.buffers:
+            return SideTensor(self.manifest.buffers[name], self.data.get(name))
+        return None
 
     def digest_as(self, tensor: Tensor, name: str) -> str:
         """The digest that a tensor would have here under this name."""
@@ -93,3 +126,54 @@ def are_equal(expected: Side, name: str, actual: Side, other: str) -> bool | Non
         if data := side.tensor(own_name).data:
             return side.digest_as(data, target.name) == target.digest
     return None
+
+
+def describe_dtype(dtype: str) -> str:
+    return printable(dtype.lower())
+
+
+def describe_cast(old: str, new: str) -> str:
+    return f"{describe_dtype(old)} to {describe_dtype(new)}"
+
+
+def cast_difference(name: str, other: str | None, old: str, new: str) -> Difference:
+    """For a cast that is proved to do no more than round."""
+    kind = "widened" if BITS[new] > BITS[old] else "rounded"
+    return Difference(kind, name, other, describe_cast(old, new), dtype=new)
+
+
+def describe_change(old: TensorDigest, new: TensorDigest) -> str:
+    """How the dtype and the shape changed. It is empty if neither did."""
+    details = []
+    if old.dtype != new.dtype:
+        details.append(describe_cast(old.dtype, new.dtype))
+    if old.shape != new.shape:
+        details.append(f"{list(old.shape)} to {list(new.shape)}")
+    return ", ".join(details)
+
+
+def value_statistics(ours: SideTensor, theirs: SideTensor, workers: Workers) -> Statistics | None:
+    """What `values=True` reports. It is None unless both tensors have numbers at hand, in one shape."""
+    # A match should not wait for NumPy to load.
+    import numpy as np
+
+    from .._tensor.numbers import has_numbers
+
+    old, new = ours.entry, theirs.entry
+    if ours.data is None or theirs.data is None or old.shape != new.shape or not old.nbytes:
+        return None
+    if not (has_numbers(old.dtype) and has_numbers(new.dtype)):
+        return None
+    found = compare(ours.data, theirs.data, workers)
+    relative = found.error_norm / found.norm if found.norm else math.inf if found.error_norm else 0.0
+    return {
+        "fraction": found.differing / math.prod(old.shape),
+        "differing": found.differing,
+        "max_abs": found.largest if math.isfinite(found.largest) else None,
+        "index": None if found.worst is None else list(map(int, np.unravel_index(found.worst, old.shape))),
+        "rel_l2": relative if math.isfinite(relative) else None,
+        "new_nan": found.new_nan,
+        "new_inf": found.new_infinite,
+        "norm": found.norm if math.isfinite(found.norm) else None,
+        "error_norm": found.error_norm if math.isfinite(found.error_norm) else None,
+    }

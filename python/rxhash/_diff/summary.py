@@ -1,20 +1,19 @@
-"""The plain facts of a finished comparison. A `Diff` wraps them, and the report is written from them."""
+"""The plain facts of a finished comparison. A `Diff` wraps them, and the report is written from them.
+
+Pickles name this module, and store each class's fields in order, so a new field goes last and has a default.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .causes.table import BY_KIND
-from .findings import Finding, Unchecked
-
-#: Every kind of finding, in the order of the report.
-KINDS = ("missing", "unexpected", "renamed", *BY_KIND, "buffer", "extra", "unchecked")
+from .findings import Difference, Unchecked
 
 
 class Movement(NamedTuple):
-    """How far a model moved as a whole. Pickles name this module for it."""
+    """How far a model moved as a whole."""
 
     #: The L2 norms of all errors and of all expected values, over `summed` tensors.
     error_norm: float
@@ -24,46 +23,73 @@ class Movement(NamedTuple):
     unmoved: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Summary:
-    """Pickles store these fields by name, so don't rename one, and give every new one a default."""
+class OptimizerEntry(NamedTuple):
+    """What is known of an entry of an optimizer's state, which torch gives only a number."""
 
-    findings: list[Finding]
-    #: The two sides' digests, each as `scheme:hex`.
+    parameter: str
+    #: The entry's name, with the parameter in the place of the number.
+    label: str
+
+
+class SignatureFacts(NamedTuple):
+    #: The SHA-256 of the public key as PEM.
+    key: str
+    files_compared: int
+    #: The signed files whose bytes were not checked.
+    files_unchecked: tuple[str, ...]
+    #: What the verdict adds if it covers less than was signed.
+    scope: str = ""
+
+
+class Advice(enum.Enum):
+    """Which options the caller has, so that a report suggests no other."""
+
+    SOURCES = enum.auto()
+    ENGINE = enum.auto()
+    NONE = enum.auto()
+
+
+class Context(NamedTuple):
+    """What was compared, and how. None of it changes the verdict."""
+
+    #: The two sides, each as its `scheme:hex` if it has one.
     expected: str
     actual: str
-    #: How many pairs of tensors were compared.
-    compared: int
-    #: How many files, keys and values the verdict does not cover.
-    unchecked: int
     #: The options that each side was digested with, under "expected" and "actual".
     options: Mapping[str, Mapping[str, object]]
+    advice: Advice = Advice.SOURCES
     #: The expected side's names, for the map of layers.
     names: tuple[str, ...] = ()
     #: False if a side has only digests, which limits the causes that can be found.
     has_bytes: bool = True
-    #: The findings that `allow` accepts.
-    allowed: frozenset[Finding] = frozenset()
-    #: What `unchecked` counts. It is empty in a result that the first release pickled.
-    unchecked_entries: tuple[Unchecked, ...] = ()
-    #: Whether any tensor that was compared has an element.
-    compared_values: bool = True
     #: Whether `values=True` was given.
     measured: bool = False
+    #: Why two sides can be equal though their digests are not, such as a library's rules for loading.
+    followed: str = ""
     #: Sentences about the likely cause, which the report shows instead of its usual advice.
     remarks: tuple[str, ...] = ()
-    #: Which library's rules related a module to a checkpoint, if any did.
-    followed: str = ""
     #: Sentences about how the comparison was made, which the report shows after its advice.
     notes: tuple[str, ...] = ()
-    #: The ranks of an engine that have a finding.
-    ranks: tuple[int, ...] = ()
-    #: For some findings' names, a form that says more to a reader.
-    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    optimizer_entries: Mapping[str, OptimizerEntry] = {}
     #: It is measured only with `values=True`, and only where most tensors differ.
     movement: Movement | None = None
+    signature: SignatureFacts | None = None
+
+
+class Summary(NamedTuple):
+    """Only `conclude` makes one, apart from the migration of those that older releases stored."""
+
+    passes: bool
+    differences: list[Difference]
+    #: How many pairs of tensors, and under a signature of files, were compared.
+    compared: int
+    #: Whether any of them has an element.
+    compared_values: bool
+    outside: tuple[Unchecked, ...]
+    #: The first release stored this count without the entries.
+    outside_count: int
+    context: Context
 
     @property
-    def passes(self) -> bool:
-        """Whether some value was compared and every finding is allowed."""
-        return self.compared > 0 and self.compared_values and self.allowed.issuperset(self.findings)
+    def failing(self) -> list[Difference]:
+        return [each for each in self.differences if not each.is_accepted]

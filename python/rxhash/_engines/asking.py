@@ -81,6 +81,7 @@ def _checked(answer: Any, listing: Sequence[Listed]) -> Answer:
         place=place,
         slices=[_slice(each, listing, len(parameters)) for each in answer["slices"]],
         parameters=parameters,
+        repacked=list(answer.get("repacked", ())),
         unchecked=list(map(str, answer["unchecked"])),
         ties_embeddings=answer["ties_embeddings"] is True,
         loader_error=str(answer["loader_error"]),

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
-
 from .._base.engines import is_engine
 from .._base.text import counted
-from .._diff.compare import by_kind, in_report_order
-from .._diff.findings import Finding, Unchecked, Weight
-from .._diff.summary import Summary
+from .._diff.comparison import Request
+from .._diff.summary import Advice, Context
+from .._diff.verdict import Evidence
 from .._errors import FormatError
 from .._hashing.options import DigestOptions
 from .asking import RankAnswer, ask_every_rank
 from .connection import connect
 from .reference import Reference
-from .verdict import Verdict, wanted_parts
+from .verdict import EngineJudge, wanted_parts
 
 #: An engine's label, and the answers of its ranks.
 _Answered = tuple[str, list[RankAnswer]]
@@ -27,8 +24,9 @@ def _refuse_misuse(reference: object, options: DigestOptions) -> None:
             "A running engine can't be the expected side. Give it as the source, against the weights that it "
             "should hold. To compare two servers, check each, or compare their own weight checkers' replies."
         )
-    for name in ("rename", "split", "whole"):
-        if getattr(options, name):
+    given = {"rename": options.rules.rename, "split": options.rules.split, "whole": options.whole}
+    for name, is_given in given.items():
+        if is_given:
             raise FormatError(
                 f"The option {name}= (--{name}) does not go with a running engine, whose own loader says "
                 "which tensor goes where. Give the reference under the names that the engine loads."
@@ -54,58 +52,32 @@ def _ask(engine: object, reference: Reference, on_device: bool) -> list[_Answere
     return [each for each in reference.on_each_rank(ask_own) if each]
 
 
-def _advice(findings: list[Finding], verdicts: list[Verdict], values: bool) -> Iterator[str]:
-    kinds = {finding.kind for finding in findings}
-    if dtypes := {finding.detail.rpartition(" ")[2] for finding in findings if finding.kind == "rounded"}:
-        dtype = min(dtypes)
-        yield f"The engine serves in {dtype}. If that is intended: --cast {dtype} (cast={dtype!r})"
-    changed = sum(finding.kind in ("changed", "zeroed") for finding in findings)
-    if changed > sum(each.compared for each in verdicts) / 2:
-        yield "Most tensors differ there: it holds another step or another model, or an update did not arrive."
-    if "unchecked" in kinds:
-        yield "rxhash can't vouch for what is unchecked. To go on without it: --allow unchecked:NAME (allow=)"
-    if "missing" in kinds and "unexpected" not in kinds and not changed:
-        yield "If the engine has no use for a missing tensor, as for a draft layer: --allow missing:NAME (allow=)"
-    if values and changed:
-        yield "No weights leave the engine, so --values has nothing to measure."
-
-
-def check_engine(engine: object, given: object, options: DigestOptions, values: bool) -> Summary:
+def hear_engine(given: object, engine: object, request: Request) -> Evidence:
+    options = request.options
     _refuse_misuse(given, options)
     with Reference(options) as reference:
         reference.open(given)
         engines = _ask(engine, reference, options.on_device)
         digests = reference.digests(part for _, ranks in engines for part in wanted_parts(reference, ranks))
-        verdicts = [Verdict(reference, ranks, digests) for _, ranks in engines]
-        beside = [Unchecked(name) for name in reference.beside if reference.filters.keeps(name)]
-        beside += (Unchecked(name, Weight.OTHER) for name in reference.source.side_files)
+        ledgers = []
+        for label, ranks in engines:
+            ledger = EngineJudge(reference, ranks, digests).ledger()
+            ledgers.append(ledger._replace(place=f"in {label}") if len(engines) > 1 else ledger)
         reference.filters.check_matched()
-    if not any(each.compared or each.findings for each in verdicts):
+    if not any(each.has_values or each.differences for each in ledgers):
         raise FormatError(
             "The options leave no tensor that the engine holds, and a check of nothing never passes. Change "
             "include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
-    labels = [label for label, _ in engines]
-    findings = by_kind(
-        dataclasses.replace(finding, detail=f"in {label} {finding.detail}".rstrip())
-        if len(labels) > 1
-        else finding
-        for label, verdict in zip(labels, verdicts, strict=True)
-        for finding in verdict.findings
+    labels = ", ".join(label for label, _ in engines)
+    count = sum(len(ranks) for _, ranks in engines)
+    context = Context(
+        reference.source.label,
+        labels,
+        {"expected": options.rules.record(), "actual": options.rules.only_filters().record()},
+        Advice.ENGINE,
+        names=tuple(reference.tensors),
+        measured=request.values,
+        followed=f"{labels} holds the reference on {counted(count, 'rank')}",
     )
-    unchecked = in_report_order([*(each for verdict in verdicts for each in verdict.unchecked), *beside])
-    ranks = sum(len(each) for _, each in engines)
-    return Summary(
-        findings=findings,
-        expected=reference.source.label,
-        actual=", ".join(labels),
-        compared=max(each.compared for each in verdicts),
-        unchecked=len(unchecked),
-        options={"expected": reference.record(), "actual": reference.filters.record()},
-        names=tuple(reference.tensors) if findings else (),
-        unchecked_entries=unchecked,
-        measured=True,
-        followed=f"{', '.join(labels)} holds the reference on {counted(ranks, 'rank')}",
-        remarks=tuple(_advice(findings, verdicts, values)) or ("",) * bool(findings),
-        ranks=tuple(sorted({rank for each in verdicts for rank in each.ranks_at_fault})),
-    )
+    return Evidence(ledgers, context)

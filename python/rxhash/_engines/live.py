@@ -59,12 +59,13 @@ def _views(parameter: Parameter, live: torch.Tensor, places: list[Place]) -> lis
 
 
 def _repacker(module: torch.nn.Module | None) -> str:
-    """What may have rewritten the module's weights in place."""
+    """The kernels that may have rearranged the module's weights in place, if any."""
     method = getattr(module, "quant_method", None)
     for key in ("unquantized_backend", "fp8_backend"):
-        if (backend := getattr(getattr(method, key, None), "name", "NONE")) not in _PLAIN_BACKENDS:
-            return f"the {backend} kernels may repack it after loading"
-    return "DeepGEMM may requantise it after loading" * (getattr(method, "use_deep_gemm", False) is True)
+        backend = getattr(getattr(method, key, None), "name", "NONE")
+        if backend not in _PLAIN_BACKENDS:
+            return backend
+    return ""
 
 
 def _attributes(modules: Mapping[str, torch.nn.Module]) -> Iterator[str]:
@@ -122,11 +123,17 @@ class LiveModel:
             rest = zip(parameter.padding, views[len(parameter.pieces) :], strict=True)
             self._padding += ((name, view, value) for (_, value), view in rest)
 
-    def _doubt(self, name: str) -> str:
+    def _doubt(self, name: str) -> tuple[str, bool]:
+        """What may have rewritten a parameter, and whether that would have moved all of it."""
         path = name.rpartition(".")[0]
+        module = self._modules.get(path)
         if path in self._reworked:
-            return "the engine has reworked its layer since loading, as when it requantises"
-        return _repacker(self._modules.get(path))
+            return "the engine has reworked its layer since loading, as when it requantises", False
+        if _repacker(module):
+            return f"the {_repacker(module)} kernels may repack it after loading", True
+        if getattr(getattr(module, "quant_method", None), "use_deep_gemm", False) is True:
+            return "DeepGEMM may requantise it after loading", False
+        return "", False
 
     def report(self, workers: Workers) -> dict[str, Any]:
         """The parts of an `Answer` that tell of the weights."""
@@ -145,9 +152,11 @@ class LiveModel:
             for name, tensor in self._tensors.items()
             if name not in planned and tensor.numel()
         }
+        doubts = [(each.names[0], *self._doubt(each.names[0])) for each in plan.parameters]
         return {
             "slices": slices,
-            "parameters": [(each.names[0], self._doubt(each.names[0])) for each in plan.parameters],
+            "parameters": [(name, doubt) for name, doubt, _ in doubts],
+            "repacked": [number for number, (_, _, is_repacked) in enumerate(doubts) if is_repacked],
             "refused": {plan.names[tensor]: why for tensor, why in plan.refused.items()},
             "untraced": self._untraced,
             "unfilled": self._unfilled,

@@ -66,6 +66,8 @@ class Answer(TypedDict):
     slices: NotRequired[list[Slice]]
     #: The name of each parameter, and what may have rewritten it after loading, if anything.
     parameters: NotRequired[list[tuple[str, str]]]
+    #: The positions of those that may have been repacked. One equal slice shows that such a one was not.
+    repacked: NotRequired[list[int]]
     #: Tensors of the reference that the loader refused, or that it took in a way that can't be followed.
     refused: NotRequired[dict[str, str]]
     untraced: NotRequired[dict[str, str]]

@@ -45,10 +45,10 @@ class Reference(Closing):
 
     def __init__(self, options: DigestOptions) -> None:
         super().__init__()
-        self._options = options
         self.ranks: Ranks | None = None
-        self.filters = Transforms(include=options.include, exclude=options.exclude)
-        self._digester = Digester(options._replace(scheme="tree", include=None, exclude=None, as_saved=True))
+        self.filters = Transforms(options.rules.only_filters())
+        rules = options.rules.without_filters()
+        self._digester = Digester(options._replace(scheme="tree", rules=rules, as_saved=True))
 
     def open(self, given: object) -> None:
         if is_module(given) and hasattr(given, "peft_config"):
@@ -115,10 +115,6 @@ class Reference(Closing):
         """Every rank's result. If the step fails on one, it fails on all, so that none waits."""
         return [step()] if self.ranks is None else self.ranks.gather(step)
 
-    def record(self) -> dict[str, object]:
-        """The options that changed it, as a manifest records them."""
-        return self.filters.record() | self._digester.transforms.record()
-
     def stored_dtype(self, name: str) -> str:
         return self._stored[name].dtype
 
@@ -135,8 +131,7 @@ class Reference(Closing):
         distinct = sorted(set(parts))
         if not distinct:
             return {}
-        digester = Digester(DigestOptions(threads=self._options.threads, on_device=self._options.on_device))
-        digester.workers = self._digester.workers
+        digester = Digester(DigestOptions(), self._digester.workers)
         source = Source(
             "the reference", Group(map(self._view, distinct, map(str, range(len(distinct)))), aliases={})
         )

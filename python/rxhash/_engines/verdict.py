@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from .._base.dtypes import BITS, size_of
 from .._base.text import counted
-from .._diff.findings import Finding, Unchecked, Weight
-from .._diff.measure import describe_cast
+from .._diff.findings import Difference, Unchecked, Weight
+from .._diff.sides import cast_difference, describe_cast, describe_dtype
+from .._diff.verdict import Ledger, Outcome, Sort
 from .._hashing.zeros import tree_of_zeros
 from .asking import RankAnswer
 from .boxes import Box, volume
@@ -78,7 +79,11 @@ def wanted_parts(reference: Reference, ranks: Sequence[RankAnswer]) -> Iterator[
 
 
 def _loses_bits(old: str, new: str) -> bool:
-    return BITS[new] <= BITS[old]
+    return new != old and BITS[new] <= BITS[old]
+
+
+#: For each name that some rank says something about: what the first says, and which ranks do.
+_Said = dict[str, tuple[str, list[RankAnswer]]]
 
 
 class _Seen(NamedTuple):
@@ -89,52 +94,77 @@ class _Seen(NamedTuple):
     is_equal: bool
 
 
-class Verdict:
-    """Judges when it is made. The outcome is in `findings`, `unchecked`, `compared` and `ranks_at_fault`."""
+def _on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> Difference:
+    labels = {rank.number: rank.label for rank in ranks}
+    numbers = tuple(sorted(labels))
+    place = "on ranks " if len(numbers) > 1 else "on rank "
+    place += ", ".join(labels[number] for number in numbers[:_MOST_RANKS])
+    if len(numbers) > _MOST_RANKS:
+        place += f" and {len(numbers) - _MOST_RANKS:,} more"
+    return Difference(kind, name, note=note, place=place, ranks=numbers)
+
+
+class EngineJudge:
+    """Gives an outcome to each tensor of the reference, and to each of the engine's that none of them fills."""
 
     def __init__(
         self, reference: Reference, ranks: Sequence[RankAnswer], digests: Mapping[Part, str]
     ) -> None:
-        self._reference, self._ranks, self._digests = reference, ranks, digests
-        self.findings: list[Finding] = []
-        self.unchecked: list[Unchecked] = []
-        self.ranks_at_fault: set[int] = set()
+        self._reference = reference
+        self._ranks = ranks
+        self._digests = digests
         self._seen: dict[str, list[_Seen]] = {}
         self._boxes: dict[str, list[Box]] = {}
         #: The parameters of each rank in which some slice is equal, which shows that they were not repacked.
         self._intact: set[tuple[int, int]] = set()
+        self._filled_in_part: set[str] = set()
         for rank, piece, parts in _with_parts(reference, ranks):
             self._note(rank, piece, parts)
         self._refused, self._untraced = self._by_name("refused"), self._by_name("untraced")
         self._ties = _possible_ties(reference, ranks)
-        self._names: dict[str, list[str]] = {}
-        for name, listed in reference.names.items():
-            self._names.setdefault(listed, []).append(name)
-        self.compared = 0
-        for listed, names in self._names.items():
-            if kept := [name for name in names if reference.filters.keeps(name)]:
-                self._judge(listed, kept)
-        self._judge_parameters()
-        others = dict.fromkeys(name for rank in ranks for name in rank.answer["unchecked"])
-        self.unchecked += map(Unchecked, filter(reference.filters.keeps, others))
 
-    def _judge_parameters(self) -> None:
-        filters = self._reference.filters
-        # What a fused parameter lacks has no name here, so it may be just what `include` asks for.
-        in_part = {
-            rank.answer["parameters"][each.parameter][0]
-            for rank in self._ranks
-            for each in rank.answer["slices"]
+    def ledger(self) -> Ledger:
+        reference = self._reference
+        keeps = reference.filters.keeps
+        tied: dict[str, list[str]] = {}
+        for name, listed in reference.names.items():
+            if keeps(name):
+                tied.setdefault(listed, []).append(name)
+        outcomes = [self._judge(listed, names) for listed, names in tied.items()]
+        unfilled = self._by_name("unfilled")
+        spoiled = self._by_name("spoiled")
+        outcomes += (self._judge_parameter(name, unfilled, spoiled) for name in unfilled | spoiled)
+        # No checkpoint holds the engine's other tensors, and no engine is asked about the reference's other items.
+        derived = list(
+            filter(keeps, dict.fromkeys(n for rank in self._ranks for n in rank.answer["unchecked"]))
+        )
+        beside = list(filter(keeps, dict.fromkeys(reference.beside)))
+        files = list(reference.source.side_files)
+        outcomes.append(
+            Outcome(Sort.VALUE, beside, derived, outside=list(map(Unchecked, [*derived, *beside])))
+        )
+        outcomes.append(Outcome(Sort.FILE, files, outside=[Unchecked(name, Weight.OTHER) for name in files]))
+        items = {
+            Sort.TENSOR: (list(filter(keeps, reference.names)), list(unfilled | spoiled)),
+            Sort.VALUE: (beside, derived),
+            Sort.FILE: (files, []),
         }
-        for name, (why, ranks) in self._by_name("unfilled").items():
-            is_excluded = any(matches(name) for matches in filters.exclude.values())
-            if filters.keeps(name) or (name in in_part and not is_excluded):
-                self._add("unexpected", name, why, ranks)
-            elif not is_excluded:
-                self.unchecked.append(Unchecked(name, Weight.SUSPECT, why))
-        for name, (why, ranks) in self._by_name("spoiled").items():
-            if filters.keeps(name):
-                self._add("changed", name, why, ranks)
+        return Ledger(items, outcomes)
+
+    def _judge_parameter(self, name: str, unfilled: _Said, spoiled: _Said) -> Outcome:
+        filters = self._reference.filters
+        is_kept = filters.keeps(name)
+        differences = []
+        outside = []
+        if name in unfilled and not filters.rules.excludes(name):
+            # What a fused parameter lacks has no name here, so it may be just what `include` asks for.
+            if is_kept or name in self._filled_in_part:
+                differences.append(_on_ranks("unexpected", name, *unfilled[name]))
+            else:
+                outside.append(Unchecked(name, Weight.SUSPECT, unfilled[name][0]))
+        if name in spoiled and is_kept:
+            differences.append(_on_ranks("changed", name, *spoiled[name]))
+        return Outcome(Sort.TENSOR, (), [name], differences, outside)
 
     def _note(self, rank: RankAnswer, piece: Slice, parts: list[Part]) -> None:
         is_equal = any(self._digests.get(part) == piece.digest for part in parts)
@@ -142,31 +172,23 @@ class Verdict:
             _Seen(rank, piece, is_equal)
         )
         self._boxes.setdefault(parts[0].name, []).append(piece.box)
+        self._filled_in_part.add(rank.answer["parameters"][piece.parameter][0])
         if is_equal:
             self._intact.add((rank.number, piece.parameter))
 
-    def _by_name(self, key: str) -> dict[str, tuple[str, list[RankAnswer]]]:
-        """For each name that some rank says something about: what the first says, and which ranks do."""
-        found: dict[str, tuple[str, list[RankAnswer]]] = {}
+    def _by_name(self, key: str) -> _Said:
+        found: _Said = {}
         for rank in self._ranks:
             for name, why in rank.answer[key].items():  # type: ignore[literal-required]
                 found.setdefault(name, (why, []))[1].append(rank)
         return found
 
-    def _add(self, kind: str, name: str, why: str, ranks: Iterable[RankAnswer] = ()) -> None:
-        labels = {rank.number: rank.label for rank in ranks}
-        self.ranks_at_fault.update(labels)
-        shown = ", ".join(labels[number] for number in sorted(labels)[:_MOST_RANKS])
-        more = f" and {len(labels) - _MOST_RANKS:,} more" * (len(labels) > _MOST_RANKS)
-        where = f"on rank{'s' * (len(labels) > 1)} {shown}{more}" * bool(labels)
-        self.findings.append(Finding(kind, name, detail="; ".join(filter(None, (where, why)))))
-        if kind == "unchecked":
-            self.unchecked.append(Unchecked(name, Weight.STATE))
-
     def _doubt(self, seen: _Seen) -> str:
-        is_intact = (seen.rank.number, seen.piece.parameter) in self._intact
-        doubt = seen.rank.answer["parameters"][seen.piece.parameter][1]
-        return "" if is_intact and "repack" in doubt else doubt
+        number = seen.piece.parameter
+        is_intact = (seen.rank.number, number) in self._intact
+        if is_intact and number in seen.rank.answer["repacked"]:
+            return ""
+        return seen.rank.answer["parameters"][number][1]
 
     def _is_zero(self, piece: Slice) -> bool:
         dtype = _dtype(self._reference, piece)
@@ -174,62 +196,80 @@ class Verdict:
             size_of(dtype, tuple(stop - start for start, stop in piece.box)) or 0
         )
 
-    def _judge(self, listed: str, names: list[str]) -> None:
+    def _compare(self, name: str) -> Iterator[Difference]:
+        differing = [each for each in self._seen.get(name, ()) if not each.is_equal]
+        certain = [each for each in differing if not self._doubt(each)]
+        if certain:
+            kind = "zeroed" if all(self._is_zero(each.piece) for each in certain) else "changed"
+            yield _on_ranks(kind, name, "", (each.rank for each in certain))
+        elif differing:
+            note = f"it differs, but {self._doubt(differing[0])}"
+            yield _on_ranks("unchecked", name, note, (each.rank for each in differing))
+        elif name in self._untraced:
+            yield _on_ranks("unchecked", name, *self._untraced[name])
+
+    def _judge(self, listed: str, names: list[str]) -> Outcome:
         """One tensor, under those of its names that the options keep."""
-        self.compared += any(name in self._seen for name in names)
-        count = len(self.findings)
-        for name in names:
-            differing = [each for each in self._seen.get(name, ()) if not each.is_equal]
-            if certain := [each for each in differing if not self._doubt(each)]:
-                kind = "zeroed" if all(self._is_zero(each.piece) for each in certain) else "changed"
-                self._add(kind, name, "", (each.rank for each in certain))
-            elif differing:
-                why = f"it differs, but {self._doubt(differing[0])}"
-                self._add("unchecked", name, why, (each.rank for each in differing))
-            elif name in self._untraced:
-                self._add("unchecked", name, *self._untraced[name])
-        if len(self.findings) == count and not self._is_lacking(listed, names):
-            self._note_rounding(listed, names)
+        differences = [each for name in names for each in self._compare(name)]
+        outside = []
+        # A slice that can't be followed is not among the boxes, and already has its finding.
+        if not any(name in self._untraced for name in names):
+            if listed not in self._boxes and names[0] not in self._refused and _NO_WEIGHT.search(names[0]):
+                outside.append(Unchecked(names[0], Weight.SUSPECT, "the engine computes this for itself"))
+            else:
+                differences += self._lacking(listed, names[0])
+        differences += self._narrowed(listed, names)
         for name in names if listed in self._boxes else ():
             is_known = name in self._seen or name in self._untraced
             if not (is_known or _EMBEDDING.search(name) or name in self._reference.declared_ties):
-                self._add("missing", name, "the engine loads its values only under another name")
+                note = "the engine loads its values only under another name"
+                differences.append(Difference("missing", name, note=note))
+        is_compared = any(name in self._seen for name in names)
+        has_values = is_compared and self._reference.tensors[listed].nbytes > 0
+        return Outcome(Sort.TENSOR, names, (), differences, outside, int(is_compared), has_values)
 
-    def _is_lacking(self, listed: str, names: list[str]) -> bool:
-        """Add a finding unless each of the tensor's elements is held by some rank."""
-        total, name = math.prod(self._reference.tensors[listed].shape), names[0]
+    def _lacking(self, listed: str, name: str) -> Iterator[Difference]:
+        """Nothing, if each of the tensor's elements is held by some rank."""
+        shape = self._reference.tensors[listed].shape
+        total = math.prod(shape)
         held = volume(self._boxes.get(listed, ()))
         if held == total:
-            return False
+            return
         error = next(filter(None, (rank.answer["loader_error"] for rank in self._ranks)), "")
         twins = [each for each in self._ties if each in self._boxes] if listed in self._ties else []
         if name in self._refused:
-            shape = list(self._reference.tensors[listed].shape)
-            self._add(
-                "missing",
-                name,
-                f"the engine's loader refuses this name or the shape {shape}: {self._refused[name][0]}",
+            note = (
+                f"the engine's loader refuses this name or the shape {list(shape)}: {self._refused[name][0]}"
             )
         elif held:
-            self._add("missing", name, f"no rank holds {total - held:,} of its {counted(total, 'element')}")
-        elif _NO_WEIGHT.search(name):
-            self.unchecked.append(Unchecked(name, Weight.SUSPECT, "the engine computes this for itself"))
+            note = f"no rank holds {total - held:,} of its {counted(total, 'element')}"
         elif error:
-            self._add("missing", name, f"the engine's loader stopped before it: {error}")
+            note = f"the engine's loader stopped before it: {error}"
         elif not twins:
-            self._add("missing", name, "the engine's loader passes it over")
-        elif not any(self._are_copies(listed, twin) for twin in twins):
-            self._add("changed", name, f"the engine ties it to {twins[0]}, which has other values")
-        return True
+            note = "the engine's loader passes it over"
+        else:
+            if not any(self._are_copies(listed, twin) for twin in twins):
+                yield Difference(
+                    "changed", name, note=f"the engine ties it to {twins[0]}, which has other values"
+                )
+            return
+        yield Difference("missing", name, note=note)
 
     def _are_copies(self, name: str, other: str) -> bool:
         first, second = (_whole(self._reference, each) for each in (name, other))
         return first.box == second.box and self._digests[first] == self._digests[second]
 
-    def _note_rounding(self, listed: str, names: list[str]) -> None:
+    def _narrowed(self, listed: str, names: list[str]) -> Iterator[Difference]:
         """The engine holds what its loader makes of the tensor, which is less if the loader narrows it."""
-        dtype = self._reference.tensors[listed].dtype
+        old = self._reference.tensors[listed].dtype
         for name in names:
-            casts = {cast for each in self._seen.get(name, ()) for cast in each.piece.casts}
-            if narrow := sorted(cast for cast in casts - {dtype} if _loses_bits(dtype, cast)):
-                self._add("rounded", name, describe_cast(dtype, narrow[0]))
+            routes = {each.piece.casts for each in self._seen.get(name, ()) if each.is_equal}
+            losses = {(cast, route[-1]) for route in routes for cast in route if _loses_bits(old, cast)}
+            detours = sorted((cast, new) for cast, new in losses if _loses_bits(new, cast))
+            if detours:
+                cast, new = detours[0]
+                yield Difference(
+                    "changed", name, note=f"{describe_cast(old, new)} through {describe_dtype(cast)}"
+                )
+            elif losses:
+                yield cast_difference(name, None, old, min(new for _, new in losses))

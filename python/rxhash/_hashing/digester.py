@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import _manifest, _native
-from .._base.text import shown
 from .._errors import FormatError
-from .._manifest import SCHEMES, Manifest, Recorded
+from .._manifest import Manifest, Recorded
 from .._sources import open_source, walk, walk_whole
 from .._tensor.base import ZERO_3, Tensor
 from .._tensor.source import ITERABLE, Group, Reading, Source
@@ -26,17 +25,13 @@ class Digested(NamedTuple):
 
 
 class Digester:
-    """Digests sources under one set of options."""
+    """Digests a source under one set of options. Several may share `workers`, and so one count of progress."""
 
-    def __init__(self, options: DigestOptions) -> None:
-        if options.scheme not in SCHEMES:
-            raise FormatError(f"{shown(options.scheme)} is not a scheme. Use tree, flat or strict.")
-        self.scheme, self._options = options.scheme, options
-        self.transforms = Transforms(
-            options.rename, options.split, options.include, options.exclude, options.cast
-        )
-        self.transforms.whole = options.whole
-        self.workers = Workers(options.threads, options.progress, options.on_device)
+    def __init__(self, options: DigestOptions, workers: Workers | None = None, shards: int = 1) -> None:
+        self.options = options
+        self.scheme = options.scheme
+        self.transforms = Transforms(options.rules, options.whole, shards)
+        self.workers = workers or Workers(options.threads, options.progress, options.on_device)
 
     def digest(self, given: object) -> Manifest:
         with self.open(given) as source:
@@ -46,8 +41,8 @@ class Digester:
         return manifest
 
     def open(self, given: object, is_expected: bool = False) -> Source:
-        """A whole manifest sets `whole` for the sources that are opened after it, as it sets the scheme."""
-        options, whole = self._options, self.transforms.whole
+        options = self.options
+        whole = options.whole
         if whole and self.scheme == "strict":
             raise FormatError(
                 "whole=True (--whole) also covers values that are not tensors, and the strict scheme has no "
@@ -71,7 +66,6 @@ class Digester:
         )
         source = open_source(given, reading)
         source.is_whole = _manifest.is_whole(source.manifest) if isinstance(source, Recorded) else whole
-        self.transforms.whole |= source.is_whole
         return source
 
     def require_tensors(self, manifest: Manifest, label: str) -> None:
@@ -79,10 +73,10 @@ class Digester:
             return
         remedy = (
             "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
-            if self.transforms.filters
+            if self.options.rules.filters
             else "Check that it is the file, folder or object that holds the weights."
         )
-        if label == ITERABLE and not self.transforms.filters:
+        if label == ITERABLE and not self.options.rules.filters:
             remedy = (
                 "An iterator can be read only once. Give a new one or, if it came from rxhash.tap and has "
                 "ended, give its .manifest."
@@ -112,8 +106,8 @@ class Digester:
     def manifest(
         self, tables: Sequence[_native.Table], whole: Group, buffers: _native.Table, source: Source
     ) -> Manifest:
-        table, options = joined(self.scheme, tables), self.transforms.record()
-        options |= {"whole": True} if self.transforms.whole else {}
+        table, options = joined(self.scheme, tables), self.options.rules.record()
+        options |= {"whole": True} if self.options.whole else {}
         return _manifest.build(
             self.scheme, table, whole.aliases, buffers.rows(), whole.extras, options, source.side_files
         )
@@ -121,7 +115,7 @@ class Digester:
     def read(self, source: Source) -> Digested:
         if isinstance(source, Recorded):
             return Digested(self._from_record(source.manifest))
-        if self.transforms.whole and not source.is_whole:
+        if self.options.whole and not source.is_whole:
             raise FormatError(
                 "The manifest was made with whole=True, so it covers more than the tensors, but only the "
                 f"tensors of {source.label} were read. Pass whole=True (--whole)."
@@ -138,7 +132,7 @@ class Digester:
                 "Use one scheme throughout: make the manifest again with that scheme= (--scheme), or give "
                 "the weights themselves."
             )
-        if self.transforms.whole and not _manifest.is_whole(manifest):
+        if self.options.whole and not _manifest.is_whole(manifest):
             raise FormatError(
                 "The manifest was made without whole=True, so it can't vouch for anything but the tensors. "
                 "Make it again with whole=True (--whole), or compare only the tensors, without that option "
@@ -156,7 +150,7 @@ class Digester:
         return group, hash_group(self.scheme, group, self.workers)
 
     def _hash_groups(self, source: Source) -> Iterator[tuple[Group, _native.Table]]:
-        groups = map(self.announce, source.groups(in_bulk=not self.transforms.record()))
+        groups = map(self.announce, source.groups(in_bulk=not self.options.rules.record()))
         if source.parallel is None:
             yield from map(self.hashed, groups)
             return

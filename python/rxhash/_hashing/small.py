@@ -9,7 +9,7 @@ from .. import _manifest, _native
 from .._errors import WrongTypeError
 from .._frameworks.table import framework_of, plain_tensor
 from .._frameworks.walk import as_tensor
-from .._manifest import SCHEMES, Manifest
+from .._manifest import Manifest
 from .._tensor.base import Tensor, require_readable
 from .digester import Digester
 from .digests import hash_tensors, new_hasher
@@ -29,7 +29,7 @@ def digest_if_plain(given: Any, scheme: str, threads: int | None) -> Manifest | 
         owners[id(owner)] = owner
         rows.append(row)
         spans.append(span)
-    if not rows or scheme not in SCHEMES:
+    if not rows:
         return None
     hasher, run = new_hasher(scheme, rows), Workers(threads).run
     hasher.update(enumerate(spans), run)
@@ -53,7 +53,11 @@ def tensor_digest(tensor: object, *, scheme: str = "tree") -> str:
             return _native.digest_one(tensor, is_tree)
         if (framework := framework_of(type(tensor))) and (found := framework.contiguous(tensor)):
             return _native.digest_one(found[0], is_tree)
-    return Digester(DigestOptions(scheme)).hash([_one_tensor(tensor, "The tensor")]).rows()[0][4]
+    return (
+        Digester(DigestOptions.among({"scheme": scheme}))
+        .hash([_one_tensor(tensor, "The tensor")])
+        .rows()[0][4]
+    )
 
 
 def sha256_many(buffers: Iterable[object]) -> list[str]:

@@ -26,7 +26,7 @@ class Tap(Generic[Item]):
     def _pass_on(self, items: Iterator[Item], digester: Digester) -> Iterator[Item]:
         source = IterableSource(())
         tally = Tally(digester, source)
-        in_bulk = not (digester.transforms.record() or digester.workers.progress)
+        in_bulk = not (digester.options.rules.record() or digester.workers.progress)
         for item in items:
             for group in source.take(item, in_bulk):
                 tally.add(*digester.hashed(digester.announce(group)))

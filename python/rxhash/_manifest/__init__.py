@@ -195,14 +195,6 @@ def build(
     return manifest
 
 
-def with_files(manifest: Manifest, keeps: Callable[[str, SideFile], bool]) -> Manifest:
-    """The same digests, with only some of the folder's other files."""
-    narrowed = Manifest.__new__(Manifest)
-    vars(narrowed).update(vars(manifest))
-    narrowed._files = {name: file for name, file in manifest._files.items() if keeps(name, file)}
-    return narrowed
-
-
 def to_json(manifest: Manifest) -> JsonObject:
     refuse_credentials(manifest)
     optional = {

@@ -113,7 +113,7 @@ def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
         opened.group.tensors,
         opened.group.aliases or {},
     )
-    request = opened.digester.scheme, transforms.record(), dict(shards or {})
+    request = opened.digester.scheme, transforms.rules.record(), dict(shards or {})
     if opened.is_stored:
         listing = json_digest([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
         return RankReport((request, listing), transforms.matched, {}, aliases)
@@ -165,8 +165,7 @@ def open_on_all_ranks(
                 raise WrongTypeError(
                     f"shards is {shown(shards)}. Give {{glob: axis}}, and only for tensors that the ranks hold."
                 )
-            digester = Digester(options)
-            digester.transforms.shards = ranks.size if shards else 1
+            digester = Digester(options, shards=ranks.size if shards else 1)
             return digester, resources.enter_context(digester.open(given))
 
         opened, reports = share_listings(ranks, open_here, is_stored, shards)

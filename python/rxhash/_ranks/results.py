@@ -60,7 +60,7 @@ def merge(ranks: Ranks, opened: RankSource, results: list[RankDigests], aliases:
         aliases,
         [row for name, row in buffers.items() if name not in disputed],
         extras | dict.fromkeys(disputed, UNREAD),
-        opened.digester.transforms.record(),
+        opened.digester.options.rules.record(),
         opened.source.side_files,
     )
     opened.digester.require_tensors(manifest, opened.source.label)

@@ -86,4 +86,4 @@ def take_inventory(source: Source, digester: Digester, with_digests: bool = Fals
     entries = [entry for part in parts for origin, entry in part if origin not in source.dropped]
     unchecked.extend(_other_files(source))
     unchecked.sort(key=lambda each: each.weight)
-    return Inventory(source, entries, aliases, unchecked, digester.transforms.filters, workers, quantized)
+    return Inventory(source, entries, aliases, unchecked, digester.options.rules.filters, workers, quantized)

@@ -8,7 +8,6 @@ weights, and so with no config or code to have been tampered with, may lack the 
 from __future__ import annotations
 
 from .._base.precious import has_weights_suffix
-from .._diff.findings import Finding
 from .._errors import RxhashError
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
@@ -21,13 +20,8 @@ from .file_digests import hashing
 from .listing import Listing
 from .one_read import files_of
 from .pickles import code_findings, may_hold_code
-from .result import Outcome, is_weights
+from .result import Checked, changed_file, hear_stored, is_weights, of_file
 from .statement import Statement
-from .tensors import compare_stored
-
-
-def changed_file(name: str) -> Finding:
-    return Finding("changed", name, detail="the file's SHA-256 is not the signed one")
 
 
 def _is_index(path: str) -> bool:
@@ -40,7 +34,7 @@ class FolderCheck:
         self._listing, self._digester = listing, digester
         self._present = frozenset(listing.files)
 
-    def run(self) -> Outcome:
+    def run(self) -> Checked:
         signed, oddities = self._statement.files, self._listing.oddities
         # Only names from the folder's own listing are opened, so no path in a bundle can lead elsewhere.
         shared = sorted(self._present & signed.keys())
@@ -48,28 +42,27 @@ class FolderCheck:
             digests = wait()
         findings = [changed_file(path) for path in shared if digests[self._base + path] != signed[path]]
         findings += (
-            Finding("changed" if path in signed else "unexpected", path, detail=f"it is {what}")
+            of_file("changed" if path in signed else "unexpected", path, f"it is {what}")
             for path, what in oddities.items()
         )
         findings += (
-            Finding("missing", path, detail="the file is signed, and is not there")
+            of_file("missing", path, "the file is signed, and is not there")
             for path in signed.keys() - self._present - oddities.keys()
         )
         findings += (
-            Finding("unexpected", path, detail="the file is not signed")
-            for path in self._present - signed.keys()
+            of_file("unexpected", path, "the file is not signed") for path in self._present - signed.keys()
         )
-        outcome = Outcome(shared, findings, ignored=self._listing.ignored)
+        checked = Checked({*self._present, *oddities}, shared, findings, ignored=self._listing.ignored)
         if any(each.name in self._statement.weights or has_weights_suffix(each.name) for each in findings):
             if self._statement.manifest is None:
-                outcome.advice = ["This signature lists only files, so it can't tell which tensors differ."]
+                checked.advice = ["This signature lists only files, so it can't tell which tensors differ."]
             else:
-                self._compare_tensors(self._statement.manifest, outcome)
+                self._compare_tensors(self._statement.manifest, checked)
         if findings and self._is_signed_subfolder():
-            outcome.advice = [
+            checked.advice = [
                 "This looks like a subfolder of the signed folder. Give the signed folder itself."
             ]
-        return outcome
+        return checked
 
     def _is_signed_subfolder(self) -> bool:
         inside: dict[str, set[str]] = {}
@@ -77,24 +70,24 @@ class FolderCheck:
             inside.setdefault(parent, set()).add(rest)
         return self._present in inside.values() and not self._statement.weights <= self._present
 
-    def _compare_tensors(self, signed: Manifest, outcome: Outcome) -> None:
+    def _compare_tensors(self, signed: Manifest, checked: Checked) -> None:
         if self._listing.oddities:  # A reader must not follow a link that has been refused.
             return
         try:
             with open_folder(self._folder, self._base, Reading(walk)) as source:
                 weights = files_of(source, self._folder, self._base)
-                outcome.tensors = compare_stored(signed, source, self._digester, in_folder=True)
+                checked.tensors = hear_stored(signed, source, self._digester, in_folder=True)
         except RxhashError as error:  # The files have already failed, and this only leaves them unexplained.
-            outcome.advice = [not_compared(error)]
+            checked.advice = [not_compared(error)]
             return
         if weights.isdisjoint(self._statement.weights) and weights <= self._statement.files.keys():
             # With the checkpoint gone, a signed variant was read, which never had the signed tensors.
-            outcome.tensors = None
+            checked.tensors = None
             return
         if self._stand_in(weights):
-            self._excuse(weights, outcome)
-        if outcome.file_findings and outcome.tensors.passes:
-            outcome.advice = [
+            self._excuse(weights, checked)
+        if checked.differences and checked.has_the_signed_tensors:
+            checked.advice = [
                 "The tensors are the signed ones. To check them alone, which vouches for no file, give "
                 "the weights file or its index as the source."
             ]
@@ -111,16 +104,17 @@ class FolderCheck:
         with self._folder.open(self._base + path) as opened:
             return may_hold_code(opened)
 
-    def _excuse(self, weights: frozenset[str], outcome: Outcome) -> None:
+    def _excuse(self, weights: frozenset[str], checked: Checked) -> None:
         statement = self._statement
         excused = {
             "missing": statement.files.keys() if weights == self._present else statement.weights,
             "unexpected": weights,
             "changed": set(filter(_is_index, weights & statement.weights)),
         }
-        rewritten = {each.name for each in outcome.file_findings if each.name in excused["changed"]}
-        outcome.compared = [path for path in outcome.compared if path not in rewritten]
-        outcome.file_findings = [
-            *(each for each in outcome.file_findings if each.name not in excused[each.kind]),
+        rewritten = {each.name for each in checked.differences if each.name in excused["changed"]}
+        checked.excused = {each.name for each in checked.differences if each.name in excused[each.kind]}
+        checked.compared = [path for path in checked.compared if path not in rewritten]
+        checked.differences = [
+            *(each for each in checked.differences if each.name not in excused[each.kind]),
             *code_findings(filter(self._may_hold_code, sorted(weights - statement.files.keys()))),
         ]

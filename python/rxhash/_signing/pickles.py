@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .. import _native
-from .._diff.findings import Finding
+from .._diff.findings import Difference
 from .._formats import torch_file
 from .._formats.state_dict import plain_state_dict
 from .._formats.table import format_of
@@ -23,6 +23,6 @@ def may_hold_code(opened: Input) -> bool:
     return not plain_state_dict(file, members_of(file, opened.label), opened.label)
 
 
-def code_findings(names: Iterable[str]) -> list[Finding]:
+def code_findings(names: Iterable[str]) -> list[Difference]:
     detail = "this pickle is not signed, and can't be shown to hold no code. Save the weights as safetensors"
-    return [Finding("unexpected", name, detail=detail) for name in names]
+    return [Difference("unexpected", name, note=detail, is_file=True) for name in names]

@@ -1,166 +1,146 @@
-"""The result of a check against a signature. Its verdict says how much of what was signed it covers."""
+"""Turns what a check against a signature has found into evidence for the verdict.
+
+Pickles of release 0.1 name this module for `SignedDiff`, which is a plain `Diff` today.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import html
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
+from .._base.extras import SideFile
 from .._base.text import counted, listed, shortened
-from .._diff.compare import by_kind, in_report_order
-from .._diff.findings import Finding, Unchecked, Weight
-from .._diff.report.text import report_text, verdict
+from .._diff.comparison import Request
+from .._diff.findings import Difference, Unchecked, Weight
 from .._diff.result import Diff
-from .._diff.summary import Summary
+from .._diff.sources import hear_sources
+from .._diff.summary import Advice, Context, SignatureFacts
+from .._diff.verdict import Allow, Evidence, Ledger, Outcome, Sort, conclude
+from .._errors import FormatError
 from .._formats.choice import is_weights_name
+from .._formats.gguf_parts import METADATA
+from .._hashing.digester import Digester
+from .._manifest import Manifest, Recorded
+from .._tensor.source import Source
 from .statement import Statement, in_signed_order, root_digest
 
-MAX_FILE_LINES = 12
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SignedSummary(Summary):
-    """`findings` and `compared` count files as well as tensors."""
-
-    heading: str
-    #: The SHA-256 of the public key as PEM.
-    key: str
-    file_findings: tuple[Finding, ...]
-    files_compared: int
-    #: The signed files whose bytes were not checked.
-    files_unchecked: tuple[str, ...]
-
-
-class SignedDiff(Diff):
-    _summary: SignedSummary
-
-    def to_dict(self) -> dict[str, Any]:
-        summary = self._summary
-        signature = {
-            "key": summary.key,
-            "files_compared": summary.files_compared,
-            "files_unchecked": list(summary.files_unchecked),
-        }
-        return super().to_dict() | {"signature": signature}
-
-    def __str__(self) -> str:
-        """The files come first and apart, so that many tensors can't crowd one out."""
-        summary, files = self._summary, self._summary.file_findings
-        lines = [
-            f"  {each.kind:<11} {shortened(each.name)}: {each.detail}" for each in files[:MAX_FILE_LINES]
-        ]
-        if len(files) > MAX_FILE_LINES:
-            lines.append(
-                f"{'':14}and {len(files) - MAX_FILE_LINES:,} more; --json or .findings lists them all"
-            )
-        of_files = set(files)
-        tensors = [each for each in summary.findings if each not in of_files]
-        rest = report_text(dataclasses.replace(summary, findings=tensors), with_map=False).split("\n")[1:]
-        return "\n".join([summary.heading, *lines, *rest])
-
-    def __repr__(self) -> str:
-        return f"<Diff: {self._summary.heading}>"
-
-    def with_own_verdict(self, page: str) -> str:
-        """The page that any comparison has, under the verdict that tells of the signature."""
-        from .._diff.report.heat_map import escaped
-
-        return page.replace(escaped(verdict(self._summary)), escaped(self._summary.heading))
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        object.__setattr__(self, "_summary", SignedSummary(**state))
+SignedDiff = Diff
 
 
 @dataclasses.dataclass
-class Outcome:
-    """What a check has found so far."""
+class Checked:
+    """What a check has found so far. A file that none of these lists has is unproved."""
 
+    #: The files of the source, if it is a folder.
+    present: Collection[str] = ()
     #: The signed files whose bytes were compared.
-    compared: Sequence[str] = ()
-    file_findings: Sequence[Finding] = ()
-    tensors: Summary | None = None
+    compared: Collection[str] = ()
+    differences: Sequence[Difference] = ()
+    #: The files of either side for which the tensors stand in.
+    excused: Collection[str] = ()
+    tensors: Evidence | None = None
     #: The paths that are there, and that the signer left out.
     ignored: Sequence[str] = ()
     advice: Sequence[str] = ()
+
+    @property
+    def has_the_signed_tensors(self) -> bool:
+        return self.tensors is not None and conclude(self.tensors, Allow()).passes
+
+
+def of_file(kind: str, name: str, note: str) -> Difference:
+    return Difference(kind, name, note=note, is_file=True)
+
+
+def changed_file(name: str) -> Difference:
+    return of_file("changed", name, "the file's SHA-256 is not the signed one")
 
 
 def is_weights(path: str) -> bool:
     return is_weights_name(path.rpartition("/")[2]) or path.lower().endswith(".gguf")
 
 
-def _not_checked(statement: Statement, outcome: Outcome, names: Sequence[str]) -> str:
-    if outcome.compared and statement.weights.issuperset(names):
+def _is_of_the_weights(name: str, file: SideFile) -> bool:
+    return name.startswith(METADATA) or bool(file.note)
+
+
+def _strictly(outcome: Outcome, in_folder: bool) -> Outcome:
+    """A file's metadata can configure the model, as GGUF's does, so a difference there fails too.
+
+    In a folder, the files stand in for the signed ones, so nothing that they hold may stay unchecked.
+    """
+    differences = list(outcome.differences)
+    outside = []
+    for entry in outcome.outside:
+        if in_folder or entry.file or entry.weight is Weight.SUSPECT:
+            differences.append(Difference("extra", entry.name, note=entry.detail or "it is not as signed"))
+        else:
+            outside.append(entry)
+    return outcome._replace(differences=differences, outside=outside)
+
+
+def hear_stored(signed: Manifest, source: Source, digester: Digester, in_folder: bool) -> Evidence:
+    """Compare stored weights with the signed manifest, where their files are not the signed ones."""
+    if isinstance(source, Recorded):
+        raise FormatError("The source is a manifest, which anyone can write. Give the weights themselves.")
+    actual = digester.read(source).manifest
+    digester.transforms.check_matched()
+    evidence = hear_sources(signed, actual, Request(is_signed=True))
+    (ledger,) = evidence.ledgers
+    files = [*signed._files.items(), *actual._files.items()]
+    of_the_weights = {name for name, file in files if _is_of_the_weights(name, file)}
+    outcomes = []
+    for outcome in ledger.outcomes:
+        if outcome.sort is not Sort.FILE or of_the_weights.issuperset([*outcome.ours, *outcome.theirs]):
+            outcomes.append(_strictly(outcome, in_folder))
+            continue
+        # A folder's other files are checked by their SHA-256. An archive may bring some that nobody signed.
+        unsigned = () if in_folder else outcome.theirs
+        differences = [of_file("unexpected", name, "the file is not signed") for name in unsigned]
+        outcomes.append(Outcome(Sort.FILE, outcome.ours, outcome.theirs, differences))
+    return evidence._replace(ledgers=[ledger._replace(outcomes=outcomes)])
+
+
+def _scope(statement: Statement, checked: Checked, names: Sequence[str]) -> str:
+    """`names` are the signed files that were not checked."""
+    if not names or checked.tensors is None:
+        return ""
+    if checked.compared and statement.weights.issuperset(names):
         return "the weights are in other files than the signed ones, so only their tensors were checked"
     first = min(names, key=lambda name: (name != "config.json", name in statement.weights, name))
     others = f" and {counted(len(names) - 1, 'other file')} were" if len(names) > 1 else " was"
     scope = f"tensors only: the signed {shortened(first, 60)}{others} not checked"
     # The manifest is of one checkpoint, and a folder may have had more, such as a head in a subfolder.
-    if more := [name for name in names if is_weights(name) and name not in statement.weights]:
+    more = [name for name in names if is_weights(name) and name not in statement.weights]
+    if more:
         scope += f", nor any tensors in {listed(more, 2)}"
     return scope
 
 
-def _heading(
-    summary: Summary, statement: Statement, key: str, outcome: Outcome, skipped: Sequence[str]
-) -> str:
-    counts = [counted(len(outcome.compared), "file")] if outcome.compared or not outcome.tensors else []
-    counts += [counted(outcome.tensors.compared, "tensor")] if outcome.tensors else []
-    facts = f"{' and '.join(counts)} compared"
-    if summary.unchecked:
-        facts += f"; files and other values unchecked: {summary.unchecked:,}"
-    scope = f"; {_not_checked(statement, outcome, skipped)}" if skipped and outcome.tensors else ""
-    if summary.passes:
-        return (
-            f"{'ACCEPTED' if summary.findings else 'IDENTICAL'}: as signed by key {key[:16]} ({facts}){scope}"
-        )
-    files, values = len(outcome.file_findings), sum(each.kind == "extra" for each in summary.findings)
-    at_fault = {"file": files, "tensor": len(summary.findings) - files - values, "other value": values}
-    faults = [counted(count, noun) for noun, count in at_fault.items() if count]
-    return f"DIFFERENT: {' and '.join(faults) or 'it is'} not as signed by key {key[:16]} ({facts}){scope}"
-
-
-def conclude(statement: Statement, key: str, outcome: Outcome) -> SignedDiff:
-    signed = f"sha256:{root_digest(in_signed_order(statement.files).values())}"
-    base = outcome.tensors or Summary(
-        findings=[],
-        expected=signed,
-        actual="other files" if outcome.file_findings else signed,
-        compared=0,
-        unchecked=0,
-        options={"expected": {}, "actual": {}},
+def evidence_of(statement: Statement, key: str, checked: Checked) -> Evidence:
+    signed = set(statement.files)
+    present = set(checked.present)
+    judged = {*checked.compared, *(each.name for each in checked.differences)}
+    skipped = sorted(signed.intersection(checked.excused) - judged)
+    outside = [Unchecked(name, Weight.OTHER) for name in skipped]
+    outside += (
+        Unchecked(name, Weight.SUSPECT, "the signature leaves it out") for name in sorted(checked.ignored)
     )
-    skipped = sorted(statement.files.keys() - {*outcome.compared, *(f.name for f in outcome.file_findings)})
-    unchecked = in_report_order(
-        [
-            *base.unchecked_entries,
-            *(Unchecked(name, Weight.OTHER) for name in skipped),
-            *(
-                Unchecked(name, Weight.SUSPECT, "the signature leaves it out")
-                for name in sorted(outcome.ignored)
-            ),
-        ]
+    settled = judged.union(checked.excused)
+    count = len(checked.compared)
+    outcome = Outcome(
+        Sort.FILE, signed & settled, present & settled, checked.differences, outside, count, count > 0
     )
-    summary = dataclasses.replace(
-        base,
-        findings=by_kind([*outcome.file_findings, *base.findings]),
-        compared=base.compared + len(outcome.compared),
-        unchecked=len(unchecked),
-        unchecked_entries=unchecked,
-        # An empty remark keeps the usual advice away, which is about options that a signature refuses.
-        remarks=("",),
-        notes=(*outcome.advice, *base.notes),
-    )
-    return SignedDiff(
-        SignedSummary(
-            **vars(summary),
-            heading=_heading(summary, statement, key, outcome, skipped),
-            key=key,
-            file_findings=tuple(by_kind(outcome.file_findings)),
-            files_compared=len(outcome.compared),
-            files_unchecked=tuple(skipped),
-        )
-    )
+    files = Ledger({Sort.FILE: (signed, present)}, [outcome])
+    if checked.tensors is None:
+        digest = f"sha256:{root_digest(in_signed_order(statement.files).values())}"
+        actual = "other files" if checked.differences else digest
+        ledgers = [files]
+        context = Context(digest, actual, {"expected": {}, "actual": {}})
+    else:
+        ledgers = [*checked.tensors.ledgers, files]
+        context = checked.tensors.context
+    facts = SignatureFacts(key, count, tuple(skipped), _scope(statement, checked, skipped))
+    # The usual advice and remarks are about options that a signature refuses.
+    notes = (*checked.advice, *context.notes)
+    return Evidence(ledgers, context._replace(advice=Advice.NONE, remarks=(), notes=notes, signature=facts))

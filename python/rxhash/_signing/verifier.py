@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 from .._base.engines import is_engine
 from .._base.places import StrPath, is_url
 from .._base.text import listed, quoted
-from .._diff.result import Diff
-from .._diff.summary import Summary
+from .._diff.comparison import Request
+from .._diff.sources import hear_sources
+from .._diff.verdict import Evidence
 from .._errors import FormatError, RxhashError
 from .._formats.choice import from_index
 from .._formats.table import is_archive, is_json
@@ -27,13 +28,12 @@ from .._manifest import Manifest
 from .advice import not_compared, remedies_for_signatures
 from .bundle import signed_payload
 from .file_digests import one_at_a_time
-from .folder_check import FolderCheck, changed_file
+from .folder_check import FolderCheck
 from .keys import PublicKey
 from .listing import Listing, is_own_link, list_folder, path_inside
 from .pickles import code_findings, may_hold_code
-from .result import Outcome, SignedDiff, conclude
+from .result import Checked, changed_file, evidence_of, hear_stored
 from .statement import Statement, from_payload
-from .tensors import compare_stored
 
 
 def _refuse(given: Mapping[str, object], reason: str) -> None:
@@ -41,11 +41,15 @@ def _refuse(given: Mapping[str, object], reason: str) -> None:
         raise FormatError(f"{reason} Leave out these options: {listed(names, 9)}.")
 
 
-def _refuse_narrowing(options: DigestOptions, allows: bool, adapter: object) -> None:
-    given = {name: getattr(options, name) is not None for name in ("include", "exclude", "cast", "variant")}
-    given |= {
-        "allow": allows,
-        "adapter": adapter is not None,
+def _refuse_narrowing(request: Request) -> None:
+    options = request.options
+    given = {
+        "include": options.rules.include,
+        "exclude": options.rules.exclude,
+        "cast": options.rules.cast,
+        "variant": options.variant is not None,
+        "allow": request.allow.rules,
+        "adapter": request.adapter is not None,
         "whole": options.whole,
         "lenient": options.lenient,
     }
@@ -72,7 +76,7 @@ class _Check:
             )
         return self._statement.manifest
 
-    def stored(self, source: object) -> Outcome:
+    def stored(self, source: object) -> Checked:
         with contextlib.ExitStack() as resources:
             if location := locate(source):
                 folder = resources.enter_context(location.folder)
@@ -98,9 +102,9 @@ class _Check:
                 listing.oddities[path] = "a link that leaves the folder, and the signer allowed no links"
         return listing
 
-    def _folder(self, folder: Folder, base: str, root: str | None) -> Outcome:
+    def _folder(self, folder: Folder, base: str, root: str | None) -> Checked:
         """`root` is the folder's path, if it is on this machine."""
-        changes = {"rename": self._options.rename is not None, "split": self._options.split is not None}
+        changes = {"rename": self._options.rules.rename, "split": self._options.rules.split}
         _refuse(changes, "A folder is checked against a signature file by file.")
         # A file that is signed is checked, even if it is also said to be ignored.
         parts = [path.split("/") for path in self._statement.files]
@@ -111,12 +115,12 @@ class _Check:
         )
         return FolderCheck(self._statement, folder, base, listing, self._digester).run()
 
-    def _tensors(self, source: object, opened: Input) -> Summary:
+    def _tensors(self, source: object, opened: Input) -> Evidence:
         manifest = self.manifest()
         if isinstance(opened.file, FileObject):
             opened.file.rewind()
         with self._digester.open(opened.reader if opened.file is None else source) as weights:
-            return compare_stored(manifest, weights, self._digester, in_folder=False)
+            return hear_stored(manifest, weights, self._digester, in_folder=False)
 
     def _is_signed(self, opened: Input) -> bool:
         return hash_input(opened, self._digester.workers) in self._statement.files.values()
@@ -145,22 +149,23 @@ class _Check:
                 "whose tensors were signed. Give the signed folder."
             )
 
-    def _changed(self, source: object, opened: Input) -> Outcome:
-        outcome = Outcome([self._statement.name], [changed_file(self._statement.name)])
+    def _changed(self, source: object, opened: Input) -> Checked:
+        name = self._statement.name
+        checked = Checked(compared=[name], differences=[changed_file(name)])
         if self._statement.manifest is not None:
             try:
-                outcome.tensors = self._tensors(source, opened)
+                checked.tensors = self._tensors(source, opened)
             except RxhashError as error:
-                outcome.advice = [not_compared(error)]
-        return outcome
+                checked.advice = [not_compared(error)]
+        return checked
 
-    def _file(self, source: object, opened: Input, location: Location | None) -> Outcome:
+    def _file(self, source: object, opened: Input, location: Location | None) -> Checked:
         statement, name = self._statement, os.path.basename(opened.name)
         is_index, is_pickle = is_json(opened), may_hold_code(opened)
         # A stream can be read only once, which is for its tensors unless the signature has none.
         if statement.is_lone_file and (opened.file is not None or statement.manifest is None):
             if self._is_signed(opened):
-                return Outcome([statement.name])
+                return Checked(compared=[statement.name])
             if name == statement.name or statement.manifest is None:
                 return self._changed(source, opened)
         elif is_pickle and opened.file is not None and statement.manifest is not None:
@@ -168,30 +173,24 @@ class _Check:
         tensors, pickles = self._tensors(source, opened), [name or opened.label] * is_pickle
         if is_index and location:
             pickles += self._unsigned_pickles(location)
-        advice = list(self._part_of_the_folder(location)) if location and not tensors.passes else []
-        return Outcome(file_findings=code_findings(pickles), tensors=tensors, advice=advice)
+        checked = Checked(differences=code_findings(pickles), excused=statement.files, tensors=tensors)
+        if location and not checked.has_the_signed_tensors:
+            checked.advice = list(self._part_of_the_folder(location))
+        return checked
 
 
-def verify_signed(
-    source: object,
-    bundle: object,
-    key: StrPath,
-    options: DigestOptions,
-    *,
-    allows: bool,
-    adapter: object,
-    compare_live: Callable[[Manifest], Diff],
-) -> SignedDiff:
-    """`compare_live` compares a source that is in memory, or in an engine, with the signed manifest."""
-    public_key = PublicKey(key)
+def hear_signed(bundle: object, source: object, request: Request) -> Evidence:
+    assert request.key is not None, "the table of comparisons has looked at it"
+    public_key = PublicKey(request.key)
     payload, label = signed_payload(bundle, public_key)
     assert isinstance(bundle, str | os.PathLike), "anything else has been refused as unsigned"
     statement = from_payload(payload, label)
-    _refuse_narrowing(options, allows, adapter)
-    check = _Check(statement, bundle, label, options)
+    _refuse_narrowing(request)
+    check = _Check(statement, bundle, label, request.options)
     with remedies_for_signatures():
         if _is_stored(source):
-            outcome = check.stored(source)
+            checked = check.stored(source)
         else:
-            outcome = Outcome(tensors=compare_live(check.manifest())._summary)
-    return conclude(statement, public_key.fingerprint, outcome)
+            tensors = hear_sources(check.manifest(), source, request._replace(is_signed=True))
+            checked = Checked(excused=statement.files, tensors=tensors)
+    return evidence_of(statement, public_key.fingerprint, checked)

@@ -10,9 +10,8 @@ from .._base.json_types import JsonObject
 from .._base.places import StrPath
 from .._base.text import listed
 from .._diff.result import Diff
-from .._diff.sources import compare_sources
+from .._diff.sources import compare_records
 from .._errors import FormatError, warn
-from .._hashing.options import DigestOptions
 from .cause import Difference, compare_traces
 from .log import Notes
 from .runs import Log, Run
@@ -265,7 +264,7 @@ def _compare(a: Log, b: Log) -> LogComparison:
     walk, run, parted, last_equal = _Walk(), len(pairs), None, None
     weights, cause, could_align = None, None, list[Aligned]()
     for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
-        result = compare_sources(ours, theirs, DigestOptions())
+        result = compare_records(ours, theirs)
         cause = walk.cause(step, result, our_notes, their_notes)
         is_start = step in (pair.a.first, pair.b.first) or our_notes.resumed or their_notes.resumed
         if bool(our_notes.traces) != bool(their_notes.traces) and not is_start:

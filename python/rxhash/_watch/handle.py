@@ -162,7 +162,7 @@ class Watch:
         import torch
 
         self._capture: Capture | None = capture
-        self._filters = DigestOptions(include=capture.options.include, exclude=capture.options.exclude)
+        self._filters = capture.options.rules.only_filters()
         self._every, self._start, self._step, self._tracer = every, start, start, tracer
         self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
         if self._log:
@@ -405,7 +405,7 @@ class Watch:
                 "Give watch and digest the same scheme."
             )
         if digest is None:
-            digester = Digester(self._filters._replace(scheme=scheme))
+            digester = Digester(DigestOptions(scheme, self._filters))
             with digester.open(manifest) as source:
                 digest = digester.read(source).manifest.digest
         step = self._find_record(digest)

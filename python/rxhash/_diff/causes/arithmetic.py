@@ -21,7 +21,7 @@ from ..._tensor.float_bits import magnitudes, words
 from ..._tensor.numbers import Array, numbers
 from ..._tensor.views import cast_bytes
 from .. import contents
-from ..measure import describe_change
+from ..sides import describe_change
 from .casts import MANTISSA_BITS
 from .constants import Step, offsets, scales
 from .examination import ExaminedPair, Explanation
@@ -80,7 +80,7 @@ def _through(data: bytes, dtype: str, *others: str) -> bytes:
     return data
 
 
-def may_share_a_constant(pair: ExaminedPair, is_scale: bool) -> bool:
+def _may_share_a_constant(pair: ExaminedPair, is_scale: bool) -> bool:
     """Whether the first elements roughly agree on a constant, and on one that does something."""
     ours, theirs = pair.first_values
     if not (ours and theirs):
@@ -105,9 +105,9 @@ def may_share_a_constant(pair: ExaminedPair, is_scale: bool) -> bool:
     return low == -math.inf or not low <= is_scale <= high
 
 
-def explain_by_constant(pair: ExaminedPair, is_scale: bool) -> Explanation | None:
+def _explain_by_constant(pair: ExaminedPair, is_scale: bool) -> Explanation | None:
     ours, theirs = pair.ours.data, pair.theirs.data
-    if ours is None or theirs is None:
+    if ours is None or theirs is None or not _may_share_a_constant(pair, is_scale):
         return None
     old, new = ours.dtype, theirs.dtype
     sample = _sample(ours), _sample(theirs)
@@ -121,8 +121,20 @@ def explain_by_constant(pair: ExaminedPair, is_scale: bool) -> Explanation | Non
             if step is not None:
                 detail = f"{describe_change(pair.ours.entry, pair.theirs.entry)}, {step.words}"
                 cause = "scaled" if is_scale else "offset"
-                return None if misfits else Explanation(detail.removeprefix(", "), cause=cause)
+                if misfits:
+                    return None
+                return Explanation(detail.removeprefix(", "), cause=cause, is_through_a_cast=True)
     return None
+
+
+def explain_scaled(pair: ExaminedPair) -> Explanation | None:
+    """The actual tensor is the expected one times one constant, or divided by one."""
+    return _explain_by_constant(pair, is_scale=True)
+
+
+def explain_offset(pair: ExaminedPair) -> Explanation | None:
+    """The actual tensor is the expected one plus one constant."""
+    return _explain_by_constant(pair, is_scale=False)
 
 
 def _read(tensor: Tensor, start: int, stop: int) -> bytes:

@@ -10,7 +10,7 @@ from ..._tensor.base import Tensor
 from ..._tensor.rearranged import around
 from ..._tensor.views import Outline, Strided, cast_to
 from .. import contents
-from ..measure import describe_change
+from ..sides import describe_change
 from .casts import are_castable, only_rounds
 from .examination import ExaminedPair, Explanation
 
@@ -72,4 +72,5 @@ def explained(pair: ExaminedPair, cause: str | None, detail: str) -> Explanation
     old, new = pair.ours.entry, pair.theirs.entry
     if old.dtype != new.dtype and not (pair.ours.data and only_rounds(pair.ours.data, new.dtype)):
         return None
-    return Explanation(f"{describe_change(old, new)}, {detail}".removeprefix(", "), cause=cause)
+    detail = f"{describe_change(old, new)}, {detail}".removeprefix(", ")
+    return Explanation(detail, cause=cause, is_through_a_cast=cause is not None)

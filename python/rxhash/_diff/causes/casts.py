@@ -12,8 +12,7 @@ from ... import _native
 from ..._base.dtypes import BITS, INTEGERS, LIBRARY_NAME
 from ..._manifest import TensorDigest
 from ..._tensor.base import Tensor
-from ..._tensor.numbers import Array, numbers
-from ..._tensor.views import cast_bytes
+from ..._tensor.numbers import Array, numbers, rounded
 from ..contents import pieces
 
 MANTISSA_BITS = {"F64": 52, "F32": 23, "F16": 10, "BF16": 7}
@@ -45,10 +44,6 @@ def _extremes(tensor: Tensor) -> Array:
     return np.unique(np.concatenate([finite[:1], finite[-1:], values[np.isinf(values)]]))
 
 
-def rounded_to(values: Array, dtype: str) -> Array:
-    return numbers(dtype, memoryview(cast_bytes(values.astype("<f8").tobytes(), "F64", dtype)))
-
-
 def _survives(old: Array, new: Array, dtype: str) -> bool:
     # The names of the 8-bit dtypes give their mantissa, as in F8_E4M3.
     half_step = 0.5 ** (1 + (MANTISSA_BITS.get(dtype) or int(dtype.partition("M")[2][0])))
@@ -69,7 +64,7 @@ def _may_be_chance(old: Array, new: Array, detour: str) -> bool:
         return False
     if BITS[detour] == 8:
         return True
-    is_round = (new == np.round(new)) | (new == rounded_to(new, "F8_E4M3"))
+    is_round = (new == np.round(new)) | (new == rounded(new.astype(np.float64), "F8_E4M3"))
     return len(old) == 1 and bool(is_round.all())
 
 
@@ -80,7 +75,8 @@ def only_rounds(tensor: Tensor, dtype: str, detour: str | None = None) -> bool:
         limits = np.iinfo(LIBRARY_NAME[dtype])
         return all(limits.min <= value <= limits.max for value in values.tolist())
     for step in (detour, dtype) if detour else (dtype,):
-        before, values = values.astype(np.float64), rounded_to(values, step)
+        before = values.astype(np.float64)
+        values = rounded(before, step)
         if not _survives(before, values, step):
             return False
     return not (detour and _may_be_chance(original, values, detour))

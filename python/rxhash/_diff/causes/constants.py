@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._tensor.numbers import Array
-from .casts import rounded_to
+from ..._tensor.numbers import Array, rounded
 
 #: The decimals of one length that are tried. An interval with more also holds a shorter one.
 _PER_LENGTH = 10
@@ -45,9 +44,9 @@ def _long(low: float, high: float, dtype: str) -> Iterator[tuple[float, str]]:
     """The other constants, each with the text of its magnitude, for a tensor of this dtype."""
     middle = np.array([(low + high) / 2])
     # A program may round the constant to the tensor's dtype first.
-    if dtype in ("BF16", "F16") and low <= (held := float(rounded_to(middle, dtype)[0])) <= high:
+    if dtype in ("BF16", "F16") and low <= (held := float(rounded(middle, dtype)[0])) <= high:
         written = np.array([float(f"{held:.{length}g}") for length in range(1, 18)])
-        shortest = float(written[rounded_to(written, dtype) == held][0])
+        shortest = float(written[rounded(written, dtype) == held][0])
         yield held, f"{abs(shortest):g}" + f" (in {dtype.lower()})" * (shortest != held)
     yield from _plain(_decimals(low, high, range(3, 9)))
     near: Array = middle.astype("<f8" if dtype == "F64" else "<f4")

@@ -19,6 +19,8 @@ class Explanation(NamedTuple):
     other: str | None = None
     #: The finding's `cause`, if the explanation says more than its kind.
     cause: str | None = None
+    #: Whether a change of dtype came with the cause as a second difference, and is proved only to round.
+    is_through_a_cast: bool = False
 
 
 class Budget:

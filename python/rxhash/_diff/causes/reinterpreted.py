@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._base.dtypes import BITS
 from ..._tensor.views import Outline, Permuted, Strided
 from .. import contents
-from ..measure import describe_change
+from ..sides import describe_change
 from . import axes
 from .examination import ExaminedPair, Explanation
 from .reshaped import has_same_bytes

@@ -10,7 +10,7 @@ from ..._base.dtypes import BITS
 from ..._tensor.base import Tensor
 from ..._tensor.views import cast_bytes, cast_to
 from ..contents import head
-from ..measure import describe_cast, describe_dtype
+from ..sides import describe_cast, describe_dtype
 from .casts import may_be_cast, only_rounds
 from .examination import ExaminedPair, Explanation
 
@@ -49,7 +49,16 @@ def explain(pair: ExaminedPair) -> Explanation | None:
     can_round = BITS[new] < BITS[old] or (is_float and old != new and BITS[new] == BITS[old])
     if can_round and pair.confirms(cast_to(original, new), theirs):
         return Explanation(describe_cast(old, new)) if only_rounds(original, new) else None
-    for detour in _possible_detours(original, theirs.data, new) if is_float else ():
+    return None
+
+
+def explain_detour(pair: ExaminedPair) -> Explanation | None:
+    """It has lost more than its dtype shows, so it is no mere rounding."""
+    original, theirs = pair.ours.data, pair.theirs
+    old, new = pair.ours.entry.dtype, theirs.entry.dtype
+    if original is None or old not in _native.FLOATS or not may_be_cast(pair.ours.entry, theirs.entry):
+        return None
+    for detour in _possible_detours(original, theirs.data, new):
         guess = cast_to(cast_to(original, detour), new)
         if pair.confirms(guess, theirs, is_likely=False) and only_rounds(original, new, detour):
             through = f"through {describe_dtype(detour)}"

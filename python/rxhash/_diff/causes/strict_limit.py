@@ -8,15 +8,20 @@ from .examination import ExaminedPair, Explanation
 from .respelled import Respelled
 
 
-def explain(pair: ExaminedPair) -> Explanation | None:
+def is_only_respelled(pair: ExaminedPair) -> bool:
+    """Whether the bytes are equal, and one side is a NumPy array where the other is torch's."""
     if pair.shared.scheme != "strict" or not pair.has_one_layout:
-        return None
+        return False
     source, target = pair.readable_first
-    if source.data is None:
-        old, new = pair.ours.entry.name, pair.theirs.entry.name
-        return None if old == new else Explanation(f"tied to {quoted(old)}, and now to {quoted(new)}")
-    if source.entry.dtype in LIBRARY_NAME and pair.confirms(Respelled(source.data), target, is_likely=False):
-        return Explanation(
-            "equal bytes, but strict digests spell NumPy's dtypes unlike torch's, so use another scheme"
-        )
-    return None
+    if source.data is None or source.entry.dtype not in LIBRARY_NAME:
+        return False
+    return pair.confirms(Respelled(source.data), target, is_likely=False)
+
+
+def explain_new_tie(pair: ExaminedPair) -> Explanation | None:
+    old = pair.ours.entry.name
+    new = pair.theirs.entry.name
+    has_bytes = pair.readable_first[0].data is not None
+    if pair.shared.scheme != "strict" or not pair.has_one_layout or has_bytes or old == new:
+        return None
+    return Explanation(f"tied to {quoted(old)}, and now to {quoted(new)}")

@@ -10,7 +10,7 @@ from ..._tensor.float_bits import words
 from ..._tensor.truncated import Truncated
 from ..._tensor.views import cast_to
 from .. import contents
-from ..measure import describe_change, describe_dtype
+from ..sides import describe_change, describe_dtype
 from .casts import MANTISSA_BITS, only_rounds
 from .examination import ExaminedPair, Explanation
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._base.dtypes import BITS
 from ..._tensor.views import cast_to
-from ..measure import describe_cast
+from ..sides import describe_cast
 from .casts import may_be_cast
 from .examination import ExaminedPair, Explanation
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..._base.extras import Extra
-from ..._hashing.transforms import Transforms
 from ..._tensor.numbers import elements
-from ..findings import Finding, Unchecked, Weight
-from ..sides import Side
+from ..comparison import Comparison
+from ..findings import Difference, Unchecked, Weight
+from ..verdict import Outcome, Sort
 from .plan import EMBEDDING, HEAD, ROPE_FACTORS, Link, Plan
 from .proof import Proof, Verdict
 from .recognition import is_weighted
@@ -20,34 +19,25 @@ from .settings import Settings
 _ROPE_TOLERANCE = 1e-4
 
 
-class ConversionCheck:
+class ConversionJudge:
     """`is_reversed` says that the GGUF file is the expected side. Neither side has been filtered."""
 
-    def __init__(
-        self,
-        model: Side,
-        file: Side,
-        config: Mapping[str, Extra] | None,
-        transforms: Transforms,
-        is_reversed: bool,
-    ) -> None:
-        self._model, self._file, self._transforms, self._is_reversed = model, file, transforms, is_reversed
-        self._settings = Settings(config, file.source.gguf_metadata or {})
-        self._plan = Plan(model, file, self._settings)
-        self.links = [link for link in self._plan.links if self._keeps(link.source, link.target)]
+    def __init__(self, comparison: Comparison, config: object, is_reversed: bool) -> None:
+        self._model = comparison.actual if is_reversed else comparison.expected
+        self._file = comparison.expected if is_reversed else comparison.actual
+        self._rules = comparison.request.options.rules
+        self._is_reversed = is_reversed
+        self._settings = Settings(config, self._file.source.gguf_metadata or {})
+        self._plan = Plan(self._model, self._file, self._settings)
 
     def _keeps(self, *names: str) -> bool:
         """A pattern may name a tensor as either side does."""
-        is_included, is_excluded = (
-            any(matches(name) for matches in patterns.values() for name in names)
-            for patterns in (self._transforms.include, self._transforms.exclude)
-        )
-        return (is_included or not self._transforms.include) and not is_excluded
+        return any(map(self._rules.includes, names)) and not any(map(self._rules.excludes, names))
 
     def _is_copy(self, link: Link) -> bool:
         return any(each.source == link.source and each.target == EMBEDDING for each in self._plan.links)
 
-    def _judge(self, link: Link, values: bool) -> Finding:
+    def _judge(self, link: Link, values: bool) -> Difference:
         verdict, statistics = Verdict(None, link.fault), None
         if not link.fault:
             source, target = self._model.data[self._model.names[link.source]], self._file.data[link.target]
@@ -57,13 +47,15 @@ class ConversionCheck:
         if not verdict.cause and link.target == HEAD and not self._is_reversed and self._is_copy(link):
             verdict = Verdict(None, f"as the tied head {HEAD}: {verdict.detail}")
         name, other = (link.target, link.source) if self._is_reversed else (link.source, link.target)
-        return Finding("changed", name, other, verdict.detail, statistics, verdict.cause)
+        return Difference(
+            "changed", name, other, verdict.detail, statistics, verdict.cause, can_be_measured=not link.fault
+        )
 
-    def _unpaired(self, name: str, is_in_gguf: bool, detail: str, cause: str | None = None) -> Finding:
+    def _unpaired(self, name: str, is_in_gguf: bool, detail: str, cause: str | None = None) -> Difference:
         kind = "missing" if is_in_gguf == self._is_reversed else "unexpected"
-        return Finding(kind, name, detail=detail, cause=cause)
+        return Difference(kind, name, note=detail, cause=cause)
 
-    def _rope_factors(self) -> Iterator[Finding]:
+    def _rope_factors(self) -> Iterator[Difference]:
         """The one tensor that the converter makes from the config alone."""
         if ROPE_FACTORS not in self._file.names:
             if self._settings.rope_type == "llama3":
@@ -77,21 +69,24 @@ class ConversionCheck:
         ):
             yield self._unpaired(ROPE_FACTORS, True, "the config's rope scaling", "converted")
         else:
-            yield Finding("changed", ROPE_FACTORS, detail="it is not what the config's rope scaling gives")
+            yield Difference("changed", ROPE_FACTORS, note="it is not what the config's rope scaling gives")
 
-    def run(self, values: bool) -> Iterator[Finding | Unchecked]:
+    def _differences(self, links: list[Link], values: bool) -> Iterator[Difference]:
         plan = self._plan
-        yield from (self._judge(link, values) for link in self.links)
+        for link in links:
+            yield self._judge(link, values)
         for name, detail in plan.only_in_model.items():
             if self._keeps(name, plan.targets.get(name, name)):
                 yield self._unpaired(name, False, detail)
-        for name, detail in (
-            dict.fromkeys(plan.only_in_gguf, "the model has no source for it") | plan.gaps
-        ).items():
+        unexplained = dict.fromkeys(plan.only_in_gguf, "the model has no source for it") | plan.gaps
+        for name, detail in unexplained.items():
             if name != ROPE_FACTORS and self._keeps(name):
                 yield self._unpaired(name, True, detail)
         if self._keeps(ROPE_FACTORS):
             yield from self._rope_factors()
+
+    def _outside(self) -> Iterator[Unchecked]:
+        plan = self._plan
         for name, reason in plan.left_out.items():
             if self._keeps(name.partition("[")[0]):
                 yield Unchecked(name, Weight.SUSPECT, reason)
@@ -101,4 +96,14 @@ class ConversionCheck:
                 "the config has an untied head, but neither side holds one, so llama.cpp uses the embedding"
             )
             yield Unchecked(HEAD, Weight.SUSPECT, detail)
-        yield from self._settings.compare()
+
+    def __call__(self, comparison: Comparison) -> Iterator[Outcome]:
+        plan = self._plan
+        links = [link for link in plan.links if self._keeps(link.source, link.target)]
+        placed = {*(link.source for link in plan.links), *plan.only_in_model, *plan.left_out, *plan.copies}
+        in_model = placed & self._model.names.keys()
+        in_file = {*(link.target for link in plan.links), *plan.only_in_gguf}
+        ours, theirs = (in_file, in_model) if self._is_reversed else (in_model, in_file)
+        differences = list(self._differences(links, comparison.request.values))
+        yield Outcome(Sort.TENSOR, ours, theirs, differences, list(self._outside()), len(links), bool(links))
+        yield self._settings.compare()

@@ -35,7 +35,7 @@ class Link(NamedTuple):
 
 
 class Plan:
-    """Every name of both sides ends up in `links`, `left_out`, `only_in_model` or `only_in_gguf`."""
+    """Every name of both sides ends up in `links`, `left_out`, `copies`, `only_in_model` or `only_in_gguf`."""
 
     def __init__(self, model: Side, file: Side, settings: Settings) -> None:
         self._model, self._file, self._settings = model, file, settings
@@ -45,6 +45,8 @@ class Plan:
         self.links: list[Link] = []
         #: What the converter has no use for, with the reason.
         self.left_out: dict[str, str] = {}
+        #: A head that only repeats the embedding, which llama.cpp uses in its place.
+        self.copies: list[str] = []
         #: The names with no counterpart, each with a detail.
         self.only_in_model: dict[str, str] = {}
         #: The GGUF name of each tensor of the model, whether or not the file has it.
@@ -130,6 +132,7 @@ class Plan:
         if head and HEAD not in self._file.names:
             if are_equal(self._model, embedding, self._model, head):
                 del self.only_in_model[head]
+                self.copies.append(head)
             else:
                 self.only_in_model[head] = f"llama.cpp will use {quoted(embedding)} for it, which differs"
         is_tied = self._settings.config.get("tie_word_embeddings", self._settings.family.ties_head)

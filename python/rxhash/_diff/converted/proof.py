@@ -13,8 +13,8 @@ from ..._tensor.base import Tensor
 from ..._tensor.float_bits import words
 from ..._tensor.numbers import Array, encoded
 from ..findings import Statistics
-from ..measure import describe_cast, describe_dtype
 from ..quantized.proof import Outcome
+from ..sides import describe_cast, describe_dtype
 from .bounds import BLOCK_TYPES, outside_the_bound
 from .rows import PLAIN, Recipe, as_float32, pieces, row_count
 

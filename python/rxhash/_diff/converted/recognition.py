@@ -1,14 +1,20 @@
-"""Tells a conversion from other comparisons by the sides' names, without loading the gguf package."""
+"""Recognises GGUF's names and block types, and loads the gguf package only where there is something to prove."""
 
 from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+from ..comparison import Comparison
+from ..findings import Difference
+from ..pairing.pairs import Pair
+from ..quantized.layout import NEEDS_BYTES
 from ..sides import Side
+from ..verdict import Outcome
 
 NEEDS_PACKAGE = "needs the gguf package: pip install 'rxhash[gguf]'"
+_BLOCK_TYPE = re.compile(r"[IT]?Q\d_\w+|[A-Z]{2}FP4")
 _GGML_NAME = re.compile(r"token_embd\.|blk\.\d")
 
 
@@ -23,3 +29,47 @@ def has_ggml_names(names: Collection[str]) -> bool:
 def is_weighted(side: Side) -> bool:
     """Whether llama-quantize recorded that it used an importance matrix."""
     return any(key.startswith("quantize.imatrix.") for key in side.source.gguf_metadata or ())
+
+
+def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference:
+    """`plain` is what the pair's bytes show, if they are taken as no more than bytes."""
+    ours = comparison.expected.tensor(pair.name)
+    theirs = comparison.actual.tensor(pair.other)
+    if (
+        plain.kind != "changed"
+        or plain.cause
+        or ours.entry.shape != theirs.entry.shape
+        or not ours.entry.nbytes
+    ):
+        return plain
+    is_retyped = ours.entry.dtype != theirs.entry.dtype
+    if ours.data is None or theirs.data is None or not has_package():
+        need = NEEDS_BYTES if has_package() else f"checking it {NEEDS_PACKAGE}"
+        return plain._replace(note=f"{plain.note}; {need}") if is_retyped else plain
+    from .proof import Proof
+    from .rows import Recipe, Run, row_count
+
+    # The side with fewer bytes is the one that was quantised.
+    is_reversed = ours.entry.nbytes < theirs.entry.nbytes
+    source, target = (theirs.data, ours.data) if is_reversed else (ours.data, theirs.data)
+    proof = Proof(source, target, is_weighted(comparison.expected if is_reversed else comparison.actual))
+    recipe = Recipe((Run(0, 0, row_count(source.shape)),))
+    statistics = proof.statistics(recipe, is_reversed) if comparison.request.values else None
+    if not is_retyped:
+        return plain._replace(values=statistics)
+    verdict = proof.judge(recipe, may_be_converted=False)
+    return plain._replace(note=verdict.detail, cause=verdict.cause, values=statistics)
+
+
+def judge_block_types(comparison: Comparison) -> Iterator[Outcome]:
+    """The pairs in which a side has one of ggml's block types, as between a GGUF file and its quantisation."""
+    pairs = comparison.waiting_pairs()
+    ours = {comparison.expected.entry(pair.name).dtype for pair in pairs}
+    theirs = {comparison.actual.entry(pair.other).dtype for pair in pairs}
+    block_types = set(filter(_BLOCK_TYPE.fullmatch, ours | theirs))
+    for pair in pairs if block_types else ():
+        dtypes = comparison.expected.entry(pair.name).dtype, comparison.actual.entry(pair.other).dtype
+        if not block_types.isdisjoint(dtypes):
+            yield comparison.of_pairs(
+                [pair], [_proved(comparison, pair, each) for each in comparison.explain(pair)]
+            )

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ..._base.extras import Extra
 from ..._base.text import shortened
-from ..findings import Finding, Unchecked, Weight
+from ..findings import Difference, Unchecked, Weight
+from ..verdict import Outcome, Sort
 from .families import FAMILIES
-from .windows import layer_types
 
 #: Each GGUF key, without its architecture, with the config's keys for it. The first that is set counts.
 _CONFIG_KEYS = {
@@ -62,6 +60,8 @@ _NEUTRAL: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_fact
 _SWITCHES = ("expert_count", "expert_used_count", "attn_logit_softcapping", "final_logit_softcapping")
 #: The rope base that transformers takes where a config has none, if it is not llama.cpp's 10,000.
 _ROPE_BASES = dict.fromkeys(("mixtral", "gemma3", "gemma3_text"), 1_000_000)
+#: A config with more layers than this is damaged, and fails by its count.
+_MAX_LAYERS = 1024
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _ROPE = re.compile(r"^rope_(parameters|scaling)\.(full_attention\.)?")
 
@@ -77,15 +77,21 @@ def _are_equal(ours: object, theirs: object) -> bool:
     return ours == theirs
 
 
-def _flattened(keys: Mapping[str, Extra]) -> dict[str, object]:
+def _dotted(value: object, name: str = "") -> Iterator[tuple[str, object]]:
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, each in value.items():
+        yield from _dotted(each, f"{name}.{key}" if name else key)
+
+
+def _flattened(config: object) -> dict[str, object]:
     """The language model's values, with the several spellings of the rotary settings under `rope.`."""
-    values: dict[str, object] = {}
-    for key in sorted(keys, key=lambda key: key.startswith("text_config.")):
-        name = _ROPE.sub("rope.", key.removeprefix("text_config."))
-        with contextlib.suppress(
-            ValueError
-        ):  # The text of a long value is cut short, and no setting is long.
-            values[name] = json.loads(keys[key].text or "")
+    values = {}
+    for key, value in sorted(_dotted(config), key=lambda each: each[0].startswith("text_config.")):
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            value = int(value)  # Writers disagree on whether it is 8 or 8.0.
+        values[_ROPE.sub("rope.", key.removeprefix("text_config."))] = value
     return values
 
 
@@ -98,20 +104,28 @@ class Setting(NamedTuple):
 
 
 class Settings:
-    """`keys` are those of config.json, or None if the model came without one."""
+    """`config` is the content of config.json, or None if the model came without one."""
 
-    def __init__(self, keys: Mapping[str, Extra] | None, metadata: Mapping[str, object]) -> None:
+    def __init__(self, config: object, metadata: Mapping[str, object]) -> None:
         self.architecture = str(metadata["general.architecture"])
-        self.family, self.has_config = FAMILIES[self.architecture], keys is not None
-        self.config, self._metadata = _flattened(keys or {}), metadata
+        self.family = FAMILIES[self.architecture]
+        self.has_config = config is not None
+        self.config = _flattened(config or {})
+        self._metadata = metadata
         self.rope_type = self._given("rope.scaling.type")
-        self._layer_types = (keys or {}).get("text_config.layer_types") or (keys or {}).get("layer_types")
-        if self.config.get("layer_types", ()) is None or self._layer_types is None:
+        self._layer_types = self.config.get("layer_types")
+        if self._layer_types is None:
             period = self.config.get("sliding_window_pattern", self.family.window_period)
             self._layer_types = self._windows(period)
 
-    def _windows(self, pattern: object) -> Extra | None:
-        return layer_types(pattern, self.count("block_count") or 0)
+    def _windows(self, pattern: object) -> list[str] | None:
+        """What config.json would hold for a pattern, which is a period or a flag for each layer."""
+        layers = self.count("block_count") or 0
+        if isinstance(pattern, int) and pattern >= 0 and layers <= _MAX_LAYERS:
+            pattern = [not pattern or (at + 1) % pattern for at in range(layers)]
+        if not isinstance(pattern, list):
+            return None
+        return ["sliding_attention" if each else "full_attention" for each in pattern]
 
     def _is_off(self, key: str) -> bool:
         """Whether the config's silence about a feature means that the model does not have it."""
@@ -189,25 +203,31 @@ class Settings:
                 is_given = rest == "attention.causal" and self.config.get("use_bidirectional_attention")
                 yield Setting(key, False if is_given else _NEUTRAL.get(rest), value)
 
-    def _compare_windows(self) -> Iterator[Finding | Unchecked]:
+    def _compare_windows(self) -> Iterator[Difference]:
         pattern, key = self._stored(_PATTERN), f"{self.architecture}.{_PATTERN}"
         if self.architecture == "gemma3" and not self._stored(_WINDOW):
             pattern = 1
         stored = self._windows(self.family.window_period if pattern is None else pattern)
         if stored is None or self._layer_types is None:
-            yield Unchecked(key, Weight.SUSPECT, "rxhash can't tell which layers use the sliding window")
+            yield Difference("unchecked", key, note="rxhash can't tell which layers use the sliding window")
         elif stored != self._layer_types:
             detail = "llama.cpp will use the sliding window in other layers than the config says"
-            yield Finding("extra", key, detail=detail)
+            yield Difference("extra", key, note=detail)
 
-    def compare(self) -> Iterator[Finding | Unchecked]:
+    def compare(self) -> Outcome:
+        found = list(self._compare())
+        differences = [each for each in found if isinstance(each, Difference)]
+        outside = [each for each in found if isinstance(each, Unchecked)]
+        return Outcome(Sort.VALUE, differences=differences, outside=outside)
+
+    def _compare(self) -> Iterator[Difference | Unchecked]:
         if not self.has_config:
             detail = "the model has none at hand, so head counts and other settings are taken on trust"
             yield Unchecked("config.json", Weight.SUSPECT, detail)
             return
         if (kind := self.config.get("model_type")) and kind not in self.family.model_types:
             detail = f"rxhash knows no conversion of the model type {_text(kind)} to {self.architecture}"
-            yield Finding("extra", "general.architecture", detail=detail)
+            yield Difference("extra", "general.architecture", note=detail)
         if self.family.window_period:
             yield from self._compare_windows()
         if self.rope_type == "dynamic":
@@ -224,7 +244,7 @@ class Settings:
                 # It is only llama.cpp's default for the size of its cache, and publishers often change it.
                 yield Unchecked(key, Weight.SUSPECT, detail)
             else:
-                yield Finding("extra", key, detail=detail)
+                yield Difference("extra", key, note=detail)
 
     def rope_factors(self) -> list[float] | None:
         """What Llama 3 divides each rotary frequency by. None if the config does not say."""

@@ -27,12 +27,21 @@ class Pair(NamedTuple):
 
 
 class Pairing:
-    """Pairs two sides when it is made. The outcome is in `pairs`, `rules`, `missing` and `unexpected`."""
+    """`find` pairs two sides, and leaves the result in `pairs`, `repeats`, `rules`, `missing` and `unexpected`."""
 
     def __init__(self, expected: Side, actual: Side) -> None:
-        self.expected, self.actual = expected, actual
+        self.expected = expected
+        self.actual = actual
         self.pairs: list[Pair] = []
+        #: Further names of tied tensors, which need no comparison of their own.
+        self.repeats: list[Pair] = []
         self.rules: list[Rule] = []
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+
+    def find(self) -> None:
+        expected = self.expected
+        actual = self.actual
         # Tied names stand for one tensor, which is accounted for once any of them is paired.
         self._ours, self._theirs = dict(expected.names), dict(actual.names)
         self._our_done: set[str] = set()
@@ -65,7 +74,9 @@ class Pairing:
             and theirs in self._their_done
             and are_equal(self.expected, name, self.actual, other)
         )
-        if not is_needless:
+        if is_needless:
+            self.repeats.append(Pair(name, other, rule))
+        else:
             self._joined.add((ours, theirs))
             self.pairs.append(Pair(name, other, rule))
         self._our_done.add(ours)
@@ -74,7 +85,7 @@ class Pairing:
     def _unmatched_ties(self) -> tuple[list[str], list[str]]:
         """Spare names of paired tensors, if both sides have some and tie them to different tensors.
 
-        A spare name on one side alone is no difference, since checkpoints leave tied names out.
+        A spare name on one side alone may be no difference, since checkpoints leave tied names out.
         """
         ours = {name: listed for name, listed in self._ours.items() if listed in self._our_done}
         theirs = {name: listed for name, listed in self._theirs.items() if listed in self._their_done}

@@ -1,14 +1,15 @@
-"""Finds the two forms of each quantised weight, and gives their findings the verdict on the weight."""
+"""Finds the two forms of each quantised weight, and judges all their tensors by the proof of that weight."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-from ..findings import Finding
-from ..pairing.pairs import Pairing
+from ..comparison import Comparison
+from ..findings import Difference
+from ..pairing.pairs import Pair, Pairing
 from ..sides import Side
+from ..verdict import Outcome, Sort
 from .layout import Quantized
 from .table import quantized_weights
 
@@ -55,54 +56,119 @@ def _name(form: Form) -> str:
     return form if isinstance(form, str) else form.name
 
 
-def with_quantization(
-    expected: Side, actual: Side, pairing: Pairing, findings: list[Finding], values: bool
-) -> list[Finding]:
-    """The same findings. Those of a weight that is within its format's error have the cause `quantized`."""
-    ours, theirs = (quantized_weights(side) if findings else {} for side in (expected, actual))
-    if not (ours or theirs):
-        return findings
-    findings, paired = list(findings), {pair.name: pair.other for pair in pairing.pairs}
-    # Where in the list each side's tensors are. A pair has one place under both of its names.
-    our_places = {each.name: at for at, each in enumerate(findings) if each.kind != "unexpected"}
-    their_places = {paired[name]: at for name, at in our_places.items() if name in paired}
-    their_places |= {each.name: at for at, each in enumerate(findings) if each.kind == "unexpected"}
-    for old, new in _counterparts(pairing, ours, theirs):
-        places = [our_places[name] for name in _parts(old) if name in our_places]
-        places += [their_places[name] for name in _parts(new) if name in their_places]
-        places = list(dict.fromkeys(places))
-        if _name(old) != _name(new):
-            places = [at for at in places if findings[at].kind != "renamed"]
-        if not places:
-            continue
-        # The proof loads NumPy, which a model that only changed its names should not wait for.
-        from .verdict import judge
+def _joined(*notes: str) -> str:
+    return "; ".join(filter(None, notes))
 
-        verdict = judge(expected, old, actual, new)
-        for at in places:
-            finding, is_first = findings[at], at == places[0]
-            is_pair = finding.kind != "unexpected" and finding.name in paired
-            if is_pair and not (finding.name in _parts(old) and paired[finding.name] in _parts(new)):
-                # The pairing took a tensor from outside the weight, about which the proof says nothing.
-                continue
-            if is_first:
-                detail = verdict.detail
-            else:
-                detail = "part of a quantised weight" + ("" if verdict.is_proved else " that is not proved")
-            if not verdict.is_proved and finding.detail and (finding.cause or finding.kind != "changed"):
-                # What was proved about the stored bytes, such as a swap of two scales, still helps.
-                detail = f"{finding.detail}; {detail}"
-            findings[at] = dataclasses.replace(
-                finding,
-                detail=detail,
-                values=verdict.statistics if values and is_first else None,
-                cause="quantized" if verdict.is_proved else finding.cause,
+
+class _Stored:
+    """The stored tensors that still wait, with what is known of them without any proof."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        self._pairs = {pair.name: pair for pair in comparison.pairing.pairs}
+        self._paired = {pair.other for pair in comparison.pairing.pairs}
+        self._missing = set(comparison.pairing.missing)
+        self._unexpected = set(comparison.pairing.unexpected)
+
+    def has_pair(self, names: Iterable[str]) -> bool:
+        return any(name in self._pairs for name in names)
+
+    def pairs(self, ours: Iterable[str]) -> list[Pair]:
+        waiting = self._comparison.our_waiting
+        return [self._pairs[name] for name in ours if name in self._pairs and name in waiting]
+
+    def outcome(self, ours: tuple[str, ...], theirs: tuple[str, ...]) -> Outcome:
+        """It leaves out a tensor that is paired with one from elsewhere, about which a proof says nothing."""
+        comparison = self._comparison
+        pairs = [pair for pair in self.pairs(ours) if pair.other in theirs]
+        alone = [name for name in ours if name in comparison.our_waiting and name not in self._pairs]
+        added = [name for name in theirs if name in comparison.their_waiting and name not in self._paired]
+        explained = {}
+        for pair in pairs:
+            renamed = Difference("renamed", pair.name, pair.other, str(pair.rule or ""))
+            explained[pair.name] = [*comparison.explain(pair), renamed][0]
+        differences = []
+        for name in ours:
+            if name in explained:
+                differences.append(explained[name])
+            elif name in alone and name in self._missing:
+                differences.append(comparison.missing(name))
+        differences += (comparison.unexpected(name) for name in added if name in self._unexpected)
+        paired = comparison.of_pairs(pairs)
+        return paired._replace(
+            ours=[*paired.ours, *alone], theirs=[*paired.theirs, *added], differences=differences
+        )
+
+
+def _judge_weight(comparison: Comparison, stored: _Stored, old: Form, new: Form) -> Iterator[Outcome]:
+    outcome = stored.outcome(_parts(old), _parts(new))
+    is_renamed = _name(old) != _name(new)
+    # Within one weight, a part's new name belongs to the format. A new name for the weight does not.
+    parts = [each for each in outcome.differences if not (is_renamed and each.kind == "renamed")]
+    if not parts:
+        return
+    # The proof loads NumPy, which a model that only changed its names should not wait for.
+    from .verdict import prove
+
+    proof = prove(comparison.expected, old, comparison.actual, new)
+    differences: list[Difference] = []
+    for part in parts:
+        is_first = not differences
+        if is_first:
+            note = proof.detail
+        elif proof.is_proved:
+            note = "part of a quantised weight"
+        else:
+            note = "part of a quantised weight that is not proved"
+        if not proof.is_proved and (part.cause or part.kind != "changed"):
+            note = _joined(
+                part.note, note
+            )  # What the stored bytes show, such as a swap of scales, still helps.
+        differences.append(
+            part._replace(
+                note=note,
+                values=proof.statistics if comparison.request.values and is_first else None,
+                cause="quantized" if proof.is_proved else part.cause,
+                is_plain=False,
+                is_part=part.kind == "unexpected" and (proof.is_proved or not is_first),
             )
-    return [_with_activation_note(finding) for finding in findings]
+        )
+    if is_renamed:
+        rules = [rule for rule in comparison.pairing.rules if rule.apply(_name(old)) == _name(new)]
+        differences.append(Difference("renamed", _name(old), _name(new), str(rules[0]) if rules else ""))
+    if proof.is_proved and not stored.has_pair(_parts(old)):
+        outcome = outcome._replace(compared=1, has_values=True)
+    yield outcome._replace(differences=differences)
 
 
-def _with_activation_note(finding: Finding) -> Finding:
-    if finding.kind == "renamed" or not finding.name.endswith(_ACTIVATION_ENDINGS):
-        return finding
-    detail = f"{finding.detail}; it quantises activations, so weights can't prove it".removeprefix("; ")
-    return dataclasses.replace(finding, detail=detail)
+def _with_activation_note(difference: Difference) -> Difference:
+    note = _joined(difference.note, "it quantises activations, so weights can't prove it")
+    return difference._replace(note=note)
+
+
+def _judge_activation_scales(comparison: Comparison) -> Iterator[Outcome]:
+    pairing = comparison.pairing
+    pairs = [pair for pair in comparison.waiting_pairs() if pair.name.endswith(_ACTIVATION_ENDINGS)]
+    explained = [difference for pair in pairs for difference in comparison.explain(pair)]
+    yield comparison.of_pairs(pairs, list(map(_with_activation_note, explained)))
+    missing, unexpected = (
+        [name for name in names if name in waiting and name.endswith(_ACTIVATION_ENDINGS)]
+        for names, waiting in (
+            (pairing.missing, comparison.our_waiting),
+            (pairing.unexpected, comparison.their_waiting),
+        )
+    )
+    unpaired = [*map(comparison.missing, missing), *map(comparison.unexpected, unexpected)]
+    yield Outcome(Sort.TENSOR, missing, unexpected, list(map(_with_activation_note, unpaired)))
+
+
+def judge_quantized(comparison: Comparison) -> Iterator[Outcome]:
+    """The tensors of a weight that is within its format's error get the cause `quantized`."""
+    ours = quantized_weights(comparison.expected)
+    theirs = quantized_weights(comparison.actual)
+    if not (ours or theirs):
+        return
+    stored = _Stored(comparison)
+    for old, new in _counterparts(comparison.pairing, ours, theirs):
+        yield from _judge_weight(comparison, stored, old, new)
+    yield from _judge_activation_scales(comparison)

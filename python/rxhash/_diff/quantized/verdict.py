@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..findings import Statistics
-from ..measure import describe_dtype
-from ..sides import Side, are_equal
+from ..sides import Side, are_equal, describe_dtype
 from .faults import scale_fault
 from .layout import NEEDS_BYTES, PLAIN, Layout, Quantized, Shape, Unknown
 from .proof import Outcome, Weight, examine
 from .reading import PlainWeight, QuantizedWeight
 
 
-class Verdict(NamedTuple):
+class QuantizationProof(NamedTuple):
     is_proved: bool
     detail: str
     statistics: Statistics | None = None
@@ -73,16 +72,16 @@ def _fault(ours: Weight, theirs: Weight, outcome: Outcome, first: list[int], has
     return f"{count} {verb} {state}, first at {first}"
 
 
-def judge(expected: Side, old: Quantized | str, actual: Side, new: Quantized | str) -> Verdict:
+def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | str) -> QuantizationProof:
     """Each form is a quantised weight, or the name of a plain tensor."""
     if isinstance(old, Unknown):
-        return Verdict(False, old.reason)
+        return QuantizationProof(False, old.reason)
     if isinstance(new, Unknown):
-        return Verdict(False, new.reason)
+        return QuantizationProof(False, new.reason)
     sides = [(expected, old), (actual, new)]
     change = f"{_label(expected, old)} to {_label(actual, new)}"
     if obstacle := _obstacle(sides):
-        return Verdict(False, f"{change}; {obstacle}")
+        return QuantizationProof(False, f"{change}; {obstacle}")
     is_transposed = any(isinstance(form, Layout) and form.is_transposed for form in (old, new))
     ours, theirs = (
         PlainWeight(side.data[side.names[form]], is_transposed)
@@ -105,6 +104,6 @@ def judge(expected: Side, old: Quantized | str, actual: Side, new: Quantized | s
             and bool(are_equal(expected, old.codes, actual, new.codes))
         )
         if outcome.is_proved and not (has_same_codes and outcome.differing):
-            return Verdict(True, change, statistics)
+            return QuantizationProof(True, change, statistics)
         fault = _fault(ours, theirs, outcome, index_of(outcome.first_outside), has_same_codes)
-    return Verdict(False, f"{change}; {fault}", statistics)
+    return QuantizationProof(False, f"{change}; {fault}", statistics)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import html
 
 from ..._base.text import printable, shortened
-from ..findings import Finding
+from ..findings import HEALTHY_CAUSES, Difference
 from ..fine_tune import MIN_MOVED, has_moved
 from ..summary import Summary
-from .labels import HEALTHY_CAUSES, MARKS, label
 from .layer_map import NOT_FINITE, Grid, layer_grid
 from .movement import Shades, new_not_finite, relative_change
+from .wording import MARKS
 
 MAX_ROWS, MAX_COLUMNS = 48, 128
 #: The style sheet has a colour for each of this many shades.
@@ -24,7 +24,7 @@ def escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _look(finding: Finding | None, shades: Shades | None, summary: Summary) -> tuple[str, str, str]:
+def _look(finding: Difference | None, shades: Shades | None) -> tuple[str, str, str]:
     """A cell's style and mark, and what they mean. The mark serves readers who can't tell colours apart."""
     if finding is None:
         return "same", "", "no change found"
@@ -32,20 +32,20 @@ def _look(finding: Finding | None, shades: Shades | None, summary: Summary) -> t
         return "not-finite", NOT_FINITE, "new NaN or infinity"
     if shades and has_moved(finding):
         return f"shade{shades.level(finding)}", "", ""
-    is_fine = finding.cause in HEALTHY_CAUSES or finding.kind == "rounded" or finding in summary.allowed
-    return "fine" if is_fine else "damage", MARKS[label(finding)], label(finding)
+    is_fine = finding.cause in HEALTHY_CAUSES or finding.kind == "rounded" or finding.is_accepted
+    return "fine" if is_fine else "damage", MARKS[finding.label], finding.label
 
 
-def _cell(finding: Finding | None, shades: Shades | None, summary: Summary) -> str:
-    style, mark, title = _look(finding, shades, summary)
+def _cell(finding: Difference | None, shades: Shades | None) -> str:
+    style, mark, title = _look(finding, shades)
     if finding:
         size = f", relative L2 {relative_change(finding):.3g}" if finding.values else ""
-        title = f"{shortened(finding.name)}: {label(finding)}{size}"
+        title = f"{shortened(finding.name)}: {finding.label}{size}"
     return f'<td class="{style}" title="{escaped(title)}">{mark}</td>'
 
 
-def _legend(grid: Grid, shades: Shades | None, summary: Summary) -> str:
-    looks = dict.fromkeys(_look(finding, shades, summary) for finding in (None, *grid.findings))
+def _legend(grid: Grid, shades: Shades | None) -> str:
+    looks = dict.fromkeys(_look(finding, shades) for finding in (None, *grid.findings))
     keys = [look for look in looks if look[2]]
     if shades and len(keys) < len(looks):
         keys += [
@@ -72,9 +72,9 @@ def heat_map(summary: Summary) -> str:
     )
     rows = [f'<tr><th scope="row">layer</th>{ruler}</tr>']
     for module, row in grid.rows.items():
-        cells = (_cell(row[at], shades, summary) if at in row else "<td></td>" for at in range(grid.columns))
+        cells = (_cell(row[at], shades) if at in row else "<td></td>" for at in range(grid.columns))
         rows.append(f'<tr><th scope="row">{escaped(module[-80:])}</th>{"".join(cells)}</tr>')
     return (
         f'<h2>Layers</h2><div class="wide"><table class="map{" dense" * (span > 1)}">{"".join(rows)}</table>'
-        f'</div><p class="legend">{_legend(grid, shades, summary)}</p>'
+        f'</div><p class="legend">{_legend(grid, shades)}</p>'
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._base.text import shortened
-from ..findings import Finding
+from ..findings import HEALTHY_CAUSES, Difference
 from ..fine_tune import has_moved
 from ..summary import Summary
-from .labels import HEALTHY_CAUSES, MARKS, is_quantization_part, label
 from .movement import Shades, movement_of, new_not_finite, relative_change
 from .patterns import template
+from .wording import MARKS
 
 MAX_ROWS, MAX_COLUMNS = 12, 64
 #: From the smallest change to the largest.
@@ -22,14 +22,14 @@ class Grid(NamedTuple):
     """Modules by columns of layers."""
 
     #: For each module, the columns that hold a tensor, each with its gravest finding if it has one.
-    rows: dict[str, dict[int, Finding | None]]
+    rows: dict[str, dict[int, Difference | None]]
     columns: int
     #: How many layers share a column.
     step: int
     #: How many modules have a finding and no row.
     hidden: int
     #: Every finding that stands for a module of one layer, also where its row or column has no room.
-    findings: list[Finding]
+    findings: list[Difference]
 
 
 def _cell(name: str) -> tuple[str, int] | None:
@@ -38,7 +38,7 @@ def _cell(name: str) -> tuple[str, int] | None:
     return ("*".join(parts).removesuffix(".weight"), numbers[0]) if numbers else None
 
 
-def _gravity(finding: Finding, is_shaded: bool) -> tuple[int, float]:
+def _gravity(finding: Difference, is_shaded: bool) -> tuple[int, float]:
     """Where findings share a place, the gravest is drawn."""
     if finding.cause in HEALTHY_CAUSES:
         return 0, 0
@@ -50,17 +50,17 @@ def _gravity(finding: Finding, is_shaded: bool) -> tuple[int, float]:
 def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: bool) -> Grid | None:
     """The map's content, or None if it would show less than two findings."""
     # The scales of a quantised weight would only repeat its row.
-    drawn = [f for f in summary.findings if label(f) in MARKS and not is_quantization_part(f)]
+    drawn = [f for f in summary.differences if f.label in MARKS and not f.is_part]
     drawn.sort(key=lambda finding: _gravity(finding, is_shaded))
     damage = {cell: finding for finding in drawn if (cell := _cell(finding.name))}
     if len(damage) < 2:
         return None
-    cells = {cell for name in summary.names if (cell := _cell(name))} | damage.keys()
+    cells = {cell for name in summary.context.names if (cell := _cell(name))} | damage.keys()
     ascending = sorted(damage, key=lambda cell: (_gravity(damage[cell], is_shaded), cell))
     gravest = {cell[0]: _gravity(damage[cell], is_shaded) for cell in ascending}
     modules = {module for module, _ in cells}
     damaged = sorted(sorted(gravest), key=gravest.__getitem__, reverse=True)
-    rows: dict[str, dict[int, Finding | None]] = {
+    rows: dict[str, dict[int, Difference | None]] = {
         module: {} for module in sorted(modules if len(modules) <= max_rows else damaged[:max_rows])
     }
     layers = 1 + max(layer for module, layer in cells if module in rows)
@@ -71,12 +71,12 @@ def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: boo
     return Grid(rows, -(-layers // step), step, max(len(damaged) - max_rows, 0), list(damage.values()))
 
 
-def _mark(finding: Finding | None, shades: Shades | None) -> str:
+def _mark(finding: Difference | None, shades: Shades | None) -> str:
     if finding is None:
         return "."
     if shades and new_not_finite(finding):
         return NOT_FINITE
-    return SHADES[shades.level(finding)] if shades and has_moved(finding) else MARKS[label(finding)]
+    return SHADES[shades.level(finding)] if shades and has_moved(finding) else MARKS[finding.label]
 
 
 def _legend(grid: Grid, shades: Shades | None) -> str:

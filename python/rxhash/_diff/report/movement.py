@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from ..._base.text import counted, shortened
-from ..findings import Finding
+from ..findings import Difference
 from ..fine_tune import has_moved, is_fine_tune
 from ..summary import Movement, Summary
 from .patterns import fold, template
@@ -16,11 +16,11 @@ from .patterns import fold, template
 MAX_MOVED, MAX_PATTERNS = 4, 3
 
 
-def new_not_finite(finding: Finding) -> int:
+def new_not_finite(finding: Difference) -> int:
     return int(finding.values["new_nan"] + finding.values["new_inf"]) if finding.values else 0
 
 
-def relative_change(finding: Finding) -> float:
+def relative_change(finding: Difference) -> float:
     """The relative L2 error of a measured finding. It is infinite for a tensor that was all zeros."""
     relative = (finding.values or {}).get("rel_l2")
     return math.inf if relative is None else float(relative)
@@ -29,7 +29,7 @@ def relative_change(finding: Finding) -> float:
 class Shades:
     """Divides the range of some findings' relative changes into steps of equal ratio."""
 
-    def __init__(self, findings: Sequence[Finding], count: int) -> None:
+    def __init__(self, findings: Sequence[Difference], count: int) -> None:
         sizes = [size for each in findings if 0 < (size := relative_change(each)) < math.inf] or [1.0]
         least, most = math.log(min(sizes)), math.log(max(sizes))
         #: The largest change of each shade. Bounds that would print alike are kept only once.
@@ -42,14 +42,14 @@ class Shades:
         """Each shade that is in use, with its bound. The largest change always has the darkest shade."""
         return list(enumerate(self.bounds, self._count - len(self.bounds)))
 
-    def level(self, finding: Finding) -> int:
+    def level(self, finding: Difference) -> int:
         step = min(bisect.bisect_left(self.bounds, relative_change(finding)), len(self.bounds) - 1)
         return self._count - len(self.bounds) + step
 
 
 def movement_of(summary: Summary) -> Movement | None:
     """How the model moved as a whole, if the report should lead with that."""
-    return summary.movement if is_fine_tune(summary.findings, summary.compared) else None
+    return summary.context.movement if is_fine_tune(summary.differences, summary.compared) else None
 
 
 def _patterns(names: Sequence[str]) -> str:
@@ -71,12 +71,12 @@ def _unmoved(summary: Summary, unmoved: Sequence[str]) -> str:
         return f"{text[0]}{numbers[0]}.*" if numbers and text[1].startswith(".") else None
 
     still = set(unmoved)
-    touched = {None, *(layer(name) for name in summary.names if name not in still)}
+    touched = {None, *(layer(name) for name in summary.context.names if name not in still)}
     items = dict.fromkeys(name if (whole := layer(name)) in touched else str(whole) for name in unmoved)
     return f"{counted(len(unmoved), 'tensor')}: {_patterns(list(items))}"
 
 
-def _not_finite(findings: Sequence[Finding]) -> list[tuple[str, str]]:
+def _not_finite(findings: Sequence[Difference]) -> list[tuple[str, str]]:
     lines = []
     for key, word in (("new_nan", "new NaN"), ("new_inf", "new inf")):
         if counts := {each.name: each.values[key] for each in findings if each.values and each.values[key]}:
@@ -93,16 +93,16 @@ def _overall(movement: Movement, compared: int) -> str:
 
 
 def glance_lines(summary: Summary, movement: Movement) -> list[str]:
-    lines = _not_finite(summary.findings)
+    lines = _not_finite(summary.differences)
     note = ", without NaN and infinity" if lines else "; no new NaN or infinity"
     # Nothing is known about the values of a tensor that could not be measured.
-    is_known = lines or all(each.values for each in summary.findings if each.kind == "changed")
+    is_known = lines or all(each.values for each in summary.differences if each.kind == "changed")
     overall = _overall(movement, summary.compared) + (note if is_known else "")
     # A model that has turned to NaN has no error left to measure, which must not read as no change.
     lines.append(
         ("overall", "unknown: no finite value moved" if lines and not movement.error_norm else overall)
     )
-    moved = (each for each in summary.findings if has_moved(each))
+    moved = (each for each in summary.differences if has_moved(each))
     measured = (each for each in moved if relative_change(each) or not new_not_finite(each))
     most = heapq.nlargest(MAX_MOVED, measured, key=relative_change)
     for place, finding in enumerate(most):

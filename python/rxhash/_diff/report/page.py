@@ -10,12 +10,12 @@ import math
 from importlib import resources
 
 from ..._base.text import shortened
-from ..findings import Finding
+from ..findings import Difference
 from ..summary import Summary
 from .heat_map import escaped, heat_map
-from .labels import label
 from .movement import movement_of, new_not_finite, relative_change
-from .text import report_text, verdict
+from .text import report_body, report_text
+from .wording import detail, shown_name, verdict
 
 #: The most characters of a name or a detail that the table shows.
 MAX_TEXT = 1000
@@ -41,25 +41,25 @@ def _permit(code: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
 
 
-def _row(finding: Finding, summary: Summary) -> list[str | float | None]:
+def _row(finding: Difference, summary: Summary) -> list[str | float | None]:
     values = finding.values or {}
-    texts = label(finding), summary.labels.get(finding.name, finding.name), finding.other, finding.detail
+    texts = finding.label, shown_name(finding, summary.context), finding.other, detail(finding)
     numbers = (
         *(values.get("rel_l2"), values.get("max_abs"), 100 * values["fraction"] if values else None),
         *(values.get("new_nan") or None, values.get("new_inf") or None),
     )
     return [
         *(shortened(text, MAX_TEXT) if text else None for text in texts),
-        "yes" if finding in summary.allowed else None,
+        "yes" if finding.is_accepted else None,
         *(number if number is not None and math.isfinite(number) else None for number in numbers),
     ]
 
 
 def _table_data(summary: Summary) -> str:
-    findings = summary.findings
+    findings = summary.differences
     if movement_of(summary):
         findings = sorted(findings, key=lambda f: (not new_not_finite(f), -relative_change(f)))
-    rows = [_row(finding, summary) for finding in sorted(findings, key=summary.allowed.__contains__)]
+    rows = [_row(finding, summary) for finding in sorted(findings, key=lambda each: each.is_accepted)]
     used = [at for at in range(len(_COLUMNS)) if any(row[at] is not None for row in rows)]
     data = {
         "columns": [{"title": _COLUMNS[at][0], "style": _COLUMNS[at][1]} for at in used],
@@ -91,30 +91,29 @@ def _sides(sources: tuple[str, str] | None) -> str:
     return f"<p>Expected <code>{escaped(sources[0])}</code>, actual <code>{escaped(sources[1])}</code></p>"
 
 
-def _preformatted(lines: list[str]) -> str:
-    return "<pre>" + "\n".join(map(escaped, lines)) + "</pre>"
+def _preformatted(text: str) -> str:
+    return "<pre>" + "\n".join(map(escaped, text.split("\n"))) + "</pre>"
 
 
 def report_page(summary: Summary, sources: tuple[str, str] | None = None) -> str:
     """`sources` are what the user called the expected and the actual side."""
-    heading, *lines = report_text(summary, with_map=False).split("\n")
-    parts = [_sides(sources), _preformatted(lines), heat_map(summary)]
-    if summary.findings:
+    parts = [_sides(sources), _preformatted("\n".join(report_body(summary))), heat_map(summary)]
+    if summary.differences:
         data = f'<script id="data" type="application/json">{_table_data(summary)}</script>'
         parts += [_TABLE, data, f"<script>{_asset('page.js')}</script>"]
-    return _document(heading, summary.passes, "\n".join(parts))
+    return _document(verdict(summary), summary.passes, "\n".join(parts))
 
 
 def mismatch_page(message: str, sources: tuple[str, str]) -> str:
     """The page for a mismatch that has no findings, as with a bare digest."""
-    return _document("DIFFERENT", False, _sides(sources) + _preformatted(message.split("\n")))
+    return _document("DIFFERENT", False, _sides(sources) + _preformatted(message))
 
 
 def notebook_html(summary: Summary) -> str:
     """The page in a frame of its own, so that it shares no style, id or script with the notebook."""
-    if not summary.findings:
-        return _preformatted(report_text(summary, with_map=False).split("\n"))
-    height = 360 if len(summary.findings) == 1 else 720
+    if not summary.differences:
+        return _preformatted(report_text(summary))
+    height = 360 if len(summary.differences) == 1 else 720
     # A notebook that is not trusted drops the frame, and then still shows the verdict.
     page = html.escape(report_page(summary), quote=False).replace("'", "&#x27;")
     return (

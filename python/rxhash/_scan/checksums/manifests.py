@@ -13,7 +13,7 @@ from ... import _manifest, _native
 from ..._base.parsing import encoding_of
 from ..._base.precious import has_weights_suffix
 from ..._base.text import counted, first_line, listed
-from ..._diff.sources import compare_sources
+from ..._diff.sources import compare_records
 from ..._errors import FormatError, RxhashError
 from ..._formats.side_files import MAX_JSON
 from ..._hashing.digester import Digester
@@ -93,7 +93,7 @@ class _ManifestCheck(NamedTuple):
 
 def _compare(name: str, manifest: Manifest, actual: Manifest, is_published: bool) -> _ManifestCheck:
     """`is_published` says that the hub has this manifest, and the folder's other files as they are."""
-    findings = compare_sources(manifest, actual, DigestOptions()).findings
+    findings = compare_records(manifest, actual).findings
     added = [each.name for each in findings if each.kind == "unexpected"]
     faults = [each for each in findings if each.kind != "unexpected"]
     if not faults and (manifest.options.get("include") or manifest.options.get("exclude")):
@@ -156,9 +156,8 @@ def check(
             try:
                 if key not in digests:
                     variant = None if _manifest.is_whole(manifest) else given.variant
-                    options = DigestOptions(manifest.scheme, variant=variant, lenient=given.lenient)
-                    digester = Digester(options._replace(**manifest.options))
-                    digester.workers = workers
+                    reading = {"scheme": manifest.scheme, "variant": variant, "lenient": given.lenient}
+                    digester = Digester(DigestOptions.among(reading | manifest.options), workers)
                     digests[key] = digester.digest(files.root or ".")
                 outcome, is_full_match = _compare(name, manifest, digests[key], name in published)
                 has_full_match |= is_full_match
