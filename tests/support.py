@@ -16,6 +16,8 @@ ROOT = Path(__file__).parent.parent
 VECTORS = ROOT / "tests" / "vectors"
 FROZEN = ROOT / "tests" / "frozen"
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
+#: A PYTHONPATH for the processes that run a test's file without pytest.
+TESTS_ON_PATH = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 EXPECTED = json.loads((VECTORS / "expected.json").read_text())
 SCHEMES = ("tree", "flat", "strict")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support import ROOT, python
+from support import TESTS_ON_PATH, python
 
 from rxhash import MismatchError, _cli
 
@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 
 def script(*arguments):
-    return python(*arguments, env={"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"})
+    return python(*arguments, env={"PYTHONPATH": TESTS_ON_PATH, "OMP_NUM_THREADS": "1"})
 
 
 def log_status(a, b, name="rxhash.jsonl"):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from support import VECTORS, cli, python, save, sparse_file, weights
 
-from rxhash import digest
+from rxhash import FormatError, digest, sha256_file
 
 A = weights("a", "b\x1b[2J\n")
 EMPTY = hashlib.sha256().hexdigest()
@@ -267,3 +267,9 @@ sys.argv[1:] = ["hash", {str(VECTORS / "mixed.safetensors")!r}]
 rxhash._cli.main()
 """
     assert python("-c", code).stdout.splitlines()[1:] == ["set()"]
+
+
+def test_a_url_that_went_through_path_keeps_its_secrets_in_python():
+    with pytest.raises((OSError, FormatError)) as caught:
+        sha256_file(Path("https://me:SECRET@127.0.0.1/m.safetensors?sig=SECRET"))
+    assert "SECRET" not in str(caught.value)

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from architectures import tiny
 from peft import LoraConfig, get_peft_model
+from support import TESTS_ON_PATH
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -76,7 +76,7 @@ def on_each_of_two_ranks(rank, folder):
 
 def test_a_sharded_model_verifies_with_no_gather(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path / "model")
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | {"PYTHONPATH": TESTS_ON_PATH}
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
     try:
         assert [each.wait(200) for each in ranks] == [0, 0]

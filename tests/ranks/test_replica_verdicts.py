@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT
+from support import TESTS_ON_PATH
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch_support import small_net
@@ -50,7 +50,7 @@ def sharded_watch(rank):
 
 def test_on_two_ranks(tmp_path):
     # The ranks run this file without pytest, so they must be told where the shared test modules lie.
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    env = os.environ | {"PYTHONPATH": TESTS_ON_PATH}
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]

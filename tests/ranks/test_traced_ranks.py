@@ -3,13 +3,12 @@
 import contextlib
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchrun
-from support import cli, python
+from support import TESTS_ON_PATH, cli, python
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -51,9 +50,7 @@ def train(kind, log=None, fault=None):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("traces")
-    done = python(
-        torchrun.__file__, __file__, folder, env={"PYTHONPATH": str(Path(torchrun.__file__).parent)}
-    )
+    done = python(torchrun.__file__, __file__, folder, env={"PYTHONPATH": TESTS_ON_PATH})
     assert done.returncode == 0, done.stderr
     return folder
 

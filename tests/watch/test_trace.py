@@ -492,3 +492,14 @@ def test_the_frozen_logs_compare_with_each_other_and_with_new_ones(tmp_path):
     result = verdict(sample, frozen_run(tmp_path / "a", 0, [1.0, 1.0]))
     assert (result["identical"], result["traced"]) == (True, 2)
     assert cause(sample, frozen_run(tmp_path / "b", 0, [1.0, 2.0])) == (2, "batch", "input")
+
+
+def test_a_credential_among_the_optimizers_settings_is_not_logged(tmp_path):
+    net = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([{"params": net.parameters(), "password": "HUSH"}], lr=0.1)
+    with watch(net, optimizer, log=tmp_path / "log", trace=True):
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+    text = (tmp_path / "log").read_text()
+    assert "password" in text
+    assert "HUSH" not in text

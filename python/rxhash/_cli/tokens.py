@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator
 from typing import Any, TypedDict, Unpack
 
 import click
@@ -15,7 +13,7 @@ from .. import tokens
 from .._base.precious import ResultKind
 from .._base.text import counted, label_of, printable, quoted
 from .._base.writing import check_folder
-from .._errors import FormatError, MismatchError
+from .._errors import FormatError
 from .._hashing.workers import Workers
 from .._tokens.manifest import to_text
 from .._tokens.output import check_destination, write_windows
@@ -23,7 +21,7 @@ from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
 from .examples import examples
 from .flags import Command, check_output, json_flag
-from .output import MISMATCH, print_json, progress_bar
+from .output import print_json, progress_bar
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}
 
@@ -81,17 +79,6 @@ def manifest_flags(command: Command) -> Command:
         "--manifest-sha256", metavar="HEX", help="First check that the manifest's file has this SHA-256."
     )
     return path(digest(command))
-
-
-@contextlib.contextmanager
-def _mismatch_as(as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except MismatchError as error:
-        if not as_json:
-            raise
-        print_json({"passed": False, "message": str(error)})
-        raise click.exceptions.Exit(MISMATCH) from None
 
 
 @click.group(
@@ -262,9 +249,8 @@ def verify(
     SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. Exits with 1 if
     the corpus or a window differs from the manifest.
     """
-    with _mismatch_as(as_json):
-        pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
-        tokens.verify(source, pinned, split=split, **reading)
+    pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
+    tokens.verify(source, pinned, split=split, **reading)
     counts = {name: len(each.starts) for name, each in pinned.splits.items() if split in (None, name)}
     if as_json:
         return print_json({"passed": True, "corpus_checked": bool(pinned.corpus_sha256), "windows": counts})
@@ -303,9 +289,8 @@ def rebuild(
     one int64 array of shape [windows, length]. Nothing is written if the check fails.
     """
     check_destination(out)
-    with _mismatch_as(as_json):
-        pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
-        windows = tokens.rebuild(source, pinned, split=split, **reading)
+    pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)
+    windows = tokens.rebuild(source, pinned, split=split, **reading)
     chosen = pinned.splits[split]
     file_digest = write_windows(windows, out, chosen.sha256)
     result = {

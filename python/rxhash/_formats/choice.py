@@ -9,7 +9,15 @@ from typing import NamedTuple
 from .._base.parsing import parse_json
 from .._base.precious import has_weights_suffix
 from .._base.text import listed, quoted, shown
-from .._errors import ChoiceError, FormatError, NeedsOptionError, UnreadFolderError, VariantError, warn
+from .._errors import (
+    ChoiceError,
+    FormatError,
+    NeedsOptionError,
+    TransferError,
+    UnreadFolderError,
+    VariantError,
+    warn,
+)
 from .._io.folders import Folder
 from .._tensor.source import Reading
 from . import foreign
@@ -232,6 +240,8 @@ def _named_by_config(folder: Folder, base: str) -> Choice | None:
     """transformers loads the file that `transformers_weights` names, whatever else the folder holds."""
     try:
         text = folder.read_if_small(base + "config.json", MAX_CONFIG) or b""
+    except TransferError:
+        raise  # To go on could digest another file than the one that loads.
     except (FormatError, OSError):
         return None  # The report names it as unchecked.
     if b"transformers_weights" not in text.replace(b"\0", b""):  # The NULs are those of UTF-16.

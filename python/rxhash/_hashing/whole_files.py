@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from .. import _native
-from .._base.places import StrPath, is_url
+from .._base.places import StrPath, is_url, refuse_address
 from .._errors import FormatError, RxhashError
 from .._io.inputs import Input
 from .._io.opening import open_input
@@ -51,6 +51,7 @@ def standard_input() -> BinaryIO:
 
 def sized_file(path: str) -> _native.File | None:
     """The file, unless it must be read to its end: a pipe, a device, or a file under /proc or /sys."""
+    refuse_address(path)
     found = os.stat(path)
     # Kernel files claim a size of nothing or of one page, whatever they hold.
     if stat.S_ISREG(found.st_mode) and found.st_size not in (0, 4096):

@@ -5,7 +5,7 @@ Pickles name `from_json` and `TensorDigest` by this module, so both must stay de
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 

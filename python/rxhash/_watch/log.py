@@ -15,7 +15,7 @@ from typing import IO, BinaryIO, NamedTuple
 from .. import _manifest
 from .._base.json_types import JsonObject
 from .._base.parsing import MAX_TEXT, check_size, check_version, encoding_of, is_count, parse_json
-from .._base.places import StrPath, is_url
+from .._base.places import StrPath, is_url, refuse_address
 from .._base.text import label_of
 from .._errors import FormatError, warn
 from .._io.files import open_seekable
@@ -78,6 +78,7 @@ def _require_log(start: bytes, path: StrPath) -> None:
 
 
 def check_appendable(path: StrPath) -> None:
+    refuse_address(path)
     if os.path.isfile(path):
         with open(path, "rb") as file:
             _require_log(file.read(_PROBE), path)

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base.credentials import MASK
+from .._base.extras import extra_of
 from .._base.libraries import is_instance
 from .._errors import RxhashError
 from .._frameworks.torch.devices import has_streams
@@ -130,6 +132,8 @@ class Recorder:
 
     def add(self, kind: str, name: str, part: str, value: object, *, is_steady: bool = False) -> list[Entry]:
         """Record a value. A steady tensor is read in place, so it must stay as it is until `flush`."""
+        if isinstance(value, str) and extra_of(value, name).secret_digest:
+            value = MASK
         parts = _dense_parts(value) if isinstance(value, torch.Tensor) else []
         added = [Entry(kind, name, part) for _ in parts] or [Entry(kind, name, part, _plain_value(value))]
         with self._lock, _unobserved():
