@@ -14,6 +14,7 @@ from support import FROZEN, ROOT, SMOL, python
 
 PAGES = [
     "README.md",
+    "CHANGELOG.md",
     "CONTRIBUTING.md",
     *sorted(str(each.relative_to(ROOT)) for each in ROOT.glob("docs/**/*.md")),
 ]
