@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 from safetensors.numpy import save
+from support import tar_of
 from tinker.proto import tinker_public_pb2 as proto
 
 
@@ -22,6 +23,8 @@ class FakeTinker:
         self.results, self.models, self.saved, self.gradients = {}, {}, {}, {}
         self.ids = itertools.count(1)
         self.can_export = True
+        #: What /archive answers: a body and a status, or "redirect" for the real archive.
+        self.archive = ({"detail": "Not Found"}, 404)
         self.deletion_status = 204
         self.stale_urls = 0
         self.initial_b = 0.0
@@ -42,6 +45,8 @@ class FakeTinker:
             if self.deletion_status == 204:
                 del self.saved[self.path_in(request.route)]
             return request.reply(b"", self.deletion_status)
+        if name == "archive":
+            return request.reply(*self.archive_reply(body))
         try:
             answer = getattr(self, f"on_{name}")(body) if hasattr(self, f"on_{name}") else {}
         except KeyError:
@@ -143,6 +148,13 @@ class FakeTinker:
 
     def on_external_weights_urls(self, body):
         return {"urls": self.signed(self.files(body)), "expires": "2100-01-01T00:00:00Z"}
+
+    def archive_reply(self, body):
+        if self.archive != "redirect":
+            return self.archive
+        route = body["route"].replace("/checkpoints/", "/checkpoints/sampler_weights/")
+        archive = tar_of(self.files({"route": route}), "w:gz")
+        return b"", 302, {"Location": self.signed({"a.tar.gz": archive})["a.tar.gz"]}
 
     def on_forward_backward(self, request):
         assert all(

@@ -11,6 +11,7 @@ import sys
 import pytest
 import tinker
 from fake_tinker import EMPTY_ADAM, FakeTinker
+from peft import LoraConfig
 from servers import serving
 from support import FROZEN, ROOT, SMOL, cli
 from tinker_cookbook import renderers, tokenizer_utils
@@ -104,7 +105,10 @@ def test_a_fixed_batch(renderer, model, tmp_path):
             api.fixed_batch(bad, renderer=renderer)
 
 
-def test_init_and_restore(server, service, store, renderer):
+@pytest.mark.parametrize("can_export", [True, False])
+def test_init_and_restore(server, service, store, renderer, can_export):
+    server.can_export = can_export
+    server.archive = "redirect"
     server.stale_urls = 1
     store.cuts = [100]
     record = api.create_init(service, "base", renderer=renderer, rank=4, seed=7, out="init.json")
@@ -127,6 +131,59 @@ def test_init_and_restore(server, service, store, renderer):
     )
     assert not any(word in str(headers) for headers in store.requests for word in ("hush", "tml-"))
     assert list(server.saved) == [record["checkpoint_uri"]]
+    assert bool(server.called("archive")) is not can_export
+    server.on_load = lambda model: model | {"seed": 99}
+    assert failed_restore(service, record)["weights"]["identical"] is False
+
+
+@pytest.mark.parametrize(
+    ("reply", "says"),
+    [
+        (({"url": "elsewhere"}, 200), "no archive"),
+        ((b"", 200), "no archive"),
+        ((b"\x1f\x8b\x08\x00broken", 200), "/archive"),
+        (({}, 404), "404"),
+        (({}, 410), "410"),
+        (({}, 503), "503"),
+    ],
+)
+def test_an_answer_that_is_no_archive_leaves_a_restore_unproved(server, service, renderer, reply, says):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.can_export = False
+    server.archive = reply
+    weights = failed_restore(service, record)["weights"]
+    assert weights["identical"] is None
+    assert says in weights["note"]
+    assert list(server.saved) == [record["checkpoint_uri"]]
+
+
+def test_an_archive_that_fails_records_no_init(server, service, renderer, tmp_path):
+    server.can_export = False
+    server.archive = ({}, 410)
+    with pytest.raises(RxhashError, match="410"):
+        api.create_init(service, "base", renderer=renderer, out="init.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_archive_that_fails_after_the_step_leaves_the_optimizer_unproved(server, service, renderer):
+    record = api.create_init(service, "base", renderer=renderer)
+    server.can_export = False
+    archive_reply = server.archive_reply
+    server.archive = "redirect"
+    server.archive_reply = lambda body: ({}, 410) if server.called("optim_step") else archive_reply(body)
+    report = failed_restore(service, record, optimizer=True)
+    assert (report["weights"]["passed"], report["optimizer"]["weights_identical"]) == (True, None)
+
+
+def test_a_sampler_checkpoint_that_cannot_be_loaded_is_read_from_its_archive(server, service):
+    client = service.create_lora_training_client("base", rank=4, seed=7).result()
+    path = client.save_weights_for_sampler("mine").result().path
+    server.on_load = lambda model: model["not for training"]
+    with pytest.raises(RxhashError, match="load the checkpoint"):
+        api.adapter_hash(path, service=service)
+    server.archive = "redirect"
+    assert api.adapter_hash(path, service=service) == api.adapter_hash(client)
+    assert list(server.saved) == [path]
 
 
 def test_only_the_exports_that_rxhash_made_are_deleted(server, service):
@@ -217,19 +274,43 @@ def test_a_slightly_different_state(server, service, renderer):
     assert (report["passed"], report["note"]) == (False, "different: the same step gave other weights")
 
 
-def test_a_restore_with_another_config(server, service, renderer, monkeypatch):
-    record, files = api.create_init(service, "base", renderer=renderer), server.files
+def test_a_restore_with_another_config(server, service, renderer):
+    files = server.files
+    config = {"r": 32, "target_modules": ["q", "k"], "alpha_pattern": {"q": 4, ".*": 2}, "peft_version": "1"}
 
-    def weights_report(restore, **config):
-        changed = {"adapter_config.json": json.dumps({"r": 32} | config).encode()}
-        monkeypatch.setattr(server, "files", lambda *arguments: files(*arguments) | changed)
-        return restore(service, record)["weights"]
+    def serve(content):
+        server.files = lambda body: files(body) | {"adapter_config.json": json.dumps(content).encode()}
 
-    report = weights_report(failed_restore, lora_alpha=0)
-    assert (report["passed"], report["note"]) == (False, "different: lora_alpha was 8, and is 0")
-    with pytest.warns(UserWarning, match="adapter_config"):
-        report = weights_report(api.verify_restore, lora_dropout=0.1)
-    assert (report["passed"], report["unchecked"]) == (True, ["adapter_config.json"])
+    serve(config)
+    record = api.create_init(service, "base", renderer=renderer, out="init.json")
+    changes = {
+        "lora_alpha": 0,
+        "target_modules": ["k"],
+        "exclude_modules": ["q"],
+        "layers_to_transform": 0,
+        "alpha_pattern": {".*": 2, "q": 4},
+        "use_dora": True,
+        "fan_in_fan_out": True,
+        "bias": "all",
+        "init_lora_weights": "pissa",
+        "a_future_variant": True,
+    }
+    for key, value in changes.items():
+        serve(config | {key: value})
+        weights = failed_restore(service, "init.json")["weights"]
+        assert (weights["identical"], weights["changed_settings"]) == (False, [key])
+
+    defaults = json.loads(json.dumps(LoraConfig().to_dict()))
+    respelled = {"target_modules": ["k", "q"], "lora_alpha": 8.0, "peft_version": "2", "revision": "main"}
+    serve(dict(reversed((defaults | config | respelled).items())))
+    assert api.verify_restore(service, "init.json")["weights"]["identical"] is True
+
+    # An earlier release recorded only the digest of the config's bytes.
+    del record["adapter_settings"]
+    serve(config | {"target_modules": ["k"]})
+    assert failed_restore(service, record)["weights"]["identical"] is None
+    serve(config)
+    assert api.verify_restore(service, record)["weights"]["identical"] is True
 
 
 def test_a_server_that_cannot_export(server, service, renderer):

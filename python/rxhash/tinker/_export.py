@@ -1,19 +1,30 @@
-"""Gets at an adapter's bytes through the server's export."""
+"""Gets at an adapter's bytes through the server's export, or through its archive if it has no export."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import re
+import urllib.parse
 from collections.abc import Callable
+from typing import NamedTuple
 
+import httpx
 from tinker import ServiceClient, TrainingClient
+from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
+from .._adapters.reading import read_adapter
 from .._base.places import is_http
 from .._base.text import quoted
-from .._errors import FormatError
+from .._errors import FormatError, TransferError
+from .._formats.table import is_archive
+from .._hashing.workers import Workers
+from .._io.connections import BUSY, Attempts, Setback
 from .._io.http import Url
 from .._io.inputs import Input
-from ..lora import AdapterReport, inspect
+from .._io.opening import open_input
+from ..lora import AdapterReport, _report
 from ._sdk import ConnectedClient, ServerError, rest_client, restored_client, tidy_up, unique_name, wait
 
 #: The lifetime of an export in seconds, which is the shortest that the service takes.
@@ -22,16 +33,43 @@ TTL = 3600
 _NO_SUCH_ROUTE = (404, 405, 422)
 
 
-class NoExportError(ServerError):
-    """The server has no route to an adapter's bytes."""
+class NoAdapterError(ServerError):
+    """The server has no export, and gave no archive either."""
+
+    @property
+    def has_no_route(self) -> bool:
+        """Otherwise the server has a route to archives, and that failed."""
+        return self.status in (400, *_NO_SUCH_ROUTE)
 
 
-def _is_export(path: str) -> bool:
-    # SkyRL leaves the kind out of a sampler checkpoint's path.
-    match = re.fullmatch(r"tinker://[^/]+/(?:(weights|sampler_weights|external_weights)/)?[^/]+", path)
+class Export(NamedTuple):
+    report: AdapterReport
+    #: The content of its adapter_config.json, if it has one.
+    config: object
+
+
+class _Checkpoint(NamedTuple):
+    run: str
+    kind: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"tinker://{self.run}/{self.kind}/{self.name}"
+
+
+def _parse(path: str) -> _Checkpoint:
+    match = re.fullmatch(r"tinker://([^/]+)/(?:(weights|sampler_weights|external_weights)/)?([^/]+)", path)
     if not match:
         raise FormatError(f"{quoted(path)} is not a checkpoint's path. Give tinker://RUN/weights/NAME.")
-    return match[1] == "external_weights"
+    # SkyRL leaves the kind out of a sampler checkpoint's path.
+    return _Checkpoint(match[1], match[2] or "sampler_weights", match[3])
+
+
+def _read(source: object) -> Export:
+    contents = read_adapter(source, Workers(None, None))
+    config = contents.config()
+    return Export(_report(contents, config, []), contents.configs.get(config.file or ""))
 
 
 def _download(label: str, sign: Callable[[], object], address: str) -> Input:
@@ -46,7 +84,7 @@ def _download(label: str, sign: Callable[[], object], address: str) -> Input:
     return Url(checked(address), label, sign=lambda: checked(sign())).opened()
 
 
-def _inspect_export(client: ConnectedClient, path: str) -> AdapterReport:
+def _read_export(client: ConnectedClient, path: str) -> Export:
     def urls() -> dict[str, str]:
         return dict(wait(rest_client(client).get_external_weights_urls(path), "sign the export's URLs").urls)
 
@@ -58,39 +96,115 @@ def _inspect_export(client: ConnectedClient, path: str) -> AdapterReport:
         return _download(f"{path}, file {quoted(name)}", sign, current[name])
 
     current = urls()
-    return inspect({name: functools.partial(open_file, name) for name in current})
+    return _read({name: functools.partial(open_file, name) for name in current})
 
 
-def _inspect_client(client: TrainingClient) -> AdapterReport:
+def _find_archive(client: ConnectedClient, checkpoint: _Checkpoint) -> str | bytes:
+    """The address of a sampler checkpoint's archive, or the reply's body if the server sends one at once."""
+    run = urllib.parse.quote(checkpoint.run, safe=":")
+    name = urllib.parse.quote(checkpoint.name, safe=":")
+    holder = client.holder
+
+    async def request() -> httpx.Response:
+        # The SDK has no call for this route. Its transport follows redirects whatever it is told,
+        # which would carry the API's headers to the download, so a plain client asks instead.
+        with holder.aclient(ClientConnectionPoolType.TRAIN) as api:
+            address = f"{str(api.base_url).rstrip('/')}/api/v1/training_runs/{run}/checkpoints/{name}/archive"
+            headers = {key: value for key, value in api.default_headers.items() if isinstance(value, str)}
+            async with httpx.AsyncClient(auth=api.custom_auth, headers=headers, timeout=300) as plain:
+                return await plain.get(address)
+
+    attempts = Attempts(quoted(checkpoint.path))
+    while True:
+        response = wait(holder.run_coroutine_threadsafe(request()), "find the checkpoint's archive")
+        if response.status_code not in BUSY:
+            break
+        try:
+            attempts.wait(Setback("Tinker is busy", response.headers))
+        except TransferError:
+            break  # The error below tells the caller the status.
+    if response.has_redirect_location:
+        return str(response.url.join(response.headers["location"]))
+    if response.status_code != 200:
+        error = ServerError(f"It answered {response.status_code}.")
+        error.status = response.status_code
+        raise error
+    return bytes(response.content)
+
+
+def _read_archive(client: ConnectedClient, checkpoint: _Checkpoint) -> Export:
+    find = functools.partial(_find_archive, client, checkpoint)
+
+    def open_archive() -> Input:
+        found = find()
+        with contextlib.ExitStack() as cleanup:
+            if isinstance(found, bytes):
+                opened = cleanup.enter_context(open_input(io.BytesIO(found)))
+            else:
+                opened = cleanup.enter_context(_download(checkpoint.path, find, found))
+            if not is_archive(opened):
+                raise ServerError("Its answer is no archive.")
+            cleanup.pop_all()
+        return opened
+
     try:
-        exported = wait(
-            client.save_weights_external(unique_name("export"), ttl_seconds=TTL), "export the adapter"
+        return _read(open_archive)
+    except (ServerError, FormatError) as error:
+        failure = NoAdapterError(
+            f"The server can't export the adapter, and its /archive route failed. {error} Copy the adapter's "
+            "folder from the server, and run `rxhash lora` on that."
         )
+        if isinstance(error, ServerError):
+            failure.status = error.status
+        raise failure from None
+
+
+def _delete(client: TrainingClient, path: str) -> None:
+    deletion = rest_client(client).delete_checkpoint_from_tinker_path(path)
+    tidy_up(deletion, f"delete the export {quoted(path)}, which expires in an hour")
+
+
+def export_of(client: TrainingClient) -> Export:
+    """Read a client's adapter, and delete the copy that was saved for that."""
+    name = unique_name("export")
+    try:
+        path = wait(client.save_weights_external(name, ttl_seconds=TTL), "export the adapter").path
     except ServerError as error:
         if error.status not in _NO_SUCH_ROUTE:
             raise
-        raise NoExportError(
-            "This server can't export an adapter. Copy the adapter's folder from the server, and run "
-            "`rxhash lora` on that."
-        ) from None
+    else:
+        try:
+            return _read_export(client, path)
+        finally:
+            _delete(client, path)
+    saved = _parse(wait(client.save_weights_for_sampler(name, ttl_seconds=TTL), "save the adapter").path)
     try:
-        return _inspect_export(client, exported.path)
+        return _read_archive(client, saved)
     finally:
-        deletion = rest_client(client).delete_checkpoint_from_tinker_path(exported.path)
-        tidy_up(deletion, f"delete the export {quoted(exported.path)}, which expires in an hour")
+        _delete(client, saved.path)
 
 
 def adapter_hash(source: TrainingClient | str, *, service: ServiceClient | None = None) -> AdapterReport:
     """The `lora.inspect` report for a training client, or for a `tinker://` path on `service`.
 
-    It exports the adapter, and deletes that export once it is read. A checkpoint is first loaded into a new
-    training run. An `external_weights/` path is an export already, and is only read.
+    It exports the adapter, or reads its archive on a server with no export, and then deletes that copy. A
+    checkpoint is first loaded into a new training run. An `external_weights/` path is only read.
     """
     if not isinstance(source, str):
-        return _inspect_client(source)
-    is_export = _is_export(source)
+        return export_of(source).report
+    checkpoint = _parse(source)
     if service is None:
         raise FormatError("A tinker:// path needs a connection. Pass service=, your ServiceClient.")
-    if is_export:
-        return _inspect_export(service, source)
-    return _inspect_client(restored_client(service, source))
+    if checkpoint.kind == "external_weights":
+        return _read_export(service, source).report
+    try:
+        client = restored_client(service, source)
+    except ServerError as refusal:
+        if checkpoint.kind != "sampler_weights":
+            raise
+        # SkyRL can't load a sampler checkpoint for training, but serves its archive.
+        try:
+            return _read_archive(service, checkpoint).report
+        except NoAdapterError as error:
+            raise ServerError(f"{refusal} {error}") from None
+    return export_of(client).report

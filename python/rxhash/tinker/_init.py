@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Mapping
@@ -11,20 +12,45 @@ from tinker import ServiceClient, TrainingClient
 from tinker.types import WeightsInfoResponse
 from tinker_cookbook.renderers import Renderer
 
+from .._adapters.config import CONFIG
 from .._adapters.gate import failures
 from .._base.json_types import JsonMapping, JsonObject
 from .._base.places import StrPath
-from .._base.text import listed, printable, shown
+from .._base.text import listed, printable
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
+from .._formats.side_files import UNORDERED
 from .._parity.verdict import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
 from ._conversations import TokenizerSource, renderer_name
-from ._export import NoExportError, adapter_hash
+from ._export import Export, NoAdapterError, export_of
 from ._optimizer import optimizer_report
 from ._records import FORMAT, VERSION, Expectation, read_record
 from ._sdk import ConnectedClient, fresh_client, rest_client, restored_client, unique_name, wait
+
+#: These keys of adapter_config.json say where an adapter came from, or how it is trained or loaded. Any other
+#: key, even an unknown one, is taken to change what the adapter computes.
+_NO_EFFECT = (
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
+    "peft_version",
+    "transformers_version",
+    "inference_mode",
+    "lora_dropout",
+    "runtime_config",
+)
+#: PEFT's defaults, where they are not null, false or empty.
+_DEFAULTS = {
+    "peft_type": "LORA",
+    "r": 8,
+    "lora_alpha": 8,
+    "bias": "none",
+    "init_lora_weights": True,
+    "megatron_core": "megatron.core",
+    "qalora_group_size": 16,
+}
 
 
 def create_init(
@@ -55,14 +81,21 @@ def create_init(
     outputs = probe(client, batch)
     uri = wait(client.save_state(unique_name("init")), "save the checkpoint").path
     weights_info = _weights_info(client, uri)
-    adapter, no_export = None, None
+    adapter = None
+    settings = None
+    no_export = None
     try:
-        adapter = adapter_hash(client).to_dict()
-    except NoExportError as error:
+        export = export_of(client)
+    except NoAdapterError as error:
+        if not error.has_no_route:
+            raise
         no_export = str(error)
         warn(
             "The server can't export, so the record has no adapter digests, and no restore can be proved by it."
         )
+    else:
+        adapter = export.report.to_dict()
+        settings = settings_of(export.config)
     failed = failures(adapter, "fresh", rank) if adapter else []
     if weights_info.lora_rank not in (None, rank):
         failed.append(f"the server says that it has rank {weights_info.lora_rank}, not {rank}")
@@ -83,6 +116,7 @@ def create_init(
         "legacy_batch_sha256": batch.legacy_sha256,
         **outputs,
         "adapter": adapter,
+        "adapter_settings": settings,
         "adapter_unavailable": no_export,
         "seconds": round(time.monotonic() - started, 3),
     }
@@ -99,12 +133,73 @@ def _weights_info(client: ConnectedClient, uri: str) -> WeightsInfoResponse:
     return wait(rest_client(client).get_weights_info_by_tinker_path(uri), "describe the checkpoint")
 
 
+def _is_default(key: str, value: object) -> bool:
+    if key in _DEFAULTS:
+        return value == _DEFAULTS[key]
+    # A 0 is set, as it is in `layers_to_transform`.
+    return value is None or value is False or value in ([], {})
+
+
+def settings_of(config: object) -> JsonObject:
+    """What an adapter_config.json sets that bears on what the adapter computes, in one spelling."""
+    settings: JsonObject = {}
+    if not isinstance(config, dict):
+        return settings
+    for key, value in config.items():
+        if key in _NO_EFFECT or _is_default(key, value):
+            continue
+        if key in (*UNORDERED, "modules_to_save", "layers_to_transform") and isinstance(value, list):
+            settings[key] = sorted(value, key=str)
+        elif key.endswith("_pattern") and isinstance(value, dict) and len(set(map(str, value.values()))) > 1:
+            # PEFT takes the first pattern that matches, so here the order counts.
+            settings[key] = [list(item) for item in value.items()]
+        else:
+            settings[key] = value
+    return settings
+
+
+def _changed_settings(before: JsonMapping, now: JsonMapping) -> dict[str, str]:
+    """Says how each setting that differs has changed, by its key."""
+
+    def describe(settings: JsonMapping, key: str) -> str:
+        return printable(json.dumps(settings.get(key, _DEFAULTS.get(key))))
+
+    changes = {}
+    for key in sorted({*before, *now}):
+        if key not in before or key not in now or before[key] != now[key]:
+            changes[key] = f"{printable(key)} was {describe(before, key)}, and is {describe(now, key)}"
+    return changes
+
+
 def _differing_files(recorded: JsonMapping, actual: JsonObject) -> list[str]:
     """The files beside the weights that the two exports don't have alike."""
     before, now = recorded.get("files"), actual["files"]
     before = before if isinstance(before, Mapping) else {}
     names = {str(name) for name in (*before, *now) if before.get(name) != now.get(name)}
     return sorted(name for name in names if not name.endswith(".safetensors"))
+
+
+def _beside_weights(expected: Expectation, export: Export) -> JsonObject:
+    """The verdict on two exports with equal tensors. A fresh adapter's outputs can't show its config."""
+    actual = export.report.to_dict()
+    files = _differing_files(expected.adapter, actual)
+    configs = {expected.adapter.get("config_file", CONFIG), actual["config_file"]}
+    if expected.settings is not None:
+        changes = _changed_settings(expected.settings, settings_of(export.config))
+        if changes:
+            note = f"different: {'; '.join(changes.values())}"
+            return {"identical": False, "passed": False, "note": note, "changed_settings": list(changes)}
+    elif configs.intersection(files):
+        note = (
+            f"not proved: the tensors are identical, but {CONFIG} has changed, and the record holds only "
+            "that file's digest. Record a new init, which holds the settings"
+        )
+        return {"identical": None, "passed": False, "note": note}
+    unchecked = [name for name in files if name not in configs]
+    if unchecked:
+        warn(f"The exports also differ in {listed(unchecked)}, which the verdict does not cover.")
+        return {"note": f"identical, with {listed(unchecked)} unchecked", "unchecked": unchecked}
+    return {"note": "identical"}
 
 
 def _weights_report(client: TrainingClient, expected: Expectation) -> JsonObject:
@@ -119,24 +214,15 @@ def _weights_report(client: TrainingClient, expected: Expectation) -> JsonObject
         remedy = "Record a new init on a server that can export"
         return report | {"note": f"not checked: the record has no adapter digest. {remedy}"}
     try:
-        actual = adapter_hash(client).to_dict()
-    except NoExportError:
-        return report | {"note": "not checked: the record has a digest, but the server can't export"}
-    same = actual["adapter_sha256"] == expected.adapter_sha256
-    report |= {"identical": same, "actual": actual["adapter_sha256"], "passed": same}
+        export = export_of(client)
+    except NoAdapterError as error:
+        return report | {"note": f"not checked, so the restore is unproved. {error}"}
+    actual = export.report.adapter_sha256
+    same = actual == expected.adapter_sha256
+    report |= {"identical": same, "actual": actual, "passed": same}
     if not same:
         return report | {"note": "different"}
-    # A fresh adapter's outputs are the same whatever its alpha is, so the probe can't show this.
-    before, now = expected.adapter.get("config_scale"), actual["config_scale"]
-    if isinstance(before, Mapping) and now:
-        for key in now:
-            if before.get(key) != now[key]:
-                change = f"{key} was {shown(before.get(key))}, and is {shown(now[key])}"
-                return report | {"identical": False, "passed": False, "note": f"different: {change}"}
-    if unchecked := _differing_files(expected.adapter, actual):
-        warn(f"The exports also differ in {listed(unchecked)}, which the verdict does not cover in full.")
-        return report | {"note": f"identical, with {listed(unchecked)} unchecked", "unchecked": unchecked}
-    return report | {"note": "identical"}
+    return report | _beside_weights(expected, export)
 
 
 def _outputs_report(outputs: JsonObject, expected: Expectation, atol: float, rtol: float) -> JsonObject:

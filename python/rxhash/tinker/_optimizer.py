@@ -13,7 +13,7 @@ from .._base.json_types import JsonObject
 from .._parity.verdict import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, probe
-from ._export import TTL, NoExportError, adapter_hash
+from ._export import TTL, NoAdapterError, adapter_hash
 from ._sdk import restored_client, unique_name, wait
 
 #: A fresh LoRA's A factors get no gradient while B is zero, so their moments fill only in the second step.
@@ -32,14 +32,6 @@ def _step(client: TrainingClient, batch: FixedBatch) -> None:
 def _reversed(batch: FixedBatch) -> FixedBatch:
     """The batch with the opposite gradient. On a repeated gradient, Adam moves alike with any history."""
     return FixedBatch([{**row, "weights": [-weight for weight in row["weights"]]} for row in batch.rows])
-
-
-def _have_equal_weights(first: TrainingClient, second: TrainingClient) -> bool | None:
-    """None if the server can't export."""
-    try:
-        return adapter_hash(first).adapter_sha256 == adapter_hash(second).adapter_sha256
-    except NoExportError:
-        return None
 
 
 def optimizer_report(
@@ -78,9 +70,15 @@ def optimizer_report(
     if error:
         return report | {"passed": True, "identical": False, "note": f"within tolerance: {sizes}"}
     # One batch's outputs may not show every weight. A tolerance allows the step to round otherwise.
-    report["weights_identical"] = same = None if atol or rtol else _have_equal_weights(scratch, restored)
-    if same is False:
-        return report | {"identical": False, "note": "different: the same step gave other weights"}
-    compared = "weights and outputs" if same else "outputs"
+    compared = "outputs"
+    if not (atol or rtol):
+        try:
+            same = adapter_hash(scratch).adapter_sha256 == adapter_hash(restored).adapter_sha256
+        except NoAdapterError as failure:
+            return report | {"note": f"not checked: the weights after the step could not be read. {failure}"}
+        report["weights_identical"] = same
+        if not same:
+            return report | {"identical": False, "note": "different: the same step gave other weights"}
+        compared = "weights and outputs"
     note = f"bit-identical {compared} after one step; the weights alone are off by {effect:.3g}"
     return report | {"passed": True, "identical": True, "note": note}

@@ -32,6 +32,8 @@ class Expectation(NamedTuple):
     adapter: JsonMapping
     legacy_sha256: str | None = None
     adapter_sha256: str | None = None
+    #: The adapter's `settings_of`. It is None for a record that has only the digest of the config's file.
+    settings: JsonMapping | None = None
 
 
 def damaged(label: str, cause: str) -> FormatError:
@@ -81,6 +83,9 @@ def read_record(source: JsonMapping | StrPath) -> Expectation:
             raise damaged(label, "its logprobs do not have its fingerprint")
         adapter = None if record.get("adapter") is None else digest("adapter_sha256", record["adapter"])
         uri = _uri(record, "checkpoint_uri", label)
+        settings = record.get("adapter_settings")
+        if settings is not None and not isinstance(settings, Mapping):
+            raise damaged(label, "adapter_settings is not an object")
         return Expectation(
             label,
             uri,
@@ -89,6 +94,7 @@ def read_record(source: JsonMapping | StrPath) -> Expectation:
             batch,
             record.get("adapter") or {},
             adapter_sha256=adapter,
+            settings=settings,
         )
     if not isinstance(record, Mapping) or "init_checkpoint_uri" not in record:
         raise FormatError(f"{label}: this is not an init record. Write one with `rxhash tinker init`.")
