@@ -12,8 +12,8 @@ from . import _manifest
 from ._adapters.config import AdapterConfig
 from ._adapters.factors import factor_named
 from ._adapters.mlx import is_snapshot
-from ._adapters.pairs import Pair, is_zero_bytes, other_changes, pair_up
-from ._adapters.reading import Contents, gguf_error, read_adapter
+from ._adapters.pairs import FactorPair, is_zero_bytes, other_changes, pair_up
+from ._adapters.reading import AdapterContents, gguf_error, read_adapter
 from ._base.text import counted, listed, quoted
 from ._errors import FormatError, warn
 from ._frameworks.opening import is_module
@@ -74,7 +74,7 @@ def _inspect_on_base(
     return dataclasses.replace(report, _facts=report._facts | {"unfit_factors": unfit})
 
 
-def _no_weights_error(contents: Contents) -> FormatError:
+def _no_weights_error(contents: AdapterContents) -> FormatError:
     weights = any(name.endswith(".safetensors") for name in contents.files)
     others = [name for name in contents.files if name.lower().endswith(_OTHER_WEIGHTS)]
     if not weights and others and all(name.lower().endswith(".gguf") for name in others):
@@ -91,7 +91,7 @@ def _no_weights_error(contents: Contents) -> FormatError:
     return FormatError(f"{contents.label}: {cause}, so there is no adapter to check. {remedy}.")
 
 
-def _report(contents: Contents, config: AdapterConfig, faults: list[str]) -> AdapterReport:
+def _report(contents: AdapterContents, config: AdapterConfig, faults: list[str]) -> AdapterReport:
     if not contents.tensors:
         raise _no_weights_error(contents)
     manifest = _manifest.build("tree", contents.tensors)
@@ -108,7 +108,7 @@ def _report(contents: Contents, config: AdapterConfig, faults: list[str]) -> Ada
     return AdapterReport(contents.adapter_sha256, manifest, facts)
 
 
-def _read(source: object, workers: Workers) -> tuple[Contents, list[str]]:
+def _read(source: object, workers: Workers) -> tuple[AdapterContents, list[str]]:
     if not is_module(source):
         return read_adapter(source, workers), []
     from ._adapters.live import read_live_adapter  # It loads torch.
@@ -116,7 +116,7 @@ def _read(source: object, workers: Workers) -> tuple[Contents, list[str]]:
     return read_live_adapter(source, workers)
 
 
-def _unread_weights(contents: Contents) -> list[str]:
+def _unread_weights(contents: AdapterContents) -> list[str]:
     read = {numbers.file for numbers in contents.numbers.values()}
     return [
         name
@@ -125,7 +125,7 @@ def _unread_weights(contents: Contents) -> list[str]:
     ]
 
 
-def _problems(contents: Contents, pairs: list[Pair], config: AdapterConfig) -> list[str]:
+def _problems(contents: AdapterContents, pairs: list[FactorPair], config: AdapterConfig) -> list[str]:
     """What makes the adapter neither fresh nor trained, however its other pairs are."""
     faults: dict[str, list[str]] = {}
     for name, numbers in sorted(contents.numbers.items()):
@@ -137,7 +137,7 @@ def _problems(contents: Contents, pairs: list[Pair], config: AdapterConfig) -> l
     return [f"{fault} {listed(names, 2)}" for fault, names in faults.items()] + config.problems()
 
 
-def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
+def _why_not_trained(pairs: list[FactorPair], untrained: dict[str, str]) -> list[str]:
     """Judge each adapter in the source by itself, so that a trained one does not vouch for another."""
     adapters: dict[object, list[str]] = {}
     for pair in pairs:
@@ -152,7 +152,7 @@ def _why_not_trained(pairs: list[Pair], untrained: dict[str, str]) -> list[str]:
 
 
 def _factor_facts(
-    contents: Contents, config: AdapterConfig, manifest: Manifest, faults: list[str]
+    contents: AdapterContents, config: AdapterConfig, manifest: Manifest, faults: list[str]
 ) -> dict[str, object]:
     pairs = pair_up(contents, manifest.tensors)
     zero = {

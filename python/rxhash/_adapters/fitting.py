@@ -56,7 +56,7 @@ class Module:
         return shape[::-1] if self.is_mlx and len(shape) == 2 else shape
 
 
-class Layout(NamedTuple):
+class AdapterLayout(NamedTuple):
     """An adapter's tensors, by what they are for."""
 
     modules: list[Module]
@@ -76,7 +76,7 @@ def refuse_other_namings(label: str, names: Iterable[str], remedy: str) -> None:
             )
 
 
-def layout_of(shapes: Shapes) -> Layout:
+def layout_of(shapes: Shapes) -> AdapterLayout:
     modules: dict[tuple[str, str | None], Module] = {}
     saved, unknown, biases = {}, [], {}
     for name in shapes:
@@ -95,7 +95,7 @@ def layout_of(shapes: Shapes) -> Layout:
         module.bias = biases.pop(key, None)
         if alpha := saved.pop(f"{module.name}.alpha", None):
             unknown.append(alpha)
-    return Layout(list(modules.values()), saved, [*unknown, *biases.values()])
+    return AdapterLayout(list(modules.values()), saved, [*unknown, *biases.values()])
 
 
 def _refuse_other_products(module: Module, adapter: Shapes) -> None:
@@ -113,7 +113,7 @@ def _refuse_other_products(module: Module, adapter: Shapes) -> None:
     )
 
 
-class Fit(NamedTuple):
+class FittedWeight(NamedTuple):
     weight: str
     #: Whether the weight has a row for each input, as an embedding and GPT-2's Conv1D have.
     is_transposed: bool
@@ -159,7 +159,7 @@ class Base:
         plain, attention = (self.own_name(f"{module.name}.{each}") for each in ("weight", "in_proj_weight"))
         return attention if attention in self.shapes else plain
 
-    def fit(self, module: Module, adapter: Shapes, fan_in_fan_out: bool) -> Fit | str:
+    def fit(self, module: Module, adapter: Shapes, fan_in_fan_out: bool) -> FittedWeight | str:
         """Where the module's factors go, or why they go nowhere."""
         _refuse_other_products(module, adapter)
         weight = self.weight_of(module)
@@ -187,14 +187,14 @@ class Base:
             ways = [True, False] if fan_in_fan_out else [False]
         for is_transposed in ways:
             if shape == (product[::-1] if is_transposed else product):
-                return self._with_bias(module, adapter, Fit(weight, is_transposed))
+                return self._with_bias(module, adapter, FittedWeight(weight, is_transposed))
         needed = product[::-1] if ways[0] else product
         return f"its factors need a weight of {list(needed)}, and the base's is {list(shape)}"
 
     def bias_of(self, module: Module) -> str:
         return self.own_name(f"{module.name}.bias")
 
-    def _with_bias(self, module: Module, adapter: Shapes, fit: Fit) -> Fit | str:
+    def _with_bias(self, module: Module, adapter: Shapes, fit: FittedWeight) -> FittedWeight | str:
         if module.bias:
             shape = adapter[module.bias]
             if len(shape) != 1 or self.shapes.get(self.bias_of(module)) != shape:

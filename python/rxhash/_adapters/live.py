@@ -19,7 +19,7 @@ from .._tensor.base import Tensor, require_readable
 from .._tensor.numbers import pieces_of
 from .._tensor.source import Reading
 from .config import CONFIG
-from .reading import WEIGHTS, Contents, read_files
+from .reading import WEIGHTS, AdapterContents, read_files
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -53,7 +53,7 @@ class _Pieces(io.RawIOBase):
         return count
 
 
-def read_live_adapter(model: Any, workers: Workers) -> tuple[Contents, list[str]]:
+def read_live_adapter(model: Any, workers: Workers) -> tuple[AdapterContents, list[str]]:
     """The active adapter, and what keeps it from acting on the model as its config says."""
     if (view := adapter_view(model)) is None:
         raise WrongTypeError(

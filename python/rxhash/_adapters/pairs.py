@@ -11,14 +11,14 @@ from .._manifest import TensorDigest
 from .config import AdapterConfig
 from .factors import Factor, factor_named
 from .numbers import Numbers
-from .reading import WEIGHTS, Contents
+from .reading import WEIGHTS, AdapterContents
 
 
 def is_zero_bytes(tensor: TensorDigest) -> bool:
     return tensor.digest == tree_of_zeros(tensor.nbytes)
 
 
-class Pair:
+class FactorPair:
     """The factors of one module, by side. A side may be absent, or an empty placeholder."""
 
     def __init__(self, factor: Factor, numbers: Mapping[str, Numbers]) -> None:
@@ -151,13 +151,13 @@ def other_changes(numbers: Mapping[str, Numbers]) -> set[str]:
     return reasons
 
 
-def pair_up(contents: Contents, tensors: Mapping[str, TensorDigest]) -> list[Pair]:
+def pair_up(contents: AdapterContents, tensors: Mapping[str, TensorDigest]) -> list[FactorPair]:
     """Every pair that has a factor. One made of two placeholders is left out."""
-    pairs: dict[Factor, Pair] = {}
+    pairs: dict[Factor, FactorPair] = {}
     for name, tensor in tensors.items():
         if not (factor := factor_named(name)):
             continue
-        pair = pairs.setdefault(factor._replace(side=""), Pair(factor, contents.numbers))
+        pair = pairs.setdefault(factor._replace(side=""), FactorPair(factor, contents.numbers))
         side = factor.side
         if side in pair.factors or side in pair.placeholders:
             raise FormatError(

@@ -51,7 +51,7 @@ class FileDigest(TypedDict):
     bytes: int
 
 
-class Contents(NamedTuple):
+class AdapterContents(NamedTuple):
     """All that was learnt from reading an adapter."""
 
     label: str
@@ -99,7 +99,7 @@ class _OutOfOrder(Exception):
 
 
 class _AdapterReader:
-    """Takes an adapter's files one by one, and gives its `Contents` at the end."""
+    """Takes an adapter's files one by one, and gives its `AdapterContents` at the end."""
 
     def __init__(self, label: str, workers: Workers, cleanup: contextlib.ExitStack) -> None:
         self.label, self.workers, self.cleanup = label, workers, cleanup
@@ -213,7 +213,7 @@ class _AdapterReader:
         for piece in pieces:
             self.adapter_sha256.update(piece)
 
-    def finish(self, skipped: Sequence[str] = ()) -> Contents:
+    def finish(self, skipped: Sequence[str] = ()) -> AdapterContents:
         for name in sorted(self.deferred):
             self._extend(self.deferred[name].take())
         has_own_file = any(
@@ -223,10 +223,12 @@ class _AdapterReader:
             for name, opened in sorted(self.fallbacks.items()):
                 skipped = [*skipped, *self._read_fallback(name, opened)]
         files, digest = dict(sorted(self.files.items())), self.adapter_sha256.hexdigest()
-        return Contents(self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped))
+        return AdapterContents(
+            self.label, files, self.rows, digest, self.configs, self.numbers, sorted(skipped)
+        )
 
 
-def _without_top_folder(contents: Contents) -> Contents:
+def _without_top_folder(contents: AdapterContents) -> AdapterContents:
     """Name an archive's files as they would be named in the folder that holds them all."""
     top = "".join(
         f"{part}/" for part in os.path.commonprefix([name.split("/")[:-1] for name in contents.files])
@@ -271,7 +273,7 @@ def _opened(source: object) -> Iterator[Input]:
 
 def read_files(
     label: str, files: Mapping[str, object], workers: Workers, skipped: Sequence[str] = ()
-) -> Contents:
+) -> AdapterContents:
     with contextlib.ExitStack() as cleanup:
         adapter = _AdapterReader(label, workers, cleanup)
         for name in sorted(files):
@@ -284,7 +286,7 @@ def read_files(
         return adapter.finish(skipped)
 
 
-def _read_one(source: object, workers: Workers, spool_all: bool = False) -> Contents:
+def _read_one(source: object, workers: Workers, spool_all: bool = False) -> AdapterContents:
     """Read a lone file of weights or an archive. An archive that is out of name order is read again."""
     with contextlib.ExitStack() as cleanup:
         opened = cleanup.enter_context(_opened(source))
@@ -330,7 +332,7 @@ def _read_one(source: object, workers: Workers, spool_all: bool = False) -> Cont
     return _read_one(source, workers, spool_all=True)
 
 
-def _read_folder(source: object, folder: Folder, path: str, workers: Workers) -> Contents:
+def _read_folder(source: object, folder: Folder, path: str, workers: Workers) -> AdapterContents:
     names, subfolders = folder.listing(path)
     files: dict[str, object] = {name: partial(folder.open, path + name) for name in names}
     skipped = [f"{name}/" for name in subfolders]
@@ -343,7 +345,7 @@ def _read_folder(source: object, folder: Folder, path: str, workers: Workers) ->
     return read_files(folder.label(path), files, workers, skipped)
 
 
-def read_adapter(source: object, workers: Workers) -> Contents:
+def read_adapter(source: object, workers: Workers) -> AdapterContents:
     """Read any source that `lora.inspect` takes."""
     if isinstance(source, Mapping):
         for name, place in source.items():

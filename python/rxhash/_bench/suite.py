@@ -53,7 +53,7 @@ class SectionReport(TypedDict):
     rows: list[ContenderReport]
 
 
-class Section(NamedTuple):
+class BenchSection(NamedTuple):
     """The timings of several contenders on the same bytes."""
 
     title: str
@@ -154,15 +154,15 @@ def _gpu() -> torch.device | None:
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
 
 
-def measure(source: str | None, threads: int, seconds: float) -> Iterator[Section]:
+def measure(source: str | None, threads: int, seconds: float) -> Iterator[BenchSection]:
     # A short run gets less data, since every contender runs at least three times.
     size = int(min(seconds / 30, 1) * (256 << 20)) + (1 << 20)
     arrays = _generated(size) if source is None else _loaded(source)
     nbytes = sum(array.nbytes for array in arrays.values())
     answers = {scheme: peers.expected(arrays, scheme) for scheme in SCHEMES}
 
-    def section(title: str, contenders: Mapping[str, Contender], count: int = nbytes) -> Section:
-        return Section(title, count, race(contenders, 15, seconds / _SECTIONS * 0.8))
+    def section(title: str, contenders: Mapping[str, Contender], count: int = nbytes) -> BenchSection:
+        return BenchSection(title, count, race(contenders, 15, seconds / _SECTIONS * 0.8))
 
     def pool(own: Arrays, answer: dict[str, str]) -> Contender:
         return Contender(lambda: peers.pool(own, threads), peers.equals(answer))

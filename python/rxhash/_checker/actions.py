@@ -20,7 +20,7 @@ from .._hashing.digests import hash_group, size_of_group
 from .._hashing.options import TensorRules
 from .._hashing.workers import Workers
 from .._tensor.base import require_readable
-from .selection import Selection
+from .selection import TensorSelection
 
 logger = logging.getLogger("rxhash")
 
@@ -144,7 +144,7 @@ class StrictWeightChecker:
         from .scramble import choose_targets, scramble
 
         snapshot = self._snapshot or self.snapshot()["checksums"]
-        selection = Selection(self._model(), self._rules)
+        selection = TensorSelection(self._model(), self._rules)
         targets = choose_targets(selection.weights(), selection.excluded)
         scramble(targets)
         result = self._digest("reset_tensors")
@@ -172,7 +172,7 @@ class StrictWeightChecker:
         model = self._model()
         logger.warning("weights_checker: digesting the whole model; this call blocks until it is done.")
         started = time.perf_counter()
-        selection = Selection(model, self._rules)
+        selection = TensorSelection(model, self._rules)
         attributes = selection.unread()
         selection.check_matched()
         table, from_numpy, beside = _hash(selection.entries, is_module(model))

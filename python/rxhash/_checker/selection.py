@@ -42,7 +42,7 @@ def _computed_buffers(model: Module) -> set[int]:
     return computed - saved
 
 
-class Selection:
+class TensorSelection:
     """What the filters pick from a model. A pattern that matches nothing is an error."""
 
     def __init__(self, model: object, rules: TensorRules) -> None:

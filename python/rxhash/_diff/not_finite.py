@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base.dtypes import INTEGERS
-from .._hashing.statistics import Survey, can_survey, survey
+from .._hashing.statistics import ValueCounts, can_survey, survey
 from .._tensor.base import Tensor
 from .comparison import Comparison
 from .findings import FINITE, Difference, Flaw, Statistics
@@ -46,7 +46,7 @@ def _measured_flaw(values: Statistics, is_plain: bool) -> Flaw:
     )
 
 
-def _flaw(comparison: Comparison, suspect: _Suspect, after: Survey) -> Flaw:
+def _flaw(comparison: Comparison, suspect: _Suspect, after: ValueCounts) -> Flaw:
     if not (after.nan or after.infinite):
         return FINITE
     difference = suspect.difference

@@ -16,7 +16,7 @@ from .._base.parsing import is_count
 from .._base.text import counted, shortened
 from .._errors import FormatError, StateError
 from .connection import PATIENCE, Connection
-from .messages import SGLANG_COLLECT, Answer, Listed, Request, Slice, parse_request
+from .messages import SGLANG_COLLECT, Answer, EngineRequest, Listed, Slice, parse_request
 
 _TEXTS = ("refused", "untraced", "unfilled", "spoiled")
 
@@ -45,7 +45,7 @@ def _with_later_stages(connection: Connection, answers: list[Any], nonce: str) -
     return [*answers, *later.values()]
 
 
-def _round(connection: Connection, request: Request) -> list[Any]:
+def _round(connection: Connection, request: EngineRequest) -> list[Any]:
     answers = _with_later_stages(connection, connection.ask(request.text()), request.nonce)
     if not answers or not all(isinstance(each, dict) for each in answers):
         raise StateError(f"{connection.label}: no rank answered. See the server's log.")
@@ -119,7 +119,7 @@ def _by_rank(answers: list[Answer], connection: Connection) -> list[RankAnswer]:
 
 
 def ask_every_rank(connection: Connection, listing: list[Listed], on_device: bool) -> list[RankAnswer]:
-    request = Request(secrets.token_hex(16), json_digest(listing), None, on_device)
+    request = EngineRequest(secrets.token_hex(16), json_digest(listing), None, on_device)
     answers = _round(connection, request)
     if any(each.get("needs_listing") for each in answers):
         request = request._replace(nonce=secrets.token_hex(16), listing=listing)

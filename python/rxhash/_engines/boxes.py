@@ -24,7 +24,7 @@ class Axis(NamedTuple):
     there: int
 
 
-class Link(NamedTuple):
+class BlockLink(NamedTuple):
     """Pairs elements of one block of memory, here, with as many of another, there. It has no axis of size 1."""
 
     here: int
@@ -32,7 +32,7 @@ class Link(NamedTuple):
     axes: tuple[Axis, ...]
 
     @classmethod
-    def between(cls, here: int, there: int, axes: Sequence[Axis]) -> Link:
+    def between(cls, here: int, there: int, axes: Sequence[Axis]) -> BlockLink:
         """The link with the fewest axes, ordered by their steps here."""
         joined: list[Axis] = []
         for axis in sorted((each for each in axes if each.size != 1), key=lambda each: -each.here):
@@ -41,17 +41,17 @@ class Link(NamedTuple):
             joined.append(axis)
         return cls(here, there, tuple(joined))
 
-    def turned(self) -> Link:
-        return Link.between(
+    def turned(self) -> BlockLink:
+        return BlockLink.between(
             self.there, self.here, [Axis(size, there, here) for size, here, there in self.axes]
         )
 
-    def part(self, number: int, start: int, stop: int) -> Link:
+    def part(self, number: int, start: int, stop: int) -> BlockLink:
         """A range of one of its axes."""
         axis = self.axes[number]
         kept = (axis._replace(size=stop - start),) if stop - start > 1 else ()
         axes = (*self.axes[:number], *kept, *self.axes[number + 1 :])
-        return Link(self.here + start * axis.here, self.there + start * axis.there, axes)
+        return BlockLink(self.here + start * axis.here, self.there + start * axis.there, axes)
 
 
 def steps_of(shape: Sequence[int]) -> list[int]:
@@ -59,7 +59,7 @@ def steps_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _misfit(link: Link, shape: Sequence[int], steps: Sequence[int]) -> list[Link] | None:
+def _misfit(link: BlockLink, shape: Sequence[int], steps: Sequence[int]) -> list[BlockLink] | None:
     """None if the link's elements here are a box of that shape. Otherwise links that come closer to boxes."""
     taken = set()
     for number, axis in enumerate(link.axes):
@@ -81,9 +81,9 @@ def _misfit(link: Link, shape: Sequence[int], steps: Sequence[int]) -> list[Link
     return None
 
 
-def as_boxes(link: Link, shape: Sequence[int]) -> list[tuple[Box, Link]]:
+def as_boxes(link: BlockLink, shape: Sequence[int]) -> list[tuple[Box, BlockLink]]:
     """Cut a link so that each part is a box of a row-major tensor here, with its axes in the box's order."""
-    steps, waiting, found = steps_of(shape), [link], list[tuple[Box, Link]]()
+    steps, waiting, found = steps_of(shape), [link], list[tuple[Box, BlockLink]]()
     if link.here + sum((axis.size - 1) * axis.here for axis in link.axes) >= math.prod(shape):
         raise TooIrregular
     while waiting:
@@ -103,7 +103,7 @@ def as_boxes(link: Link, shape: Sequence[int]) -> list[tuple[Box, Link]]:
     return found
 
 
-def shared_shape(links: Sequence[Link], count: int) -> list[int]:
+def shared_shape(links: Sequence[BlockLink], count: int) -> list[int]:
     """A shape for a block of `count` elements in which these links' places here fall into few boxes."""
     steps = [count]
     for step in sorted({axis.here for link in links for axis in link.axes if axis.here} | {1}, reverse=True):
@@ -112,7 +112,7 @@ def shared_shape(links: Sequence[Link], count: int) -> list[int]:
     return [outer // inner for outer, inner in itertools.pairwise(steps)]
 
 
-def _within(link: Link, box: Box, part: Box, shape: Sequence[int]) -> tuple[int, list[int]]:
+def _within(link: BlockLink, box: Box, part: Box, shape: Sequence[int]) -> tuple[int, list[int]]:
     """Where a part of a link's box starts there, and the step there for each axis of the box."""
     there = {axis.here: axis.there for axis in link.axes}
     steps = [there.get(step, 0) for step in steps_of(shape)]
@@ -125,7 +125,7 @@ def overlap(first: Box, second: Box) -> Box | None:
     return box if all(start < stop for start, stop in box) else None
 
 
-def chained(first: Link, second: Link, count: int) -> Iterator[Link]:
+def chained(first: BlockLink, second: BlockLink, count: int) -> Iterator[BlockLink]:
     """Two links start in one block of `count` elements. Where they meet, link the first's far end to the second's."""
     shape = shared_shape((first, second), count)
     pairs = itertools.product(as_boxes(first, shape), as_boxes(second, shape))
@@ -136,10 +136,10 @@ def chained(first: Link, second: Link, count: int) -> Iterator[Link]:
                 _within(other, other_box, part, shape),
             )
             sizes = (stop - start for start, stop in part)
-            yield Link.between(here, there, list(map(Axis, sizes, near, far)))
+            yield BlockLink.between(here, there, list(map(Axis, sizes, near, far)))
 
 
-def without(link: Link, hole: Link, count: int) -> list[Link]:
+def without(link: BlockLink, hole: BlockLink, count: int) -> list[BlockLink]:
     """What remains of a link's places here, once those of another are taken out. The far ends are lost."""
     shape = shared_shape((link, hole), count)
     boxes = [box for box, _ in as_boxes(link, shape)]
@@ -147,7 +147,7 @@ def without(link: Link, hole: Link, count: int) -> list[Link]:
         boxes = [rest for box in boxes for rest in _around(box, taken)]
     steps = steps_of(shape)
     return [
-        Link.between(
+        BlockLink.between(
             sum(start * step for (start, _), step in zip(box, steps, strict=True)),
             0,
             [Axis(stop - start, step, 0) for (start, stop), step in zip(box, steps, strict=True)],
@@ -180,7 +180,7 @@ def volume(boxes: Sequence[Box]) -> int:
     return total
 
 
-def covered(links: Sequence[Link], count: int) -> int:
+def covered(links: Sequence[BlockLink], count: int) -> int:
     """How many elements of a block the links' places here reach."""
     shape = shared_shape(links, count)
     return volume([box for link in links for box, _ in as_boxes(link, shape)])

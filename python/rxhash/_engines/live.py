@@ -14,7 +14,7 @@ from .._hashing.workers import Workers
 from .._tensor.base import Refused, Tensor, require_readable
 from .._tensor.cuts import cut_of
 from .messages import Slice
-from .plan import Parameter, Place, Plan
+from .plan import LoadingPlan, Parameter, Place
 
 #: The kernels that read a weight as it was loaded. Others may repack it and keep its shape.
 _PLAIN_BACKENDS = ("TRITON", "BATCHED_TRITON", "NONE")
@@ -80,7 +80,7 @@ def _attributes(modules: Mapping[str, torch.nn.Module]) -> Iterator[str]:
 class LiveModel:
     """One look at the served model."""
 
-    def __init__(self, model: torch.nn.Module, plan: Plan) -> None:
+    def __init__(self, model: torch.nn.Module, plan: LoadingPlan) -> None:
         self._plan = plan
         self._modules = {_plain_name(f"{path}.")[:-1]: each for path, each in model.named_modules()}
         named = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)

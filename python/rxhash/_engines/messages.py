@@ -29,7 +29,7 @@ class Listed(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Request(NamedTuple):
+class EngineRequest(NamedTuple):
     #: A random text that each rank sends back, since a rank's reply may be one to an earlier request.
     nonce: str
     #: The digest of the listing, by which a worker finds the plan that it has made before.
@@ -104,12 +104,12 @@ def check_length(length: int) -> None:
         raise FormatError(f"the request is longer than {MAX_REQUEST >> 20} MiB")
 
 
-def parse_request(text: str | bytes) -> Request:
+def parse_request(text: str | bytes) -> EngineRequest:
     check_length(len(text))
     data = parse_json(text, "The request")
     if not isinstance(data, dict) or data.get("version") != VERSION:
         raise FormatError("the request is not of this version of rxhash. Install one version on both sides")
-    nonce, key, listing, on_device = map(data.get, Request._fields)
+    nonce, key, listing, on_device = map(data.get, EngineRequest._fields)
     if not all(isinstance(each, str) and re.fullmatch("[0-9a-f]{32,64}", each) for each in (nonce, key)):
         raise FormatError("the request has no valid nonce and key")
     if not (listing is None or (isinstance(listing, list) and len(listing) <= MAX_TENSORS)):
@@ -117,4 +117,4 @@ def parse_request(text: str | bytes) -> Request:
     entries = None if listing is None else list(map(_listed, listing))
     if entries and len({each.name for each in entries}) < len(entries):
         raise FormatError("the request's listing has a name twice")
-    return Request(str(nonce), str(key), entries, on_device is True)
+    return EngineRequest(str(nonce), str(key), entries, on_device is True)

@@ -11,9 +11,9 @@ import torch
 
 from .._base.text import counted
 from .._errors import FormatError
-from .boxes import Box, Link, TooIrregular, as_boxes, covered
+from .boxes import BlockLink, Box, TooIrregular, as_boxes, covered
 from .messages import Listed
-from .tracer import Block, Copied, Filled, Opaque, Refusals, Tracer, run_loader
+from .tracer import Block, Copied, Filled, LoadingTracer, Opaque, Refusals, run_loader
 from .twin import WithoutStorage, storage_of
 
 
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     offset: int
 
 
-class Piece(NamedTuple):
+class PlacedBox(NamedTuple):
     tensor: int
     box: Box
     casts: tuple[str, ...]
@@ -41,7 +41,7 @@ class Parameter:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    pieces: list[Piece] = dataclasses.field(default_factory=list)
+    pieces: list[PlacedBox] = dataclasses.field(default_factory=list)
     padding: list[tuple[Place, float]] = dataclasses.field(default_factory=list)
     #: The tensors of the reference that reach it in a way that can't be followed, each with that way.
     untraced: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -49,7 +49,7 @@ class Parameter:
     gap: str = ""
 
 
-class Plan(NamedTuple):
+class LoadingPlan(NamedTuple):
     """It holds no tensor and no digest, so it stays true while the weights change."""
 
     names: list[str]
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 def _add(
     parameter: Parameter, content: Copied | Filled | Opaque, first: int, listing: Sequence[Listed]
 ) -> None:
-    def place(link: Link) -> Place:
+    def place(link: BlockLink) -> Place:
         sizes, _, strides = zip(*link.axes, strict=True) if link.axes else ((), (), ())
         return Place(sizes, strides, link.there - first)
 
@@ -79,7 +79,7 @@ def _add(
             parameter.untraced[content.tensor] = "the loader reorders it too finely to follow"
         else:
             parameter.pieces += (
-                Piece(content.tensor, box, content.casts, place(link)) for box, link in boxes
+                PlacedBox(content.tensor, box, content.casts, place(link)) for box, link in boxes
             )
 
 
@@ -121,15 +121,17 @@ class Builder(Protocol):
         """A new model like the one that is served, with nothing loaded."""
 
 
-def _trace(builder: Builder, tensors: Mapping[int, Listed]) -> tuple[torch.nn.Module, Tracer, Refusals]:
+def _trace(
+    builder: Builder, tensors: Mapping[int, Listed]
+) -> tuple[torch.nn.Module, LoadingTracer, Refusals]:
     with builder.loading():
         with WithoutStorage() as building:
             twin = builder.build()
-        tracer = Tracer((tensor for _, tensor in _tensors(twin)), building.zeros)
+        tracer = LoadingTracer((tensor for _, tensor in _tensors(twin)), building.zeros)
         return twin, tracer, run_loader(tracer, tensors, twin.load_weights)
 
 
-def make_plan(builder: Builder, listing: Sequence[Listed]) -> Plan:
+def make_plan(builder: Builder, listing: Sequence[Listed]) -> LoadingPlan:
     twin, tracer, refusals = _trace(builder, dict(enumerate(listing)))
     if (refused := refusals.by_tensor) and not refusals.error:
         # A loader that was interrupted forgets tensors that it had put aside, so it gets one clean run.
@@ -147,4 +149,6 @@ def make_plan(builder: Builder, listing: Sequence[Listed]) -> Plan:
             found[key] = _parameter(name, tensor, block, listing)
     if refusals.error and not (refusals.by_tensor or any(each.pieces for each in found.values())):
         raise FormatError(f"its loader failed on the reference's names and shapes ({refusals.error})")
-    return Plan([each.name for each in listing], list(found.values()), refusals.by_tensor, refusals.error)
+    return LoadingPlan(
+        [each.name for each in listing], list(found.values()), refusals.by_tensor, refusals.error
+    )

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Part(NamedTuple):
+class ReferenceBox(NamedTuple):
     """A box of a tensor, by the name that the tensor is listed under, after some casts."""
 
     name: str
@@ -118,7 +118,7 @@ class Reference(Closing):
     def stored_dtype(self, name: str) -> str:
         return self._stored[name].dtype
 
-    def _view(self, part: Part, name: str) -> Tensor:
+    def _view(self, part: ReferenceBox, name: str) -> Tensor:
         starts, sizes = tuple(start for start, _ in part.box), tuple(stop - start for start, stop in part.box)
         # Cutting comes before casting, so that a tensor in memory or on a GPU is still read in place.
         tensor = cut_out(self._stored[part.name], name, Cut(starts, sizes, tuple(range(len(sizes)))))
@@ -126,7 +126,7 @@ class Reference(Closing):
             tensor = tensor if dtype == tensor.dtype else cast_to(tensor, dtype)
         return renamed(tensor, name)
 
-    def digests(self, parts: Iterable[Part]) -> dict[Part, str]:
+    def digests(self, parts: Iterable[ReferenceBox]) -> dict[ReferenceBox, str]:
         """Replicas hold the same parts, which are read once."""
         distinct = sorted(set(parts))
         if not distinct:

@@ -19,7 +19,7 @@ from .._base.dtypes import INTEGERS, LIBRARY_NAME
 from .._base.text import first_line
 from .._frameworks.torch.tensors import DTYPE_NAMES
 from .._native import FLOATS
-from .boxes import Axis, Link, TooIrregular, chained, without
+from .boxes import Axis, BlockLink, TooIrregular, chained, without
 from .messages import Listed
 from .twin import storage_of
 
@@ -44,20 +44,20 @@ _SHAPED_LIKE = (
 class Copied(NamedTuple):
     """Elements that come from one tensor of the reference, by its position in the listing."""
 
-    link: Link
+    link: BlockLink
     tensor: int
     casts: tuple[str, ...] = ()
 
 
 class Filled(NamedTuple):
-    link: Link
+    link: BlockLink
     value: float
 
 
 class Opaque(NamedTuple):
     """Elements that were computed from these tensors of the reference."""
 
-    link: Link
+    link: BlockLink
     tensors: frozenset[int]
     operation: str
 
@@ -86,11 +86,11 @@ class Block:
         )
 
 
-def link_of(here: torch.Tensor, there: torch.Tensor | None = None) -> Link:
+def link_of(here: torch.Tensor, there: torch.Tensor | None = None) -> BlockLink:
     """Pairs the elements of two views of one shape."""
     far = there.stride() if there is not None else (0,) * here.ndim
     offset = there.storage_offset() if there is not None else 0
-    return Link.between(
+    return BlockLink.between(
         int(here.storage_offset()), int(offset), list(map(Axis, here.shape, here.stride(), far))
     )
 
@@ -99,7 +99,7 @@ def _can_be_cast(old: str | None, new: str | None) -> bool:
     return any(old in kind and new in kind for kind in (FLOATS, INTEGERS))
 
 
-class Tracer(TorchDispatchMode):
+class LoadingTracer(TorchDispatchMode):
     def __init__(self, own: Iterable[torch.Tensor], zeros: Iterable[int]) -> None:
         """`own` are the twin's tensors, and `zeros` the storages that began as zeros."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -144,7 +144,7 @@ class Tracer(TorchDispatchMode):
     def _obscure(self, into: torch.Tensor, sources: frozenset[int], operation: str) -> None:
         """Whatever the storage held can no longer be told from what the operation made of it."""
         block = self._block(into)
-        whole = Link.between(0, 0, [Axis(block.count, 1, 0)])
+        whole = BlockLink.between(0, 0, [Axis(block.count, 1, 0)])
         block.copied, block.filled = [Opaque(whole, sources | block.sources(), operation)], []
 
     def _moved(self, source: torch.Tensor, into: torch.Tensor) -> list[Content]:
@@ -272,7 +272,7 @@ class Refusals(NamedTuple):
 
 
 def run_loader(
-    tracer: Tracer,
+    tracer: LoadingTracer,
     tensors: Mapping[int, Listed],
     load: Callable[[Iterator[tuple[str, torch.Tensor]]], object],
 ) -> Refusals:

@@ -19,7 +19,7 @@ from .._hashing.zeros import tree_of_zeros
 from .asking import RankAnswer
 from .boxes import Box, volume
 from .messages import Slice
-from .reference import Part, Reference
+from .reference import Reference, ReferenceBox
 
 #: Old checkpoints hold masks and tables that every loader computes for itself.
 _NO_WEIGHT = re.compile(
@@ -31,8 +31,8 @@ _EMBEDDING = re.compile(
 _MOST_RANKS = 8
 
 
-def _whole(reference: Reference, name: str) -> Part:
-    return Part(name, tuple((0, size) for size in reference.tensors[name].shape))
+def _whole(reference: Reference, name: str) -> ReferenceBox:
+    return ReferenceBox(name, tuple((0, size) for size in reference.tensors[name].shape))
 
 
 def _dtype(reference: Reference, piece: Slice) -> str:
@@ -41,7 +41,7 @@ def _dtype(reference: Reference, piece: Slice) -> str:
 
 def _with_parts(
     reference: Reference, ranks: Sequence[RankAnswer]
-) -> Iterator[tuple[RankAnswer, Slice, list[Part]]]:
+) -> Iterator[tuple[RankAnswer, Slice, list[ReferenceBox]]]:
     """Each slice, with what it may equal.
 
     A 16-bit engine keeps a few tensors in float32, and the caller's `cast` need not have reached those.
@@ -52,7 +52,7 @@ def _with_parts(
     for rank in ranks:
         for piece in rank.answer["slices"]:
             name = reference.names[reference.listing[piece.tensor].name]
-            part = Part(name, piece.box, piece.casts)
+            part = ReferenceBox(name, piece.box, piece.casts)
             is_cast = reference.stored_dtype(name) != reference.tensors[name].dtype
             is_kept_wide = is_cast and is_narrow and piece.casts[-1:] == ("F32",)
             yield rank, piece, [part, part._replace(is_uncast=True)] if is_kept_wide else [part]
@@ -71,7 +71,7 @@ def _possible_ties(reference: Reference, ranks: Sequence[RankAnswer]) -> list[st
     return [] if loaded.issuperset(names) else names
 
 
-def wanted_parts(reference: Reference, ranks: Sequence[RankAnswer]) -> Iterator[Part]:
+def wanted_parts(reference: Reference, ranks: Sequence[RankAnswer]) -> Iterator[ReferenceBox]:
     kept = {listed for name, listed in reference.names.items() if reference.filters.keeps(name)}
     for _, _, parts in _with_parts(reference, ranks):
         yield from (part for part in parts if part.name in kept)
@@ -108,7 +108,7 @@ class EngineJudge:
     """Gives an outcome to each tensor of the reference, and to each of the engine's that none of them fills."""
 
     def __init__(
-        self, reference: Reference, ranks: Sequence[RankAnswer], digests: Mapping[Part, str]
+        self, reference: Reference, ranks: Sequence[RankAnswer], digests: Mapping[ReferenceBox, str]
     ) -> None:
         self._reference = reference
         self._ranks = ranks
@@ -166,7 +166,7 @@ class EngineJudge:
             differences.append(_on_ranks("changed", name, *spoiled[name]))
         return Outcome(Sort.TENSOR, (), [name], differences, outside)
 
-    def _note(self, rank: RankAnswer, piece: Slice, parts: list[Part]) -> None:
+    def _note(self, rank: RankAnswer, piece: Slice, parts: list[ReferenceBox]) -> None:
         is_equal = any(self._digests.get(part) == piece.digest for part in parts)
         self._seen.setdefault(self._reference.listing[piece.tensor].name, []).append(
             _Seen(rank, piece, is_equal)

@@ -11,12 +11,12 @@ from .._base.json_digest import json_digest
 from .._base.text import first_line
 from .._errors import FormatError, RxhashError
 from .._hashing.workers import Workers
-from .messages import ASLEEP, Request, parse_request
+from .messages import ASLEEP, EngineRequest, parse_request
 
 if TYPE_CHECKING:
     import torch
 
-    from .plan import Plan
+    from .plan import LoadingPlan
 
 MAX_PLANS = 2
 #: The plans are kept on the model, so that they go when it does.
@@ -55,10 +55,10 @@ class Rank(abc.ABC):
         return []
 
 
-def _plan(rank: Rank, request: Request) -> Plan | None:
+def _plan(rank: Rank, request: EngineRequest) -> LoadingPlan | None:
     from .plan import make_plan
 
-    plans: dict[str, Plan] = vars(rank.model()).setdefault(_PLANS, {})
+    plans: dict[str, LoadingPlan] = vars(rank.model()).setdefault(_PLANS, {})
     if request.key not in plans and request.listing is not None:
         if request.key != json_digest(request.listing):
             raise FormatError("the request's key is not the digest of its listing")
@@ -68,7 +68,7 @@ def _plan(rank: Rank, request: Request) -> Plan | None:
     return plans.get(request.key)
 
 
-def _weights(rank: Rank, request: Request) -> dict[str, Any]:
+def _weights(rank: Rank, request: EngineRequest) -> dict[str, Any]:
     from .live import LiveModel
 
     if (plan := _plan(rank, request)) is None:

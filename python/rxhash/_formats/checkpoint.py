@@ -8,7 +8,7 @@ from .._io.folders import Folder
 from .._io.inputs import Input
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import renamed
-from .choice import Selection
+from .choice import FolderChoice
 from .format import Shard
 from .gguf_parts import metadata_files
 from .shard_contents import superseded
@@ -36,7 +36,7 @@ class Checkpoint(Source):
         self._overruled: set[tuple[str, str]] = set()
 
     @classmethod
-    def in_folder(cls, label: str, folder: Folder, selection: Selection, reading: Reading) -> Checkpoint:
+    def in_folder(cls, label: str, folder: Folder, selection: FolderChoice, reading: Reading) -> Checkpoint:
         def open_shard(path: str) -> tuple[Input, Shard]:
             opened = folder.open(path)
             folder.resources.push(opened)

@@ -64,7 +64,7 @@ class Choice(NamedTuple):
     doubtful: str | None = None
 
 
-class Selection(NamedTuple):
+class FolderChoice(NamedTuple):
     """What was chosen from a folder."""
 
     choices: list[Choice]
@@ -401,12 +401,12 @@ def _where_to_look(folder: Folder, base: str, folders: list[str]) -> str:
     return "Give the folder that holds the weights."
 
 
-def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
+def choose(folder: Folder, reading: Reading, base: str = "") -> FolderChoice:
     files, folders = folder.listing(base)
     if "model_index.json" in files:
-        return Selection(_pipeline(folder, base, folders, reading), base)
+        return FolderChoice(_pipeline(folder, base, folders, reading), base)
     if "config.json" in files and (named := _named_by_config(folder, base)):
-        return Selection([named], base)
+        return FolderChoice([named], base)
     names = _weights(files, reading.variant)
     if names:
         # sentence-transformers keeps its dense layers in subfolders, and loads them too.
@@ -416,14 +416,14 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> Selection:
                 f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest "
                 "them too."
             )
-        return Selection([_pick(folder, base, names, reading.variant)], base)
+        return FolderChoice([_pick(folder, base, names, reading.variant)], base)
     if "snapshots" in folders and not base:
         return choose(folder, reading, snapshot(folder, base))
     if parts := model_among(folder, base, files, reading):
-        return Selection([Choice(parts)], base)
+        return FolderChoice([Choice(parts)], base)
     names = _named_as_archives(files)
     if names:
-        return Selection([_pick(folder, base, names, reading.variant)], base)
+        return FolderChoice([_pick(folder, base, names, reading.variant)], base)
     if kind := foreign.by_listing(files):
         raise kind.error(folder.label(base), UnreadFolderError)
     unreadable = sorted(file for file in files if _UNRANKED.fullmatch(file) and not file.endswith(".pth.tar"))

@@ -19,7 +19,7 @@ from .._tensor.mosaic import Mosaic, Tile, tiles_exactly
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import Outline, Strided, renamed
 from .choice import METADATA, metadata_among
-from .dcp_parts import Chunk, EmbeddedSafetensors, Replicated, Section, diagnosed, header_shape
+from .dcp_parts import Chunk, DataRange, EmbeddedSafetensors, Replicated, diagnosed, header_shape
 from .format import require_file
 from .pickles import unpickle
 from .side_files import side_files
@@ -93,11 +93,11 @@ class DistributedCheckpoint(Source):
             self._labels[name] = self._folder.label(self._base + name)
         return self._files[name]
 
-    def _section(self, info: Any) -> Section:
+    def _section(self, info: Any) -> DataRange:
         if info.get("transform_descriptors") or not (is_count(info["offset"]) and is_count(info["length"])):
             raise ValueError("its data is compressed, or its offsets are not valid")
         name = info["relative_path"]
-        return Section(self._file(name), info["offset"], info["length"], self._labels[name])
+        return DataRange(self._file(name), info["offset"], info["length"], self._labels[name])
 
     def _note(self, rank: int, metadata: Any) -> None:
         places = {
@@ -138,7 +138,7 @@ class DistributedCheckpoint(Source):
             group.extend(read(entry, f"{name}/rank_{entry.rank}"))
         return group
 
-    def _whole_value(self, name: str, section: Section) -> Group:
+    def _whole_value(self, name: str, section: DataRange) -> Group:
         from .any_pickle import content_of
 
         try:
@@ -153,7 +153,7 @@ class DistributedCheckpoint(Source):
             extras={f"{name}.{key}" if key else name: extra for key, extra in inner.extras.items()},
         )
 
-    def _extras(self, name: str, section: Section) -> dict[str, Extra]:
+    def _extras(self, name: str, section: DataRange) -> dict[str, Extra]:
         with contextlib.suppress(Exception):  # A value that can't be read safely has no digest.
             inner = self._walk({name: section.records()[0]}, section.label)
             if not inner.tensors:

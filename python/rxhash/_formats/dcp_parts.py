@@ -18,7 +18,7 @@ from .._io.zips import TorchArchive
 from .._tensor.base import Tensor
 from .._tensor.stored import FileTensor
 from .._tensor.views import Permuted
-from .pickles import Record, unpickle
+from .pickles import StandIn, unpickle
 
 MAX_PICKLED_VALUE = 16 << 20
 
@@ -40,7 +40,7 @@ class _Ends:
 
     LENGTH = 2048
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: DataRange) -> None:
         self.size, self._section, count = section.size, section, min(section.size, self.LENGTH)
         self._ends = [(start, section.read(start, count)) for start in {0, section.size - count}]
 
@@ -54,7 +54,7 @@ class _Ends:
         self._section.check_unchanged()
 
 
-class Section:
+class DataRange:
     """A range of a data file, which holds what `torch.save` wrote of one value."""
 
     def __init__(self, file: RandomAccess, offset: int, size: int, label: str) -> None:
@@ -86,7 +86,7 @@ class Chunk(Tensor):
 
     __slots__ = ("_section", "_stored")
 
-    def __init__(self, name: str, dtype: str, shape: tuple[int, ...], section: Section) -> None:
+    def __init__(self, name: str, dtype: str, shape: tuple[int, ...], section: DataRange) -> None:
         super().__init__(name, dtype, shape, size_of(dtype, shape) or 0)
         self._section = section
         self._stored: Tensor | None = None
@@ -94,7 +94,7 @@ class Chunk(Tensor):
     def _open(self) -> Tensor:
         value, archive = self._section.records()
         (_, kind, key, *_), first, shape, strides, *rest = value.arguments
-        dtype = rest[2] if kind is Record else kind
+        dtype = rest[2] if kind is StandIn else kind
         offset = archive.offset(f"data/{key}")
         length = archive.member(f"data/{key}").file_size
         width = max(BITS[self.dtype] // 8, 1)
@@ -147,10 +147,10 @@ def header_shape(dtype: str, values: Any) -> tuple[int, ...]:
 class EmbeddedSafetensors:
     """The end of a data file that was saved with `SerializationFormat.SAFETENSORS`. It holds all its tensors."""
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: DataRange) -> None:
         file, offset, label = section.file, section.offset, section.label
         length = _native.Header.json_length(file.read(offset, min(_native.PROBE, file.size - offset)), label)
-        text = Section(file, offset + 8, length, label).read(0, length)
+        text = DataRange(file, offset + 8, length, label).read(0, length)
         # A strict parse refuses a file that holds slices, and here slices are expected.
         header = _native.Header.parse(text, length, True, label)
         header.check_size(file.size - offset, label)

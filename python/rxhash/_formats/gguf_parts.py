@@ -22,19 +22,21 @@ _COMPANION = re.compile(r"(.*[-_.])?mmproj.*|(.*[-_.])?imatrix(_\w+)?\.gguf", re
 _LAYOUT_KEYS = ("split.no", "split.count", "split.tensors.count", "general.alignment")
 
 
-class Part(NamedTuple):
+class GgufPart(NamedTuple):
     """What a file's own metadata says of its place. A file that is not split is part 1 of 1."""
 
     number: int
     of: int
 
 
-def part_of(shard: Shard) -> Part:
+def part_of(shard: Shard) -> GgufPart:
     metadata = shard.gguf_metadata or {}
     index, count = metadata.get("split.no"), metadata.get("split.count")
     # A file that llama-gguf-split has merged keeps these keys, with a count of 0.
     return (
-        Part(index + 1, count) if isinstance(index, int) and isinstance(count, int) and count else Part(1, 1)
+        GgufPart(index + 1, count)
+        if isinstance(index, int) and isinstance(count, int) and count
+        else GgufPart(1, 1)
     )
 
 
@@ -82,7 +84,7 @@ def model_among(folder: Folder, base: str, files: Iterable[str], reading: Readin
     return with_other_parts(folder, base + wanted[0], reading)
 
 
-def _alone(label: str, part: Part, lenient: bool) -> SideFile:
+def _alone(label: str, part: GgufPart, lenient: bool) -> SideFile:
     if part.number == 1 and not lenient:
         raise NeedsOptionError(
             f"{label}: it is the first of {part.of} parts of a model, and the others were not found. Give a folder "

@@ -18,7 +18,7 @@ from .._io.opening import locate, open_input
 from .._manifest import Recorded
 from .._tensor.source import Reading, Source
 from .checkpoint import Checkpoint
-from .choice import Choice, Selection, from_index, metadata_among
+from .choice import Choice, FolderChoice, from_index, metadata_among
 from .format import Shard
 from .gguf_parts import with_other_parts
 from .layouts import is_nemo, open_folder, open_nemo
@@ -50,7 +50,7 @@ def _from_json(opened: Input, location: Location | None, reading: Reading) -> So
             "file. Give the folder that holds it."
         )
     if is_index and location:
-        selection = Selection([from_index(location.folder, location.path, data)])
+        selection = FolderChoice([from_index(location.folder, location.path, data)])
         return Checkpoint.in_folder(opened.label, location.folder, selection, reading)
     if is_index:
         raise FormatError(
@@ -86,7 +86,7 @@ def _from_file(opened: Input, location: Location | None, reading: Reading) -> So
 
         return Checkpoint(opened.label, {opened.name: (opened, Shard(read_alone(opened, reading)))})
     if location and len(parts := with_other_parts(location.folder, location.path, reading)) > 1:
-        return Checkpoint.in_folder(opened.label, location.folder, Selection([Choice(parts)]), reading)
+        return Checkpoint.in_folder(opened.label, location.folder, FolderChoice([Choice(parts)]), reading)
     return Checkpoint(opened.label, {opened.name: (opened, read_shard(opened, reading))}, reading.lenient)
 
 

@@ -44,7 +44,7 @@ _ALLOWED = {
 }
 
 
-class Record:
+class StandIn:
     """Stands in for every class and function on the allow-list. It only keeps what it is given."""
 
     arguments: tuple[Any, ...] = ()
@@ -65,7 +65,7 @@ class _Mapping(dict[Any, Any]):
 class _AllowListUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED.get(module, "").split():
-            return Record
+            return StandIn
         if (module, name) == ("collections", "OrderedDict"):
             return _Mapping
         if module == "torch" and name == "Size":

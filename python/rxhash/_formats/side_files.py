@@ -17,7 +17,7 @@ from .._base.extras import Extra, SideFile, extra_of, extra_of_text
 from .._base.parsing import parse_json
 from .._errors import RxhashError
 from .._io.folders import Folder
-from .choice import MAX_CONFIG, MAY_BE_SHORT, Selection, is_weights_name
+from .choice import MAX_CONFIG, MAY_BE_SHORT, FolderChoice, is_weights_name
 
 #: Past these counts, a subfolder is named as a whole, and a JSON file is named and not read.
 MAX_FOLDERS, MAX_FILES, MAX_READ = 64, 2000, 64
@@ -96,7 +96,7 @@ def side_files(folder: Folder, base: str, used: Collection[str]) -> dict[str, Si
 
 
 def beside_checkpoint(
-    folder: Folder, selection: Selection, overruled: Iterable[tuple[str, str]]
+    folder: Folder, selection: FolderChoice, overruled: Iterable[tuple[str, str]]
 ) -> dict[str, SideFile]:
     """All that a folder holds, or may lack, apart from the tensors that were chosen."""
     base, found = selection.base or "", {}

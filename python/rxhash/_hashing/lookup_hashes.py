@@ -14,7 +14,7 @@ from .._io.inputs import Input
 from .._io.reader import STEP
 from .._sources import walk
 from .._tensor.source import Reading
-from .whole_files import WHOLE_FILE, Recipe
+from .whole_files import WHOLE_FILE, HashRecipe
 
 
 class Kind(NamedTuple):
@@ -24,7 +24,7 @@ class Kind(NamedTuple):
     title: str
     digits: int = 64
     is_upper: bool = False
-    recipe: Recipe = WHOLE_FILE
+    recipe: HashRecipe = WHOLE_FILE
 
     def spell(self, digest: str) -> str:
         return digest[: self.digits].upper() if self.is_upper else digest[: self.digits].lower()
@@ -74,7 +74,9 @@ def _safetensors_body(opened: Input) -> Iterator[bytes]:
 
 KINDS = {
     "sha256": Kind("a SHA-256 digest"),
-    "gguf": Kind("a SHA-256 digest", recipe=Recipe(pieces=_gguf_tensors)),
+    "gguf": Kind("a SHA-256 digest", recipe=HashRecipe(pieces=_gguf_tensors)),
     "autov2": Kind("an AutoV2 hash of 10 digits", 10, is_upper=True),
-    "autov3": Kind("an AutoV3 hash of 12 digits", 12, is_upper=True, recipe=Recipe(pieces=_safetensors_body)),
+    "autov3": Kind(
+        "an AutoV3 hash of 12 digits", 12, is_upper=True, recipe=HashRecipe(pieces=_safetensors_body)
+    ),
 }

@@ -18,7 +18,7 @@ from .workers import Workers
 _NUMBERS = frozenset([*_native.FLOATS, *INTEGERS, "BOOL", "C32", "C64", "C128"])
 
 
-class Survey(NamedTuple):
+class ValueCounts(NamedTuple):
     nan: int = 0
     infinite: int = 0
     #: Of either sign.
@@ -27,12 +27,12 @@ class Survey(NamedTuple):
     largest: float = 0.0
     norm: float = 0.0
 
-    def plus(self, other: Survey) -> Survey:
+    def plus(self, other: ValueCounts) -> ValueCounts:
         counts = self.nan + other.nan, self.infinite + other.infinite, self.zeros + other.zeros
-        return Survey(*counts, max(self.largest, other.largest), math.hypot(self.norm, other.norm))
+        return ValueCounts(*counts, max(self.largest, other.largest), math.hypot(self.norm, other.norm))
 
 
-class Comparison(NamedTuple):
+class ValueDistance(NamedTuple):
     """The errors cover the elements that are finite on both sides."""
 
     differing: int = 0
@@ -45,10 +45,10 @@ class Comparison(NamedTuple):
     error_norm: float = 0.0
     norm: float = 0.0
 
-    def plus(self, later: Comparison, first: int) -> Comparison:
+    def plus(self, later: ValueDistance, first: int) -> ValueDistance:
         """Add the comparison of later elements, which start at `first`."""
         is_worse = later.largest > self.largest or self.worst is None
-        return Comparison(
+        return ValueDistance(
             self.differing + later.differing,
             self.new_nan + later.new_nan,
             self.new_infinite + later.new_infinite,
@@ -71,15 +71,15 @@ def _staged(tensor: Tensor) -> Iterator[tuple[int, tuple[_native.Span, str]]]:
         yield first, (tensor.read(first * width, min((first + step) * width, tensor.nbytes)), tensor.dtype)
 
 
-def survey(tensors: Sequence[Tensor], workers: Workers) -> list[Survey]:
+def survey(tensors: Sequence[Tensor], workers: Workers) -> list[ValueCounts]:
     """What each tensor holds. All must have a dtype of whole bytes whose elements are numbers."""
     spans = [tensor.span(0, tensor.nbytes) if tensor.nbytes else None for tensor in tensors]
     in_place = [(span, each.dtype) for span, each in zip(spans, tensors, strict=True) if span is not None]
     results, found = iter(_native.survey(in_place, (workers.threads, None))), []
     for span, tensor in zip(spans, tensors, strict=True):
-        whole = Survey() if span is None else Survey._make(next(results))
+        whole = ValueCounts() if span is None else ValueCounts._make(next(results))
         for _, piece in _staged(tensor) if span is None else ():
-            whole = whole.plus(Survey._make(_native.survey([piece], (workers.threads, None))[0]))
+            whole = whole.plus(ValueCounts._make(_native.survey([piece], (workers.threads, None))[0]))
         found.append(whole)
     return found
 
@@ -90,13 +90,13 @@ class _Surveyor:
     is_serial = False
 
     def __init__(self, count: int, hasher: TensorHasher | None) -> None:
-        self.found: list[Survey | None] = [None] * count
+        self.found: list[ValueCounts | None] = [None] * count
         self._hasher = hasher
 
     def take(self, batch: Batch, run: _native.Run) -> None:
         pieces, spans = batch
         typed = [(span, piece.tensor.dtype) for piece, span in zip(pieces, spans, strict=True)]
-        for piece, part in zip(pieces, map(Survey._make, _native.survey(typed, run)), strict=True):
+        for piece, part in zip(pieces, map(ValueCounts._make, _native.survey(typed, run)), strict=True):
             earlier = self.found[piece.slot]
             self.found[piece.slot] = earlier.plus(part) if earlier else part
         if self._hasher:
@@ -106,7 +106,7 @@ class _Surveyor:
         raise AssertionError("A survey needs the values, so its workers must not hash on a device.")
 
 
-def survey_group(group: Group, workers: Workers, with_digests: bool) -> list[tuple[Survey, str | None]]:
+def survey_group(group: Group, workers: Workers, with_digests: bool) -> list[tuple[ValueCounts, str | None]]:
     """What each tensor holds, and its `tree` digest if asked, in one read that also serves a stream.
 
     The caller has announced their size, and `can_survey` holds for each.
@@ -120,15 +120,15 @@ def survey_group(group: Group, workers: Workers, with_digests: bool) -> list[tup
         deliver([Piece(slot, each, 0, each.nbytes) for slot, each in enumerate(tensors)], surveyor, workers)
     digests = {row[0]: row[4] for row in hasher.finish(workers).rows()} if hasher else {}
     pairs = zip(tensors, surveyor.found, strict=True)
-    return [(found or Survey(), digests.get(tensor.name)) for tensor, found in pairs]
+    return [(found or ValueCounts(), digests.get(tensor.name)) for tensor, found in pairs]
 
 
-def compare(expected: Tensor, actual: Tensor, workers: Workers) -> Comparison:
+def compare(expected: Tensor, actual: Tensor, workers: Workers) -> ValueDistance:
     """How far apart two tensors of one shape are. Their dtypes must be as for `survey`."""
     old, new, run = expected.span(0, expected.nbytes), actual.span(0, actual.nbytes), (workers.threads, None)
     if old is not None and new is not None:
-        return Comparison._make(_native.compare((old, expected.dtype), (new, actual.dtype), run))
-    whole = Comparison()
+        return ValueDistance._make(_native.compare((old, expected.dtype), (new, actual.dtype), run))
+    whole = ValueDistance()
     for (first, ours), (_, theirs) in zip(_staged(expected), _staged(actual), strict=True):
-        whole = whole.plus(Comparison._make(_native.compare(ours, theirs, run)), first)
+        whole = whole.plus(ValueDistance._make(_native.compare(ours, theirs, run)), first)
     return whole

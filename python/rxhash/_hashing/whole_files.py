@@ -29,7 +29,7 @@ AT_ONCE = 192
 Pieces: TypeAlias = Callable[[Input], Iterator[bytes | memoryview]]
 
 
-class Recipe(NamedTuple):
+class HashRecipe(NamedTuple):
     """One way to hash a file. By default it is the SHA-256 of all of its bytes."""
 
     #: Where each covered range of a local file starts and stops. A range stops sooner if the file does.
@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
     as_git: str | None = None
 
 
-WHOLE_FILE = Recipe()
+WHOLE_FILE = HashRecipe()
 
 
 def standard_input() -> BinaryIO:
@@ -59,13 +59,13 @@ def sized_file(path: str) -> _native.File | None:
     return None
 
 
-def _covered_ranges(recipe: Recipe, size: int) -> list[range]:
+def _covered_ranges(recipe: HashRecipe, size: int) -> list[range]:
     if recipe.ranges is None:
         return [range(size)]
     return [range(min(start, size), min(stop, size)) for start, stop in recipe.ranges]
 
 
-def _covered_bytes(opened: Input, recipe: Recipe, workers: Workers) -> Iterator[bytes | memoryview]:
+def _covered_bytes(opened: Input, recipe: HashRecipe, workers: Workers) -> Iterator[bytes | memoryview]:
     size = opened.reader.size
     if recipe.ranges is not None:
         assert opened.file is not None, "only local files are hashed by range"
@@ -86,7 +86,7 @@ def _covered_bytes(opened: Input, recipe: Recipe, workers: Workers) -> Iterator[
         count = opened.reader.readinto(buffer)
 
 
-def hash_input(opened: Input, workers: Workers, recipe: Recipe = WHOLE_FILE) -> str:
+def hash_input(opened: Input, workers: Workers, recipe: HashRecipe = WHOLE_FILE) -> str:
     state = hashlib.new(recipe.as_git or "sha256", usedforsecurity=False)
     if recipe.as_git:
         state.update(f"blob {opened.reader.size}\0".encode())
@@ -97,7 +97,7 @@ def hash_input(opened: Input, workers: Workers, recipe: Recipe = WHOLE_FILE) -> 
     return state.hexdigest()
 
 
-def _hash_alone(place: str, recipe: Recipe, workers: Workers) -> str | OSError | RxhashError:
+def _hash_alone(place: str, recipe: HashRecipe, workers: Workers) -> str | OSError | RxhashError:
     try:
         if place == "-" and recipe == WHOLE_FILE:  # As for sha256sum, it may even be a terminal.
             return hash_input(Input("", Reader(standard_input(), "standard input")), workers)
@@ -107,7 +107,7 @@ def _hash_alone(place: str, recipe: Recipe, workers: Workers) -> str | OSError |
         return error
 
 
-def _span_for_the_core(place: str, recipe: Recipe) -> tuple[_native.File, int, int] | None:
+def _span_for_the_core(place: str, recipe: HashRecipe) -> tuple[_native.File, int, int] | None:
     """The core takes the SHA-256 of one range of a local file."""
     if place == "-" or is_url(place) or recipe.pieces or recipe.as_git:
         return None
@@ -120,7 +120,7 @@ def _span_for_the_core(place: str, recipe: Recipe) -> tuple[_native.File, int, i
     return file, ranges[0].start, len(ranges[0])
 
 
-def _hash_side_by_side(jobs: Sequence[tuple[str, Recipe]], workers: Workers) -> dict[int, str]:
+def _hash_side_by_side(jobs: Sequence[tuple[str, HashRecipe]], workers: Workers) -> dict[int, str]:
     """The digests of the jobs that the core can do, by their positions."""
     spans = {}
     for position, job in enumerate(jobs):
@@ -137,7 +137,9 @@ def _hash_side_by_side(jobs: Sequence[tuple[str, Recipe]], workers: Workers) -> 
     return dict(zip(spans, digests, strict=True))
 
 
-def hash_files(jobs: Sequence[tuple[str, Recipe]], workers: Workers) -> Iterator[str | OSError | RxhashError]:
+def hash_files(
+    jobs: Sequence[tuple[str, HashRecipe]], workers: Workers
+) -> Iterator[str | OSError | RxhashError]:
     """The hash or the error of each path or address, in order. `-` is standard input."""
     for first in range(0, len(jobs), AT_ONCE):
         batch = jobs[first : first + AT_ONCE]

@@ -22,7 +22,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 T = TypeVar("T")
 
 
-class _Entry(TypedDict):
+class _StoreEntry(TypedDict):
     name: str
     type: str
     size: int | None
@@ -148,13 +148,13 @@ class _Client(Closing):
         self._has_answered = True
         return answer
 
-    def info(self, path: str, label: str) -> _Entry:
+    def info(self, path: str, label: str) -> _StoreEntry:
         """What the store says now, and not what was cached."""
         self._system.invalidate_cache()
-        return cast(_Entry, self._call("info", path, label))
+        return cast(_StoreEntry, self._call("info", path, label))
 
-    def entries(self, folder: str, label: str) -> list[_Entry]:
-        return cast(list[_Entry], self._call("ls", folder, label, detail=True))
+    def entries(self, folder: str, label: str) -> list[_StoreEntry]:
+        return cast(list[_StoreEntry], self._call("ls", folder, label, detail=True))
 
     def read(self, path: str, label: str, start: int, stop: int) -> bytes:
         return cast(bytes, self._call("cat_file", path, label, start=start, end=stop))

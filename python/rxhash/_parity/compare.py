@@ -17,7 +17,7 @@ from .alignment import differences_of_form, same_shape
 from .batches import read_batch
 from .files import read_mask_file, read_pair
 from .masks import Mask, read_mask
-from .pair import Pair, read_sides
+from .pair import AlignedBatches, read_sides
 from .reply_pairs import check_tokens
 from .statistics import error_report
 from .verdict import check_tolerances, describe_drift, describe_failure
@@ -51,7 +51,7 @@ class FileParity(NamedTuple):
         }
 
 
-def _read_named(values: Mapping[str, tuple[object, object]], mask: Mask | None) -> dict[str, Pair]:
+def _read_named(values: Mapping[str, tuple[object, object]], mask: Mask | None) -> dict[str, AlignedBatches]:
     """The pair of each name that has values."""
     if len(values) == 1:
         return {name: read_sides(*sides, mask) for name, sides in values.items()}
@@ -66,7 +66,7 @@ def _read_named(values: Mapping[str, tuple[object, object]], mask: Mask | None) 
     return pairs
 
 
-def _together(pairs: list[Pair], mask: Mask | None) -> Pair:
+def _together(pairs: list[AlignedBatches], mask: Mask | None) -> AlignedBatches:
     if len(pairs) == 1:
         return pairs[0]
     ours, theirs = (
@@ -74,7 +74,11 @@ def _together(pairs: list[Pair], mask: Mask | None) -> Pair:
     )
     # The pairs line up one by one, so the reference's rows can number the positions of both sides.
     theirs = theirs._replace(rows=ours.rows, nesting=ours.nesting)
-    return read_sides(ours, theirs) if mask is None else Pair(ours, theirs, np.tile(mask.kept, len(pairs)))
+    return (
+        read_sides(ours, theirs)
+        if mask is None
+        else AlignedBatches(ours, theirs, np.tile(mask.kept, len(pairs)))
+    )
 
 
 def _mask_failures(masks: list[Mask]) -> list[str]:

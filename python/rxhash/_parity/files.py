@@ -33,7 +33,7 @@ _OUTPUT_KEYS = {"loss_fn_outputs", "logprobs", "data"}
 _TENSOR_DATA_KEYS = {"data", "dtype", "shape"}
 
 
-class _Entry(NamedTuple):
+class _OutputEntry(NamedTuple):
     """What a file holds under one dotted name."""
 
     value: object
@@ -62,10 +62,10 @@ class _File:
 
     label: str
     json: object = None
-    tensors: dict[str, _Entry] | None = None
+    tensors: dict[str, _OutputEntry] | None = None
 
     @functools.cached_property
-    def entries(self) -> dict[str, _Entry]:
+    def entries(self) -> dict[str, _OutputEntry]:
         return _of_json(self.json, self.label) if self.tensors is None else self.tensors
 
 
@@ -94,13 +94,13 @@ def _is_remark(holder: JsonObject, key: str) -> bool:
     return is_our_record or key == "metrics" or value in ([], {}) or isinstance(value, str | bool | None)
 
 
-def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _Entry]:
+def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _OutputEntry]:
     if _is_tensor_data(value):
         data, shape = value["data"], value.get("shape")
         batch = read_batch(np.array(data, object).reshape(shape) if data and shape else data, label)
         dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := str(value.get("dtype") or "")) else []
-        return {"": _Entry(batch._replace(dtypes=dtypes))}
-    entries: dict[str, _Entry] = {}
+        return {"": _OutputEntry(batch._replace(dtypes=dtypes))}
+    entries: dict[str, _OutputEntry] = {}
     for key, inner in value.items():
         is_remark = _is_remark(value, key)
         for rest, entry in _of_json(inner, label, depth + 1).items():
@@ -111,14 +111,14 @@ def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _Entry]:
     return entries
 
 
-def _of_rows(rows: Iterable[dict[str, _Entry]], count: int) -> dict[str, _Entry]:
+def _of_rows(rows: Iterable[dict[str, _OutputEntry]], count: int) -> dict[str, _OutputEntry]:
     """A list of objects, such as one for each datum, as a batch for each key."""
-    columns: dict[str, list[_Entry]] = {}
+    columns: dict[str, list[_OutputEntry]] = {}
     for row in rows:
         for name, entry in row.items():
             columns.setdefault(name, []).append(entry)
     return {
-        name: _Entry(
+        name: _OutputEntry(
             [entry.value for entry in column],
             all(entry.is_remark for entry in column),
             "is in only some items of its list"
@@ -129,12 +129,12 @@ def _of_rows(rows: Iterable[dict[str, _Entry]], count: int) -> dict[str, _Entry]
     }
 
 
-def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _Entry]:
+def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _OutputEntry]:
     if depth < MAX_DEPTH and isinstance(value, dict) and value:
         return _of_object(value, label, depth)
     if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
         return _of_rows((_of_json(each, label, depth + 1) for each in value), len(value))
-    return {"": _Entry(value)}
+    return {"": _OutputEntry(value)}
 
 
 def _parsed(data: bytes, label: str) -> object:
@@ -166,16 +166,16 @@ def _read_file(path: str, resources: contextlib.ExitStack) -> _File:
             "list, or with numpy.save."
         )
     tensors, others = values_in(opened)
-    plain = _Entry(None, fault="is not a tensor, and only tensors are read from this kind of file")
+    plain = _OutputEntry(None, fault="is not a tensor, and only tensors are read from this kind of file")
     # A list has a name for each of its items, such as "logits.0", and one name for them all is enough.
     lists = (re.sub(r"(\.\d+)+$", "", name) for name in others)
     entries = {
         whole if whole not in tensors else name: plain for name, whole in zip(others, lists, strict=True)
     }
-    return _File(label, tensors=entries | {name: _Entry(tensor) for name, tensor in tensors.items()})
+    return _File(label, tensors=entries | {name: _OutputEntry(tensor) for name, tensor in tensors.items()})
 
 
-def _picked(entries: dict[str, _Entry], key: str, label: str, flag: str = "--key") -> list[str]:
+def _picked(entries: dict[str, _OutputEntry], key: str, label: str, flag: str = "--key") -> list[str]:
     """The names that `key` stands for: itself, or those under it, or the one that ends with it."""
     if key in entries:
         return [key]
@@ -190,7 +190,7 @@ def _picked(entries: dict[str, _Entry], key: str, label: str, flag: str = "--key
     return names
 
 
-def _only_mask(entries: dict[str, _Entry], label: str) -> object:
+def _only_mask(entries: dict[str, _OutputEntry], label: str) -> object:
     if len(entries) != 1:
         raise FormatError(
             f"{label}: it holds {listed(entries) or 'nothing'}, and not one mask. Give --mask a file with "
@@ -206,7 +206,7 @@ def read_mask_file(path: str, resources: contextlib.ExitStack) -> object:
     return _only_mask(_read_file(path, resources).entries, label_of(path))
 
 
-def _take_masks(files: list[dict[str, _Entry]], labels: list[str], name: str) -> tuple[object, ...]:
+def _take_masks(files: list[dict[str, _OutputEntry]], labels: list[str], name: str) -> tuple[object, ...]:
     """Remove the mask of this name from each file that has it, so that it is not taken for an output."""
     masks = tuple(
         _only_mask({each: entries.pop(each) for each in _picked(entries, name, label, "--mask")}, label)
@@ -225,7 +225,9 @@ def _take_masks(files: list[dict[str, _Entry]], labels: list[str], name: str) ->
     return masks
 
 
-def _chosen(entries: dict[str, _Entry], label: str, key: str | None) -> tuple[dict[str, object], list[str]]:
+def _chosen(
+    entries: dict[str, _OutputEntry], label: str, key: str | None
+) -> tuple[dict[str, object], list[str]]:
     """The values to compare by name, and the names of the rest."""
     names = list(entries) if key is None or list(entries) == [""] else _picked(entries, key, label)
     names = [name for name in names if not entries[name].is_remark] or names

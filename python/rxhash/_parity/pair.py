@@ -23,7 +23,7 @@ LARGEST = sys.float_info.max
 _NAME_OF_IDS = re.compile(r"\b(ids?|tokens|masks?|labels|targets|indices)\b|\b(token|label|target|index)$")
 
 
-class Chunk(NamedTuple):
+class PairChunk(NamedTuple):
     """Some positions of a pair, and the values there."""
 
     indices: Array
@@ -32,10 +32,10 @@ class Chunk(NamedTuple):
     #: `theirs - ours`, which is 0 only where the two are truly equal.
     difference: Array
 
-    def where(self, chosen: Array) -> Chunk:
-        return self if chosen.all() else Chunk(*(each[chosen] for each in self))
+    def where(self, chosen: Array) -> PairChunk:
+        return self if chosen.all() else PairChunk(*(each[chosen] for each in self))
 
-    def finite(self) -> Chunk:
+    def finite(self) -> PairChunk:
         """The positions where both sides are finite, with a difference that is finite too."""
         if np.isfinite(self.difference).all() and np.isfinite(self.ours).all():
             return self
@@ -50,7 +50,7 @@ def subtract(ours: Array, theirs: Array) -> Array:
     return difference
 
 
-def is_within(chunk: Chunk, atol: float, rtol: float) -> Array:
+def is_within(chunk: PairChunk, atol: float, rtol: float) -> Array:
     with np.errstate(all="ignore"):
         is_small: Array = np.abs(chunk.difference) <= atol + rtol * np.abs(chunk.ours)
     is_small &= np.isfinite(chunk.difference)
@@ -74,7 +74,7 @@ def is_name_of_ids(name: str) -> bool:
     return bool(_NAME_OF_IDS.search(" ".join(words).lower()))
 
 
-class Pair:
+class AlignedBatches:
     """Each pass over a pair holds one chunk in memory. `kept` is the mask, as flat booleans."""
 
     def __init__(self, reference: OutputBatch, actual: OutputBatch, kept: Array | None = None) -> None:
@@ -100,7 +100,7 @@ class Pair:
         self._is_exact |= all(_is_whole(chunk.ours).all() for chunk in self.chunks())
         self._is_exact |= all(_is_whole(chunk.theirs).all() for chunk in self.chunks())
 
-    def allows(self, chunk: Chunk, atol: float, rtol: float) -> Array:
+    def allows(self, chunk: PairChunk, atol: float, rtol: float) -> Array:
         """Which differences pass. Two ids are no more alike for being close, so integers must be equal."""
         is_equal: Array = chunk.difference == 0
         if self._is_exact:
@@ -125,7 +125,7 @@ class Pair:
             self._true_differences[index] = -size if exact < 0 else size
         return self._true_differences[index]
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[PairChunk]:
         for start, ours in self.reference.column.chunks():
             theirs = self.actual.column.read(start, stop := start + len(ours))
             difference = subtract(ours, theirs)
@@ -133,16 +133,16 @@ class Pair:
             for index in self.rounded[first:last]:
                 if math.isfinite(difference[at := index - start]):
                     difference[at] = self._true_difference(index, float(ours[at]), float(theirs[at]))
-            chunk = Chunk(np.arange(start, stop), ours, theirs, difference)
+            chunk = PairChunk(np.arange(start, stop), ours, theirs, difference)
             yield chunk if self.kept is None else chunk.where(self.kept[start:stop])
 
-    def finite_chunks(self) -> Iterator[Chunk]:
+    def finite_chunks(self) -> Iterator[PairChunk]:
         return (kept for chunk in self.chunks() if len((kept := chunk.finite()).indices))
 
 
-def read_sides(reference: object, actual: object, mask: Mask | None = None) -> Pair:
+def read_sides(reference: object, actual: object, mask: Mask | None = None) -> AlignedBatches:
     if mask is None:
         ours, theirs = read_aligned(reference=reference, actual=actual)
-        return Pair(ours, theirs)
+        return AlignedBatches(ours, theirs)
     ours, theirs = read_masked(mask, reference=reference, actual=actual)
-    return Pair(ours, theirs, mask.kept)
+    return AlignedBatches(ours, theirs, mask.kept)

@@ -8,13 +8,13 @@ import numpy as np
 
 from .._base.json_types import JsonObject
 from .._tensor.numbers import Array
-from .pair import Pair
+from .pair import AlignedBatches
 
 HOW_MANY = 5
 _TOTALS = np.dtype([("row", "i8"), ("count", "i8"), ("absolute", "f8"), ("signed", "f8"), ("most", "f8")])
 
 
-def _row_totals(pair: Pair, unit: float) -> Iterator[Array]:
+def _row_totals(pair: AlignedBatches, unit: float) -> Iterator[Array]:
     """The totals of whole rows, in order. A chunk's last row is held back, since it may go on."""
     held = np.zeros(0, _TOTALS)
     for chunk in pair.finite_chunks():
@@ -36,7 +36,7 @@ def _row_totals(pair: Pair, unit: float) -> Iterator[Array]:
     yield held
 
 
-def worst_sequences(pair: Pair, largest: float) -> list[JsonObject]:
+def worst_sequences(pair: AlignedBatches, largest: float) -> list[JsonObject]:
     """The rows with the largest mean absolute error. Sums are in units of `largest`, so none overflows."""
     worst = np.zeros(0, _TOTALS)
     for totals in _row_totals(pair, largest) if largest else ():

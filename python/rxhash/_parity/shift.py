@@ -8,10 +8,10 @@ import numpy as np
 
 from .._base.offsets import LEAST_EVIDENCE, OFFSETS, REACH
 from . import column
-from .pair import Chunk, Pair, subtract
+from .pair import AlignedBatches, PairChunk, subtract
 
 
-def find_shift(pair: Pair, atol: float = 0.0, rtol: float = 0.0) -> int | None:
+def find_shift(pair: AlignedBatches, atol: float = 0.0, rtol: float = 0.0) -> int | None:
     """The one `k` for which `actual[i + k]` matches `reference[i]` wherever both count and share a row.
 
     Constant data matches at any offset, so the evidence is the values that the shift brings together
@@ -26,13 +26,13 @@ def find_shift(pair: Pair, atol: float = 0.0, rtol: float = 0.0) -> int | None:
         indices = np.arange(start, start + len(ours))
         rows = pair.rows_of(indices)
         kept = np.ones(len(ours), bool) if pair.kept is None else pair.kept[start:stop]
-        fails = ~pair.allows(Chunk(indices, ours, theirs, subtract(ours, theirs)), atol, rtol)
+        fails = ~pair.allows(PairChunk(indices, ours, theirs, subtract(ours, theirs)), atol, rtol)
         for offset in offsets.copy():
             size = max(min(column.CHUNK, len(ours) - abs(offset)), 0)
             early, late = slice(size), slice(abs(offset), abs(offset) + size)
             here, there = (early, late) if offset > 0 else (late, early)
             counts = kept[here] & kept[there] & (rows[here] == rows[there])
-            shifted = Chunk(indices[here], ours[here], theirs[there], subtract(ours[here], theirs[there]))
+            shifted = PairChunk(indices[here], ours[here], theirs[there], subtract(ours[here], theirs[there]))
             if (counts & ~pair.allows(shifted, atol, rtol)).any():
                 offsets.remove(offset)
             overlap[offset] += int(np.count_nonzero(counts))

@@ -9,7 +9,7 @@ import numpy as np
 from .._base.json_types import JsonObject
 from .._tensor.numbers import Array
 from .alignment import stored_alike
-from .pair import LARGEST, Chunk, Pair
+from .pair import LARGEST, AlignedBatches, PairChunk
 from .quantiles import quantiles
 from .sequences import worst_sequences
 from .shift import find_shift
@@ -27,7 +27,7 @@ def _finite(value: float) -> float:
 class _Extremes:
     """What a first pass finds. From `count` on, it covers the positions where both sides are finite."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: AlignedBatches) -> None:
         self.same_bits, self.nonfinite = True, list[int]()
         self.first_index: int | None = None
         self.count, self.worst_index = 0, 0
@@ -36,7 +36,7 @@ class _Extremes:
         for chunk in pair.chunks():
             self._add(chunk)
 
-    def _add(self, chunk: Chunk) -> None:
+    def _add(self, chunk: PairChunk) -> None:
         indices, ours, theirs, difference = chunk
         self.same_bits = self.same_bits and ours.tobytes() == theirs.tobytes()
         differs = (difference != 0) & ~(np.isnan(ours) & np.isnan(theirs))
@@ -57,7 +57,7 @@ class _Extremes:
         self.highest = max(self.highest, float(kept.difference.max()))
 
 
-def _sums(chunk: Chunk, most: _Extremes) -> tuple[float, ...]:
+def _sums(chunk: PairChunk, most: _Extremes) -> tuple[float, ...]:
     # Each is divided by its largest magnitude, so that the squares can't overflow or vanish.
     signed = chunk.difference / (most.error or 1.0)
     left, right = chunk.ours / (most.ours or 1.0), chunk.theirs / (most.theirs or 1.0)
@@ -73,7 +73,7 @@ def _k3_share(log_ratio: Array, count: int) -> float:
     return float((terms / count).sum())
 
 
-def _ratio_quantiles(pair: Pair, most: _Extremes) -> dict[str, float]:
+def _ratio_quantiles(pair: AlignedBatches, most: _Extremes) -> dict[str, float]:
     levels = quantiles(
         lambda: (np.minimum(np.exp(chunk.difference), LARGEST) for chunk in pair.finite_chunks()),
         most.count,
@@ -83,7 +83,7 @@ def _ratio_quantiles(pair: Pair, most: _Extremes) -> dict[str, float]:
     return {"min": _finite(np.exp(most.lowest)), **named, "max": _finite(np.exp(most.highest))}
 
 
-def _statistics(pair: Pair, most: _Extremes) -> JsonObject:
+def _statistics(pair: AlignedBatches, most: _Extremes) -> JsonObject:
     largest, scale, count = most.error, most.ours, most.count
     sums, k3 = [], 0.0
     for chunk in pair.finite_chunks():
@@ -117,7 +117,7 @@ def _statistics(pair: Pair, most: _Extremes) -> JsonObject:
     }
 
 
-def error_report(pair: Pair, atol: float = 0.0, rtol: float = 0.0) -> JsonObject:
+def error_report(pair: AlignedBatches, atol: float = 0.0, rtol: float = 0.0) -> JsonObject:
     """The result of `parity_errors`. The tolerances say only how closely a shift must fit."""
     reference, actual = pair.reference, pair.actual
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import numpy as np
 from .._base.json_types import JsonObject
 from .._base.text import counted
 from .._errors import FormatError
-from .pair import Pair, is_within, read_sides
+from .pair import AlignedBatches, is_within, read_sides
 from .statistics import error_report
 
 #: A signed mean is called a bias from this many standard errors on, given this many values.
@@ -24,16 +24,16 @@ def check_tolerances(atol: float, rtol: float) -> None:
         raise FormatError(f"The tolerances are atol={atol} and rtol={rtol}. Give finite numbers, 0 or more.")
 
 
-def _are_ids(pair: Pair) -> bool:
+def _are_ids(pair: AlignedBatches) -> bool:
     sides = (side for chunk in pair.chunks() for side in (chunk.ours, chunk.theirs))
     return all((np.isfinite(side) & (side >= 0) & (side == np.floor(side))).all() for side in sides)
 
 
-def _may_be_logprobs(pair: Pair) -> bool:
+def _may_be_logprobs(pair: AlignedBatches) -> bool:
     return all(max(chunk.ours.max(), chunk.theirs.max()) <= 0 for chunk in pair.finite_chunks())
 
 
-def _at(pair: Pair, index: int, are_ids: bool) -> str:
+def _at(pair: AlignedBatches, index: int, are_ids: bool) -> str:
     """An index and both values there, with every digit if float64 would round either."""
     values = [batch.value(index) for batch in (pair.reference, pair.actual)]
     is_exact = (are_ids or index in pair.rounded) and all(map(math.isfinite, values))
@@ -46,7 +46,7 @@ def _figures(figures: Mapping[str, float], digits: int = 3) -> str:
     return ", ".join(f"{name} {value:.{digits}g}" for name, value in figures.items())
 
 
-def _finite_count(pair: Pair) -> int:
+def _finite_count(pair: AlignedBatches) -> int:
     return sum(len(chunk.indices) for chunk in pair.finite_chunks())
 
 
@@ -59,7 +59,7 @@ def _signed_mean(errors: JsonObject, count: int) -> str:
     return f"Signed mean of actual - reference: {mean:+.3g}.{bias}"
 
 
-def describe_drift(pair: Pair, errors: JsonObject) -> list[str]:
+def describe_drift(pair: AlignedBatches, errors: JsonObject) -> list[str]:
     """Lines on the direction of the errors, and on what they mean if the values can be logprobs."""
     if not errors["max_abs"]:
         return []
@@ -70,7 +70,9 @@ def describe_drift(pair: Pair, errors: JsonObject) -> list[str]:
     return lines
 
 
-def describe_failure(pair: Pair, atol: float, rtol: float, errors: JsonObject | None = None) -> list[str]:
+def describe_failure(
+    pair: AlignedBatches, atol: float, rtol: float, errors: JsonObject | None = None
+) -> list[str]:
     """Lines on the values that are further apart than the tolerances allow, if there are any.
 
     `errors` is the pair's `error_report` under these tolerances, if the caller has it already.

@@ -7,7 +7,7 @@ moves only digests and the ends of leaves. Any other goes to `redistribute`, whi
 from __future__ import annotations
 
 from .._tensor.base import Tensor
-from .._tensor.mosaic import Grid, Tile
+from .._tensor.mosaic import ByteGrid, Tile
 from .._tensor.source import Group
 from .._tensor.views import renamed
 from .collectives import Ranks
@@ -37,7 +37,7 @@ def hash_live(ranks: Ranks, opened: RankSource, tensors: list[GlobalTensor]) -> 
     unsharded, row_sharded, others = list[Tensor](), list[Tensor](), list[GlobalTensor]()
     ranges: list[list[ByteRange]] = []
     for tensor in tensors:
-        name, holders, grid = tensor.name, tensor.holders, Grid(tensor.shape, tensor.nbytes)
+        name, holders, grid = tensor.name, tensor.holders, ByteGrid(tensor.shape, tensor.nbytes)
         places = {tile: place for tile in holders if (place := grid.byte_range(tile))}
         if not holders:  # No rank holds a part of an empty tensor.
             unsharded.append(tensor.outline())

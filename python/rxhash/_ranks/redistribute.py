@@ -16,7 +16,7 @@ from .._hashing.digests import TensorHasher
 from .._hashing.pieces import Piece, batches
 from .._hashing.workers import Workers
 from .._tensor.base import Tensor
-from .._tensor.mosaic import Grid, Mosaic, Tile
+from .._tensor.mosaic import ByteGrid, Mosaic, Tile
 from .collectives import Ranks
 from .layout import GlobalTensor
 
@@ -98,7 +98,7 @@ def redistribute(
         for number, _, start, stop in batch:
             tensor = sharded[number]
             for tile in own_tiles[number]:
-                if met := list(Grid(tensor.shape, tensor.nbytes).overlaps(tile, start, stop)):
+                if met := list(ByteGrid(tensor.shape, tensor.nbytes).overlaps(tile, start, stop)):
                     first, last = met[0][3], met[-1][4]
                     parts.append(
                         _TileBytes(number, tile, first, bytes(local[tensor.name, tile].read(first, last)))

@@ -21,7 +21,7 @@ from .checks.table import CHECKS
 from .checksums.audit import Audit
 from .checksums.megatron import KIND as INTEGRITY
 from .checksums.outcome import Checksum
-from .inventory import Entry, Inventory
+from .inventory import CountedTensor, Inventory
 from .problem import Problem
 from .reading import take_inventory
 from .result import Scan
@@ -49,7 +49,7 @@ def _require_values(inventory: Inventory) -> None:
     )
 
 
-def _values(entry: Entry) -> TensorValues:
+def _values(entry: CountedTensor) -> TensorValues:
     nan, infinite, zeros, largest, norm = entry.survey
     return TensorValues(nan, infinite, zeros, largest, norm / math.sqrt(entry.finite or 1))
 

@@ -6,19 +6,19 @@ import math
 from typing import NamedTuple
 
 from .._diff.findings import Unchecked
-from .._hashing.statistics import Survey
+from .._hashing.statistics import ValueCounts
 from .._hashing.workers import Workers
 from .._tensor.base import Tensor
 from .._tensor.source import Source
 
 
-class Entry(NamedTuple):
+class CountedTensor(NamedTuple):
     """One tensor whose values were counted."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    survey: Survey
+    survey: ValueCounts
     #: Whether it is a module's non-persistent buffer, which no checkpoint holds.
     is_unsaved: bool
     #: It has its bytes if they can be read again cheaply, and otherwise its `tree` digest.
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 class Inventory(NamedTuple):
     #: It is still open.
     source: Source
-    entries: list[Entry]
+    entries: list[CountedTensor]
     #: The further names of tied tensors, each with the name of its entry.
     aliases: dict[str, str]
     unchecked: list[Unchecked]

@@ -12,7 +12,7 @@ from .._tensor.base import Tensor
 from .._tensor.source import Group, Source
 from .._tensor.views import origin_of
 from .checks.scales import LAYOUTS
-from .inventory import Entry, Inventory
+from .inventory import CountedTensor, Inventory
 
 
 def _has_readable_scales(tensor: Tensor, group: Group) -> bool:
@@ -62,14 +62,14 @@ def take_inventory(source: Source, digester: Digester, with_digests: bool = Fals
         workers.expect(sum(each.nbytes for each in saved + unsaved))
         return Group(saved, unsaved, stream=group.stream)
 
-    def read(group: Group) -> list[tuple[Hashable, Entry]]:
+    def read(group: Group) -> list[tuple[Hashable, CountedTensor]]:
         # Which tensors may be copies is known only at the end, when a stream's bytes are gone.
         is_fleeting = not source.rereadable or group.stream is not None
         tensors, found = group.tensors + group.buffers, []
         results = survey_group(Group(tensors, stream=group.stream), workers, is_fleeting or with_digests)
         for number, (tensor, (survey, digest)) in enumerate(zip(tensors, results, strict=True)):
             is_unsaved, data = number >= len(group.tensors), None if is_fleeting else tensor
-            entry = Entry(tensor.name, tensor.dtype, tensor.shape, survey, is_unsaved, data, digest)
+            entry = CountedTensor(tensor.name, tensor.dtype, tensor.shape, survey, is_unsaved, data, digest)
             found.append((origin_of(tensor) if source.keeps_tensors else None, entry))
         return found
 

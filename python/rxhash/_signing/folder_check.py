@@ -17,7 +17,7 @@ from .._sources import walk
 from .._tensor.source import Reading
 from .advice import not_compared
 from .file_digests import hashing
-from .listing import Listing
+from .listing import FolderListing
 from .one_read import files_of
 from .pickles import code_findings, may_hold_code
 from .result import Checked, changed_file, hear_stored, is_weights, of_file
@@ -29,7 +29,9 @@ def _is_index(path: str) -> bool:
 
 
 class FolderCheck:
-    def __init__(self, statement: Statement, folder: Folder, base: str, listing: Listing, digester: Digester):
+    def __init__(
+        self, statement: Statement, folder: Folder, base: str, listing: FolderListing, digester: Digester
+    ):
         self._statement, self._folder, self._base = statement, folder, base
         self._listing, self._digester = listing, digester
         self._present = frozenset(listing.files)

@@ -12,7 +12,7 @@ from .._io.folders import Folder, PathKind
 MAX_SIGNED_PATHS = 1_000_000
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     files: list[str]
     #: The ignored paths that are there.
     ignored: list[str]
@@ -22,9 +22,9 @@ class Listing(NamedTuple):
     oddities: dict[str, str]
 
 
-def list_folder(folder: Folder, base: str, ignored: Container[str]) -> Listing:
+def list_folder(folder: Folder, base: str, ignored: Container[str]) -> FolderListing:
     """A link to a folder is never followed, and a subfolder that can't be listed is an error."""
-    found = Listing([], [], [], {})
+    found = FolderListing([], [], [], {})
     for parent, files, folders, error in folder.walk(base, MAX_SIGNED_PATHS, MAX_SIGNED_PATHS):
         if error:
             raise error

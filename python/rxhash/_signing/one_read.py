@@ -17,7 +17,7 @@ from .. import _native
 from .._base.text import label_of, printable
 from .._errors import FormatError
 from .._formats.checkpoint import Checkpoint
-from .._formats.choice import MAX_CONFIG, Choice, Selection, choose, has_own_weights
+from .._formats.choice import MAX_CONFIG, Choice, FolderChoice, choose, has_own_weights
 from .._formats.gguf_parts import with_other_parts
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
@@ -142,7 +142,7 @@ def _open_file(folder: _HashedFolder, place: str, name: str, digester: Digester)
         raise FormatError(f"{label_of(place)}: this file is not a whole model. Sign the model's folder.")
     if not name.lower().endswith(_STREAMED):
         return digester.open(place)
-    return Checkpoint.in_folder(label_of(place), folder, Selection([Choice([name])]), Reading(walk))
+    return Checkpoint.in_folder(label_of(place), folder, FolderChoice([Choice([name])]), Reading(walk))
 
 
 def _open_folder(folder: _HashedFolder) -> Source:

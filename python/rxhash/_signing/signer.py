@@ -15,7 +15,7 @@ from .._io.opening import locate
 from .._manifest import Manifest
 from .bundle import bundle_text
 from .keys import PrivateKey
-from .listing import Listing, list_folder, path_inside
+from .listing import FolderListing, list_folder, path_inside
 from .one_read import Digests, read_once
 from .statement import GIT_PATHS, Statement, to_payload
 
@@ -48,7 +48,7 @@ def _check_out(out: StrPath, source: str, key: StrPath) -> None:
         )
 
 
-def _check_listing(listing: Listing, root: str, key: StrPath) -> None:
+def _check_listing(listing: FolderListing, root: str, key: StrPath) -> None:
     for path, what in sorted(listing.oddities.items()):
         raise FormatError(
             f"{label_of(root)}: {quoted(path)} is {what}, which can't be signed. Remove it, or put a copy of "

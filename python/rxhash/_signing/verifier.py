@@ -30,7 +30,7 @@ from .bundle import signed_payload
 from .file_digests import one_at_a_time
 from .folder_check import FolderCheck
 from .keys import PublicKey
-from .listing import Listing, is_own_link, list_folder, path_inside
+from .listing import FolderListing, is_own_link, list_folder, path_inside
 from .pickles import code_findings, may_hold_code
 from .result import Checked, changed_file, evidence_of, hear_stored
 from .statement import Statement, from_payload
@@ -91,7 +91,7 @@ class _Check:
                 return self._folder(unpacked, unpacked.only_subfolder(), None)
             return self._file(source, opened, location)
 
-    def _local_listing(self, folder: Folder, root: str, ignored: set[str]) -> Listing:
+    def _local_listing(self, folder: Folder, root: str, ignored: set[str]) -> FolderListing:
         own = path_inside(root, self._bundle)
         listing = list_folder(folder, "", ignored | ({own} - self._statement.files.keys() if own else set()))
         if own in listing.ignored:

@@ -14,7 +14,7 @@ NAN, INFINITY = "NaN", "infinity"
 _SIGNED = ("F64", "F32", "BF16", "F16", "F8_E5M2", "F8_E4M3")
 
 
-class Summary(NamedTuple):
+class SpecialValues(NamedTuple):
     #: -0.0 counts as zero.
     nonzero: bool
     #: `NAN` if there is one, or else `INFINITY` if there is one.
@@ -34,9 +34,11 @@ def magnitudes(dtype: str, bits: Array) -> Array:
     return bits & np.uint8(0x77) if dtype == "F4" else bits
 
 
-def summarize(dtype: str, data: memoryview) -> Summary:
+def summarize(dtype: str, data: memoryview) -> SpecialValues:
     """What a run of one or more elements holds."""
     if not has_numbers(dtype):
-        return Summary(bool(magnitudes(dtype, words(dtype, data)).max()), None)
+        return SpecialValues(bool(magnitudes(dtype, words(dtype, data)).max()), None)
     ((nan, infinite, zeros, _, _),) = _native.survey([(data, dtype)], (1, None))
-    return Summary(zeros * BITS[dtype] < 8 * data.nbytes, NAN if nan else INFINITY if infinite else None)
+    return SpecialValues(
+        zeros * BITS[dtype] < 8 * data.nbytes, NAN if nan else INFINITY if infinite else None
+    )

@@ -49,7 +49,7 @@ def tiles_exactly(shape: tuple[int, ...], tiles: Sequence[Tile]) -> bool:
     return disjoint(tiles, 0)
 
 
-class Grid:
+class ByteGrid:
     """A tensor seen as bytes, so that one geometry serves every dtype."""
 
     def __init__(self, shape: tuple[int, ...], nbytes: int) -> None:
@@ -129,7 +129,7 @@ class Mosaic(Tensor):
     def span(self, start: int, stop: int) -> _native.Span | None:
         for tile, tensor in self.tiles:
             is_whole = tile.sizes == self.shape
-            place = (0, self.nbytes) if is_whole else Grid(self.shape, self.nbytes).byte_range(tile)
+            place = (0, self.nbytes) if is_whole else ByteGrid(self.shape, self.nbytes).byte_range(tile)
             if place and place[0] <= start < stop <= place[1]:
                 # Its own `access` would not tell the caller that the memory is borrowed.
                 is_safe = not tensor.access().is_borrowed
@@ -137,7 +137,7 @@ class Mosaic(Tensor):
         return None
 
     def read(self, start: int, stop: int) -> memoryview:
-        grid, out = Grid(self.shape, self.nbytes), np.empty(stop - start, np.uint8)
+        grid, out = ByteGrid(self.shape, self.nbytes), np.empty(stop - start, np.uint8)
         for tile, tensor in self.tiles:
             for place, shape, selection, first, last in grid.overlaps(tile, start, stop):
                 target = out[place : place + math.prod(shape)].reshape(shape)[selection]

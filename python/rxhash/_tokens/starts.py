@@ -69,7 +69,7 @@ def evenly(count: int, length: int, total: int) -> list[int]:
     return [number * (total - length) // max(count - 1, 1) for number in range(count)]
 
 
-class _Line(NamedTuple):
+class _StartsLine(NamedTuple):
     number: int
     text: str
     starts: list[int]
@@ -96,7 +96,7 @@ def _has_index(rows: list[list[int]]) -> bool:
     return len(rows) > 1 and numbers == list(range(numbers[0], numbers[0] + len(rows)))
 
 
-def _first_line_of_table(lines: list[_Line]) -> _Line | None:
+def _first_line_of_table(lines: list[_StartsLine]) -> _StartsLine | None:
     """Where the lines prove to be a table, whose columns can't all be starts, and not a wrapped list."""
     wide = [line for line in lines if len(line.starts) > 1]
     # pandas leaves the cell above its index empty, and calls a column with no name 0.
@@ -110,7 +110,7 @@ def _first_line_of_table(lines: list[_Line]) -> _Line | None:
 
 def _from_text(text: str, label: str) -> list[int]:
     lines = [
-        _Line(number, line, starts)
+        _StartsLine(number, line, starts)
         for number, line in enumerate(text.splitlines(), 1)
         if (starts := _parse_line(line, f"{label}, line {number}"))
     ]

@@ -23,7 +23,7 @@ from .._tensor.base import Tensor
 from .._tensor.source import Group
 from .._tensor.views import before_cast
 from .events import Trace
-from .survey import Survey, named_flaws, storages, survey
+from .survey import TensorSurvey, named_flaws, storages, survey
 
 
 def _steady_storages(model: torch.nn.Module) -> set[int]:
@@ -61,7 +61,7 @@ class Capture:
             return Digester(self.options).digest(self._model)
         return digest_on_all_ranks(Ranks(self._group), self._model, self._shards, self.options)
 
-    def survey(self, names: Collection[str]) -> Survey:
+    def survey(self, names: Collection[str]) -> TensorSurvey:
         """Look at those tensors as they are now. For a sharded model, every rank must call it."""
         if self.is_collective:
             return self._survey_on_all_ranks(names)
@@ -71,14 +71,14 @@ class Capture:
             parts = {tensor.name: [tensor] for tensor in whole.tensors}
             return survey(self._model, parts, whole.aliases or {}, names, self.workers)
 
-    def _survey_on_all_ranks(self, names: Collection[str]) -> Survey:
+    def _survey_on_all_ranks(self, names: Collection[str]) -> TensorSurvey:
         ranks = Ranks(self._group)
         with open_on_all_ranks(ranks, self._model, self._shards, self.options) as (opened, _):
             parts = {each.name: [data for _, data in tiles_of(each)] for each in opened.group.tensors}
             found = ranks.gather(
                 lambda: survey(self._model, parts, opened.group.aliases or {}, names, self.workers)
             )
-        return Survey(
+        return TensorSurvey(
             {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
         )
 

@@ -17,7 +17,7 @@ _LATE = {"final gradient": 1, "setting": 2, "state": 3}
 _FROM_OUTSIDE = ("batch", "input", "output gradient", "final gradient")
 
 
-class Difference(NamedTuple):
+class TraceDifference(NamedTuple):
     #: Sorts the differences of all ranks by when they arose.
     when: tuple[int, int]
     rank: int
@@ -36,7 +36,7 @@ class Difference(NamedTuple):
 
 class TraceComparison(NamedTuple):
     #: What parts the runs. It is None if they agree, or if nothing before the weights differs.
-    first: Difference | None
+    first: TraceDifference | None
     #: The generators whose states differ, whether or not that had an effect.
     generators: list[str]
     unchecked: list[str]
@@ -51,7 +51,9 @@ def _keyed(trace: Trace) -> dict[_Key, Event]:
     return keyed
 
 
-def _first_unequal(rank: int, pairs: list[tuple[Event, Event]], weights_differ: bool) -> Difference | None:
+def _first_unequal(
+    rank: int, pairs: list[tuple[Event, Event]], weights_differ: bool
+) -> TraceDifference | None:
     """A generator is to blame only if it was drawn from and what it could affect differs too."""
     drawn = None
     for position, (a, b) in enumerate(pairs):
@@ -61,14 +63,16 @@ def _first_unequal(rank: int, pairs: list[tuple[Event, Event]], weights_differ: 
             if a.stage in ("batch", "backward"):  # The pass that drew from it has ended with equal results.
                 drawn = None
         elif a.stage != "rng":
-            return drawn or Difference((_LATE.get(a.kind, 0), position), rank, a, b)
+            return drawn or TraceDifference((_LATE.get(a.kind, 0), position), rank, a, b)
         elif "rng" in (a.kind, b.kind) and not drawn:
             in_update = any(each.kind == "setting" for each, _ in pairs[:position])
-            drawn = Difference((_LATE["setting"] if in_update else 0, position), rank, a, b)
+            drawn = TraceDifference((_LATE["setting"] if in_update else 0, position), rank, a, b)
     return drawn if weights_differ else None
 
 
-def _explained(found: Difference, a: Trace, b: Trace, pairs: list[tuple[Event, Event]]) -> Difference:
+def _explained(
+    found: TraceDifference, a: Trace, b: Trace, pairs: list[tuple[Event, Event]]
+) -> TraceDifference:
     """Add what may lie behind a difference, although the trace can't prove it."""
     at = found.when[1]
     follows = found.event.kind == "output" and any(each.kind == "other setting" for each, _ in pairs[:at])
@@ -92,7 +96,7 @@ def _first_lone(own: dict[_Key, Event], other: dict[_Key, Event]) -> tuple[tuple
 
 def compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool) -> TraceComparison:
     """Compare one step's traces, of which each log has one for each rank."""
-    unequal, lone = list[Difference](), list[Difference]()
+    unequal, lone = list[TraceDifference](), list[TraceDifference]()
     generators, unchecked = list[str](), list[str]()
     for rank, (of_a, of_b) in enumerate(zip(a, b, strict=True)):
         ours, theirs = _keyed(of_a), _keyed(of_b)
@@ -107,9 +111,9 @@ def compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool)
                 str(each) for key, each in (ours | theirs).items() if (key in ours) != (key in theirs)
             ]
             if only := _first_lone(ours, theirs):
-                lone.append(Difference(only[0], rank, only[1], None))
+                lone.append(TraceDifference(only[0], rank, only[1], None))
             if only := _first_lone(theirs, ours):
-                lone.append(Difference(only[0], rank, None, only[1]))
+                lone.append(TraceDifference(only[0], rank, None, only[1]))
     # An event that only one run has may explain a difference, but is none by itself.
     candidates = unequal + lone if unequal or weights_differ else []
     return TraceComparison(min(candidates, key=lambda each: each[:2], default=None), generators, unchecked)

@@ -12,9 +12,9 @@ from .._base.text import listed
 from .._diff.result import Diff
 from .._diff.sources import compare_records
 from .._errors import FormatError, warn
-from .cause import Difference, compare_traces
+from .cause import TraceDifference, compare_traces
 from .log import Notes
-from .runs import Log, Run
+from .runs import Log, LoggedRun
 
 
 class Uncompared(TypedDict):
@@ -114,8 +114,8 @@ class _Pair(NamedTuple):
     """A run of each log, with their numbers."""
 
     numbers: tuple[int, int]
-    a: Run
-    b: Run
+    a: LoggedRun
+    b: LoggedRun
 
     def shared(self) -> list[int]:
         return sorted(self.a.steps.keys() & self.b.steps.keys())
@@ -152,7 +152,7 @@ def _uncompared(name: str, log: Log, shared: dict[int, list[int]]) -> Iterator[U
             yield {"log": name, "run": number, "steps": rest, "whole_run": len(rest) == len(run.steps)}
 
 
-def _is_borne_out(run: Run, other: Run | None, resumed_at: int, step: int) -> bool:
+def _is_borne_out(run: LoggedRun, other: LoggedRun | None, resumed_at: int, step: int) -> bool:
     """Whether a run that went straight through the checkpoint has the weights that this one kept at `step`."""
     if other is None or other.resumes or other.first >= resumed_at:
         return False
@@ -208,7 +208,7 @@ def _require_later_steps(pairs: list[_Pair]) -> None:
         raise FormatError(f"The two logs {cause}. {remedy}")
 
 
-def _cause(found: Difference | None, weights: Diff, ranks: int) -> Cause:
+def _cause(found: TraceDifference | None, weights: Diff, ranks: int) -> Cause:
     if found is None:
         names = [finding.name for finding in weights.findings]
         words = f"the weights after the update ({listed(names, 2)})"

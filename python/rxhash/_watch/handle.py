@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from .capture import Capture
     from .events import Trace
-    from .tracer import Arguments, Tracer
+    from .tracer import Arguments, StepTracer
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
 HISTORY = 16_384
@@ -99,9 +99,9 @@ def watch(
     if trace:
         if log is None and not capture.is_collective:
             raise FormatError("A trace is kept only in the log. Give log= a file, or leave out trace=True.")
-        from .tracer import Tracer
+        from .tracer import StepTracer
 
-        tracer = Tracer(model, stepped, capture.workers)
+        tracer = StepTracer(model, stepped, capture.workers)
     return Watch(capture, stepped, every, log, background, start, tracer)
 
 
@@ -157,7 +157,7 @@ class Watch:
         log: StrPath | None,
         background: bool,
         start: int = 0,
-        tracer: Tracer | None = None,
+        tracer: StepTracer | None = None,
     ) -> None:
         import torch
 

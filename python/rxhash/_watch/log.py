@@ -31,7 +31,7 @@ _OPENING = f'{{"format": "{FORMAT}"'.encode()
 _PROBE = 4096
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     """One line of a log. Training runs are counted from 1, and a new one starts at each step 0."""
 
     run: int
@@ -138,7 +138,7 @@ def _notes_of(data: JsonObject, label: str) -> Notes:
 
 def noted_records(
     file: IO[bytes], label: str, copy: IO[bytes] | None = None
-) -> Iterator[tuple[Record, Notes]]:
+) -> Iterator[tuple[LogRecord, Notes]]:
     """Parse an open log. Each record is also written to `copy`, so that a pipe can be read a second time."""
     run, last = 0, -1
     for number, line in enumerate(_lines(file, label), 1):
@@ -160,12 +160,12 @@ def noted_records(
         last = step
         if copy is not None:
             copy.write(line + b"\n")
-        yield Record(run, step, manifest), notes
+        yield LogRecord(run, step, manifest), notes
     if last < 0:
         raise FormatError(f"{label}: the log has no complete record. Give a file that watch(log=...) wrote.")
 
 
-def records(file: IO[bytes], label: str) -> Iterator[Record]:
+def records(file: IO[bytes], label: str) -> Iterator[LogRecord]:
     return (record for record, _ in noted_records(file, label))
 
 
@@ -181,7 +181,7 @@ def opened(path: StrPath) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def read(path: StrPath) -> Iterator[Iterator[Record]]:
+def read(path: StrPath) -> Iterator[Iterator[LogRecord]]:
     """Give a log's `records` for the length of a `with` block."""
     with opened(path) as file:
         yield records(file, label_of(path))

@@ -109,7 +109,7 @@ def _may_hold_nan(tensor: torch.Tensor) -> bool:
 
 
 @dataclasses.dataclass
-class Entry:
+class PendingEvent:
     """An event whose value may still wait to be hashed."""
 
     kind: str
@@ -125,17 +125,21 @@ class Recorder:
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._lock = workers, threading.RLock()
-        self.entries: list[Entry] = []
-        self._waiting: list[tuple[Entry, TorchTensor]] = []
+        self.entries: list[PendingEvent] = []
+        self._waiting: list[tuple[PendingEvent, TorchTensor]] = []
         self._buffers: dict[torch.device, torch.Tensor] = {}
         self._used = 0
 
-    def add(self, kind: str, name: str, part: str, value: object, *, is_steady: bool = False) -> list[Entry]:
+    def add(
+        self, kind: str, name: str, part: str, value: object, *, is_steady: bool = False
+    ) -> list[PendingEvent]:
         """Record a value. A steady tensor is read in place, so it must stay as it is until `flush`."""
         if isinstance(value, str) and extra_of(value, name).secret_digest:
             value = MASK
         parts = _dense_parts(value) if isinstance(value, torch.Tensor) else []
-        added = [Entry(kind, name, part) for _ in parts] or [Entry(kind, name, part, _plain_value(value))]
+        added = [PendingEvent(kind, name, part) for _ in parts] or [
+            PendingEvent(kind, name, part, _plain_value(value))
+        ]
         with self._lock, _unobserved():
             self.entries += added
             for entry, tensor in zip(added, parts, strict=False):
@@ -147,7 +151,7 @@ class Recorder:
                         self._queue(entry, read, is_steady)
         return added
 
-    def _queue(self, entry: Entry, read: TorchTensor, is_steady: bool) -> None:
+    def _queue(self, entry: PendingEvent, read: TorchTensor, is_steady: bool) -> None:
         if read.nbytes:
             read.check_storage()
         if is_steady or not read.nbytes:
@@ -186,7 +190,7 @@ class Recorder:
             for (entry, _), found in zip(of_passes, flaws, strict=True):
                 entry.has_nan = NAN in found
 
-    def drop(self, entries: list[Entry]) -> None:
+    def drop(self, entries: list[PendingEvent]) -> None:
         dropped = set(map(id, entries))
         with self._lock:
             self.entries = [each for each in self.entries if id(each) not in dropped]

@@ -13,10 +13,10 @@ from .._base.places import StrPath, is_url
 from .._base.text import label_of
 from .._errors import FormatError
 from .._manifest import Manifest, to_json
-from .log import Notes, Record, noted_records, opened
+from .log import LogRecord, Notes, noted_records, opened
 
 
-class Summary(NamedTuple):
+class RecordSummary(NamedTuple):
     """What is kept in memory of one record."""
 
     #: Counts the log's records from 0.
@@ -38,16 +38,16 @@ class FirstNan(NamedTuple):
 class Resume(NamedTuple):
     step: int
     #: The records from that step on which the run had written before it was resumed.
-    replaced: dict[int, Summary]
+    replaced: dict[int, RecordSummary]
     #: The records that it wrote after it was resumed.
-    written: dict[int, Summary]
+    written: dict[int, RecordSummary]
 
 
-class Run:
+class LoggedRun:
     """The history that led to a run's last record. A resume replaces the steps that it goes back over."""
 
     def __init__(self) -> None:
-        self.steps: dict[int, Summary] = {}
+        self.steps: dict[int, RecordSummary] = {}
         self.resumes: list[Resume] = []
         #: Where NaN first appears and, if that is in the first record, where more first does.
         self.nans: list[FirstNan] = []
@@ -58,7 +58,7 @@ class Run:
     def first(self) -> int:
         return next(iter(self.steps))
 
-    def add(self, step: int, summary: Summary, notes: Notes) -> None:
+    def add(self, step: int, summary: RecordSummary, notes: Notes) -> None:
         if notes.resumed and self.steps:
             self._resume(step, summary)
         if self.resumes:
@@ -79,7 +79,7 @@ class Run:
         else:
             self._harmless.update(event[:3] for _, event in holders)
 
-    def _resume(self, step: int, summary: Summary) -> None:
+    def _resume(self, step: int, summary: RecordSummary) -> None:
         replaced = {at: self.steps.pop(at) for at in list(self.steps) if at >= step}
         self.resumes.append(Resume(step, replaced, {}))
         # Of two equal records the earlier is kept, since only that one can have the step's trace.
@@ -88,7 +88,7 @@ class Run:
         self.nans = [each for each in self.nans if each.step in self.steps]
 
     def renumber(self, offset: int) -> None:
-        def shifted(steps: dict[int, Summary]) -> dict[int, Summary]:
+        def shifted(steps: dict[int, RecordSummary]) -> dict[int, RecordSummary]:
             return {step + offset: summary for step, summary in steps.items()}
 
         self.steps = shifted(self.steps)
@@ -104,19 +104,19 @@ class Log:
         self.label = label_of(path)
         if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
             self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, LoggedRun] = {}
         with opened(path) as file:
             for position, (record, notes) in enumerate(noted_records(file, self.label, self._copy)):
                 contents = json_digest(to_json(record.manifest), canonical=False)
-                summary = Summary(position, record.manifest.digest, contents)
-                self.runs.setdefault(record.run, Run()).add(record.step, summary, notes)
+                summary = RecordSummary(position, record.manifest.digest, contents)
+                self.runs.setdefault(record.run, LoggedRun()).add(record.step, summary, notes)
 
-    def records(self, wanted: list[Summary]) -> Iterator[tuple[Manifest, Notes]]:
+    def records(self, wanted: list[RecordSummary]) -> Iterator[tuple[Manifest, Notes]]:
         """Those records, in the order of the file. The log is closed even if the caller stops early."""
         found = self._cleanup.enter_context(contextlib.closing(self._read_again(wanted)))
         return ((record.manifest, notes) for record, notes in found)
 
-    def _read_again(self, wanted: list[Summary]) -> Generator[tuple[Record, Notes], None, None]:
+    def _read_again(self, wanted: list[RecordSummary]) -> Generator[tuple[LogRecord, Notes], None, None]:
         digests = {each.position: each.digest for each in wanted}
         with contextlib.ExitStack() as resources:
             if self._copy is not None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _HAS_AMINMAX = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-class Survey(NamedTuple):
+class TensorSurvey(NamedTuple):
     """The names of the tensors that are buffers, and of those that hold a value that is not finite."""
 
     buffers: set[str]
@@ -98,7 +98,7 @@ def survey(
     aliases: Mapping[str, str],
     names: Collection[str],
     workers: Workers,
-) -> Survey:
+) -> TensorSurvey:
     """Look at the tensors of those names. `parts` holds each tensor, or this process's shards of it."""
     tensors = [(name, part) for name in names for part in parts.get(aliases.get(name, name), ())]
     of_buffers = _buffer_storages(model)
@@ -107,4 +107,4 @@ def survey(
         for name, part in tensors
         if isinstance(own := before_cast(part), TorchTensor) and own.storage._cdata in of_buffers
     }
-    return Survey(buffers, named_flaws(tensors, workers))
+    return TensorSurvey(buffers, named_flaws(tensors, workers))

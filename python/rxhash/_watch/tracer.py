@@ -18,7 +18,7 @@ from .._errors import WrongTypeError, warn
 from .._hashing.workers import Workers
 from . import all_steps, generators
 from .events import Trace
-from .recorder import Entry, Recorder, leaves
+from .recorder import PendingEvent, Recorder, leaves
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -107,13 +107,13 @@ class _Pass:
     is_traced: bool
     #: Whether it belongs to the training. In eval mode, only a gradient that reaches it shows that.
     is_kept: bool
-    entries: list[Entry] = dataclasses.field(default_factory=list)
-    generators: list[Entry] = dataclasses.field(default_factory=list)
+    entries: list[PendingEvent] = dataclasses.field(default_factory=list)
+    generators: list[PendingEvent] = dataclasses.field(default_factory=list)
     #: How many calls of `module` are under way, since it may call itself.
     depth: int = 1
 
 
-class Tracer:
+class StepTracer:
     """Records the steps that `begin_step` asks for, from one optimizer step to the next."""
 
     def __init__(self, model: object, optimizer: torch.optim.Optimizer, workers: Workers) -> None:
@@ -137,7 +137,7 @@ class Tracer:
         self._is_on = self._has_warned = False
         self._pass: _Pass | None = None
         self._passes: list[_Pass] = []
-        self._update_generators: list[Entry] = []
+        self._update_generators: list[PendingEvent] = []
         self._devices: list[torch.device] = []
         #: The generators' states when they were last looked at.
         self._states: dict[str, str] = {}
@@ -204,16 +204,16 @@ class Tracer:
             for at, parameter in enumerate(group["params"]):
                 yield names.get(id(parameter), f"param_groups.{number}.params.{at}"), parameter
 
-    def _add_generators(self) -> list[Entry]:
+    def _add_generators(self) -> list[PendingEvent]:
         before, self._states = self._states, generators.states(self._devices)
         entries = [
-            Entry("idle rng", name, "", state, is_drawn_outside=state != before.get(name))
+            PendingEvent("idle rng", name, "", state, is_drawn_outside=state != before.get(name))
             for name, state in self._states.items()
         ]
         self._recorder.entries += entries
         return entries
 
-    def _mark_drawn(self, entries: list[Entry]) -> None:
+    def _mark_drawn(self, entries: list[PendingEvent]) -> None:
         self._states = generators.states(self._devices)
         for entry in entries:
             if self._states[entry.name] != entry.value:

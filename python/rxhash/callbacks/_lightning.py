@@ -34,10 +34,10 @@ else:
 
 # These need torch, which a user who lacks Lightning may lack as well.
 from . import _record, _rng  # noqa: E402
-from ._run import Run, warn_of_no_record  # noqa: E402
+from ._run import WatchedRun, warn_of_no_record  # noqa: E402
 from ._state import Training, sharding_error  # noqa: E402
 from ._trainable import TrainableCheck  # noqa: E402
-from ._verdict import PARTS, Verdict, on_all_ranks  # noqa: E402
+from ._verdict import PARTS, ResumeCheck, on_all_ranks  # noqa: E402
 
 #: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.
 KEY = "rxhash"
@@ -107,12 +107,12 @@ class LightningCallback(_Callback):
         on_device: bool = False,
         threads: int | None = None,
     ) -> None:
-        self._verdict, self._restores_rng = Verdict(allow), restore_rng
-        self._run = Run(log, every, trace, background, include, exclude, on_device, threads)
+        self._verdict, self._restores_rng = ResumeCheck(allow), restore_rng
+        self._run = WatchedRun(log, every, trace, background, include, exclude, on_device, threads)
         self._forget_resume()
 
     def _forget_resume(self) -> None:
-        self._loaded: _record.Record | None = None
+        self._loaded: _record.CheckpointRecord | None = None
         self._is_checked = False
         #: This rank's saved generators, until they have been seen to come back.
         self._awaited_rng: _record.SavedRng | None = None

@@ -23,7 +23,7 @@ class SavedRng(NamedTuple):
     states: JsonObject
 
 
-class Record(NamedTuple):
+class CheckpointRecord(NamedTuple):
     #: How many steps the watched optimizer had taken. A step that a gradient scaler skips is not one.
     step: int
     #: A digest of the log's record of that step, if the log has one.
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     rng: tuple[SavedRng, ...] = ()
 
 
-def as_text(record: Record) -> str:
+def as_text(record: CheckpointRecord) -> str:
     data = {
         "format": FORMAT,
         "version": VERSION,
@@ -55,7 +55,7 @@ def _damaged(label: str) -> FormatError:
     )
 
 
-def from_text(text: object, label: str) -> Record:
+def from_text(text: object, label: str) -> CheckpointRecord:
     if not isinstance(text, str | bytes):
         raise _damaged(label)
     data = parse_json(text.encode(errors="replace") if isinstance(text, str) else text, label)
@@ -71,4 +71,4 @@ def from_text(text: object, label: str) -> Record:
     if not isinstance(frozen, list) or not is_texts(frozen):
         raise _damaged(label)
     rng = tuple(SavedRng(_manifest.from_json(each.get("manifest"), label), each["states"]) for each in ranks)
-    return Record(step, logged, _manifest.from_json(data.get("manifest"), label), frozen, rng)
+    return CheckpointRecord(step, logged, _manifest.from_json(data.get("manifest"), label), frozen, rng)

@@ -17,7 +17,7 @@ from .._digest import digest
 from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest
 from .._watch.handle import Watch, is_inside_another_step, watch
-from ._record import Record
+from ._record import CheckpointRecord
 from ._state import Training, frozen_in, refuse_sharded, state_of, unwrapped
 
 LOG = "rxhash.jsonl"
@@ -36,7 +36,7 @@ def _fingerprint(manifest: Manifest) -> str:
     return json_digest([manifest.digest, buffers, manifest.extras])
 
 
-class Run:
+class WatchedRun:
     """The options for `watch`, and the watch itself while training is under way."""
 
     def __init__(
@@ -77,11 +77,13 @@ class Run:
     def _logged(self, watching: Watch) -> str | None:
         return _fingerprint(watching.latest) if self._step % self._every == 0 else None
 
-    def record(self, training: Training, step: int) -> Record:
+    def record(self, training: Training, step: int) -> CheckpointRecord:
         """`step` is the library's own count, which serves if no training has been watched."""
         logged = self._logged(self._watch) if self._watch else self._last_logged
         frozen = sorted(frozen_in(training.model))
-        return Record(self._step if self._has_started else step, logged, self.manifest(training), frozen)
+        return CheckpointRecord(
+            self._step if self._has_started else step, logged, self.manifest(training), frozen
+        )
 
     def _log_path(self, folder: str, rank: int) -> str | None:
         # Replicas have the same weights, but each has its own batches and activations to trace.
@@ -94,7 +96,7 @@ class Run:
         stem, suffix = os.path.splitext(path)
         return f"{stem}.rank{rank}{suffix}" if rank else path
 
-    def _is_as_logged(self, model: torch.nn.Module, resumed: Record | None, rank: int) -> bool:
+    def _is_as_logged(self, model: torch.nn.Module, resumed: CheckpointRecord | None, rank: int) -> bool:
         """Whether a record taken now would equal the one that the first run took at this step.
 
         That record was taken inside `optimizer.step()`. An average of the weights, or another optimizer,
@@ -106,7 +108,9 @@ class Run:
             return False  # The checkpoint has the running statistics of rank 0 alone.
         return _fingerprint(digest(model, **self._filters, **self._hashing)) == resumed.logged
 
-    def start(self, training: Training, folder: str, rank: int, resumed: Record | None, step: int) -> None:
+    def start(
+        self, training: Training, folder: str, rank: int, resumed: CheckpointRecord | None, step: int
+    ) -> None:
         """Count the last optimizer's steps, from the checkpoint's record or else from `step`."""
         self.stop()
         model = training.model

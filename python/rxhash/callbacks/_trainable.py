@@ -6,9 +6,9 @@ import torch
 
 from .._base.text import listed
 from .._errors import warn
-from ._record import Record
+from ._record import CheckpointRecord
 from ._state import frozen_in
-from ._verdict import Verdict
+from ._verdict import ResumeCheck
 
 
 class TrainableCheck:
@@ -17,7 +17,9 @@ class TrainableCheck:
     It only warns, because the run that was saved might have made the same change at this very point.
     """
 
-    def __init__(self, label: str, record: Record, model: torch.nn.Module, verdict: Verdict) -> None:
+    def __init__(
+        self, label: str, record: CheckpointRecord, model: torch.nn.Module, verdict: ResumeCheck
+    ) -> None:
         self._label, self._model, self._verdict = label, model, verdict
         self._saved, self._at_start = set(record.frozen), frozen_in(model)
 

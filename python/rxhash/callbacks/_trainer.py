@@ -22,10 +22,10 @@ except ModuleNotFoundError:
     raise MissingExtraError("TrainerCallback needs transformers. Run: pip install transformers") from None
 
 from . import _record, _rng
-from ._run import Run, warn_of_no_record
+from ._run import WatchedRun, warn_of_no_record
 from ._state import Training, sharding_error
 from ._trainable import TrainableCheck
-from ._verdict import Verdict, on_all_ranks
+from ._verdict import ResumeCheck, on_all_ranks
 
 #: A hidden folder is no part of a checkpoint's digest.
 FOLDER = ".rxhash"
@@ -74,7 +74,7 @@ def _rng_file(checkpoint: str, trainer: Any) -> str:
     return os.path.join(checkpoint, FOLDER, f"rng-{trainer.args.process_index}.json")
 
 
-def _read_record(checkpoint: str) -> _record.Record | None:
+def _read_record(checkpoint: str) -> _record.CheckpointRecord | None:
     path = os.path.join(checkpoint, FOLDER, RECORD)
     if not os.path.exists(path):
         return None
@@ -118,8 +118,8 @@ class TrainerCallback(transformers.TrainerCallback):
         on_device: bool = False,
         threads: int | None = None,
     ) -> None:
-        self._verdict = Verdict(allow)
-        self._run = Run(log, every, trace, background, include, exclude, on_device, threads)
+        self._verdict = ResumeCheck(allow)
+        self._run = WatchedRun(log, every, trace, background, include, exclude, on_device, threads)
         self._unchecked_rng: _Call | None = None
         self._trainable: TrainableCheck | None = None
         self._undo: list[Callable[[], None]] = []
@@ -193,7 +193,7 @@ class TrainerCallback(transformers.TrainerCallback):
             record = self._run.record(_training(trainer), trainer.state.global_step)
             write_text(path, _record.as_text(record))
 
-    def _check_state(self, trainer: Any, checkpoint: str) -> _record.Record | None:
+    def _check_state(self, trainer: Any, checkpoint: str) -> _record.CheckpointRecord | None:
         # Without a shared disk, only some ranks may have the file.
         record = next(filter(None, on_all_ranks(lambda: _read_record(checkpoint))), None)
         if record is None:

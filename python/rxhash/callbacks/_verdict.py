@@ -35,7 +35,7 @@ def _entries(manifest: Manifest) -> dict[str, object]:
     return entries | {alias: entries[name] for alias, name in manifest.aliases.items()} | manifest.extras
 
 
-class Verdict:
+class ResumeCheck:
     """Judges resumes by the user's `allow`."""
 
     def __init__(self, allow: Globs) -> None:

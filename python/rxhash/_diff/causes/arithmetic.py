@@ -40,7 +40,7 @@ _MOST_VANISHED = 0.1
 _TINY = {"F64": 2.0**-1074, "F32": 2.0**-149, "F16": 2.0**-24, "BF16": 2.0**-133}
 
 
-class _Route(NamedTuple):
+class _DtypeRoute(NamedTuple):
     """The dtypes that a value goes through. A cast may come before the arithmetic, or after it."""
 
     old: str
@@ -111,7 +111,7 @@ def _explain_by_constant(pair: ExaminedPair, is_scale: bool) -> Explanation | No
         return None
     old, new = ours.dtype, theirs.dtype
     sample = _sample(ours), _sample(theirs)
-    routes = dict.fromkeys(_Route(old, *each, new) for each in ((old, new), (new, new), (old, old)))
+    routes = dict.fromkeys(_DtypeRoute(old, *each, new) for each in ((old, new), (new, new), (old, old)))
     with np.errstate(all="ignore"):
         before, after = numbers(old, memoryview(sample[0])), numbers(new, memoryview(sample[1]))
         if not _is_telling(before, after) or (is_scale and _has_underflowed(before, after)):
@@ -159,7 +159,7 @@ def _has_underflowed(before: Array, after: Array) -> bool:
 
 
 def _first_fit(
-    route: _Route, ours: Tensor, theirs: Tensor, sample: tuple[bytes, bytes], is_scale: bool
+    route: _DtypeRoute, ours: Tensor, theirs: Tensor, sample: tuple[bytes, bytes], is_scale: bool
 ) -> tuple[Step | None, int]:
     """The first step that fits all elements but at most one, and how many it does not fit."""
     before, after = sample
@@ -182,7 +182,7 @@ def _first_fit(
     return None, 0
 
 
-def _steps(route: _Route, before: bytes, after: bytes, is_scale: bool) -> Iterator[Step]:
+def _steps(route: _DtypeRoute, before: bytes, after: bytes, is_scale: bool) -> Iterator[Step]:
     """The steps whose constants lie where all elements of the sample but one allow."""
     coarse = min(route.result, route.new, key=MANTISSA_BITS.__getitem__)
     data = memoryview(_through(after, route.new, coarse))

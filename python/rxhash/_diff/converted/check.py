@@ -10,8 +10,8 @@ from ..._tensor.numbers import elements
 from ..comparison import Comparison
 from ..findings import Difference, Unchecked, Weight
 from ..verdict import Outcome, Sort
-from .plan import EMBEDDING, HEAD, ROPE_FACTORS, Link, Plan
-from .proof import Proof, Verdict
+from .plan import EMBEDDING, HEAD, ROPE_FACTORS, ConversionPlan, TensorLink
+from .proof import ConversionProof, Proof
 from .recognition import is_weighted
 from .settings import Settings
 
@@ -28,24 +28,24 @@ class ConversionJudge:
         self._rules = comparison.request.options.rules
         self._is_reversed = is_reversed
         self._settings = Settings(config, self._file.source.gguf_metadata or {})
-        self._plan = Plan(self._model, self._file, self._settings)
+        self._plan = ConversionPlan(self._model, self._file, self._settings)
 
     def _keeps(self, *names: str) -> bool:
         """A pattern may name a tensor as either side does."""
         return any(map(self._rules.includes, names)) and not any(map(self._rules.excludes, names))
 
-    def _is_copy(self, link: Link) -> bool:
+    def _is_copy(self, link: TensorLink) -> bool:
         return any(each.source == link.source and each.target == EMBEDDING for each in self._plan.links)
 
-    def _judge(self, link: Link, values: bool) -> Difference:
-        verdict, statistics = Verdict(None, link.fault), None
+    def _judge(self, link: TensorLink, values: bool) -> Difference:
+        verdict, statistics = ConversionProof(None, link.fault), None
         if not link.fault:
             source, target = self._model.data[self._model.names[link.source]], self._file.data[link.target]
             proof = Proof(source, target, is_weighted(self._file))
             verdict = proof.judge(link.recipe)
             statistics = proof.statistics(link.recipe, self._is_reversed) if values else None
         if not verdict.cause and link.target == HEAD and not self._is_reversed and self._is_copy(link):
-            verdict = Verdict(None, f"as the tied head {HEAD}: {verdict.detail}")
+            verdict = ConversionProof(None, f"as the tied head {HEAD}: {verdict.detail}")
         name, other = (link.target, link.source) if self._is_reversed else (link.source, link.target)
         return Difference(
             "changed", name, other, verdict.detail, statistics, verdict.cause, can_be_measured=not link.fault
@@ -71,7 +71,7 @@ class ConversionJudge:
         else:
             yield Difference("changed", ROPE_FACTORS, note="it is not what the config's rope scaling gives")
 
-    def _differences(self, links: list[Link], values: bool) -> Iterator[Difference]:
+    def _differences(self, links: list[TensorLink], values: bool) -> Iterator[Difference]:
         plan = self._plan
         for link in links:
             yield self._judge(link, values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Family(NamedTuple):
+class Architecture(NamedTuple):
     #: The values of `model_type` in config.json that the converter gives this architecture.
     model_types: tuple[str, ...]
     #: Whether the rows of Q and K are interleaved for llama.cpp's rotary embedding.
@@ -21,14 +21,14 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "llama": Family(("llama", "mistral", "mixtral"), permutes=True),
-    "qwen2": Family(("qwen2",)),
-    "qwen2moe": Family(("qwen2_moe",)),
-    "qwen3": Family(("qwen3",)),
-    "qwen3moe": Family(("qwen3_moe",)),
-    "gemma": Family(("gemma",), adds_one=True, ties_head=True),
-    "gemma2": Family(("gemma2",), adds_one=True, ties_head=True, window_period=2),
-    "gemma3": Family(
+    "llama": Architecture(("llama", "mistral", "mixtral"), permutes=True),
+    "qwen2": Architecture(("qwen2",)),
+    "qwen2moe": Architecture(("qwen2_moe",)),
+    "qwen3": Architecture(("qwen3",)),
+    "qwen3moe": Architecture(("qwen3_moe",)),
+    "gemma": Architecture(("gemma",), adds_one=True, ties_head=True),
+    "gemma2": Architecture(("gemma2",), adds_one=True, ties_head=True, window_period=2),
+    "gemma3": Architecture(
         ("gemma3", "gemma3_text"), adds_one=True, ties_head=True, tokens=262_144, window_period=6
     ),
 }

@@ -10,7 +10,7 @@ import gguf
 
 from ..._base.text import quoted
 from ..sides import Side, are_equal
-from .rows import Recipe, Run, Shape, row_count, squeezed
+from .rows import RowRecipe, RowRun, Shape, row_count, squeezed
 from .settings import Settings
 
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
@@ -24,17 +24,17 @@ _LEFT_OUT = {
 }
 
 
-class Link(NamedTuple):
+class TensorLink(NamedTuple):
     """A tensor of the model, and the GGUF tensor that it should fill, or fill a part of."""
 
     source: str
     target: str
-    recipe: Recipe
+    recipe: RowRecipe
     #: Why there is no need to look at the values.
     fault: str = ""
 
 
-class Plan:
+class ConversionPlan:
     """Every name of both sides ends up in `links`, `left_out`, `copies`, `only_in_model` or `only_in_gguf`."""
 
     def __init__(self, model: Side, file: Side, settings: Settings) -> None:
@@ -42,7 +42,7 @@ class Plan:
         layers = (int(found[1]) for name in model.names if (found := _LAYER.search(name)))
         architecture = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == settings.architecture)
         self._names = gguf.get_tensor_name_map(architecture, min(max(layers, default=0) + 1, _MAX_LAYERS))
-        self.links: list[Link] = []
+        self.links: list[TensorLink] = []
         #: What the converter has no use for, with the reason.
         self.left_out: dict[str, str] = {}
         #: A head that only repeats the embedding, which llama.cpp uses in its place.
@@ -74,18 +74,20 @@ class Plan:
             self.left_out[name] = reason
         elif expert := _EXPERT.fullmatch(name):
             count, at = self._settings.count("expert_count") or 0, int(expert[2])
-            run = Run(0, at * row_count(shape), row_count(shape))
+            run = RowRun(0, at * row_count(shape), row_count(shape))
             self._link(name, expert[1] + expert[3] if at < count else "", (count, *shape), (run,))
         elif name.endswith(".experts.gate_up_proj") and len(shape) == 3 and shape[1] % 2 == 0:
             count, rows = shape[0], shape[1] // 2
             for half, part in enumerate(("gate_proj.weight", "up_proj.weight")):
-                runs = tuple(Run((2 * at + half) * rows, at * rows, rows) for at in range(count * all(shape)))
+                runs = tuple(
+                    RowRun((2 * at + half) * rows, at * rows, rows) for at in range(count * all(shape))
+                )
                 self._link(name, name.removesuffix("gate_up_proj") + part, (count, rows, shape[2]), runs)
         else:
             spelled = f"{name}.weight" if name.endswith(".experts.down_proj") else name
-            self._link(name, spelled, shape, (Run(0, 0, row_count(shape)),))
+            self._link(name, spelled, shape, (RowRun(0, 0, row_count(shape)),))
 
-    def _link(self, name: str, spelled: str, shape: Shape, runs: tuple[Run, ...]) -> None:
+    def _link(self, name: str, spelled: str, shape: Shape, runs: tuple[RowRun, ...]) -> None:
         if (target := self._target(spelled)) is None:
             self.only_in_model[name] = f"a {self._settings.architecture} file has no place for it"
             return
@@ -97,8 +99,8 @@ class Plan:
         if target in (EMBEDDING, HEAD) and self._is_cut(shape, found.shape):
             reason = f"the converter drops the rows from {found.shape[0]:,} on, which no token has"
             self.left_out[f"{name}[{found.shape[0]}:]"] = reason
-            shape, runs = found.shape, (Run(0, 0, found.shape[0]),)
-        recipe, fault = Recipe(runs, ones=int(family.adds_one and name.endswith("norm.weight"))), ""
+            shape, runs = found.shape, (RowRun(0, 0, found.shape[0]),)
+        recipe, fault = RowRecipe(runs, ones=int(family.adds_one and name.endswith("norm.weight"))), ""
         if projection := re.search(r"\.attn_([qk])\.", target):
             heads = self._settings.count("attention.head_count_kv") if projection[1] == "k" else None
             heads = heads or self._settings.count("attention.head_count")
@@ -112,7 +114,7 @@ class Plan:
             fault = "it has no elements"
         elif len(shape) == 1 and found.dtype != "F32":
             fault = "the converter stores a vector as f32, and the GGUF file does not"
-        self.links.append(Link(name, target, recipe, fault))
+        self.links.append(TensorLink(name, target, recipe, fault))
 
     def _is_cut(self, shape: Shape, found: Shape) -> bool:
         """Whether the embedding lost rows, and only such as lie beyond the vocabulary."""
@@ -138,7 +140,7 @@ class Plan:
         is_tied = self._settings.config.get("tie_word_embeddings", self._settings.family.ties_head)
         if not head and HEAD in self._file.names and is_tied:
             shape = self._model.entry(embedding).shape
-            self._link(embedding, "lm_head.weight", shape, (Run(0, 0, row_count(shape)),))
+            self._link(embedding, "lm_head.weight", shape, (RowRun(0, 0, row_count(shape)),))
 
     def _gaps(self) -> Iterator[tuple[str, str]]:
         """The stacked tensors that hold an expert which the model lacks."""

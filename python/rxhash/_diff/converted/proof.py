@@ -13,13 +13,13 @@ from ..._tensor.base import Tensor
 from ..._tensor.float_bits import words
 from ..._tensor.numbers import Array, encoded
 from ..findings import Statistics
-from ..quantized.proof import Outcome
+from ..quantized.proof import BoundCheck
 from ..sides import describe_cast, describe_dtype
 from .bounds import BLOCK_TYPES, outside_the_bound
-from .rows import PLAIN, Recipe, as_float32, pieces, row_count
+from .rows import PLAIN, RowRecipe, as_float32, pieces, row_count
 
 
-class Verdict(NamedTuple):
+class ConversionProof(NamedTuple):
     cause: str | None
     detail: str
 
@@ -42,7 +42,7 @@ class Proof:
     def __init__(self, source: Tensor, target: Tensor, is_weighted: bool) -> None:
         self._source, self._target, self._is_weighted = source, target, is_weighted
 
-    def _is_exact(self, recipe: Recipe) -> bool:
+    def _is_exact(self, recipe: RowRecipe) -> bool:
         """Whether it has the very bytes that the converter writes."""
         dtype = self._target.dtype
         if dtype != "Q8_0":
@@ -67,18 +67,18 @@ class Proof:
         values = as_float32(blocks, dtype)
         return outside_the_bound(due.reshape(-1, width), blocks, values, dtype, self._is_weighted)
 
-    def _fits(self, recipe: Recipe) -> bool:
+    def _fits(self, recipe: RowRecipe) -> bool:
         return not any(
             self._outside(*piece[1:]).any() for piece in pieces(self._source, self._target, recipe)
         )
 
-    def _ways(self, recipe: Recipe) -> Iterator[Recipe]:
+    def _ways(self, recipe: RowRecipe) -> Iterator[RowRecipe]:
         """llama-quantize reads a GGUF file, which may have had another dtype than the model."""
         yield recipe
         if self._target.dtype in BLOCK_TYPES:
             yield from (recipe._replace(by_way_of=d) for d in ("F16", "BF16") if d != self._source.dtype)
 
-    def _mistakes(self, recipe: Recipe) -> Iterator[tuple[Recipe, str]]:
+    def _mistakes(self, recipe: RowRecipe) -> Iterator[tuple[RowRecipe, str]]:
         if recipe.permutations:
             yield recipe._replace(permutations=0), "the rotary permutation of its rows is missing"
             yield recipe._replace(permutations=2), "the rotary permutation was applied twice"
@@ -97,11 +97,11 @@ class Proof:
     def _index(self, position: int) -> list[int]:
         return list(map(int, np.unravel_index(position, self._target.shape)))
 
-    def _size(self, recipe: Recipe) -> int:
+    def _size(self, recipe: RowRecipe) -> int:
         shape = self._target.shape
         return sum(run.length for run in recipe.runs) * math.prod(shape) // row_count(shape)
 
-    def _fault(self, recipe: Recipe) -> str:
+    def _fault(self, recipe: RowRecipe) -> str:
         for mistaken, text in self._mistakes(recipe):
             if any(map(self._fits, self._ways(mistaken))):
                 return text
@@ -110,7 +110,7 @@ class Proof:
         verb = "is" if count == 1 else "are"
         return f"{count:,} of {self._size(recipe):,} elements {verb} {state}, first at {self._index(first)}"
 
-    def _count_outside(self, recipe: Recipe) -> tuple[int, int]:
+    def _count_outside(self, recipe: RowRecipe) -> tuple[int, int]:
         """How many elements fail, and the position of the first."""
         count = first = 0
         for position, due, found in pieces(self._source, self._target, recipe):
@@ -119,11 +119,11 @@ class Proof:
             count += int(np.count_nonzero(outside))
         return count, first
 
-    def statistics(self, recipe: Recipe, is_reversed: bool) -> Statistics | None:
+    def statistics(self, recipe: RowRecipe, is_reversed: bool) -> Statistics | None:
         """`is_reversed` says that the target is the expected side."""
         if not (can_be_read(self._source.dtype) and can_be_read(self._target.dtype)):
             return None
-        outcome = Outcome()
+        outcome = BoundCheck()
         with np.errstate(all="ignore"):
             for position, due, found in pieces(self._source, self._target, recipe):
                 old, new = due.astype(float), as_float32(found, self._target.dtype).astype(float)
@@ -131,17 +131,21 @@ class Proof:
         worst = None if outcome.worst is None else self._index(outcome.worst)
         return outcome.statistics(self._size(recipe), worst) if outcome.differing else None
 
-    def judge(self, recipe: Recipe, may_be_converted: bool = True) -> Verdict:
+    def judge(self, recipe: RowRecipe, may_be_converted: bool = True) -> ConversionProof:
         old, new = self._source.dtype, self._target.dtype
         change = describe_dtype(old) if old == new else describe_cast(old, new)
         if not can_be_read(old):
-            return Verdict(None, f"{change}; rxhash can't check a conversion from {describe_dtype(old)}")
+            return ConversionProof(
+                None, f"{change}; rxhash can't check a conversion from {describe_dtype(old)}"
+            )
         if new not in PLAIN and new not in BLOCK_TYPES:
-            return Verdict(None, f"{change}; rxhash has no bound for this type's error, so it is not proved")
+            return ConversionProof(
+                None, f"{change}; rxhash has no bound for this type's error, so it is not proved"
+            )
         steps = ", rows permuted" * recipe.permutations + ", plus 1" * recipe.ones
         with np.errstate(all="ignore"):  # Damaged scales may be NaN or infinite.
             if may_be_converted and self._is_exact(recipe):
-                return Verdict("converted", change + steps)
+                return ConversionProof("converted", change + steps)
             if new in BLOCK_TYPES and any(map(self._fits, self._ways(recipe))):
-                return Verdict("quantized", change + steps)
-            return Verdict(None, f"{change}; {self._fault(recipe)}")
+                return ConversionProof("quantized", change + steps)
+            return ConversionProof(None, f"{change}; {self._fault(recipe)}")

@@ -47,13 +47,13 @@ def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference
         need = NEEDS_BYTES if has_package() else f"checking it {NEEDS_PACKAGE}"
         return plain._replace(note=f"{plain.note}; {need}") if is_retyped else plain
     from .proof import Proof
-    from .rows import Recipe, Run, row_count
+    from .rows import RowRecipe, RowRun, row_count
 
     # The side with fewer bytes is the one that was quantised.
     is_reversed = ours.entry.nbytes < theirs.entry.nbytes
     source, target = (theirs.data, ours.data) if is_reversed else (ours.data, theirs.data)
     proof = Proof(source, target, is_weighted(comparison.expected if is_reversed else comparison.actual))
-    recipe = Recipe((Run(0, 0, row_count(source.shape)),))
+    recipe = RowRecipe((RowRun(0, 0, row_count(source.shape)),))
     statistics = proof.statistics(recipe, is_reversed) if comparison.request.values else None
     if not is_retyped:
         return plain._replace(values=statistics)

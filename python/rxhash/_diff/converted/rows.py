@@ -16,7 +16,7 @@ PLAIN = ("F64", "F32", "F16", "BF16")
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Rows that follow each other in both tensors."""
 
     source_start: int
@@ -24,10 +24,10 @@ class Run(NamedTuple):
     length: int
 
 
-class Recipe(NamedTuple):
+class RowRecipe(NamedTuple):
     """How the rows of a GGUF tensor, or some of them, come from one tensor of the model."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[RowRun, ...]
     #: The rows of one attention head, or a bias's elements, and how many times its two halves are interleaved.
     head: int = 1
     permutations: int = 0
@@ -53,7 +53,7 @@ def as_float32(rows: Array, dtype: str) -> Array:
     return numbers(dtype, rows.reshape(-1).data, "F32").reshape(len(rows), -1)
 
 
-def pieces(source: Tensor, target: Tensor, recipe: Recipe) -> Iterator[tuple[int, Array, Array]]:
+def pieces(source: Tensor, target: Tensor, recipe: RowRecipe) -> Iterator[tuple[int, Array, Array]]:
     """Each is the position of an element of the target, the values due from there on, and the bytes found."""
     ours = Matrix(source, row_count(source.shape))
     theirs = Matrix(target, row_count(target.shape))

@@ -39,7 +39,7 @@ MAX_ENDING = 16
 MAX_ROUNDS = 4
 
 
-class Link(NamedTuple):
+class FamilyLink(NamedTuple):
     """The claim that one family became another, with the pairs of names that follow from it."""
 
     ours: Family
@@ -47,7 +47,7 @@ class Link(NamedTuple):
     pairs: list[NamePair]
 
 
-class Evidence(NamedTuple):
+class ContentClues(NamedTuple):
     """What is known of the tensors' content."""
 
     #: For each name, a key that equal tensors share.
@@ -128,11 +128,11 @@ def _lookalikes(ours: list[Family], theirs: list[Family], common: set[str]) -> I
 class _Round:
     """One pass over the candidates, from the most alike to the least."""
 
-    def __init__(self, ours: _Unpaired, theirs: _Unpaired, evidence: Evidence, renumbers: bool) -> None:
+    def __init__(self, ours: _Unpaired, theirs: _Unpaired, evidence: ContentClues, renumbers: bool) -> None:
         self._renumbers = renumbers
         self._ours, self._theirs, self._evidence = ours, theirs, evidence
-        self.confirmed: list[Link] = []
-        self.guessed: list[Link] = []
+        self.confirmed: list[FamilyLink] = []
+        self.guessed: list[FamilyLink] = []
         #: The candidates that may hold equal content, each with any names that are known to.
         self._hints: dict[Candidate, list[NamePair]] = defaultdict(list)
         for alike in _best_first(self._candidates(), lambda each: shared_words(*each)):
@@ -176,7 +176,7 @@ class _Round:
                 del self._hints[first_family, second_family]
         return dict.fromkeys([*self._hints, *lookalikes])
 
-    def _links(self, ours: Family, theirs: Family) -> Iterator[Link]:
+    def _links(self, ours: Family, theirs: Family) -> Iterator[FamilyLink]:
         """One link, or one for each value of the numbers that only one family has, as in `ln_1` and `ln_2`."""
         our_places, their_places = aligned_numbers(ours, theirs)
         first, second = self._ours.table(ours, our_places), self._theirs.table(theirs, their_places)
@@ -193,13 +193,13 @@ class _Round:
             shorter = min(names, others, key=len)
             pairs = [(names[each], others[each]) for each in shorter if each in names and each in others]
             if pairs := self._still_free(pairs):
-                yield Link(ours, theirs, pairs)
+                yield FamilyLink(ours, theirs, pairs)
 
-    def _renumbered(self, ours: Family, theirs: Family) -> Iterator[Link]:
+    def _renumbered(self, ours: Family, theirs: Family) -> Iterator[FamilyLink]:
         if self._renumbers:
             pairs = pairs_in_order(ours, theirs, self._evidence.our_keys, self._evidence.their_keys)
             if pairs and pairs == self._still_free(pairs):
-                yield Link(ours, theirs, pairs)
+                yield FamilyLink(ours, theirs, pairs)
 
     def _still_free(self, pairs: list[NamePair]) -> list[NamePair]:
         return [
@@ -228,7 +228,7 @@ class _Round:
         for _, link in sorted(supported, key=lambda each: each[0]):
             self._accept(link)
 
-    def _accept(self, link: Link) -> None:
+    def _accept(self, link: FamilyLink) -> None:
         if pairs := self._still_free(link.pairs):
             self._take(pairs)
             self.confirmed.append(link._replace(pairs=pairs))
@@ -237,7 +237,7 @@ class _Round:
         """Keep these names from links that fit them less well, and note the pairs that have no rival."""
         tried: Counter[Family] = Counter()
         for closest in _best_first(candidates, lambda each: (-len(unshared_words(*each)),)):
-            links: list[Link] = []
+            links: list[FamilyLink] = []
             for ours, theirs in filter(self._is_open, closest):
                 if min(tried[ours], tried[theirs]) < MAX_RIVALS:
                     tried.update((ours, theirs))
@@ -254,13 +254,13 @@ class _Round:
 
 class Links(NamedTuple):
     #: Equal content supports these.
-    confirmed: list[Link]
+    confirmed: list[FamilyLink]
     #: Only the names suggest these.
-    guessed: list[Link]
+    guessed: list[FamilyLink]
 
 
-def _attempt(ours: list[Family], theirs: list[Family], evidence: Evidence, renumbers: bool) -> Links:
-    confirmed: list[Link] = []
+def _attempt(ours: list[Family], theirs: list[Family], evidence: ContentClues, renumbers: bool) -> Links:
+    confirmed: list[FamilyLink] = []
     for _ in range(MAX_ROUNDS):
         names = {name for link in confirmed for name, _ in link.pairs}
         others = {other for link in confirmed for _, other in link.pairs}
@@ -271,10 +271,10 @@ def _attempt(ours: list[Family], theirs: list[Family], evidence: Evidence, renum
     return Links(confirmed, found.guessed)
 
 
-def find_links(ours: list[Family], theirs: list[Family], evidence: Evidence) -> Links:
+def find_links(ours: list[Family], theirs: list[Family], evidence: ContentClues) -> Links:
     """The links that equal content confirms, and those that only the names suggest."""
 
-    def equal_pairs(links: list[Link]) -> float:
+    def equal_pairs(links: list[FamilyLink]) -> float:
         return sum(evidence.equal_share(link.pairs, len(links)) * len(link.pairs) for link in links)
 
     plain = _attempt(ours, theirs, evidence, renumbers=False)

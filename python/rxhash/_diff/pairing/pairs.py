@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..sides import Side, are_equal, layout_of
 from .families import families, only_wraps, unshared_words
-from .links import Evidence, Link, NamePair, find_links
+from .links import ContentClues, FamilyLink, NamePair, find_links
 from .rules import Rule, RuleBook
 
 # Between a `strict` manifest and tensors, each test of equality hashes a tensor again. So a link is
@@ -117,7 +117,7 @@ class Pairing:
         return equal * len(alike) / (len(sample) * len(pairs))
 
     def _pair_renamed(self) -> None:
-        evidence = Evidence(self._our_keys, self._their_keys, self._equal_share)
+        evidence = ContentClues(self._our_keys, self._their_keys, self._equal_share)
         confirmed, guessed = find_links(*families(self._ours, self._theirs), evidence)
         book = RuleBook()
         # The largest links come first, so that the book's limited room goes to their rules.
@@ -136,8 +136,8 @@ class Pairing:
             self._add(*pair)
 
     def _credible(
-        self, guessed: list[tuple[Link, Rule | None]], known: set[Rule]
-    ) -> list[tuple[Link, Rule | None]]:
+        self, guessed: list[tuple[FamilyLink, Rule | None]], known: set[Rule]
+    ) -> list[tuple[FamilyLink, Rule | None]]:
         """The links that are worth reporting as pairs, though no equal content supports them."""
         fits = [
             sum(
@@ -153,7 +153,7 @@ class Pairing:
         fits_most = sum(fits) > smaller / 2
         our_contents, their_contents = set(self._our_keys.values()), set(self._their_keys.values())
 
-        def is_credible(link: Link, rule: Rule | None, fitting: int) -> bool:
+        def is_credible(link: FamilyLink, rule: Rule | None, fitting: int) -> bool:
             if rule in known or not unshared_words(link.ours, link.theirs):
                 return True
             if not fitting or not link.ours.meanings & link.theirs.meanings:

@@ -12,7 +12,7 @@ from ..._tensor.numbers import Array, numbers
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-class Grid(NamedTuple):
+class CodeGrid(NamedTuple):
     """Each array is indexed by a code's bits. It holds NaN for a code that is no finite number."""
 
     value: Array
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
 
 
 @functools.cache
-def grid_of(code_type: str, bits: int, is_packed: bool) -> Grid:
+def grid_of(code_type: str, bits: int, is_packed: bool) -> CodeGrid:
     codes = np.arange(256, dtype=np.uint8)
     if code_type == "F4":
         value = np.array([*_E2M1, *(-each for each in _E2M1)])
@@ -44,4 +44,4 @@ def grid_of(code_type: str, bits: int, is_packed: bool) -> Grid:
     top, finest = float(levels[-1]), float(np.diff(levels).min())
     # A scale that is rounded up to a power of two leaves half of the range unused. fp8 loses nothing to a
     # large scale until its finest step is as coarse as int8's, and fused layers share one for that reason.
-    return Grid(value, low, high, top, min(0.4 * top, 256 * finest))
+    return CodeGrid(value, low, high, top, min(0.4 * top, 256 * finest))

@@ -126,7 +126,7 @@ class _Coarseness:
 
 
 @dataclasses.dataclass
-class Outcome:
+class BoundCheck:
     """What one pass over two weights found. Positions count the elements in the order of the codes."""
 
     outside: int = 0
@@ -181,8 +181,8 @@ def _clipped(weight: Weight, own: Rows, other: Rows) -> Array | bool:
     return np.asarray((np.abs(own.code) >= weight.grid.top) & is_beyond)
 
 
-def examine(ours: Weight, theirs: Weight) -> Outcome:
-    outcome, columns = Outcome(), ours.shape[-1]
+def examine(ours: Weight, theirs: Weight) -> BoundCheck:
+    outcome, columns = BoundCheck(), ours.shape[-1]
     coarseness = [_Coarseness(each) if isinstance(each, QuantizedWeight) else None for each in (ours, theirs)]
     for start, stop, first, second in rows_of_both(ours, theirs):
         error = np.abs(first.value - second.value)

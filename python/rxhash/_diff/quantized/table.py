@@ -9,7 +9,7 @@ from .formats import foreign, fp4, gpt_oss, packed_integers, scaled_bytes, torch
 from .layout import Quantized
 
 
-class Format(Protocol):
+class QuantizedFormat(Protocol):
     @property
     def SUFFIXES(self) -> tuple[str, ...]:
         """The endings of names that may belong to this format."""
@@ -19,7 +19,7 @@ class Format(Protocol):
 
 
 #: If two formats claim one weight, the earlier one has it.
-FORMATS: tuple[Format, ...] = (scaled_bytes, fp4, gpt_oss, packed_integers, torchao, foreign)
+FORMATS: tuple[QuantizedFormat, ...] = (scaled_bytes, fp4, gpt_oss, packed_integers, torchao, foreign)
 _SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.SUFFIXES)
 
 

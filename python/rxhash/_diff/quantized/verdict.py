@@ -11,7 +11,7 @@ from ..findings import Statistics
 from ..sides import Side, are_equal, describe_dtype
 from .faults import scale_fault
 from .layout import NEEDS_BYTES, PLAIN, Layout, Quantized, Shape, Unknown
-from .proof import Outcome, Weight, examine
+from .proof import BoundCheck, Weight, examine
 from .reading import PlainWeight, QuantizedWeight
 
 
@@ -56,7 +56,7 @@ def _obstacle(sides: list[tuple[Side, Layout | str]]) -> str | None:
     return None
 
 
-def _fault(ours: Weight, theirs: Weight, outcome: Outcome, first: list[int], has_same_codes: bool) -> str:
+def _fault(ours: Weight, theirs: Weight, outcome: BoundCheck, first: list[int], has_same_codes: bool) -> str:
     if not outcome.outside and not has_same_codes:
         return "a scale is far too large for its elements, so the codes have lost them"
     weight, other = (theirs, ours) if isinstance(theirs, QuantizedWeight) else (ours, theirs)

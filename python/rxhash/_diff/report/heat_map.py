@@ -8,7 +8,7 @@ from ..._base.text import printable, shortened
 from ..findings import HEALTHY_CAUSES, Difference
 from ..fine_tune import MIN_MOVED, has_moved
 from ..summary import Summary
-from .layer_map import NOT_FINITE, Grid, layer_grid
+from .layer_map import NOT_FINITE, LayerGrid, layer_grid
 from .movement import Shades, new_not_finite, relative_change
 from .wording import MARKS
 
@@ -44,7 +44,7 @@ def _cell(finding: Difference | None, shades: Shades | None) -> str:
     return f'<td class="{style}" title="{escaped(title)}">{mark}</td>'
 
 
-def _legend(grid: Grid, shades: Shades | None) -> str:
+def _legend(grid: LayerGrid, shades: Shades | None) -> str:
     looks = dict.fromkeys(_look(finding, shades) for finding in (None, *grid.findings))
     keys = [look for look in looks if look[2]]
     if shades and len(keys) < len(looks):

@@ -18,7 +18,7 @@ SHADES = "\u2591\u2592\u2593\u2588"
 NOT_FINITE = "!"
 
 
-class Grid(NamedTuple):
+class LayerGrid(NamedTuple):
     """Modules by columns of layers."""
 
     #: For each module, the columns that hold a tensor, each with its gravest finding if it has one.
@@ -47,7 +47,7 @@ def _gravity(finding: Difference, is_shaded: bool) -> tuple[int, float]:
     return (1, relative_change(finding)) if is_shaded and has_moved(finding) else (2, 0)
 
 
-def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: bool) -> Grid | None:
+def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: bool) -> LayerGrid | None:
     """The map's content, or None if it would show less than two findings."""
     # The scales of a quantised weight would only repeat its row.
     drawn = [f for f in summary.differences if f.label in MARKS and not f.is_part]
@@ -68,7 +68,7 @@ def layer_grid(summary: Summary, max_rows: int, max_columns: int, is_shaded: boo
     for module, layer in (*cells - damage.keys(), *ascending):  # Damage is drawn last, on top.
         if module in rows:
             rows[module][layer // step] = damage.get((module, layer))
-    return Grid(rows, -(-layers // step), step, max(len(damaged) - max_rows, 0), list(damage.values()))
+    return LayerGrid(rows, -(-layers // step), step, max(len(damaged) - max_rows, 0), list(damage.values()))
 
 
 def _mark(finding: Difference | None, shades: Shades | None) -> str:
@@ -79,7 +79,7 @@ def _mark(finding: Difference | None, shades: Shades | None) -> str:
     return SHADES[shades.level(finding)] if shades and has_moved(finding) else MARKS[finding.label]
 
 
-def _legend(grid: Grid, shades: Shades | None) -> str:
+def _legend(grid: LayerGrid, shades: Shades | None) -> str:
     used = {_mark(finding, shades) for finding in grid.findings}
     parts = [f"{mark} {name}" for name, mark in MARKS.items() if mark in used]
     parts += [f"{NOT_FINITE} new NaN or inf"] * (NOT_FINITE in used)

@@ -21,7 +21,7 @@ MAX_LINES = 12
 MAX_DETAILS = 3
 
 
-class _Line(NamedTuple):
+class _ReportLine(NamedTuple):
     """The differences that share one line of the report."""
 
     differences: list[Difference]
@@ -59,7 +59,7 @@ def _statistics(differences: list[Difference]) -> str:
     return f"\n{'':14}{worst}{', '.join(parts)}"
 
 
-def _shared_lines(label: str, differences: list[Difference]) -> list[_Line]:
+def _shared_lines(label: str, differences: list[Difference]) -> list[_ReportLine]:
     by_detail: dict[str, dict[Hashable, list[Difference]]] = {}
     for each in differences:
         text = detail(each)
@@ -73,9 +73,9 @@ def _shared_lines(label: str, differences: list[Difference]) -> list[_Line]:
         members = [each for group in patterns.values() for each in group]
         says_it_all = label in HEALTHY_CAUSES or (text and label in (*BENIGN, "buffer"))
         if (says_it_all or all(each.is_part for each in members)) and len(patterns) > 2:
-            lines.append(_Line(members, text, is_folded=False))
+            lines.append(_ReportLine(members, text, is_folded=False))
         else:
-            lines += [_Line(group, text, is_folded=True) for group in patterns.values()]
+            lines += [_ReportLine(group, text, is_folded=True) for group in patterns.values()]
     return sorted(lines, key=lambda line: (not line.differences[0].has_flaw, -len(line.differences)))
 
 

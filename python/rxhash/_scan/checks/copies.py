@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from ..._hashing.digests import hash_tensors
 from ..._hashing.workers import Workers
-from ..inventory import Entry, Inventory
+from ..inventory import CountedTensor, Inventory
 from ..problem import Problem
 from .roles import COMPUTED_TABLE, TOKEN_EMBEDDING
 
@@ -20,7 +20,7 @@ _SAMPLE = 256
 _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|proj_out|decoder)\.weight$")
 
 
-def _is_distinctive(entry: Entry) -> bool:
+def _is_distinctive(entry: CountedTensor) -> bool:
     """Whether its values could only be another tensor's by copying."""
     survey = entry.survey
     # Constants, masks and identities have one magnitude wherever they are not zero.
@@ -32,23 +32,25 @@ def _is_distinctive(entry: Entry) -> bool:
     return not (is_index or entry.is_unsaved or COMPUTED_TABLE.search(entry.name))
 
 
-def _alike(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
+def _alike(
+    entries: Iterable[CountedTensor], key: Callable[[CountedTensor], Hashable]
+) -> list[list[CountedTensor]]:
     """The groups of two or more that share a key."""
-    groups: dict[Hashable, list[Entry]] = {}
+    groups: dict[Hashable, list[CountedTensor]] = {}
     for entry in entries:
         groups.setdefault(key(entry), []).append(entry)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _sample(entry: Entry) -> bytes:
+def _sample(entry: CountedTensor) -> bytes:
     assert entry.data is not None
     return bytes(entry.data.read(0, min(_SAMPLE, entry.data.nbytes)))
 
 
-def _candidates(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _candidates(entries: Iterable[CountedTensor]) -> Iterator[CountedTensor]:
     """Those that may have a copy. In most models there are none, and nothing has to be hashed."""
     for group in _alike(entries, lambda each: (each.dtype, each.shape, each.survey._replace(norm=0))):
-        near: dict[str, Entry] = {}
+        near: dict[str, CountedTensor] = {}
         for first, second in itertools.pairwise(sorted(group, key=lambda each: each.survey.norm)):
             if math.isclose(first.survey.norm, second.survey.norm, rel_tol=_NORM_ERROR):
                 near |= {first.name: first, second.name: second}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ..inventory import Entry, Inventory
+from ..inventory import CountedTensor, Inventory
 from ..problem import Problem
 from .roles import COMPUTED_TABLE
 
@@ -15,13 +15,13 @@ _BOUND = re.compile(r"(^|[._])((min|max)(_vals?)?|best(_[a-z_]+)?|kth_value)$")
 _LEARNT = re.compile(r"(weight|bias|exp_avg|exp_avg_sq|momentum_buffer)$")
 
 
-def _excuse_for_nan(entry: Entry) -> str:
+def _excuse_for_nan(entry: CountedTensor) -> str:
     if entry.is_unsaved and not COMPUTED_TABLE.search(entry.name):
         return "in a non-persistent buffer, which may be scratch space"
     return ""
 
 
-def _excuse_for_infinity(entry: Entry) -> str:
+def _excuse_for_infinity(entry: CountedTensor) -> str:
     has_only_zeros_besides = 0 < entry.survey.zeros == entry.finite
     if _MASK.search(entry.name) or (has_only_zeros_besides and not _LEARNT.search(entry.name)):
         return "as in a mask"

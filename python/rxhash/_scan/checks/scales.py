@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ... import _native
-from ..._hashing.statistics import Survey
+from ..._hashing.statistics import ValueCounts
 from ..._hashing.workers import Workers
 from ..._tensor.base import Tensor
 from ..inventory import Inventory
@@ -37,15 +37,15 @@ LAYOUTS: dict[str, tuple[int, tuple[int, ...]]] = {
 _BLOCKS_AT_ONCE = 1 << 15
 
 
-def _survey_scales(tensor: Tensor, workers: Workers) -> Survey:
+def _survey_scales(tensor: Tensor, workers: Workers) -> ValueCounts:
     length, offsets = LAYOUTS[tensor.dtype]
-    whole, step = Survey(), length * _BLOCKS_AT_ONCE
+    whole, step = ValueCounts(), length * _BLOCKS_AT_ONCE
     for start in range(0, tensor.nbytes, step):
         blocks = bytes(tensor.read(start, min(start + step, tensor.nbytes)))
         scales = bytearray(2 * (len(blocks) // length))
         for offset in offsets:
             scales[0::2], scales[1::2] = blocks[offset::length], blocks[offset + 1 :: length]
-            whole = whole.plus(Survey._make(_native.survey([(bytes(scales), "F16")], (1, None))[0]))
+            whole = whole.plus(ValueCounts._make(_native.survey([(bytes(scales), "F16")], (1, None))[0]))
         workers.advance(len(blocks))
     return whole
 

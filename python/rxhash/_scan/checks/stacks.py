@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from ..._hashing.statistics import survey
 from ..._hashing.workers import Workers
 from ..._tensor.views import part_of
-from ..inventory import Entry, Inventory
+from ..inventory import CountedTensor, Inventory
 
 _STACK = re.compile(r"((?:.*\.)?experts)\.(?:routed_experts\.)?([^.]+)(?:\.weight)?")
 
 
-def with_experts_apart(matrices: list[Entry], inventory: Inventory) -> Iterator[Entry]:
+def with_experts_apart(matrices: list[CountedTensor], inventory: Inventory) -> Iterator[CountedTensor]:
     """Each stack gives way to its experts, named as a checkpoint names them: `experts.3.down_proj.weight`.
 
     That happens only in a block with enough zeros for one expert, so a healthy model is not read again.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ..inventory import Entry, Inventory
+from ..inventory import CountedTensor, Inventory
 from ..problem import Problem
 from .roles import TOKEN_EMBEDDING
 from .stacks import with_experts_apart
@@ -17,7 +17,7 @@ _MOMENT = re.compile(r"(^|[./_])(exp_avg|exp_avg_sq|momentum_buffer|square_avg|m
 _BLOCK = re.compile(r"((?:.*\.)?(?:mlp|ffn|feed_forward|self_attn|attn|attention|experts\.\d+))\..*weight")
 
 
-def _is_zero(entry: Entry) -> bool:
+def _is_zero(entry: CountedTensor) -> bool:
     return entry.survey.zeros == entry.elements
 
 
@@ -27,9 +27,9 @@ def _factor(name: str) -> tuple[str, str, str] | None:
     return (found[1], found[2].lower(), found[3]) if found else None
 
 
-def _dead_blocks(weights: list[Entry]) -> set[str]:
+def _dead_blocks(weights: list[CountedTensor]) -> set[str]:
     """The names of the matrices in blocks that have several, all of them zero."""
-    blocks: dict[str, list[Entry]] = {}
+    blocks: dict[str, list[CountedTensor]] = {}
     for entry in weights:
         if found := _BLOCK.fullmatch(entry.name):
             blocks.setdefault(found[1], []).append(entry)

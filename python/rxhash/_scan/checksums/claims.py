@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..._hashing.whole_files import WHOLE_FILE, Recipe, hash_files
+from ..._hashing.whole_files import WHOLE_FILE, HashRecipe, hash_files
 from ..._hashing.workers import Workers
 from .files import Files
 from .outcome import Checksum, Status, unreadable
@@ -21,7 +21,7 @@ class Claim(NamedTuple):
     #: The cause and the remedy, for when the file has another hash.
     complaint: str
     #: The ways in which the hash may have been made. Each is tried only if those before it gave another.
-    recipes: tuple[Recipe, ...] = (WHOLE_FILE,)
+    recipes: tuple[HashRecipe, ...] = (WHOLE_FILE,)
     status_if_wrong: Status = "failed"
 
 

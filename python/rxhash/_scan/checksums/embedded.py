@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ... import _native
 from ..._errors import FormatError
-from ..._hashing.whole_files import Recipe
+from ..._hashing.whole_files import HashRecipe
 from .claims import Claim
 from .files import Files
 from .outcome import Checksum
@@ -32,7 +32,7 @@ def _header_of(path: str) -> _native.Header | None:
 
 def _claims(name: str, header: _native.Header) -> Iterator[Claim | Checksum]:
     metadata = header.metadata()
-    body = Recipe(((header.data_start, header.data_start + header.data_len),))
+    body = HashRecipe(((header.data_start, header.data_start + header.data_len),))
     for kind in filter(metadata.get, KINDS):
         digest = metadata[kind].strip().lower().removeprefix("0x")
         if not re.fullmatch("[0-9a-f]{64}", digest) or not digest.strip("0"):
@@ -40,7 +40,7 @@ def _claims(name: str, header: _native.Header) -> Iterator[Claim | Checksum]:
             continue
         recipes = [body]
         if kind == MODELSPEC:  # A writer that hashes before it saves may take the tensors by name.
-            recipes.append(Recipe(tuple((at, at + size) for *_, size, at in sorted(header.entries()))))
+            recipes.append(HashRecipe(tuple((at, at + size) for *_, size, at in sorted(header.entries()))))
         yield Claim(name, kind, digest, _DIFFERS.format(kind), tuple(recipes))
     if metadata.get(_LEGACY) and not metadata.get(KOHYA):
         yield Checksum(name, _LEGACY, "unchecked", "it is the hash of a file with other metadata")

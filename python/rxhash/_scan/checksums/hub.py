@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..._base.json_types import JsonMapping
 from ..._errors import RxhashError
-from ..._hashing.whole_files import Recipe
+from ..._hashing.whole_files import HashRecipe
 from ..._io.folders import LocalFolder
 from .claims import Claim
 from .files import Files
@@ -26,7 +26,9 @@ _REWRITTEN = f"it has been changed since it was downloaded, perhaps by you. {_RE
 
 def _claim(name: str, digest: str) -> Claim:
     # Sixty-four digits are an LFS file's plain SHA-256, or git's own hash in a SHA-256 repository.
-    recipes = (Recipe(as_git="sha1"),) if len(digest) == 40 else (Recipe(), Recipe(as_git="sha256"))
+    recipes = (
+        (HashRecipe(as_git="sha1"),) if len(digest) == 40 else (HashRecipe(), HashRecipe(as_git="sha256"))
+    )
     return Claim(name, KIND, digest, _DIFFERS, recipes)
 
 
