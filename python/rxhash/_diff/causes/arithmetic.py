@@ -9,8 +9,9 @@ So constants are tried in a fixed order, and the first that fits all elements, o
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,94 @@ import numpy as np
 from ..._base.dtypes import BITS
 from ..._tensor.base import Tensor
 from ..._tensor.float_bits import magnitudes, words
-from ..._tensor.numbers import Array, numbers
+from ..._tensor.numbers import Array, numbers, rounded
 from ..._tensor.views import cast_bytes
 from .. import contents
 from ..sides import describe_change
 from .casts import MANTISSA_BITS
-from .constants import Step, offsets, scales
 from .examination import ExaminedPair, Explanation
+
+# Lists the constants that a program may have used within an interval, with the simplest first.
+
+#: The decimals of one length that are tried. An interval with more also holds a shorter one.
+_PER_LENGTH = 10
+
+
+class _Step(NamedTuple):
+    """An operation with a constant, and how a finding puts it."""
+
+    operation: np.ufunc
+    constant: float
+    words: str
+
+
+def _decimals(low: float, high: float, lengths: range) -> Iterator[float]:
+    exponent = math.floor(math.log10(max(abs(low), abs(high))))
+    for length in lengths:
+        power = exponent + 1 - length
+        first, last = math.ceil(low / 10.0**power), math.floor(high / 10.0**power)
+        first = max(first, (first + last - _PER_LENGTH) // 2 + 1)
+        yield from (float(f"{n}e{power}") for n in range(first, last + 1)[:_PER_LENGTH] if n % 10)
+
+
+def _plain(constants: Iterable[float]) -> Iterator[tuple[float, str]]:
+    return ((each, repr(abs(each)).removesuffix(".0")) for each in constants)
+
+
+def _short(low: float, high: float) -> Iterator[tuple[float, str]]:
+    return _plain(_decimals(low, high, range(1, 3)))
+
+
+def _long(low: float, high: float, dtype: str) -> Iterator[tuple[float, str]]:
+    """The other constants, each with the text of its magnitude, for a tensor of this dtype."""
+    middle = np.array([(low + high) / 2])
+    # A program may round the constant to the tensor's dtype first.
+    if dtype in ("BF16", "F16") and low <= (held := float(rounded(middle, dtype)[0])) <= high:
+        written = np.array([float(f"{held:.{length}g}") for length in range(1, 18)])
+        shortest = float(written[rounded(written, dtype) == held][0])
+        yield held, f"{abs(shortest):g}" + f" (in {dtype.lower()})" * (shortest != held)
+    yield from _plain(_decimals(low, high, range(3, 9)))
+    near: Array = middle.astype("<f8" if dtype == "F64" else "<f4")
+    yield from _plain(
+        float(str(each)) for each in near + np.spacing(near) * np.arange(-8, 9, dtype=near.dtype)
+    )
+
+
+def _roots(low: float, high: float) -> Iterator[_Step]:
+    """Square roots of the sizes that heads and hidden states have."""
+    middle = min(max((low + high) / 2, 1e-3), 1e3)
+    size = round(max(middle, 1 / middle) ** 2)
+    root = math.sqrt(size)
+    if root % 1 and (size <= 8 or (size % 16 == 0 and size <= 1 << 15)):
+        if low <= root <= high:
+            yield _Step(np.multiply, root, f"times sqrt({size})")
+        if low <= 1 / root <= high:
+            for inverse in dict.fromkeys((1 / root, size**-0.5)):  # These may differ in the last bit.
+                yield _Step(np.multiply, inverse, f"times 1/sqrt({size})")
+            yield _Step(np.divide, root, f"divided by sqrt({size})")
+
+
+def _scales(low: float, high: float, dtype: str) -> Iterator[_Step]:
+    sign = "-" * (low < 0)
+
+    def times(constants: Iterator[tuple[float, str]]) -> Iterator[_Step]:
+        return (_Step(np.multiply, each, f"times {sign}{text}") for each, text in constants)
+
+    def divided(constants: Iterator[tuple[float, str]]) -> Iterator[_Step]:
+        return (_Step(np.divide, each, f"divided by {sign}{text}") for each, text in constants)
+
+    # A quotient is rounded otherwise than a product with the reciprocal.
+    yield from times(_short(low, high))
+    yield from divided(_short(1 / high, 1 / low))
+    yield from _roots(low, high)
+    yield from times(_long(low, high, dtype))
+    yield from divided(_long(1 / high, 1 / low, dtype))
+
+
+def _offsets(low: float, high: float, dtype: str) -> Iterator[_Step]:
+    for each, text in itertools.chain(_short(low, high), _long(low, high, dtype)):
+        yield _Step(np.add, each, f"{'plus' if each > 0 else 'minus'} {text}")
+
 
 #: The constant is estimated from this many windows of this many elements.
 _WINDOWS, _WINDOW = 8, 512
@@ -59,7 +141,7 @@ class _DtypeRoute(NamedTuple):
     def operands(self, data: bytes) -> Array:
         return np.frombuffer(_through(data, self.old, self.operand, self.work), self.work_type)
 
-    def misfits(self, step: Step, before: bytes, after: bytes) -> Array:
+    def misfits(self, step: _Step, before: bytes, after: bytes) -> Array:
         """The positions at which the step does not give the actual element."""
         values = self.operands(before)
         results = step.operation(values, values.dtype.type(step.constant))
@@ -160,7 +242,7 @@ def _has_underflowed(before: Array, after: Array) -> bool:
 
 def _first_fit(
     route: _DtypeRoute, ours: Tensor, theirs: Tensor, sample: tuple[bytes, bytes], is_scale: bool
-) -> tuple[Step | None, int]:
+) -> tuple[_Step | None, int]:
     """The first step that fits all elements but at most one, and how many it does not fit."""
     before, after = sample
     for _ in range(_ATTEMPTS):
@@ -182,7 +264,7 @@ def _first_fit(
     return None, 0
 
 
-def _steps(route: _DtypeRoute, before: bytes, after: bytes, is_scale: bool) -> Iterator[Step]:
+def _steps(route: _DtypeRoute, before: bytes, after: bytes, is_scale: bool) -> Iterator[_Step]:
     """The steps whose constants lie where all elements of the sample but one allow."""
     coarse = min(route.result, route.new, key=MANTISSA_BITS.__getitem__)
     data = memoryview(_through(after, route.new, coarse))
@@ -203,6 +285,6 @@ def _steps(route: _DtypeRoute, before: bytes, after: bytes, is_scale: bool) -> I
     low, high = low - 2 * error * abs(low), high + 2 * error * abs(high)
     is_trivial = low <= 0 <= high or low <= is_scale <= high
     if low <= high and not is_trivial and 1e-30 < abs(low) < 1e30 and 1e-30 < abs(high) < 1e30:
-        yield from (scales if is_scale else offsets)(
+        yield from (_scales if is_scale else _offsets)(
             low, high, "F64" if route.work == "F64" else route.operand
         )

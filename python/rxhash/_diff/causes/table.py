@@ -11,42 +11,27 @@ from collections.abc import Callable
 from ..findings import KEEP_VALUES, Difference
 from ..pairing.pairs import Pair
 from ..sides import cast_difference, describe_change, value_statistics
-from . import (
-    arithmetic,
-    padded,
-    permuted,
-    reinterpreted,
-    reordered,
-    repeated,
-    reshaped,
-    rounded,
-    sliced,
-    strict_limit,
-    swapped,
-    truncated,
-    widened,
-    zeroed,
-)
+from . import arithmetic, by_digest, casts, layouts, resized
 from .examination import Examination, ExaminedPair, Explanation
 
 #: Each with the kind of its finding.
 CAUSES: tuple[tuple[str, Callable[[ExaminedPair], Explanation | None]], ...] = (
-    ("changed", strict_limit.explain_new_tie),
-    ("widened", widened.explain),
-    ("rounded", rounded.explain),
-    ("changed", rounded.explain_detour),
-    ("reshaped", reshaped.explain),
-    ("zeroed", zeroed.explain),
-    ("swapped", swapped.explain),
-    ("reordered", reordered.explain),
-    ("changed", reinterpreted.explain),
-    ("changed", truncated.explain),
+    ("changed", by_digest.explain_new_tie),
+    ("widened", casts.explain_widened),
+    ("rounded", casts.explain_rounded),
+    ("changed", casts.explain_detour),
+    ("reshaped", layouts.explain_reshaped),
+    ("zeroed", by_digest.explain_zeroed),
+    ("swapped", by_digest.explain_swapped),
+    ("reordered", layouts.explain_reordered),
+    ("changed", layouts.explain_reinterpreted),
+    ("changed", casts.explain_truncated),
     ("changed", arithmetic.explain_scaled),
     ("changed", arithmetic.explain_offset),
-    ("changed", permuted.explain),
-    ("changed", sliced.explain),
-    ("changed", repeated.explain),
-    ("changed", padded.explain),
+    ("changed", layouts.explain_permuted),
+    ("changed", resized.explain_sliced),
+    ("changed", resized.explain_repeated),
+    ("changed", resized.explain_padded),
 )
 
 
@@ -61,7 +46,7 @@ def _first_cause(pair: ExaminedPair) -> tuple[str, Explanation]:
 def differences_of(names: Pair, shared: Examination, values: bool) -> list[Difference]:
     """How a pair whose digests differ does, with the main difference first. It is empty if they only seem to."""
     pair = ExaminedPair(names, shared)
-    if strict_limit.is_only_respelled(pair):
+    if by_digest.is_only_respelled(pair):
         return []
     kind, explanation = _first_cause(pair)
     old = pair.ours.entry
