@@ -8,8 +8,7 @@ from .._base.text import quoted
 from .._errors import FormatError
 from .._formats.gguf_parts import METADATA
 from .comparison import Comparison, Request
-from .converted.families import FAMILIES
-from .converted.recognition import NEEDS_PACKAGE, has_ggml_names, has_package
+from .converted.recognition import FAMILIES, NEEDS_PACKAGE, has_ggml_names, has_package
 from .judges import context_of, hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .sides import Side

@@ -1,10 +1,14 @@
-"""Recognises GGUF's names and block types, and loads the gguf package only where there is something to prove."""
+"""Recognises GGUF's architectures, names and block types.
+
+The gguf package is loaded only where there is something to prove.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import re
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from ..comparison import Comparison
 from ..findings import Difference
@@ -12,6 +16,38 @@ from ..pairing.pairs import Pair
 from ..quantized.layout import NEEDS_BYTES
 from ..sides import Side
 from ..verdict import Outcome
+
+# The architectures whose conversion rxhash knows, by the names that GGUF files give them.
+
+
+class Architecture(NamedTuple):
+    #: The values of `model_type` in config.json that the converter gives this architecture.
+    model_types: tuple[str, ...]
+    #: Whether the rows of Q and K are interleaved for llama.cpp's rotary embedding.
+    permutes: bool = False
+    #: Whether the 1 that the model adds to a norm's weight is stored with it.
+    adds_one: bool = False
+    #: Whether the output head is the embedding, if config.json does not say.
+    ties_head: bool = False
+    #: The converter may cut the embedding down to the family's tokenizer, which has this many tokens.
+    tokens: int | None = None
+    #: Every so many layers, one does without the sliding window, unless a setting says otherwise.
+    window_period: int | None = None
+
+
+FAMILIES = {
+    "llama": Architecture(("llama", "mistral", "mixtral"), permutes=True),
+    "qwen2": Architecture(("qwen2",)),
+    "qwen2moe": Architecture(("qwen2_moe",)),
+    "qwen3": Architecture(("qwen3",)),
+    "qwen3moe": Architecture(("qwen3_moe",)),
+    "gemma": Architecture(("gemma",), adds_one=True, ties_head=True),
+    "gemma2": Architecture(("gemma2",), adds_one=True, ties_head=True, window_period=2),
+    "gemma3": Architecture(
+        ("gemma3", "gemma3_text"), adds_one=True, ties_head=True, tokens=262_144, window_period=6
+    ),
+}
+
 
 NEEDS_PACKAGE = "needs the gguf package: pip install 'rxhash[gguf]'"
 _BLOCK_TYPE = re.compile(r"[IT]?Q\d_\w+|[A-Z]{2}FP4")
@@ -46,8 +82,7 @@ def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference
     if ours.data is None or theirs.data is None or not has_package():
         need = NEEDS_BYTES if has_package() else f"checking it {NEEDS_PACKAGE}"
         return plain._replace(note=f"{plain.note}; {need}") if is_retyped else plain
-    from .proof import Proof
-    from .rows import RowRecipe, RowRun, row_count
+    from .proof import Proof, RowRecipe, RowRun, row_count
 
     # The side with fewer bytes is the one that was quantised.
     is_reversed = ours.entry.nbytes < theirs.entry.nbytes

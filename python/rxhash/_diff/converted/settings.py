@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._base.text import shortened
 from ..findings import Difference, Unchecked, Weight
 from ..verdict import Outcome, Sort
-from .families import FAMILIES
+from .recognition import FAMILIES
 
 #: Each GGUF key, without its architecture, with the config's keys for it. The first that is set counts.
 _CONFIG_KEYS = {

@@ -1,19 +1,24 @@
-"""Tests every element of two weights, at least one of them quantised, against the format's own bound."""
+"""Decides whether two forms of one weight agree, and words the outcome. Importing this module loads NumPy."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..._tensor.numbers import ROUNDINGS, Array, row_ranges
 from ..findings import Statistics
+from ..sides import Side, are_equal, describe_dtype
+from .layout import NEEDS_BYTES, PLAIN, Layout, Quantized, Shape, Unknown
 from .reading import BlockMaxima, PlainWeight, QuantizedWeight, Rows
 
-Weight: TypeAlias = PlainWeight | QuantizedWeight
+# Tests every element of two weights, at least one of them quantised, against the format's own bound.
+
+_Weight: TypeAlias = PlainWeight | QuantizedWeight
 #: How many elements are worked on at a time. Their dozen arrays of float64 then stay in the cache.
 _ELEMENTS = 1 << 15
 #: Writers put a floor under the scale of a block that is all but zero. That is accepted while the error
@@ -21,7 +26,7 @@ _ELEMENTS = 1 << 15
 _NEGLIGIBLE = 2.0**-10
 
 
-def rows_of_both(ours: Weight, theirs: Weight) -> Iterator[tuple[int, int, Rows, Rows]]:
+def _rows_of_both(ours: _Weight, theirs: _Weight) -> Iterator[tuple[int, int, Rows, Rows]]:
     transposes = any(isinstance(each, PlainWeight) and each.is_transposed for each in (ours, theirs))
     height = math.prod(ours.shape[:-1])
     run = ours.shape[-2] if transposes else height  # A transposed weight gives rows of one matrix at a time.
@@ -30,7 +35,7 @@ def rows_of_both(ours: Weight, theirs: Weight) -> Iterator[tuple[int, int, Rows,
             yield start, stop, ours.rows(start, stop), theirs.rows(start, stop)
 
 
-def arithmetic_error(ours: Weight, theirs: Weight) -> float:
+def _arithmetic_error(ours: _Weight, theirs: _Weight) -> float:
     """The relative error that a writer adds by dividing in the model's dtype and by rounding the scale."""
     error = ours.rounding + theirs.rounding + 8 * ROUNDINGS["F32"].relative
     if isinstance(ours, QuantizedWeight) and isinstance(theirs, QuantizedWeight):
@@ -39,7 +44,7 @@ def arithmetic_error(ours: Weight, theirs: Weight) -> float:
     return error
 
 
-def are_stored_alike(ours: Weight, theirs: Weight) -> bool:
+def are_stored_alike(ours: _Weight, theirs: _Weight) -> bool:
     return (
         isinstance(ours, QuantizedWeight)
         and isinstance(theirs, QuantizedWeight)
@@ -48,7 +53,7 @@ def are_stored_alike(ours: Weight, theirs: Weight) -> bool:
     )
 
 
-def fitting_factors(own: Rows, target: Rows, error: float) -> tuple[Array, Array]:
+def _fitting_factors(own: Rows, target: Rows, error: float) -> tuple[Array, Array]:
     """For each element, the least and the greatest factor on its scale under which its code fits the target."""
     slack = error * np.abs(target.value)
     # A factor fits an element if `factor * own.low <= target.high` and `factor * own.high >= target.low`.
@@ -59,7 +64,7 @@ def fitting_factors(own: Rows, target: Rows, error: float) -> tuple[Array, Array
     return least, most
 
 
-def _unrounded(weight: Weight, own: Rows, target: Rows, error: float) -> Rows:
+def _unrounded(weight: _Weight, own: Rows, target: Rows, error: float) -> Rows:
     """The ranges under the scales that fit the target best, of those that round to the stored ones.
 
     A writer may choose the codes before it rounds the scale or after, but a block has one scale for them all.
@@ -70,7 +75,7 @@ def _unrounded(weight: Weight, own: Rows, target: Rows, error: float) -> Rows:
     code = own.code * np.sign(own.scale)
     low = np.where(code <= -weight.grid.top, -np.inf, own.low)
     high = np.where(code >= weight.grid.top, np.inf, own.high)
-    least, most = fitting_factors(own._replace(low=low, high=high), target, error)
+    least, most = _fitting_factors(own._replace(low=low, high=high), target, error)
     least = weight.spread(weight.block_maxima(np.fmax(least, 1 - own.doubt)))
     most = -weight.spread(weight.block_maxima(-np.fmin(most, 1 + own.doubt)))
     factor = np.clip((least + most) / 2, 1 - own.doubt, 1 + own.doubt)
@@ -82,9 +87,9 @@ def _gap(first: Rows, second: Rows) -> Array:
     return np.asarray(np.maximum(first.low - second.high, second.low - first.high))
 
 
-def outside_the_bound(ours: Weight, theirs: Weight, first: Rows, second: Rows) -> Array:
+def _outside_the_bound(ours: _Weight, theirs: _Weight, first: Rows, second: Rows) -> Array:
     """For each element, whether no number rounds to what both sides hold. A NaN is always outside."""
-    error = arithmetic_error(ours, theirs)
+    error = _arithmetic_error(ours, theirs)
     gap = _gap(first.widened(), second.widened())
     for weight, own, other in ((ours, first, second), (theirs, second, first)):
         if own.doubt is not None:
@@ -174,20 +179,20 @@ class BoundCheck:
         }
 
 
-def _clipped(weight: Weight, own: Rows, other: Rows) -> Array | bool:
+def _clipped(weight: _Weight, own: Rows, other: Rows) -> Array | bool:
     if not isinstance(weight, QuantizedWeight) or own.code is None:
         return False
     is_beyond = (other.value * own.value > 0) & (np.abs(other.value) > np.abs(own.value))
     return np.asarray((np.abs(own.code) >= weight.grid.top) & is_beyond)
 
 
-def examine(ours: Weight, theirs: Weight) -> BoundCheck:
+def _examine(ours: _Weight, theirs: _Weight) -> BoundCheck:
     outcome, columns = BoundCheck(), ours.shape[-1]
     coarseness = [_Coarseness(each) if isinstance(each, QuantizedWeight) else None for each in (ours, theirs)]
-    for start, stop, first, second in rows_of_both(ours, theirs):
+    for start, stop, first, second in _rows_of_both(ours, theirs):
         error = np.abs(first.value - second.value)
         outcome.measure(start * columns, first.value, second.value, error)
-        if (outside := outside_the_bound(ours, theirs, first, second)).any():
+        if (outside := _outside_the_bound(ours, theirs, first, second)).any():
             if not outcome.outside:
                 outcome.first_outside = start * columns + int(outside.argmax())
             outcome.outside += int(np.count_nonzero(outside))
@@ -201,3 +206,167 @@ def examine(ours: Weight, theirs: Weight) -> BoundCheck:
     negligible = _NEGLIGIBLE * math.sqrt(outcome.squared_norm / math.prod(ours.shape))
     outcome.is_too_coarse = any(each.largest_error() > negligible for each in coarseness if each)
     return outcome
+
+
+# Says what is wrong with the scales of a weight that is out of bound, if its codes can be shown to be right.
+
+#: Trying the scales in another order takes all of them in memory, so it is done only up to this many.
+_MOST_SCALES = 1 << 20
+
+
+def _fits_with(weight: QuantizedWeight, other: _Weight, scales: Callable[[int, int], Array]) -> bool:
+    guess = copy.copy(weight)
+    guess.read_scales = scales
+    pieces = _rows_of_both(other, guess)
+    return not any(_outside_the_bound(other, guess, first, second).any() for _, _, first, second in pieces)
+
+
+def _is_transposed(weight: QuantizedWeight, other: _Weight) -> bool:
+    counts = weight.layout.scale_shape
+    if len(counts) < 2 or not 1 < math.prod(counts) <= _MOST_SCALES:
+        return False
+    turned = weight.read_scales(0, weight.scale_rows).reshape(counts).swapaxes(-1, -2)
+    if turned.shape != counts and weight.layout.zero_point:
+        return False
+    guess, rows = weight.with_scale_shape(turned.shape), turned.reshape(-1, counts[-2])
+    return 0 not in guess.block and _fits_with(guess, other, lambda start, stop: rows[start:stop])
+
+
+class _Factors:
+    """Gathers, block by block, the factors by which a scale would have to change to fit its codes."""
+
+    def __init__(self) -> None:
+        self.wrong = 0
+        #: The factors that fit all blocks at once.
+        self.least, self.most = 0.0, math.inf
+
+    def add(self, maxima: Array) -> bool:
+        """Whether each of these blocks has such a factor."""
+        least, most = maxima[0], -maxima[1]
+        self.wrong += int(np.count_nonzero((least > 1) | (most < 1)))
+        self.least, self.most = least.max(initial=self.least), most.min(initial=self.most)
+        return bool(((least <= most) & (most > 0) & np.isfinite(least)).all())
+
+
+def _factors(weight: QuantizedWeight, other: _Weight) -> _Factors | None:
+    """None if some block's codes fit under no scale at all."""
+    factors, maxima, error = _Factors(), BlockMaxima(weight, 2), _arithmetic_error(weight, other)
+    for start, stop, own, target in _rows_of_both(weight, other):
+        if not (np.isfinite(own.value).all() and np.isfinite(target.value).all()):
+            return None
+        least, most = _fitting_factors(own.widened(), target.widened(), error)
+        if not factors.add(maxima.add(start, stop, least, -most)):
+            return None
+    return factors if factors.add(maxima.rest) and factors.wrong else None
+
+
+def _scale_fault(weight: QuantizedWeight, other: _Weight) -> str | None:
+    if _is_transposed(weight, other):
+        return "the scales are transposed"
+    if _fits_with(weight, other, lambda start, stop: 1 / weight.read_scales(start, stop)):
+        return "the scale is the reciprocal of what the codes need"
+    if (factors := _factors(weight, other)) is None:
+        return None
+    if 0 < factors.least <= factors.most < math.inf:
+        middle = math.sqrt(factors.least * factors.most)
+        power = 2.0 ** round(math.log2(middle))
+        factor = power if factors.least <= power <= factors.most else middle
+        return f"the scale is {1 / factor:.3g} times what the codes need, so it is stale or wrong"
+    count = math.prod(weight.layout.scale_shape)
+    return f"the codes fit other scales: {factors.wrong:,} of {count:,} are stale or misplaced"
+
+
+class QuantizationProof(NamedTuple):
+    is_proved: bool
+    detail: str
+    statistics: Statistics | None = None
+
+
+def _turned(shape: Shape, is_transposed: bool) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+
+
+def _label(side: Side, form: Layout | str) -> str:
+    if isinstance(form, str):
+        return describe_dtype(side.entry(form).dtype)
+    if form.code_type == "F4":
+        return form.label
+    block, shape = form.block, form.shape
+    if block == shape:
+        return f"{form.label} per tensor"
+    if math.prod(block[:-1]) > 1:
+        return f"{form.label} per {'x'.join(map(str, block[-2:]))} block"
+    return f"{form.label} per channel" if block[-1] == shape[-1] else f"{form.label} per {block[-1]}"
+
+
+def _obstacle(sides: list[tuple[Side, Layout | str]]) -> str | None:
+    """Why the two forms can't be compared element by element."""
+    shapes = []
+    for which, (side, form) in zip(("expected", "actual"), sides, strict=True):
+        if isinstance(form, str) and side.entry(form).dtype not in PLAIN:
+            return f"the {which} side has no scale for its codes"
+        if any(side.tensor(name).data is None for name in ([form] if isinstance(form, str) else form.parts)):
+            return NEEDS_BYTES
+        shapes.append(
+            side.entry(form).shape if isinstance(form, str) else _turned(form.shape, form.is_transposed)
+        )
+    if shapes[0] != shapes[1]:
+        return f"the weight's shape went from {list(shapes[0])} to {list(shapes[1])}"
+    if len({form.is_transposed for _, form in sides if isinstance(form, Layout)}) > 1:
+        return "the two are quantised along different axes, which rxhash can't compare"
+    return None
+
+
+def _fault(
+    ours: _Weight, theirs: _Weight, outcome: BoundCheck, first: list[int], has_same_codes: bool
+) -> str:
+    if not outcome.outside and not has_same_codes:
+        return "a scale is far too large for its elements, so the codes have lost them"
+    weight, other = (theirs, ours) if isinstance(theirs, QuantizedWeight) else (ours, theirs)
+    # One element that is off says more about that element than about the scale of its block.
+    suspects_scale = outcome.outside > max(1, outcome.clipped)
+    if suspects_scale and isinstance(weight, QuantizedWeight) and (fault := _scale_fault(weight, other)):
+        return fault
+    if has_same_codes:
+        return "the scale changed but the codes did not, so one of them is stale"
+    count = f"{outcome.outside:,} of {math.prod(ours.shape):,} elements"
+    verb = "is" if outcome.outside == 1 else "are"
+    state = "clipped at the last code" if outcome.clipped == outcome.outside else "beyond the format's error"
+    return f"{count} {verb} {state}, first at {first}"
+
+
+def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | str) -> QuantizationProof:
+    """Each form is a quantised weight, or the name of a plain tensor."""
+    if isinstance(old, Unknown):
+        return QuantizationProof(False, old.reason)
+    if isinstance(new, Unknown):
+        return QuantizationProof(False, new.reason)
+    sides = [(expected, old), (actual, new)]
+    change = f"{_label(expected, old)} to {_label(actual, new)}"
+    if obstacle := _obstacle(sides):
+        return QuantizationProof(False, f"{change}; {obstacle}")
+    is_transposed = any(isinstance(form, Layout) and form.is_transposed for form in (old, new))
+    ours, theirs = (
+        PlainWeight(side.data[side.names[form]], is_transposed)
+        if isinstance(form, str)
+        else QuantizedWeight(side, form)
+        for side, form in sides
+    )
+
+    def index_of(position: int) -> list[int]:
+        return list(_turned(tuple(map(int, np.unravel_index(position, ours.shape))), is_transposed))
+
+    # Scales of zero, infinity or NaN are data like any other here, and end as elements that are out of bound.
+    with np.errstate(all="ignore"):
+        outcome = _examine(ours, theirs)
+        worst = None if outcome.worst is None else index_of(outcome.worst)
+        statistics = outcome.statistics(math.prod(ours.shape), worst)
+        has_same_codes = (
+            isinstance(old, Layout)
+            and isinstance(new, Layout)
+            and bool(are_equal(expected, old.codes, actual, new.codes))
+        )
+        if outcome.is_proved and not (has_same_codes and outcome.differing):
+            return QuantizationProof(True, change, statistics)
+        fault = _fault(ours, theirs, outcome, index_of(outcome.first_outside), has_same_codes)
+    return QuantizationProof(False, f"{change}; {fault}", statistics)

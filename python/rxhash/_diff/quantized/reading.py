@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,8 +14,47 @@ from ..._tensor.base import Tensor
 from ..._tensor.float_bits import words
 from ..._tensor.numbers import ROUNDINGS, Array, Matrix, numbers
 from ..sides import Side
-from .grids import grid_of
 from .layout import EXPONENTS, PLAIN, Layout, Shape
+
+# The numbers that a format's codes stand for, and the range of numbers that round to each.
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class CodeGrid(NamedTuple):
+    """Each array is indexed by a code's bits. It holds NaN for a code that is no finite number."""
+
+    value: Array
+    low: Array
+    high: Array
+    top: float
+    #: A scale is too large for its elements if the largest of them, divided by it, stays below this.
+    least_peak: float
+
+
+@functools.cache
+def _grid_of(code_type: str, bits: int, is_packed: bool) -> CodeGrid:
+    codes = np.arange(256, dtype=np.uint8)
+    if code_type == "F4":
+        value = np.array([*_E2M1, *(-each for each in _E2M1)])
+    elif code_type == "I8":
+        half = 1 << (bits - 1)
+        value = codes - float(half) if is_packed else codes.view(np.int8).astype(float)
+        value[(value < -half) | (value >= half)] = np.nan
+    else:
+        value = numbers(code_type, codes.data).copy()
+        value[np.isinf(value)] = np.nan
+    levels = np.unique(value[~np.isnan(value)])
+    # Beyond the last code, half a step still counts as rounding. Anything further was clipped.
+    outer = np.concatenate([[2 * levels[0] - levels[1]], levels, [2 * levels[-1] - levels[-2]]])
+    edges = (outer[1:] + outer[:-1]) / 2
+    place = np.searchsorted(levels, np.nan_to_num(value))
+    low, high = (np.where(np.isnan(value), np.nan, edges[place + side]) for side in (0, 1))
+    top, finest = float(levels[-1]), float(np.diff(levels).min())
+    # A scale that is rounded up to a power of two leaves half of the range unused. fp8 loses nothing to a
+    # large scale until its finest step is as coarse as int8's, and fused layers share one for that reason.
+    return CodeGrid(value, low, high, top, min(0.4 * top, 256 * finest))
+
 
 #: The smallest normal number of E4M3, in which NVFP4 keeps its scales.
 _E4M3_NORMAL = 2.0**-6
@@ -85,7 +125,7 @@ class QuantizedWeight:
     def __init__(self, side: Side, layout: Layout) -> None:
         self._side = side
         self.layout, self.shape, self.block = layout, layout.shape, layout.block
-        self.grid = grid_of(layout.code_type, layout.bits, layout.is_packed)
+        self.grid = _grid_of(layout.code_type, layout.bits, layout.is_packed)
         self._tensors = {name: side.data[side.names[name]] for name in layout.parts}
         self.scale_dtype = self._tensors[layout.scale].dtype
         # Under an exponent or an E4M3 scale, writers choose the codes only once the scale is rounded.

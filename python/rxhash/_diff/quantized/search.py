@@ -10,7 +10,8 @@ from ..findings import Difference
 from ..pairing.pairs import Pair, Pairing
 from ..sides import Side
 from ..verdict import Outcome, Sort
-from .layout import Quantized
+from .formats.torchao import CONTEXT, settled
+from .layout import Layout, Quantized, Shape
 from .table import quantized_weights
 
 #: A quantised weight, or the name of a plain tensor.
@@ -108,7 +109,7 @@ def _judge_weight(comparison: Comparison, stored: _Stored, old: Form, new: Form)
     if not parts:
         return
     # The proof loads NumPy, which a model that only changed its names should not wait for.
-    from .verdict import prove
+    from .proof import prove
 
     proof = prove(comparison.expected, old, comparison.actual, new)
     differences: list[Difference] = []
@@ -172,3 +173,32 @@ def judge_quantized(comparison: Comparison) -> Iterator[Outcome]:
     for old, new in _counterparts(comparison.pairing, ours, theirs):
         yield from _judge_weight(comparison, stored, old, new)
     yield from _judge_activation_scales(comparison)
+
+
+# Finds the plain values that only describe a quantised format which the other side doesn't use.
+
+
+def _storage(side: Side, weight: Quantized) -> tuple[tuple[str, Shape], ...]:
+    """The dtype and shape of the codes and the scales."""
+    return tuple((entry.dtype, entry.shape) for entry in map(side.entry, weight.parts[:2]))
+
+
+def _settled(
+    side: Side, weights: Mapping[str, Quantized], other: Side, others: Mapping[str, Quantized]
+) -> Iterator[str]:
+    stored = {_storage(other, weight) for weight in others.values()}
+    for name, weight in weights.items():
+        # Between weights that are stored alike, a setting may be the only difference, so it is compared.
+        if isinstance(weight, Layout) and _storage(side, weight) not in stored:
+            yield from settled(side, weight, other.entry(name).dtype if name in other.names else None)
+
+
+def format_settings(expected: Side, actual: Side) -> set[str]:
+    """Their weights have findings already, whose verdict covers these values."""
+    ours, theirs = ({name for name in side.manifest.extras if CONTEXT in name} for side in (expected, actual))
+    if not (ours or theirs):
+        return set()
+    old, new = quantized_weights(expected), quantized_weights(actual)
+    still_open = ours.difference(_settled(expected, old, actual, new))
+    still_open |= theirs.difference(_settled(actual, new, expected, old))
+    return (ours | theirs) - still_open
