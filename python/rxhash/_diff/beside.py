@@ -15,7 +15,7 @@ from .._manifest import Manifest, extras_of, is_whole
 from .._tensor.views import before_cast, cast_to
 from .comparison import Comparison
 from .findings import Difference, Flaw, Unchecked, Weight
-from .pairing.rules import Rule
+from .pairing.pairs import Rule
 from .quantized.search import format_settings
 from .sides import Side, SideTensor, content_of, describe_change, describe_dtype, value_statistics
 from .verdict import Outcome, Sort

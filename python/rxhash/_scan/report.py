@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from .._base.text import counted
 from .._diff.findings import Unchecked
-from .._diff.report.patterns import fold, template
-from .._diff.report.unchecked import unchecked_lines
+from .._diff.report.text import unchecked_lines
+from .._diff.report.wording import fold, template
 from .checksums.outcome import Checksum
 from .checksums.report import checksum_count, checksum_lines
 from .problem import Problem

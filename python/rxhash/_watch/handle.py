@@ -18,7 +18,7 @@ from .._base.parsing import is_count
 from .._base.places import StrPath
 from .._base.text import counted, first_line, listed, quoted, shown
 from .._base.tracebacks import without_our_frames
-from .._diff.bare import bare_digest
+from .._diff.sources import bare_digest
 from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
 from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split

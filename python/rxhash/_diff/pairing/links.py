@@ -19,11 +19,12 @@ from .families import (
     Numbers,
     aligned_numbers,
     are_opposed,
+    is_new_numbering,
+    pairs_in_order,
     shared_order,
     shared_words,
     unshared_words,
 )
-from .renumbering import is_new_numbering, pairs_in_order
 
 T = TypeVar("T")
 Candidate: TypeAlias = tuple[Family, Family]

@@ -11,7 +11,7 @@ from ..findings import HEALTHY_CAUSES, Difference
 from ..sides import describe_dtype
 from ..summary import Advice, Context, Summary
 from ..ties import may_be_tied
-from .patterns import template
+from .wording import template
 
 #: The kinds that are proved on every element, so that allowing them hides no difference in values.
 BENIGN = ("renamed", "widened", "rounded", "reshaped")

@@ -9,13 +9,83 @@ import json
 import math
 from importlib import resources
 
-from ..._base.text import shortened
-from ..findings import Difference
+from ..._base.text import printable, shortened
+from ..findings import HEALTHY_CAUSES, Difference
+from ..fine_tune import MIN_MOVED, has_moved
 from ..summary import Summary
-from .heat_map import escaped, heat_map
-from .movement import movement_of, new_not_finite, relative_change
+from .layer_map import NOT_FINITE, LayerGrid, Shades, layer_grid, movement_of, new_not_finite, relative_change
 from .text import report_body, report_text
-from .wording import detail, shown_name, verdict
+from .wording import MARKS, detail, shown_name, verdict
+
+# The map of layers as an HTML table, which needs no script.
+
+MAX_ROWS, MAX_COLUMNS = 48, 128
+#: The style sheet has a colour for each of this many shades.
+SHADES = 6
+#: A map with more columns than this has narrow cells.
+MAX_ROOMY = 32
+
+
+def _escaped(text: str) -> str:
+    """Text that is no markup, and hides or reorders nothing."""
+    return html.escape(printable(text))
+
+
+def _look(finding: Difference | None, shades: Shades | None) -> tuple[str, str, str]:
+    """A cell's style and mark, and what they mean. The mark serves readers who can't tell colours apart."""
+    if finding is None:
+        return "same", "", "no change found"
+    if new_not_finite(finding):
+        return "not-finite", NOT_FINITE, "new NaN or infinity"
+    if shades and has_moved(finding):
+        return f"shade{shades.level(finding)}", "", ""
+    is_fine = finding.cause in HEALTHY_CAUSES or finding.kind == "rounded" or finding.is_accepted
+    return "fine" if is_fine else "damage", MARKS[finding.label], finding.label
+
+
+def _cell(finding: Difference | None, shades: Shades | None) -> str:
+    style, mark, title = _look(finding, shades)
+    if finding:
+        size = f", relative L2 {relative_change(finding):.3g}" if finding.values else ""
+        title = f"{shortened(finding.name)}: {finding.label}{size}"
+    return f'<td class="{style}" title="{_escaped(title)}">{mark}</td>'
+
+
+def _legend(grid: LayerGrid, shades: Shades | None) -> str:
+    looks = dict.fromkeys(_look(finding, shades) for finding in (None, *grid.findings))
+    keys = [look for look in looks if look[2]]
+    if shades and len(keys) < len(looks):
+        keys += [
+            (f"shade{level}", "", f"{'' if at else 'relative L2 up to '}{bound:g}")
+            for at, (level, bound) in enumerate(shades.levels())
+        ]
+    parts = [f'<span class="key {style}">{mark}</span>{meaning}' for style, mark, meaning in keys]
+    parts += [f"{grid.step:,} layers a column"] * (grid.step > 1)
+    parts += [f"{grid.hidden:,} more modules"] * (grid.hidden > 0)
+    return " ".join(f"<span>{part}</span>" for part in parts)
+
+
+def _heat_map(summary: Summary) -> str:
+    grid = layer_grid(summary, MAX_ROWS, MAX_COLUMNS, is_shaded=True)
+    if grid is None:
+        return ""
+    moved = list(filter(has_moved, grid.findings))
+    # A few changed tensors are damage, which a pale shade would hide.
+    shades = Shades(moved, SHADES) if len(moved) >= MIN_MOVED else None
+    span = 1 if grid.columns <= MAX_ROOMY else 10
+    ruler = "".join(
+        f'<th scope="col" colspan="{min(span, grid.columns - at)}">{at * grid.step}</th>'
+        for at in range(0, grid.columns, span)
+    )
+    rows = [f'<tr><th scope="row">layer</th>{ruler}</tr>']
+    for module, row in grid.rows.items():
+        cells = (_cell(row[at], shades) if at in row else "<td></td>" for at in range(grid.columns))
+        rows.append(f'<tr><th scope="row">{_escaped(module[-80:])}</th>{"".join(cells)}</tr>')
+    return (
+        f'<h2>Layers</h2><div class="wide"><table class="map{" dense" * (span > 1)}">{"".join(rows)}</table>'
+        f'</div><p class="legend">{_legend(grid, shades)}</p>'
+    )
+
 
 #: The most characters of a name or a detail that the table shows.
 MAX_TEXT = 1000
@@ -78,8 +148,8 @@ def _document(heading: str, passes: bool, body: str) -> str:
 <html lang="en" data-format="rxhash-page"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>rxhash: {escaped(heading)}</title><style>{css}</style></head>
-<body><h1 class="{"passed" if passes else "failed"}">{escaped(heading)}</h1>
+<title>rxhash: {_escaped(heading)}</title><style>{css}</style></head>
+<body><h1 class="{"passed" if passes else "failed"}">{_escaped(heading)}</h1>
 {body}
 </body></html>
 """
@@ -88,16 +158,16 @@ def _document(heading: str, passes: bool, body: str) -> str:
 def _sides(sources: tuple[str, str] | None) -> str:
     if sources is None:
         return ""
-    return f"<p>Expected <code>{escaped(sources[0])}</code>, actual <code>{escaped(sources[1])}</code></p>"
+    return f"<p>Expected <code>{_escaped(sources[0])}</code>, actual <code>{_escaped(sources[1])}</code></p>"
 
 
 def _preformatted(text: str) -> str:
-    return "<pre>" + "\n".join(map(escaped, text.split("\n"))) + "</pre>"
+    return "<pre>" + "\n".join(map(_escaped, text.split("\n"))) + "</pre>"
 
 
 def report_page(summary: Summary, sources: tuple[str, str] | None = None) -> str:
     """`sources` are what the user called the expected and the actual side."""
-    parts = [_sides(sources), _preformatted("\n".join(report_body(summary))), heat_map(summary)]
+    parts = [_sides(sources), _preformatted("\n".join(report_body(summary))), _heat_map(summary)]
     if summary.differences:
         data = f'<script id="data" type="application/json">{_table_data(summary)}</script>'
         parts += [_TABLE, data, f"<script>{_asset('page.js')}</script>"]
@@ -117,7 +187,7 @@ def notebook_html(summary: Summary) -> str:
     # A notebook that is not trusted drops the frame, and then still shows the verdict.
     page = html.escape(report_page(summary), quote=False).replace("'", "&#x27;")
     return (
-        f"<div><pre>{escaped(verdict(summary))}</pre>"
+        f"<div><pre>{_escaped(verdict(summary))}</pre>"
         f'<iframe sandbox="allow-scripts" title="rxhash report" height="{height}" '
         f"style=\"width: 100%; border: 1px solid #ccc; resize: vertical\" srcdoc='{page}'></iframe></div>"
     )
