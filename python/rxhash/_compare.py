@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ._base.engines import is_engine
-from ._base.globs import Globs
-from ._base.places import StrPath
+from ._base.libraries import is_engine
+from ._base.parsing import Globs
+from ._base.text import StrPath
 from ._base.tracebacks import without_our_frames
 from ._diff.comparison import Request
 from ._diff.result import Diff

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ._base.globs import Globs
+from ._base.parsing import Globs
 from ._hashing.digester import Digester
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress

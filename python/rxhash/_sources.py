@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ._base.engines import is_engine
+from ._base.libraries import is_engine
 from ._errors import FormatError
 from ._formats.opening import open_stored
 from ._formats.table import read_shard

@@ -10,7 +10,7 @@ require("torch", "torch", "rxhash.distributed")
 
 from torch.distributed import ProcessGroup
 
-from ._base.globs import Globs
+from ._base.parsing import Globs
 from ._base.tracebacks import without_our_frames
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress

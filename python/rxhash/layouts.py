@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from ._base.places import is_url
+from ._base.text import is_url
 from ._errors import FormatError
 from ._hashing.options import LayoutPattern
 from ._io.opening import read_json

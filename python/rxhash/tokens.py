@@ -10,8 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from ._base.places import StrPath
-from ._base.text import quoted
+from ._base.text import StrPath, quoted
 from ._base.tracebacks import without_our_frames
 from ._errors import FormatError, MismatchError
 from ._hashing.workers import Workers

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from rxhash._io.pipes import sped_up
-from rxhash._io.reader import Reader
+from rxhash._io.files import Reader
+from rxhash._io.local import sped_up
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can splice.")

@@ -14,8 +14,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 from .._base.parsing import parse_json
-from .._base.places import StrPath, is_url
-from .._base.text import listed, quoted, shown
+from .._base.text import StrPath, is_url, listed, quoted, shown
 from .._errors import FormatError
 from .._io.opening import locate
 from .mlx import is_mlx_file

@@ -12,8 +12,8 @@ from .._errors import WrongTypeError
 from .._frameworks.torch.loaders.table import adapter_view
 from .._frameworks.torch.source import ModuleSource
 from .._hashing.workers import Workers
+from .._io.files import Reader
 from .._io.inputs import Input
-from .._io.reader import Reader
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.numbers import pieces_of

@@ -18,8 +18,7 @@ from typing import NamedTuple, TypedDict
 
 from .. import _native
 from .._base.parsing import check_size, parse_json
-from .._base.places import is_http, is_url
-from .._base.text import quoted
+from .._base.text import is_http, is_url, quoted
 from .._errors import FormatError, WrongTypeError
 from .._formats import gguf, safetensors
 from .._formats.safetensors import StreamedFile
@@ -27,11 +26,10 @@ from .._formats.table import format_of, is_archive
 from .._hashing.digests import hash_group
 from .._hashing.workers import Workers
 from .._io import tar
-from .._io.files import FileObject, RandomAccess
+from .._io.files import FileObject, RandomAccess, Reader
 from .._io.folders import Folder
 from .._io.inputs import Input
 from .._io.opening import locate, open_input
-from .._io.reader import Reader
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
 from .._tensor.numbers import pieces_of

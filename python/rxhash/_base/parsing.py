@@ -1,13 +1,24 @@
-"""Parses text, JSON and digests as people save them."""
+"""Parses what people write and save: text, JSON, digests, and the patterns that pick tensors."""
+
+from __future__ import annotations
 
 import codecs
+import fnmatch
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeGuard
 
-from .._errors import FormatError, ParseError
+from .._errors import FormatError, ParseError, WrongTypeError
 from .text import quoted, shown
+
+# Names for JSON objects, so that a signature says where a value of unknown type comes from.
+
+#: A JSON object that was parsed or will be written. Whoever reads a value must check its type.
+JsonObject: TypeAlias = dict[str, Any]
+#: A JSON object that is only read, so that any mapping from the user will do.
+JsonMapping: TypeAlias = Mapping[str, Any]
+
 
 MAX_TEXT = 256 << 20
 _HEX = re.compile("[0-9a-f]{64}")
@@ -81,3 +92,20 @@ def check_version(data: Mapping[str, object], newest: int, label: str) -> None:
         raise FormatError(
             f"{label}: it has format version {version}, and this rxhash reads up to {newest}. Upgrade rxhash."
         )
+
+
+# The patterns by which users pick tensors.
+
+Globs: TypeAlias = str | Iterable[str] | None
+
+
+def glob(pattern: str) -> Callable[[str], object]:
+    """A test for names. `*` crosses dots, and a name always matches itself, brackets and all."""
+    return re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}\\Z").match
+
+
+def strings(value: Globs, option: str) -> list[str]:
+    values = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if value is not None and not all(isinstance(each, str) for each in values):
+        raise WrongTypeError(f"{option} is {shown(value)}. Give a string, or a list of strings.")
+    return [each for each in values if each is not None]

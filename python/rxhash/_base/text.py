@@ -1,8 +1,12 @@
-"""Turns names, counts and addresses into text that is safe to print."""
+"""Turns names, counts and addresses into text that is safe to print, and tells paths from addresses."""
 
+from __future__ import annotations
+
+import errno
 import os
 import re
 from collections.abc import Iterable
+from typing import TypeAlias
 
 #: pathlib leaves one slash of the two, which on Windows is a backslash.
 _SCHEME = r"(?i:(?<![a-z0-9+])(?:[a-z][a-z0-9+]{1,20}:/{1,2}+|https?:\\))"
@@ -41,7 +45,7 @@ def shown(value: object) -> str:
     """A value from a file or a caller, briefly."""
     import reprlib
 
-    if isinstance(value, str | os.PathLike) and holds_url(os.fsdecode(value)):
+    if isinstance(value, str | os.PathLike) and _holds_url(os.fsdecode(value)):
         value = without_secrets(os.fsdecode(value))
     try:
         return shortened(reprlib.repr(value), 80)
@@ -59,7 +63,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def holds_url(path: str) -> bool:
+def _holds_url(path: str) -> bool:
     """Whether this is a URL, or a path that was made of one."""
     return bool(re.search(_SCHEME, path))
 
@@ -92,3 +96,32 @@ def first_line(error: BaseException) -> str:
     """What a library's exception says, made fit for one of our messages."""
     lines = str(error).strip().splitlines()
     return shortened(redacted(lines[0][:2000]), 300).rstrip(".") if lines else type(error).__name__
+
+
+# Tells paths from addresses.
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path))
+
+
+def is_http(source: object) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def refuse_address(path: StrPath) -> None:
+    """Refuse a URL that is about to be used as a local path, since the system's error would quote its secrets."""
+    name = os.fsdecode(path)
+    if not _holds_url(name) or os.path.lexists(name):
+        return
+    if os.path.isdir(os.path.dirname(name)):  # A folder's name may end in a colon.
+        return
+    if is_url(name):
+        cause = "This is a URL, and only a path on this machine will do here"
+    else:
+        cause = (
+            "No such file or directory. If it is a URL, give it as a string with its ://, which a Path drops"
+        )
+    raise FileNotFoundError(errno.ENOENT, cause, label_of(name))

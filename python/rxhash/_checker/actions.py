@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _native
 from .._base.dtypes import LIBRARY_NAME
-from .._base.globs import Globs
+from .._base.parsing import Globs
 from .._base.text import listed, shown
 from .._errors import FormatError, StateError, warn
 from .._frameworks.checker_listing import checker_group

@@ -8,11 +8,9 @@ from typing import TypedDict, TypeVar
 
 import click
 
-from .._base.json_types import JsonObject
-from .._base.parsing import parse_json
-from .._base.precious import ResultKind, has_weights_suffix
+from .._base.parsing import JsonObject, parse_json
 from .._base.text import label_of
-from .._base.writing import check_folder, check_replaceable, names_of
+from .._base.writing import ResultKind, check_folder, check_replaceable, has_weights_suffix, names_of
 from .._errors import FormatError
 from .._io.opening import read_json
 from .._manifest import SCHEMES

@@ -9,9 +9,8 @@ from typing import Unpack
 
 import click
 
-from .._base.precious import ResultKind
 from .._base.text import label_of, printable
-from .._base.writing import check_folder
+from .._base.writing import ResultKind, check_folder
 from .._digest import digest
 from .._errors import RxhashError
 from .._manifest import Manifest, is_whole, refuse_credentials, to_json

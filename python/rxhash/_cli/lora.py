@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from .._adapters.gate import failures
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._base.text import counted, listed, printable
 from ..lora import AdapterReport, _inspect_on_base, inspect
 from .examples import examples

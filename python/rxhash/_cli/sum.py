@@ -15,8 +15,8 @@ from .._hashing.lookup_hashes import KINDS
 from .._hashing.sum_lists import format_line, parse_list, sums_of
 from .._hashing.whole_files import standard_input
 from .._hashing.workers import Workers
+from .._io.files import Reader
 from .._io.opening import read_bytes
-from .._io.reader import Reader
 from .examples import examples
 from .flags import json_flag, threads_flag
 from .output import ERROR, MISMATCH, print_error, print_json, print_warning, progress_bar

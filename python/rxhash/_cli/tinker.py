@@ -14,7 +14,7 @@ from typing import Any, TypedDict, Unpack
 
 import click
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._base.text import first_line, printable, quoted
 from .._errors import FormatError, MismatchError
 from .examples import examples

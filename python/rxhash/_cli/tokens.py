@@ -10,9 +10,8 @@ from typing import Any, TypedDict, Unpack
 import click
 
 from .. import tokens
-from .._base.precious import ResultKind
 from .._base.text import counted, label_of, printable, quoted
-from .._base.writing import check_folder
+from .._base.writing import ResultKind, check_folder
 from .._errors import FormatError
 from .._hashing.workers import Workers
 from .._tokens.manifest import to_text

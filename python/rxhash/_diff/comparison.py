@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from .._base.places import StrPath
+from .._base.text import StrPath
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
 from .findings import Difference

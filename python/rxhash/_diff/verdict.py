@@ -11,7 +11,7 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._base.globs import Globs, glob, strings
+from .._base.parsing import Globs, glob, strings
 from .._base.text import quoted
 from .._errors import FormatError
 from .findings import CAUSE_NAMES, KINDS, Difference, Unchecked, by_kind, in_report_order

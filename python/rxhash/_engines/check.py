@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._base.engines import is_engine
+from .._base.libraries import is_engine
 from .._base.text import counted
 from .._diff.comparison import Request
 from .._diff.summary import Advice, Context

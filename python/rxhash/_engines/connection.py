@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import urllib3
 
-from .._base.engines import ADDRESS, is_async_vllm, is_vllm_object
+from .._base.libraries import ADDRESS, is_async_vllm, is_vllm_object
 from .._base.parsing import parse_json
 from .._base.text import first_line, label_of, shortened
 from .._errors import FormatError, StateError, TransferError

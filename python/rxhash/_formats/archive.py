@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from .._base.parsing import MAX_TEXT, check_size
 from .._base.text import quoted
 from .._errors import FormatError
+from .._io.files import Reader
 from .._io.folders import ListedFolder
 from .._io.inputs import Input
-from .._io.reader import Reader
 from .._io.tar import members, require_bytes
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import origin_of

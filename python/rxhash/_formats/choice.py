@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._base.parsing import parse_json
-from .._base.precious import has_weights_suffix
 from .._base.text import listed, quoted, shown
+from .._base.writing import has_weights_suffix
 from .._errors import (
     ChoiceError,
     FormatError,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from .. import _native
 from .._base.text import counted
 from .._errors import NeedsOptionError, warn
+from .._io.files import MAX_TRAILING
 from .._io.inputs import Input
-from .._io.reader import MAX_TRAILING
 from .._tensor.source import Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.stream import Stream

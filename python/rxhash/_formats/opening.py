@@ -10,7 +10,7 @@ import os
 
 from .. import _manifest
 from .._base.parsing import parse_json
-from .._base.precious import has_weights_suffix
+from .._base.writing import has_weights_suffix
 from .._errors import FormatError, warn
 from .._io.folders import Folder, Location
 from .._io.inputs import Input

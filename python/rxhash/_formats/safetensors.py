@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from .. import _native
 from .._errors import NeedsOptionError, warn
+from .._io.files import MAX_TRAILING
 from .._io.inputs import Input
-from .._io.reader import MAX_TRAILING
 from .._tensor.source import FileBulk, Group, Reading
 from .._tensor.stored import FileTensor
 from .._tensor.stream import Stream

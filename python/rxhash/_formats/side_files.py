@@ -12,8 +12,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 
 from .. import _manifest, _native
-from .._base.credentials import masked
-from .._base.extras import Extra, SideFile, extra_of, extra_of_text
+from .._base.extras import Extra, SideFile, extra_of, extra_of_text, masked
 from .._base.parsing import parse_json
 from .._errors import RxhashError
 from .._io.folders import Folder

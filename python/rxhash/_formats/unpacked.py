@@ -6,10 +6,9 @@ import contextlib
 
 from .._base.text import quoted
 from .._errors import FormatError
-from .._io.files import ByteRanges, open_seekable
+from .._io.files import ByteRanges, Reader, open_seekable
 from .._io.folders import ListedFolder
 from .._io.inputs import Input
-from .._io.reader import Reader
 from .._io.spool import Spool
 from .._io.tar import GZIP_MAGIC, members
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Protocol
 
 from .. import _native
-from .._io.read_ahead import ahead
+from .._io.inputs import ahead
 from .._tensor.base import Access, Tensor
 from .._tensor.stream import Stream
 from .._tensor.views import origin_of, position_in

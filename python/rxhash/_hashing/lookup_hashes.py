@@ -10,8 +10,8 @@ from .._errors import FormatError, warn
 from .._formats import gguf, safetensors
 from .._formats.gguf_parts import part_of
 from .._formats.table import format_of
+from .._io.files import STEP
 from .._io.inputs import Input
-from .._io.reader import STEP
 from .._sources import walk
 from .._tensor.source import Reading
 from .whole_files import WHOLE_FILE, HashRecipe

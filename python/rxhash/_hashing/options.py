@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
 from .._base.dtypes import dtype_named
-from .._base.globs import Globs, glob, strings
+from .._base.parsing import Globs, glob, strings
 from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
 from .._manifest import SCHEMES

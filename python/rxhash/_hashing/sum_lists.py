@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .._base.parsing import decode, encoding_of
-from .._base.precious import has_weights_suffix
 from .._base.text import cell_error, label_of
+from .._base.writing import has_weights_suffix
 from .._errors import FormatError, RxhashError, warn
 from .lookup_hashes import KINDS, Kind
 from .whole_files import WHOLE_FILE, hash_files, sized_file

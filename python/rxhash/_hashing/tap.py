@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from .._base.globs import Globs
+from .._base.parsing import Globs
 from .._errors import StateError, WrongTypeError
 from .._frameworks.iterables import IterableSource
 from .._manifest import Manifest

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 from .. import _native
-from .._base.places import StrPath, is_url, refuse_address
+from .._base.text import StrPath, is_url, refuse_address
 from .._errors import FormatError, RxhashError
+from .._io.files import STEP, Reader
 from .._io.inputs import Input
 from .._io.opening import open_input
-from .._io.reader import STEP, Reader
 from .workers import Workers
 
 #: Files hashed at once: enough to fill the lanes, and under every system's limit of descriptors.

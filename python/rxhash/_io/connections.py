@@ -1,4 +1,4 @@
-"""Sends requests through urllib3, and waits between attempts.
+"""Sends requests through urllib3, waits between attempts, and breaks off those that are no longer wanted.
 
 A URL may be signed, so it is kept out of messages and logs. Errors are raised after the `except` block
 has ended, because `raise ... from None` would still leave urllib3's error in `__context__`.
@@ -8,21 +8,86 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import contextvars
 import logging
 import re
+import socket
 import ssl
 import threading
 import time
 import urllib.parse
 import urllib.request
+import weakref
 from collections.abc import Iterator, Mapping
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError, InvalidHeader
 
 from .. import _native
 from .._errors import TransferError
-from . import sockets
+
+# Lets one thread break off the requests that other threads are waiting on.
+#
+# urllib3 can close only idle connections, so the classes here note each socket that it opens.
+
+
+class _Sockets:
+    """The sockets of one pool of connections."""
+
+    def __init__(self) -> None:
+        self.closed = threading.Event()
+        self._lock = threading.Lock()
+        self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+    def add(self, opened: socket.socket) -> None:
+        with self._lock:
+            self._open.add(opened)
+        if self.closed.is_set():
+            self.shut_down()
+
+    def shut_down(self) -> None:
+        """End every read and write, now and from now on. Each socket is still closed by its user."""
+        self.closed.set()
+        with self._lock:
+            for each in self._open:
+                # A TLS socket's own `shutdown` would remove the decryption from under a thread that reads.
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(each, socket.SHUT_RDWR)
+
+
+#: Where new sockets are noted. It is set only while a thread sends one of rxhash's requests.
+_current: contextvars.ContextVar[_Sockets] = contextvars.ContextVar("sockets")
+
+
+class _Connection(HTTPConnection):
+    def _new_conn(self) -> socket.socket:
+        opened = super()._new_conn()
+        # TLS takes the socket over before its handshake, so a duplicate stands in until that is done.
+        _current.get().add(self._connecting.enter_context(opened.dup()))
+        return opened
+
+    def connect(self) -> None:
+        with contextlib.ExitStack() as self._connecting:
+            super().connect()
+            # Through an HTTPS proxy, urllib3 wraps the socket in an object of its own.
+            _current.get().add(getattr(self.sock, "socket", self.sock))
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
+
+
+_POOL_CLASSES = {"http": _Pool, "https": _SecurePool}
+
 
 TIMEOUT = 60
 #: Attempts in a row that may bring no new byte. Their pauses add up to 1.5 s.
@@ -44,16 +109,16 @@ _URL_PUNCTUATION = "%/:=&?~#+!$,;'@()*[]"
 
 # urllib3 logs whole URLs. These filters drop its records about our requests, and about no others.
 for _module in ("connection", "connectionpool", "poolmanager"):
-    logging.getLogger(f"urllib3.{_module}").addFilter(lambda _: sockets.current.get(None) is None)
+    logging.getLogger(f"urllib3.{_module}").addFilter(lambda _: _current.get(None) is None)
 
 
 @contextlib.contextmanager
-def _sending(through: sockets.Sockets) -> Iterator[None]:
-    token = sockets.current.set(through)
+def _sending(through: _Sockets) -> Iterator[None]:
+    token = _current.set(through)
     try:
         yield
     finally:
-        sockets.current.reset(token)
+        _current.reset(token)
 
 
 def refuse_if_closed(closed: threading.Event, label: str) -> None:
@@ -163,7 +228,7 @@ def _new_manager(proxy: str | None, is_secure: bool) -> urllib3.PoolManager:
     else:
         plain, login = _split_login(proxy if "://" in proxy else f"http://{proxy}", "Proxy-Authorization")
         manager = urllib3.ProxyManager(plain, proxy_headers=login, maxsize=_POOL, ssl_context=tls)
-    manager.pool_classes_by_scheme = sockets.POOL_CLASSES
+    manager.pool_classes_by_scheme = _POOL_CLASSES
     return manager
 
 
@@ -171,7 +236,7 @@ class Connections:
     """A pool of connections, which threads may share. Any thread may close it, and that is final."""
 
     def __init__(self) -> None:
-        self._lock, self._sockets = threading.Lock(), sockets.Sockets()
+        self._lock, self._sockets = threading.Lock(), _Sockets()
         self.closed = self._sockets.closed
         self._managers: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
 

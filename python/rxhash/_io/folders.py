@@ -15,8 +15,7 @@ from .._base.closing import Closing
 from .._base.parsing import parse_json
 from .._base.text import printable
 from .._errors import FormatError, RxhashError
-from .inputs import REQUESTS, Input, local_input
-from .read_ahead import Background
+from .inputs import REQUESTS, Background, Input, local_input
 
 T = TypeVar("T")
 

@@ -15,8 +15,7 @@ from .connections import MAX_WAIT, TIMEOUT, Connections, GaveUpError
 from .folders import Folder, ListedFolder, Location
 from .http import Url
 from .hub_cache import CachedCommit, cached_snapshot
-from .inputs import Input, StoreInput
-from .read_ahead import Background
+from .inputs import Background, Input, StoreInput
 from .stores import ask
 
 #: As in the hub's client, only the refs of pull requests and of conversions may hold a bare slash.

@@ -1,19 +1,84 @@
-"""The one interface to a file's bytes, wherever they come from."""
+"""The one interface to a file's bytes, wherever they come from, and the one read-ahead."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeVar
 
 from .. import _native
 from .._base.closing import Closing
 from .._base.parsing import MAX_TEXT
-from .._base.places import refuse_address
-from .._base.text import label_of
+from .._base.text import label_of, refuse_address
 from .._errors import TransferError
-from .files import RandomAccess
+from .files import RandomAccess, Reader
 from .local import LazyFile, refuse_broken_link
-from .read_ahead import Background
-from .reader import Reader
+
+# The one read-ahead: a few jobs are kept under way while the oldest one's result is used.
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+#: How long to wait, in seconds, for threads whose connections have been closed. Ctrl-C must feel prompt.
+_PATIENCE, _PATIENCE_ON_INTERRUPT = 60.0, 0.5
+
+
+def ahead(started: Iterable[Callable[[], T]], depth: int) -> Iterator[T]:
+    """The results of jobs, in order. Taking an item of `started` starts a job, and calling it waits for that.
+
+    A job is started only once the result from `depth` jobs earlier has been used, so `depth` buffers
+    can take turns.
+    """
+    under_way: deque[Callable[[], T]] = deque()
+    for wait in started:
+        under_way.append(wait)
+        if len(under_way) == depth:
+            yield under_way.popleft()()
+    while under_way:
+        yield under_way.popleft()()
+
+
+class Background:
+    """Threads for jobs that wait for a disk or the network. Leaving the `with` block waits for them all.
+
+    An executor's threads would keep the process from exiting while a server is silent, and these don't.
+    """
+
+    def __init__(self) -> None:
+        self._threads: set[threading.Thread] = set()
+
+    def start(self, job: Callable[[], T]) -> Callable[..., T]:
+        """Start the job, and return a function that waits for its result, and may be given a timeout."""
+        from concurrent.futures import Future  # It loads logging, which a local digest should not wait for.
+
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._threads.difference_update([each for each in self._threads.copy() if not each.is_alive()])
+        thread = threading.Thread(target=run, name="rxhash-fetch", daemon=True)
+        thread.start()
+        self._threads.add(thread)
+        return future.result
+
+    def map(self, job: Callable[[Item], T], items: Iterable[Item], depth: int) -> Iterator[T]:
+        return ahead((self.start(functools.partial(job, item)) for item in items), depth)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        deadline = time.monotonic() + (_PATIENCE_ON_INTERRUPT if kind is KeyboardInterrupt else _PATIENCE)
+        while self._threads:
+            self._threads.pop().join(max(deadline - time.monotonic(), 0))
+
 
 #: The size of a request for a range of a remote file, and how many are under way at once.
 RANGE, REQUESTS = 16 << 20, 8

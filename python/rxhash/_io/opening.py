@@ -12,15 +12,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base.parsing import parse_json
-from .._base.places import StrPath, is_http, is_url, refuse_address
-from .._base.text import label_of
+from .._base.text import StrPath, is_http, is_url, label_of, refuse_address
 from .._errors import FormatError
-from .files import FileObject, RandomAccess
+from .files import FileObject, RandomAccess, Reader
 from .folders import LocalFolder, Location
 from .inputs import Input, local_input
-from .local import open_local
-from .pipes import sped_up
-from .reader import Reader
+from .local import open_local, sped_up
 
 
 def locate(place: object) -> Location | None:

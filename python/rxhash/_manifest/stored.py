@@ -9,12 +9,11 @@ from typing import NamedTuple, TypeGuard
 from .. import _native
 from .._base.dtypes import BITS, size_of
 from .._base.extras import UNREAD, Extra, SideFile
-from .._base.json_types import JsonMapping, JsonObject
-from .._base.parsing import check_version, hex_digest, is_count
-from .._base.precious import BUNDLE_TYPE
+from .._base.parsing import JsonMapping, JsonObject, check_version, hex_digest, is_count
 from .._base.text import quoted, shown
+from .._base.writing import BUNDLE_TYPE
 from .._errors import FormatError
-from . import checker_reply, engine_replies
+from . import replies
 
 FORMAT = "rxhash-manifest"
 VERSION = 1
@@ -76,8 +75,8 @@ def is_manifest(data: object) -> TypeGuard[JsonMapping]:
     return (
         (isinstance(kind, str) and kind == FORMAT)
         or is_bundle(data)
-        or checker_reply.is_reply(data)
-        or engine_replies.is_reply(data)
+        or replies.is_checker_reply(data)
+        or replies.is_engine_reply(data)
     )
 
 

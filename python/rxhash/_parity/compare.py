@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._base.json_types import JsonObject
-from .._base.places import is_url
-from .._base.text import label_of, quoted
+from .._base.parsing import JsonObject
+from .._base.text import is_url, label_of, quoted
 from .._errors import FormatError
 from .alignment import differences_of_form, same_shape
 from .batches import read_batch

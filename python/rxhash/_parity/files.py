@@ -15,10 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._base.dtypes import FROM_LIBRARY
-from .._base.json_types import JsonObject
-from .._base.parsing import decode, is_count, parse_json
-from .._base.places import is_url
-from .._base.text import label_of, listed, quoted
+from .._base.parsing import JsonObject, decode, is_count, parse_json
+from .._base.text import is_url, label_of, listed, quoted
 from .._errors import FormatError
 from .._formats.table import RANKS, format_of, is_json
 from .._io.opening import open_file, read_bytes

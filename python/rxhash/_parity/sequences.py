@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._tensor.numbers import Array
 from .pair import AlignedBatches
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._tensor.numbers import Array
 from .alignment import stored_alike
 from .pair import LARGEST, AlignedBatches, PairChunk

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._base.text import counted
 from .._errors import FormatError
 from .pair import AlignedBatches, is_within, read_sides

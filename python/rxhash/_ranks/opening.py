@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
-from .._base.globs import glob
 from .._base.json_digest import json_digest
+from .._base.parsing import glob
 from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.torch.loaders.conversions import PartOfSharded

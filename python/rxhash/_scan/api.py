@@ -7,7 +7,7 @@ import math
 import posixpath
 from collections.abc import Callable
 
-from .._base.globs import Globs
+from .._base.parsing import Globs
 from .._base.text import first_line, listed
 from .._diff.findings import Unchecked, Weight
 from .._errors import FormatError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from .._base.precious import has_weights_suffix
+from .._base.writing import has_weights_suffix
 from .._diff.findings import Unchecked, Weight
 from .._hashing.digester import Digester
 from .._hashing.statistics import can_survey, survey_group

@@ -7,7 +7,7 @@ weights, and so with no config or code to have been tampered with, may lack the 
 
 from __future__ import annotations
 
-from .._base.precious import has_weights_suffix
+from .._base.writing import has_weights_suffix
 from .._errors import RxhashError
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester

@@ -8,8 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from .._base.parsing import check_size, decode
-from .._base.places import StrPath, is_url
-from .._base.text import label_of
+from .._base.text import StrPath, is_url, label_of
 from .._errors import FormatError, WrongTypeError, require
 from .._io.local import open_local
 

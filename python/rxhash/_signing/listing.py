@@ -6,7 +6,7 @@ import os
 from collections.abc import Container
 from typing import NamedTuple
 
-from .._base.places import StrPath, is_url
+from .._base.text import StrPath, is_url
 from .._io.folders import Folder, PathKind
 
 MAX_SIGNED_PATHS = 1_000_000

@@ -23,9 +23,9 @@ from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.workers import Progress
+from .._io.files import STEP, Reader
 from .._io.folders import Folder, ListedFolder, LocalFolder
 from .._io.inputs import Input, local_input
-from .._io.reader import STEP, Reader
 from .._manifest import Manifest, Recorded
 from .._sources import walk
 from .._tensor.source import Group, Reading, Source

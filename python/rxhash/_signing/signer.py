@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 
-from .._base.places import StrPath, is_url
-from .._base.precious import ResultKind, has_weights_suffix
-from .._base.text import label_of, quoted
-from .._base.writing import atomic_file, check_folder, check_replaceable, names_of
+from .._base.text import StrPath, is_url, label_of, quoted
+from .._base.writing import (
+    ResultKind,
+    atomic_file,
+    check_folder,
+    check_replaceable,
+    has_weights_suffix,
+    names_of,
+)
 from .._errors import FormatError, NeedsOptionError, UnreadFormatError, WrongTypeError
 from .._hashing.workers import Progress
 from .._io.folders import LocalFolder

@@ -7,9 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import cast
 
-from .._base.engines import is_engine
-from .._base.places import StrPath, is_url
-from .._base.text import listed, quoted
+from .._base.libraries import is_engine
+from .._base.text import StrPath, is_url, listed, quoted
 from .._diff.comparison import Request
 from .._diff.sources import hear_sources
 from .._diff.verdict import Evidence

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .. import _native
 from .._base.text import quoted
 from .._errors import FormatError
-from .._io.read_ahead import Background
+from .._io.inputs import Background
 
 #: How much of a tensor is held in memory at a time when its values are looked at.
 PIECE = 4 << 20

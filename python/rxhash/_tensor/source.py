@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from .. import _native
 from .._base.closing import Closing
 from .._base.extras import Extra, SideFile
-from .._io.read_ahead import Background
+from .._io.inputs import Background
 from .base import Tensor
 from .stream import Stream
 

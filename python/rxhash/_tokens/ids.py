@@ -15,8 +15,7 @@ import numpy as np
 from .. import _native
 from .._base.closing import Closing
 from .._base.dtypes import BITS, INTEGERS, dtype_named
-from .._base.places import is_url
-from .._base.text import counted, label_of, listed, quoted, shown
+from .._base.text import counted, is_url, label_of, listed, quoted, shown
 from .._errors import FormatError, IdTooLargeError, WrongTypeError, warn
 from .._frameworks.numpy import from_array
 from .._frameworks.walk import as_tensor

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._base.parsing import check_version, hex_digest, is_count, parse_json
-from .._base.places import StrPath
-from .._base.text import label_of, listed, quoted, shown
+from .._base.text import StrPath, label_of, listed, quoted, shown
 from .._base.writing import write_text
 from .._errors import FormatError, MismatchError, warn
 from .._io.opening import read_bytes

@@ -9,8 +9,7 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from .._base.parsing import MAX_TEXT, check_size, decode, parse_json
-from .._base.places import StrPath
-from .._base.text import first_line, label_of, listed, printable, quoted, shown
+from .._base.text import StrPath, first_line, label_of, listed, printable, quoted, shown
 from .._errors import FormatError, require
 from .._io.files import open_seekable
 from .._io.opening import open_file, read_bytes

@@ -6,9 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
-from .._base.json_types import JsonObject
-from .._base.places import StrPath
-from .._base.text import listed
+from .._base.parsing import JsonObject
+from .._base.text import StrPath, listed
 from .._diff.result import Diff
 from .._diff.sources import compare_records
 from .._errors import FormatError, warn

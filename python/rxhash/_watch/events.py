@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._base.json_types import JsonObject
-from .._base.parsing import is_count
+from .._base.parsing import JsonObject, is_count
 from .._base.text import shortened
 from .._errors import FormatError
 

@@ -12,11 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from .._base.globs import Globs
-from .._base.globs import glob as compile_glob
-from .._base.parsing import is_count
-from .._base.places import StrPath
-from .._base.text import counted, first_line, listed, quoted, shown
+from .._base.parsing import Globs, is_count
+from .._base.parsing import glob as compile_glob
+from .._base.text import StrPath, counted, first_line, listed, quoted, shown
 from .._base.tracebacks import without_our_frames
 from .._diff.sources import bare_digest
 from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn

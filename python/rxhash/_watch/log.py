@@ -13,10 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
 from .. import _manifest
-from .._base.json_types import JsonObject
-from .._base.parsing import MAX_TEXT, check_size, check_version, encoding_of, is_count, parse_json
-from .._base.places import StrPath, is_url, refuse_address
-from .._base.text import label_of
+from .._base.parsing import MAX_TEXT, JsonObject, check_size, check_version, encoding_of, is_count, parse_json
+from .._base.text import StrPath, is_url, label_of, refuse_address
 from .._errors import FormatError, warn
 from .._io.files import open_seekable
 from .._io.local import open_local

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.credentials import MASK
-from .._base.extras import extra_of
+from .._base.extras import MASK, extra_of
 from .._base.libraries import is_instance
 from .._errors import RxhashError
 from .._frameworks.torch.devices import has_streams

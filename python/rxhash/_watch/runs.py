@@ -9,8 +9,7 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 from .._base.json_digest import json_digest
-from .._base.places import StrPath, is_url
-from .._base.text import label_of
+from .._base.text import StrPath, is_url, label_of
 from .._errors import FormatError
 from .._manifest import Manifest, to_json
 from .log import LogRecord, Notes, noted_records, opened

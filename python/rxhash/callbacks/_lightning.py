@@ -9,9 +9,8 @@ import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from .._base.globs import Globs
-from .._base.places import StrPath
-from .._base.text import counted, label_of, listed
+from .._base.parsing import Globs
+from .._base.text import StrPath, counted, label_of, listed
 from .._errors import MissingExtraError, warn
 from .._manifest import Manifest
 

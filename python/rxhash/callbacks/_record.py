@@ -6,8 +6,7 @@ import json
 from typing import NamedTuple
 
 from .. import _manifest
-from .._base.json_types import JsonObject
-from .._base.parsing import check_version, is_count, parse_json
+from .._base.parsing import JsonObject, check_version, is_count, parse_json
 from .._errors import FormatError
 from .._manifest import Manifest
 from .._watch.events import is_texts

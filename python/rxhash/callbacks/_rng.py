@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._base.text import first_line
 from .._digest import digest
 from .._errors import FormatError

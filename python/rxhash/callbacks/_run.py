@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .._base.globs import Globs, strings
 from .._base.json_digest import json_digest
-from .._base.places import StrPath, is_url
-from .._base.text import label_of, shown
+from .._base.parsing import Globs, strings
+from .._base.text import StrPath, is_url, label_of, shown
 from .._digest import digest
 from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._base.globs import Globs
-from .._base.places import StrPath
-from .._base.text import label_of
+from .._base.parsing import Globs
+from .._base.text import StrPath, label_of
 from .._base.writing import write_text
 from .._errors import MissingExtraError, StateError, warn
 from .._manifest import Manifest

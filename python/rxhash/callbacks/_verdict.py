@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from .._base.globs import Globs, glob, strings
+from .._base.parsing import Globs, glob, strings
 from .._base.text import counted, listed, quoted
 from .._compare import diff
 from .._errors import FormatError, MismatchError

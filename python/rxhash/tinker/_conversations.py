@@ -10,10 +10,8 @@ from typing import NamedTuple, TypeAlias
 from tinker_cookbook import renderers, tokenizer_utils
 from tinker_cookbook.renderers import Message, Renderer
 
-from .._base.json_types import JsonObject
-from .._base.parsing import decode, parse_json
-from .._base.places import StrPath
-from .._base.text import first_line, label_of, quoted
+from .._base.parsing import JsonObject, decode, parse_json
+from .._base.text import StrPath, first_line, label_of, quoted
 from .._errors import FormatError, MissingExtraError
 from .._io.opening import read_bytes
 

@@ -14,7 +14,7 @@ import torch
 from tinker_cookbook.rl.data_processing import assemble_training_data
 from tinker_cookbook.rl.types import TrajectoryGroup
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._errors import FormatError
 from .._hashing.whole_files import sha256_file
 from .._parity.batches import read_batch

@@ -15,8 +15,7 @@ from tinker import ServiceClient, TrainingClient
 from tinker.lib.client_connection_pool_type import ClientConnectionPoolType
 
 from .._adapters.reading import read_adapter
-from .._base.places import is_http
-from .._base.text import quoted
+from .._base.text import is_http, quoted
 from .._errors import FormatError, TransferError
 from .._formats.table import is_archive
 from .._hashing.workers import Workers

@@ -14,9 +14,8 @@ from tinker_cookbook.renderers import Renderer
 
 from .._adapters.config import CONFIG
 from .._adapters.gate import failures
-from .._base.json_types import JsonMapping, JsonObject
-from .._base.places import StrPath
-from .._base.text import listed, printable
+from .._base.parsing import JsonMapping, JsonObject
+from .._base.text import StrPath, listed, printable
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
 from .._formats.side_files import UNORDERED

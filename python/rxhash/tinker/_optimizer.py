@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from tinker import AdamParams, ServiceClient, TrainingClient
 
-from .._base.json_types import JsonObject
+from .._base.parsing import JsonObject
 from .._parity.verdict import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, probe

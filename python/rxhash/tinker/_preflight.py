@@ -12,10 +12,9 @@ from tinker import ServiceClient
 from tinker_cookbook.renderers import Renderer
 from tinker_cookbook.rl.data_processing import compute_advantages
 
-from .._base.json_types import JsonObject
-from .._base.places import StrPath
-from .._base.precious import ResultKind
-from .._base.writing import check_creatable, check_replaceable, write_json
+from .._base.parsing import JsonObject
+from .._base.text import StrPath
+from .._base.writing import ResultKind, check_creatable, check_replaceable, write_json
 from .._errors import FormatError, MismatchError
 from .._parity.verdict import check_tolerances, describe_mismatch
 from .._tensor.numbers import Array

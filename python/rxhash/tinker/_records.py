@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from .._base.json_types import JsonMapping
-from .._base.parsing import check_version, hex_digest, is_count
-from .._base.places import StrPath
-from .._base.text import label_of
+from .._base.parsing import JsonMapping, check_version, hex_digest, is_count
+from .._base.text import StrPath, label_of
 from .._errors import FormatError
 from .._io.opening import read_json
 from ..parity import output_fingerprint

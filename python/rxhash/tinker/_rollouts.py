@@ -19,8 +19,7 @@ from tinker_cookbook.rl.data_processing import assemble_training_data, compute_a
 from tinker_cookbook.rl.types import Trajectory, TrajectoryGroup, Transition
 
 from .._base.json_digest import json_digest
-from .._base.json_types import JsonObject
-from .._base.parsing import check_version, hex_digest
+from .._base.parsing import JsonObject, check_version, hex_digest
 from .._base.text import label_of, shown
 from .._base.writing import write_json
 from .._errors import FormatError

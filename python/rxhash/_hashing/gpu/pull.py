@@ -11,7 +11,7 @@ import torch
 from ... import _native
 from ..._frameworks.torch.devices import has_streams
 from ..._frameworks.torch.tensors import TorchTensor
-from ..._io.read_ahead import ahead
+from ..._io.inputs import ahead
 from ..._tensor.base import Tensor
 from ..._tensor.views import Cast, before_cast
 from ..pieces import Batch, Piece, batches, padded

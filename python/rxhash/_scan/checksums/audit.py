@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from ..._base.places import is_url
+from ..._base.text import is_url
 from ..._errors import ChoiceError
 from ..._hashing.options import DigestOptions
 from ..._hashing.workers import Workers

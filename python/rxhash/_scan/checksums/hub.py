@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..._base.json_types import JsonMapping
+from ..._base.parsing import JsonMapping
 from ..._errors import RxhashError
 from ..._hashing.whole_files import HashRecipe
 from ..._io.folders import LocalFolder

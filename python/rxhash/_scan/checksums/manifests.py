@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ... import _manifest, _native
 from ..._base.parsing import encoding_of
-from ..._base.precious import has_weights_suffix
 from ..._base.text import counted, first_line, listed
+from ..._base.writing import has_weights_suffix
 from ..._diff.sources import compare_records
 from ..._errors import FormatError, RxhashError
 from ..._formats.side_files import MAX_JSON

@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from ... import _native
-from ..._base.precious import has_weights_suffix
 from ..._base.text import first_line, listed
+from ..._base.writing import has_weights_suffix
 from ..._errors import FormatError
 from ..._hashing.workers import Workers
-from ..._io.files import open_seekable
-from ..._io.reader import STEP
+from ..._io.files import STEP, open_seekable
 from .files import Files
 from .outcome import Checksum, unreadable
 
