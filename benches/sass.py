@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from rxhash._hashing.gpu import cuda
+from rxhash._hashing.gpu import leaves
 
 LIMIT = 1100
 #: Multiplications, loads, branches and the uniform datapath. Any other instruction counts as the ALU's.
@@ -52,7 +52,7 @@ def on_the_alu(counts: Counter[str]) -> int:
 
 def main() -> bool:
     """Print the counts, and return whether the limit is met."""
-    image = cuda.compile_for((9, 0))
+    image = leaves.compile_for((9, 0))
     plain, casting = (main_loop(image, function) for function in ("hash_leaves", "hash_leaves_as_bf16"))
     is_met = on_the_alu(plain) <= LIMIT
     verdict = f", limit {LIMIT}: {'met' if is_met else 'MISSED'}"

@@ -15,7 +15,7 @@ from torch_support import torch_reference
 
 from rxhash import FormatError, digest, distributed, watch
 from rxhash._frameworks.torch.driver import call, driver
-from rxhash._hashing.gpu import arrivals, columns, leaves
+from rxhash._hashing.gpu import arrivals, leaves, pull
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu]
 FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -134,7 +134,7 @@ def cuda_pulls_serial_schemes_in_few_batches():
     tensors = {str(n): torch.randn(1 << 21) for n in range(64)}
     placed = {name: tensor.cuda() for name, tensor in tensors.items()}
     for scheme in ("flat", "strict"):
-        with mock.patch.object(columns, "_load", wraps=columns._load) as loads:
+        with mock.patch.object(pull, "_load", wraps=pull._load) as loads:
             assert digest(placed, scheme=scheme, threads=64) == digest(tensors, scheme=scheme)
         assert loads.call_count == 4
 

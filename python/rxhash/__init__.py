@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from ._diff.result import Diff
     from ._digest import digest
     from ._errors import FormatError, MismatchError, RxhashError
-    from ._hashing.hasher import Hasher
     from ._hashing.small import sha256_many, tensor_digest
-    from ._hashing.tap import tap
+    from ._hashing.streams import Hasher, tap
     from ._hashing.whole_files import sha256_file
     from ._manifest import Manifest, TensorDigest
     from ._scan.api import scan
@@ -62,9 +61,9 @@ _HOMES = {
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
-    "._hashing.hasher": ("Hasher",),
+    "._hashing.streams": ("Hasher",),
     "._hashing.small": ("sha256_many", "tensor_digest"),
-    "._hashing.tap": ("tap",),
+    "._hashing.streams": ("tap",),
     "._manifest": ("Manifest", "TensorDigest"),
     "._base.json_digest": ("json_digest",),
     "._hashing.whole_files": ("sha256_file",),

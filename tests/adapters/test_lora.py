@@ -14,7 +14,7 @@ from support import EXPECTED, VECTORS, Pipe, cli, python, raw_file, save, tar_of
 
 from rxhash import FormatError, _cli, _native, digest, lora
 from rxhash._base.dtypes import LIBRARY_NAME
-from rxhash._tensor.float_bits import summarize
+from rxhash._tensor.numbers import summarize
 
 FILES = {path.name: path.read_bytes() for path in sorted((VECTORS / "adapter").iterdir())}
 

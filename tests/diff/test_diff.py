@@ -18,7 +18,7 @@ from support import SCHEMES, SMOL, cli, extra_memory, kinds, save, weights
 from torch_support import small_llama, small_net
 
 from rxhash import MismatchError, diff, digest, verify
-from rxhash._tensor.stored import FileTensor
+from rxhash._tensor.base import FileTensor
 
 W, OTHER = weights("w", "other", shape=(6, 4)).values()
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn

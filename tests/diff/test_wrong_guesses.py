@@ -8,7 +8,7 @@ from support import SCHEMES, save
 
 from rxhash import _native, diff
 from rxhash._diff import sides
-from rxhash._tensor.stored import FileTensor
+from rxhash._tensor.base import FileTensor
 
 RNG = np.random.default_rng(0)
 

@@ -20,7 +20,7 @@ from rxhash._hashing.workers import Workers
 from rxhash._io import spool
 from rxhash._io.opening import open_file
 from rxhash._sources import values_in
-from rxhash._tensor import gather
+from rxhash._tensor import views
 from rxhash._tokens.ids import open_ids
 
 
@@ -200,8 +200,8 @@ def test_a_second_array_in_an_npy_file_is_not_overlooked(tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_range_of_a_stored_array(file_tensors, tmp_path, monkeypatch, store, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(gather, "PIECE", rng.choice([300, 5000, 1 << 22]))
-    monkeypatch.setattr(gather, "_GAP", rng.choice([0, 40, 8192]))
+    monkeypatch.setattr(views, "PIECE", rng.choice([300, 5000, 1 << 22]))
+    monkeypatch.setattr(views, "_GAP", rng.choice([0, 40, 8192]))
     monkeypatch.setattr(spool, "IN_MEMORY", rng.choice([1, 1 << 24]))
     arrays = {}
     for name in "abc":

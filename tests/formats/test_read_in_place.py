@@ -12,8 +12,8 @@ import rxhash
 from rxhash import _native
 from rxhash._formats import pickles, state_dict
 from rxhash._io import zips
+from rxhash._tensor.base import BytesTensor
 from rxhash._tensor.mosaic import Mosaic, Tile
-from rxhash._tensor.stored import BytesTensor
 
 
 def weights() -> dict[str, torch.Tensor]:

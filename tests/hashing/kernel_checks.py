@@ -17,7 +17,7 @@ from rxhash._frameworks.torch import driver as torch_driver
 from rxhash._frameworks.torch.framework import FRAMEWORK
 from rxhash._frameworks.torch.tensors import TorchTensor
 from rxhash._hashing.digests import hash_tensors
-from rxhash._hashing.gpu import arrivals, cuda, leaves, staging
+from rxhash._hashing.gpu import arrivals, leaves
 from rxhash._hashing.workers import Workers
 from rxhash._tensor.base import Access
 from rxhash._tensor.views import Cast
@@ -32,13 +32,13 @@ EXPECTED, EXPECTED_CAST = digest(TENSORS), digest(TENSORS, cast="bf16")
 VALUES = awkward_values()
 EXPECTED_VALUES = {dtype: digest(VALUES, cast=dtype) for dtype in FLOATS}
 # NVRTC calls into a driver that it finds loaded, which the stand-in is not complete enough for.
-IMAGE = cuda.compile_for((9, 0))
+IMAGE = leaves.compile_for((9, 0))
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    (folder / "kernels.cu").write_bytes(cuda.source())
+    (folder / "kernels.cu").write_bytes(leaves.source())
     flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{folder}"]
     flags += ["-fsanitize=alignment,shift,bounds", "-fsanitize-undefined-trap-on-error"]
     source = Path(__file__).with_name("stand_in_driver.cpp")
@@ -60,7 +60,7 @@ def gpu(library, monkeypatch):
         variable.value = 0
     gpu, pull = types.SimpleNamespace(pulled=[], **variables), arrivals.pulled
     monkeypatch.setattr(arrivals, "pulled", lambda own, *rest: gpu.pulled.extend(own) or pull(own, *rest))
-    monkeypatch.setattr(cuda, "compile_for", lambda capability: IMAGE)
+    monkeypatch.setattr(leaves, "compile_for", lambda capability: IMAGE)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=0x123456789A)
@@ -81,7 +81,7 @@ def test_the_kernel_agrees_with_the_core(gpu, monkeypatch):
     assert gpu.launches.value == 2  # One for the contiguous tensors, and one for the others.
     assert digest(TENSORS, on_device=True, cast="bf16").tensors == EXPECTED_CAST.tensors
     monkeypatch.setattr(leaves, "LAUNCH", 1 << 20)
-    monkeypatch.setattr(staging, "BUFFER", 1 << 18)
+    monkeypatch.setattr(leaves, "BUFFER", 1 << 18)
     assert digest(TENSORS, on_device=True, cast="bf16") == EXPECTED_CAST
     assert gpu.launches.value > 15
     assert not gpu.pulled
@@ -89,7 +89,7 @@ def test_the_kernel_agrees_with_the_core(gpu, monkeypatch):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_casts_have_the_bits_of_the_core(gpu, monkeypatch, dtype):
-    monkeypatch.setattr(staging, "GATHERED", 1 << 17)
+    monkeypatch.setattr(leaves, "GATHERED", 1 << 17)
     assert digest(VALUES, on_device=True, cast=dtype).tensors == EXPECTED_VALUES[dtype].tensors
     assert not gpu.pulled
 
@@ -153,6 +153,6 @@ def test_the_capture_mode_is_relaxed_and_restored(gpu):
 
 
 def test_without_the_bindings(gpu, monkeypatch):
-    monkeypatch.setattr(cuda, "driver", lambda: None)
+    monkeypatch.setattr(leaves, "driver", lambda: None)
     with pytest.warns(UserWarning, match="cuda-bindings"):
         assert digest(TENSORS, on_device=True) == EXPECTED

@@ -17,8 +17,7 @@ from .._diff.sides import Side, SideTensor, are_equal, cast_difference, describe
 from .._diff.verdict import Outcome, Sort
 from .._errors import FormatError
 from .._tensor.base import Tensor
-from .._tensor.float_bits import summarize
-from .._tensor.numbers import pieces_of
+from .._tensor.numbers import pieces_of, summarize
 from .._tensor.views import Permuted, before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
 from .config import cannot_compute

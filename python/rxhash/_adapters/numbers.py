@@ -8,10 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .._tensor.base import Tensor
-from .._tensor.boxes import boxes
-from .._tensor.float_bits import NAN, magnitudes, summarize, words
-from .._tensor.numbers import Array
-from .._tensor.stream import Stage, Stream
+from .._tensor.numbers import NAN, Array, magnitudes, summarize, words
+from .._tensor.source import Stage, Stream
+from .._tensor.views import boxes
 from .factors import factor_named
 
 #: A header can claim any shape, so a factor with more components than this is judged as a whole.

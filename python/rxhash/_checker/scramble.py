@@ -13,7 +13,7 @@ from .._errors import FormatError, warn
 from .._frameworks.checker_listing import checker_group
 from .._frameworks.torch.tensors import INTEGER_OF_WIDTH, TorchTensor
 from .._tensor.base import PIECE
-from .._tensor.boxes import boxes
+from .._tensor.views import boxes
 
 
 def _noise(dtype: torch.dtype, count: int, generator: torch.Generator) -> torch.Tensor:

@@ -11,9 +11,7 @@ import click
 from .._base.parsing import MAX_TEXT
 from .._base.text import counted, label_of, printable, without_secrets
 from .._errors import FormatError
-from .._hashing.lookup_hashes import KINDS
-from .._hashing.sum_lists import format_line, parse_list, sums_of
-from .._hashing.whole_files import standard_input
+from .._hashing.whole_files import KINDS, format_line, parse_list, standard_input, sums_of
 from .._hashing.workers import Workers
 from .._io.files import Reader
 from .._io.opening import read_bytes

@@ -14,9 +14,8 @@ from numpy.typing import DTypeLike
 from .. import _native
 from .._base.dtypes import BITS
 from .._hashing.workers import Workers
-from .._tensor.base import PIECE, Tensor
+from .._tensor.base import PIECE, BytesTensor, Tensor
 from .._tensor.numbers import Array
-from .._tensor.stored import BytesTensor
 from .._tensor.views import Cast, Outline, Permuted, Strided, cast_bytes
 
 #: The most rows that may have moved for a reordering to be proved.

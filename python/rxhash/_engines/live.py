@@ -12,7 +12,7 @@ from .._frameworks.torch.tensors import from_torch
 from .._hashing.digests import hash_tensors
 from .._hashing.workers import Workers
 from .._tensor.base import Refused, Tensor, require_readable
-from .._tensor.cuts import cut_of
+from .._tensor.views import cut_of
 from .messages import Slice
 from .plan import LoadingPlan, Parameter, Place
 

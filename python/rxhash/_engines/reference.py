@@ -14,9 +14,8 @@ from .._hashing.options import DigestOptions
 from .._hashing.transforms import Transforms
 from .._manifest import Recorded
 from .._tensor.base import ZERO_3, Refused, Tensor
-from .._tensor.cuts import Cut, cut_out
 from .._tensor.source import Group, Source
-from .._tensor.views import cast_to, renamed
+from .._tensor.views import Cut, cast_to, cut_out, renamed
 from .boxes import Box
 from .messages import Listed
 

@@ -18,9 +18,8 @@ from .._base.text import first_line
 from .._errors import FormatError, RxhashError, UnreadFormatError
 from .._io.files import FileObject, RandomAccess
 from .._io.zips import TorchArchive
-from .._tensor.base import Access, Tensor
+from .._tensor.base import Access, BytesTensor, FileTensor, Tensor
 from .._tensor.pickled import Inert
-from .._tensor.stored import BytesTensor, FileTensor
 from .calls import calls_in
 from .pickled_numpy import NUMPY
 from .pickled_torch import TorchTensors, storage_dtype

@@ -15,8 +15,7 @@ from .._base.text import first_line, quoted, shown
 from .._errors import FormatError, RxhashError
 from .._io.files import RandomAccess
 from .._io.zips import TorchArchive
-from .._tensor.base import Tensor
-from .._tensor.stored import FileTensor
+from .._tensor.base import FileTensor, Tensor
 from .._tensor.views import Permuted
 from .pickles import StandIn, unpickle
 

@@ -7,9 +7,8 @@ from .._base.text import counted
 from .._errors import NeedsOptionError, warn
 from .._io.files import MAX_TRAILING
 from .._io.inputs import Input
-from .._tensor.source import Group, Reading
-from .._tensor.stored import FileTensor
-from .._tensor.stream import Stream
+from .._tensor.base import FileTensor
+from .._tensor.source import Group, Reading, Stream
 from .format import Format, Shard
 
 _LENIENT = "The tensors are intact: pass lenient=True (--lenient) to digest them."

@@ -24,9 +24,8 @@ from .._io.files import ByteRanges, FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.spool import Spool, Spooled
 from .._io.zips import data_offset
-from .._tensor.base import PIECE, Refused, Tensor
-from .._tensor.numpy_dtypes import dtype_name, refusal
-from .._tensor.stored import FileTensor
+from .._tensor.base import PIECE, FileTensor, Refused, Tensor
+from .._tensor.numbers import dtype_name, refusal
 from .._tensor.views import ByteSwapped, Permuted
 
 MAX_HEADER = 10_000

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._base.parsing import is_count
-from .._tensor.numpy_dtypes import dtype_name
+from .._tensor.numbers import dtype_name
 from .._tensor.pickled import Inert, Named
 from .rebuilding import Builder
 

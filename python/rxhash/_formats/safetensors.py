@@ -8,9 +8,8 @@ from .. import _native
 from .._errors import NeedsOptionError, warn
 from .._io.files import MAX_TRAILING
 from .._io.inputs import Input
-from .._tensor.source import FileBulk, Group, Reading
-from .._tensor.stored import FileTensor
-from .._tensor.stream import Stream
+from .._tensor.base import FileTensor
+from .._tensor.source import FileBulk, Group, Reading, Stream
 from .format import Format, Shard
 
 

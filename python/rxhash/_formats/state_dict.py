@@ -14,8 +14,7 @@ from .. import _native
 from .._base.dtypes import BITS
 from .._base.parsing import is_count
 from .._io.zips import Member, TorchArchive
-from .._tensor.base import Tensor
-from .._tensor.stored import FileTensor
+from .._tensor.base import FileTensor, Tensor
 from .pickles import STORAGES, check_claims
 
 

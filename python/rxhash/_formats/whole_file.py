@@ -10,9 +10,8 @@ from .. import _manifest, _native
 from .._base.parsing import parse_json
 from .._errors import FormatError
 from .._io.inputs import Input
-from .._tensor.source import Group, Reading
-from .._tensor.stored import FileTensor
-from .._tensor.stream import Stream
+from .._tensor.base import FileTensor
+from .._tensor.source import Group, Reading, Stream
 from . import torch_file
 from .format import require_file
 from .gguf_parts import part_of

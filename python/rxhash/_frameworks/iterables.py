@@ -9,9 +9,8 @@ from .. import _native
 from .._base.extras import is_numpy_scalar
 from .._base.text import quoted
 from .._errors import FormatError, WrongTypeError
-from .._tensor.base import Refused, Tensor
+from .._tensor.base import BytesTensor, Refused, Tensor
 from .._tensor.source import ITERABLE, BulkRow, Group, MemoryBulk, Source
-from .._tensor.stored import BytesTensor
 from .table import plain_tensor
 from .walk import Walk, as_tensor
 

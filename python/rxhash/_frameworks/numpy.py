@@ -9,9 +9,8 @@ import numpy as np
 from .. import _native
 from .._base.libraries import is_instance
 from .._base.text import first_line
-from .._tensor.base import Placement, Refused, Tensor
-from .._tensor.numpy_dtypes import as_bytes, dtype_name, refusal
-from .._tensor.stored import BytesTensor
+from .._tensor.base import BytesTensor, Placement, Refused, Tensor
+from .._tensor.numbers import as_bytes, dtype_name, refusal
 from .._tensor.views import ByteSwapped
 from .framework import Contents, Contiguous, Framework
 

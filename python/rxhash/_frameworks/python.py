@@ -11,8 +11,7 @@ from typing import Any
 from .._base.libraries import is_instance
 from .._base.text import first_line
 from .._errors import FormatError
-from .._tensor.base import Tensor
-from .._tensor.stored import BytesTensor
+from .._tensor.base import BytesTensor, Tensor
 from .attributes import attributes_of
 from .framework import Contents, Framework
 

@@ -14,10 +14,9 @@ from typing import Protocol
 from .. import _native
 from .._io.inputs import ahead
 from .._tensor.base import Access, Tensor
-from .._tensor.stream import Stream
+from .._tensor.source import Stream
 from .._tensor.views import origin_of, position_in
-from .pieces import Batch, Piece, batches, size_of_pieces
-from .workers import Workers
+from .workers import Batch, Piece, Workers, batches, size_of_pieces
 
 #: How many windows of a stream are in memory, being read or hashed.
 WINDOWS = 6

@@ -12,8 +12,7 @@ from .._errors import FormatError
 from .._tensor.base import Tensor
 from .._tensor.source import BulkRow, FileBulk, Group, MemoryBulk
 from .delivery import deliver, deliver_stream
-from .pieces import Batch, Piece, by_piece
-from .workers import Workers
+from .workers import Batch, Piece, Workers, by_piece
 
 
 def new_hasher(scheme: str, rows: Iterable[BulkRow]) -> _native.Hasher:

@@ -12,8 +12,7 @@ from .._tensor.base import PIECE, Tensor
 from .._tensor.source import Group
 from .delivery import deliver, deliver_stream
 from .digests import TensorHasher
-from .pieces import Batch, Piece
-from .workers import Workers
+from .workers import Batch, Piece, Workers
 
 _NUMBERS = frozenset([*_native.FLOATS, *INTEGERS, "BOOL", "C32", "C64", "C128"])
 

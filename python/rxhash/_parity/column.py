@@ -11,9 +11,8 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from .._base.dtypes import BITS
-from .._tensor.base import Tensor
+from .._tensor.base import BytesTensor, Tensor
 from .._tensor.numbers import Array, elements, numbers
-from .._tensor.stored import BytesTensor
 
 #: How many numbers are worked on at once.
 CHUNK = 1 << 17

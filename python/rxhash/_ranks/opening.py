@@ -16,9 +16,9 @@ from .._frameworks.torch.tensors import is_dtensor
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
-from .._tensor.cuts import cut_out
 from .._tensor.mosaic import Tile
 from .._tensor.source import Group, Source
+from .._tensor.views import cut_out
 from .collectives import Ranks
 from .dtensor import LayoutCache, Sharded, from_dtensor
 from .layout import TensorOnRank

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from .. import _native
 from .._hashing.delivery import deliver
 from .._hashing.digests import TensorHasher
-from .._hashing.pieces import Piece, batches
-from .._hashing.workers import Workers
+from .._hashing.workers import Piece, Workers, batches
 from .._tensor.base import Tensor
 from .._tensor.mosaic import ByteGrid, Mosaic, Tile
 from .collectives import Ranks

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from .. import _native
 from .._hashing.digests import TensorHasher, leaf_digests
-from .._hashing.pieces import Piece
-from .._hashing.workers import Workers
+from .._hashing.workers import Piece, Workers
 from .._tensor.base import Tensor
 from .collectives import Ranks
 

@@ -28,8 +28,7 @@ from .._io.folders import Folder, ListedFolder, LocalFolder
 from .._io.inputs import Input, local_input
 from .._manifest import Manifest, Recorded
 from .._sources import walk
-from .._tensor.source import Group, Reading, Source
-from .._tensor.stream import Window
+from .._tensor.source import Group, Reading, Source, Window
 from .file_digests import hashing, one_at_a_time
 
 #: The formats that can be read from front to back. The others are read once more for their SHA-256.

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _native
 from .base import Access, Tensor
-from .boxes import boxes
+from .views import boxes
 
 
 class Tile(NamedTuple):

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import _native
-from .._base.dtypes import BITS, LIBRARY_NAME
-from .base import PIECE, Tensor
+from .._base.dtypes import BITS, FROM_LIBRARY, LIBRARY_NAME
+from .._base.text import quoted
+from .base import PIECE, Refused, Tensor
 from .views import cast_bytes
+
+# NumPy's dtypes by their safetensors names, for arrays in memory and in files alike.
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str | None:
+    name = FROM_LIBRARY.get(dtype.name)
+    return name if name and BITS[name] == 8 * dtype.itemsize else None
+
+
+def refusal(name: str, dtype: np.dtype[Any], label: str = "") -> Refused:
+    cause = "holds pointers to objects, not values" if dtype.hasobject else "is not a tensor type"
+    # An array without a name is the only one in its source, so excluding it would leave nothing.
+    remedy = "Convert it to an array of numbers" + (
+        ", or exclude it with exclude= (--exclude)" if name else ""
+    )
+    return Refused(name, f"has the dtype {quoted(str(dtype))}, which {cause}. {remedy}.", label)
+
+
+def as_bytes(array: np.ndarray[Any, Any]) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.ravel().view(np.uint8).data
+
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -97,3 +122,41 @@ def elements(tensor: Tensor, start: int, stop: int) -> Array:
     """The flat values of a range of elements, which may reach past the tensor's end."""
     width = BITS[tensor.dtype] // 8
     return numbers(tensor.dtype, tensor.read(start * width, min(stop * width, tensor.nbytes)))
+
+
+# Finds zeros, NaN and infinity in a run of a tensor's elements.
+
+NAN, INFINITY = "NaN", "infinity"
+
+#: The floats whose sign is a bit of its own, so that they have two zeros.
+_SIGNED = ("F64", "F32", "BF16", "F16", "F8_E5M2", "F8_E4M3")
+
+
+class SpecialValues(NamedTuple):
+    #: -0.0 counts as zero.
+    nonzero: bool
+    #: `NAN` if there is one, or else `INFINITY` if there is one.
+    flaw: str | None
+
+
+def words(dtype: str, data: memoryview) -> Array:
+    """The bits of each element as an unsigned integer. Packed elements come a byte at a time."""
+    return np.frombuffer(data, f"<u{max(BITS.get(dtype, 8) // 8, 1)}")
+
+
+def magnitudes(dtype: str, bits: Array) -> Array:
+    """The bits without their signs, so that they are zero where the numbers are."""
+    if dtype in _SIGNED:
+        unsigned: Array = bits & bits.dtype.type((1 << BITS[dtype] - 1) - 1)
+        return unsigned
+    return bits & np.uint8(0x77) if dtype == "F4" else bits
+
+
+def summarize(dtype: str, data: memoryview) -> SpecialValues:
+    """What a run of one or more elements holds."""
+    if not has_numbers(dtype):
+        return SpecialValues(bool(magnitudes(dtype, words(dtype, data)).max()), None)
+    ((nan, infinite, zeros, _, _),) = _native.survey([(data, dtype)], (1, None))
+    return SpecialValues(
+        zeros * BITS[dtype] < 8 * data.nbytes, NAN if nan else INFINITY if infinite else None
+    )

@@ -8,15 +8,89 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from .. import _native
 from .._base.dtypes import BITS, LIBRARY_NAME
 from .._base.text import quoted
 from .._errors import FormatError
-from .base import Access, Tensor
-from .gather import gather
-from .stored import FileTensor
+from .base import PIECE, Access, FileTensor, Tensor
+
+# Turns a range of row-major positions into rectangles.
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """Cover a range of row-major positions, in order, with a few rectangular selections."""
+    if start >= stop:
+        return
+    if not shape:
+        yield ()
+        return
+    row = 1
+    for size in shape[1:]:
+        row *= size
+    while start < stop:
+        index, inside = divmod(start, row)
+        whole_rows = 0 if inside else (stop - start) // row
+        if whole_rows:
+            yield (slice(index, index + whole_rows),)
+            start += whole_rows * row
+        else:
+            end = min(row, inside + stop - start)
+            for box in boxes(shape[1:], inside, end):
+                yield (slice(index, index + 1), *box)
+            start += end - inside
+
+
+# Gathers the bytes of a strided view from a tensor that must be read, and can't be mapped.
+
+#: Reading through a gap of this size costs about as much as starting another read after it.
+_GAP = 8 << 10
+#: About what Python spends in memory on each read, besides its bytes.
+_READ_OVERHEAD = 128
+
+#: Each axis's length and step in bytes, as in a `Placement`.
+Axes: TypeAlias = Sequence[tuple[int, int]]
+
+
+def _block(base: Tensor, corner: int, axes: Axes) -> list[bytes]:
+    """The bytes of a rectangular block that starts at the byte `corner`, in pieces."""
+    # One read of `length` bytes covers the axes with small steps, as long as the gaps in them are small.
+    far, length = (
+        sorted((axis for axis, (size, _) in enumerate(axes) if size > 1), key=lambda axis: axes[axis][1]),
+        1,
+    )
+    while far and axes[far[0]][1] - length <= _GAP:
+        size, step = axes[far.pop(0)]
+        length += (size - 1) * step
+    nbytes = math.prod(size for size, _ in axes)
+    # A block with wide gaps is halved until what is read is little, or not much more than what is wanted.
+    if math.prod(axes[axis][0] for axis in far) * (length + _READ_OVERHEAD) > max(PIECE, 2 * nbytes):
+        axis = next(axis for axis, (size, _) in enumerate(axes) if size > 1)
+        (size, step), half = axes[axis], axes[axis][0] // 2
+        return [
+            *_block(base, corner, [*axes[:axis], (half, step), *axes[axis + 1 :]]),
+            *_block(base, corner + half * step, [*axes[:axis], (size - half, step), *axes[axis + 1 :]]),
+        ]
+    offsets, packed = [corner], list(axes)
+    for axis in far:
+        size, step = axes[axis]
+        packed[axis] = size, length * len(offsets)
+        offsets = [offset + index * step for index in range(size) for offset in offsets]
+    parts = [base.read(offset, offset + length) for offset in offsets]
+    data = b"".join(parts) if len(parts) > 1 else parts[0]
+    return [_native.read((_native.Recipe.gather(data, 0, packed), 0, nbytes))]
+
+
+def _gather(base: Tensor, first: int, axes: Axes, start: int, stop: int) -> memoryview:
+    """A range of the bytes of a view. `first` and `axes` are as in a `Placement`."""
+    pieces, width = [], axes[-1][0]
+    for box in boxes([size for size, _ in axes[:-1]], start // width, stop // width):
+        own = [(each.stop - each.start, step) for each, (_, step) in zip(box, axes, strict=False)]
+        corner = first + sum(each.start * step for each, (_, step) in zip(box, axes, strict=False))
+        pieces += _block(base, corner, [*own, *axes[len(box) :]])
+    return memoryview(b"".join(pieces))
 
 
 def cast_bytes(data: bytes | memoryview, dtype: str, to: str) -> bytes:
@@ -147,7 +221,7 @@ class Strided(View):
             return self.base.read(self.first + start, self.first + stop)
         if (span := self.span(start, stop)) is not None:
             return memoryview(_native.read(span))
-        return gather(self.base, self.first, self.axes, start, stop)
+        return _gather(self.base, self.first, self.axes, start, stop)
 
 
 class Outline(Tensor):
@@ -238,3 +312,45 @@ def origin_of(tensor: Tensor) -> Hashable:
 def position_in(tensor: Tensor, offset: int) -> int:
     """How many of its bytes come from the first `offset` bytes of its origin."""
     return tensor.position(position_in(tensor.base, offset)) if isinstance(tensor, View) else offset
+
+
+# Describes a strided view of a row-major tensor as a box of it, with the axes in some order.
+
+
+class Cut(NamedTuple):
+    """A box of a tensor. `starts` and `sizes` have an entry for each of that tensor's axes."""
+
+    starts: tuple[int, ...]
+    sizes: tuple[int, ...]
+    #: The tensor's axis for each axis of the view. The others have size 1, and the view drops them.
+    axes: tuple[int, ...]
+
+
+def cut_of(whole: Sequence[int], shape: Sequence[int], strides: Sequence[int], offset: int) -> Cut | None:
+    """None if the view is no box, as when it merges two axes or takes every other row."""
+    if not math.prod(whole):
+        return None
+    steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    starts = tuple(offset // step % length for step, length in zip(steps, whole, strict=True))
+    sizes, axes = [1] * len(whole), list[int]()
+    for size, stride in zip(shape, strides, strict=True):
+        fitting = (
+            axis
+            for axis, step in enumerate(steps)
+            if step == stride and axis not in axes and starts[axis] + size <= whole[axis]
+        )
+        if (axis := next(fitting, None)) is None:
+            return None
+        axes.append(axis)
+        sizes[axis] = size
+    return Cut(starts, tuple(sizes), tuple(axes))
+
+
+def cut_out(tensor: Tensor, name: str, cut: Cut) -> Tensor:
+    """The box, with its axes in the tensor's own order."""
+    for axis in reversed(range(len(tensor.shape))):
+        if axis not in cut.axes:
+            tensor = part_of(tensor, name, axis, cut.starts[axis], None)
+        elif cut.sizes[axis] != tensor.shape[axis]:
+            tensor = part_of(tensor, name, axis, cut.starts[axis], cut.sizes[axis])
+    return renamed(tensor, name)

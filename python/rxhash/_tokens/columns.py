@@ -17,7 +17,7 @@ from .._errors import FormatError, require, warn
 from .._io.files import FileObject, RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.opening import open_file, read_json
-from .._tensor.stored import FileTensor
+from .._tensor.base import FileTensor
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = "Parquet", "Arrow", "Arrow stream"
 _CONTINUATION = b"\xff" * 4

@@ -24,9 +24,8 @@ from .._io.files import RandomAccess, open_seekable
 from .._io.inputs import Input
 from .._io.opening import open_file
 from .._sources import values_in
-from .._tensor.base import PIECE, Tensor, require_readable
+from .._tensor.base import PIECE, FileTensor, Tensor, require_readable
 from .._tensor.numbers import Array, elements, numbers
-from .._tensor.stored import FileTensor
 from .columns import dataset_files, is_table, read_column
 from .megatron import indexed_dtype
 from .raw import refuse_encoded, warn_of_wrong_dtype

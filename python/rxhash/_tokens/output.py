@@ -13,8 +13,7 @@ from .._base.writing import atomic_file, check_creatable
 from .._errors import FormatError, require
 from .._hashing.whole_files import sha256_file
 from .._hashing.workers import Workers
-from .._tensor.numbers import Array
-from .._tensor.numpy_dtypes import as_bytes
+from .._tensor.numbers import Array, as_bytes
 from .ids import open_ids
 
 

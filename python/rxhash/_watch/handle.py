@@ -22,7 +22,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
-from .._tensor.float_bits import NAN
+from .._tensor.numbers import NAN
 from .log import Notes, append, check_appendable, read
 
 if TYPE_CHECKING:

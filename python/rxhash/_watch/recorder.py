@@ -22,7 +22,7 @@ from .._frameworks.torch.devices import has_streams
 from .._frameworks.torch.tensors import TorchTensor, from_torch, is_dtensor
 from .._hashing.digests import hash_tensors
 from .._hashing.workers import Workers
-from .._tensor.float_bits import NAN
+from .._tensor.numbers import NAN
 from .events import Event, Trace
 from .survey import flaws_of
 

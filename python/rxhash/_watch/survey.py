@@ -13,8 +13,7 @@ from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
 from .._hashing import statistics
 from .._hashing.workers import Workers
 from .._tensor.base import Tensor
-from .._tensor.float_bits import INFINITY, NAN
-from .._tensor.numbers import has_numbers
+from .._tensor.numbers import INFINITY, NAN, has_numbers
 from .._tensor.views import before_cast
 
 if TYPE_CHECKING:

@@ -18,8 +18,7 @@ import numpy as np
 
 from ..._base.dtypes import BITS
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import magnitudes, words
-from ..._tensor.numbers import Array, numbers, rounded
+from ..._tensor.numbers import Array, magnitudes, numbers, rounded, words
 from ..._tensor.views import cast_bytes
 from .. import contents
 from ..sides import describe_change

@@ -17,9 +17,8 @@ from ... import _native
 from ..._base.dtypes import BITS, INTEGERS, LIBRARY_NAME
 from ..._manifest import TensorDigest
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import words
-from ..._tensor.numbers import Array, numbers, rounded
-from ..._tensor.truncated import Truncated
+from ..._tensor.numbers import Array, numbers, rounded, words
+from ..._tensor.numpy_views import Truncated
 from ..._tensor.views import cast_bytes, cast_to
 from .. import contents
 from ..contents import head, pieces

@@ -11,7 +11,7 @@ import numpy as np
 from ..._base.dtypes import BITS, size_of
 from ..._tensor.base import Tensor
 from ..._tensor.numbers import Array
-from ..._tensor.rearranged import Rearranged, around
+from ..._tensor.numpy_views import Rearranged, around
 from ..._tensor.views import Outline, Permuted, Strided, cast_to
 from .. import contents
 from ..contents import byte_sum

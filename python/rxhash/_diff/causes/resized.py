@@ -11,9 +11,8 @@ import numpy as np
 
 from ..._base.dtypes import BITS
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import magnitudes, summarize, words
-from ..._tensor.numbers import Array
-from ..._tensor.rearranged import ZEROS, Rearranged, around
+from ..._tensor.numbers import Array, magnitudes, summarize, words
+from ..._tensor.numpy_views import ZEROS, Rearranged, around
 from ..._tensor.views import part_of
 from .. import contents
 from . import layouts

@@ -10,8 +10,7 @@ import gguf
 import numpy as np
 
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import words
-from ..._tensor.numbers import ROUNDINGS, Array, Matrix, encoded, numbers, rounded, row_ranges
+from ..._tensor.numbers import ROUNDINGS, Array, Matrix, encoded, numbers, rounded, row_ranges, words
 from ..findings import Statistics
 from ..quantized.proof import BoundCheck
 from ..sides import describe_cast, describe_dtype

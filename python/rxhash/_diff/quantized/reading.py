@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._tensor.base import Tensor
-from ..._tensor.float_bits import words
-from ..._tensor.numbers import ROUNDINGS, Array, Matrix, numbers
+from ..._tensor.numbers import ROUNDINGS, Array, Matrix, numbers, words
 from ..sides import Side
 from .layout import EXPONENTS, PLAIN, Layout, Shape
 

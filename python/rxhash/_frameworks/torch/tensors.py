@@ -11,8 +11,7 @@ from ..._base.dtypes import FROM_LIBRARY, RAW_TORCH
 from ..._base.libraries import is_instance
 from ..._base.text import first_line
 from ..._tensor.base import Access, Placement, Refused, Tensor
-from ..._tensor.boxes import boxes
-from ..._tensor.views import part_of
+from ..._tensor.views import boxes, part_of
 from .devices import reading
 from .driver import is_unmapped
 

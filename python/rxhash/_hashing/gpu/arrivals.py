@@ -7,8 +7,7 @@ from collections.abc import Callable, Generator
 import torch
 
 from ..._frameworks.torch.devices import reading
-from ..pieces import Batch, Piece
-from ..workers import Workers
+from ..workers import Batch, Piece, Workers
 from .leaves import hash_on_device
 from .pull import pulled
 

@@ -2,29 +2,176 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
+import importlib.resources
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
 
 from ... import _native
+from ..._base.dtypes import BITS, LIBRARY_NAME
 from ..._base.text import first_line
 from ..._errors import warn
-from ..._frameworks.torch.driver import is_nvidia
+from ..._frameworks.torch.driver import call, driver, is_nvidia
 from ..._frameworks.torch.tensors import DTYPE_NAMES, TorchTensor
 from ..._tensor.base import Tensor
-from ..._tensor.views import Cast
-from ..pieces import Piece, batches, by_piece, size_of_pieces
-from .cuda import Kernels
-from .staging import Staging, address_of, stored_of
+from ..._tensor.views import Cast, before_cast, cast_bytes
+from ..workers import Piece, batches, by_piece, padded, size_of_pieces
+
+# Compiles and launches the kernels. torch's CUDA wheels bring NVRTC, so no compiler is needed.
+
+#: Small blocks spread a modest number of leaves over all multiprocessors.
+THREADS = 64
+_FILES = ("leaves.cu", "casts.cu")
+_FUNCTIONS = ("hash_leaves", "hash_leaves_as_bf16", "cast_values")
+
+
+def source() -> bytes:
+    return b"".join(importlib.resources.files(__package__).joinpath(name).read_bytes() for name in _FILES)
+
+
+def compile_for(capability: tuple[int, int]) -> bytes:
+    """The kernels' machine code for one architecture."""
+    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    program = call(nvrtc, "nvrtcCreateProgram", source(), b"rxhash.cu", 0, [], [])
+    try:
+        call(nvrtc, "nvrtcCompileProgram", program, 1, [b"--gpu-architecture=sm_%d%d" % capability])
+        image = bytearray(call(nvrtc, "nvrtcGetCUBINSize", program))
+        call(nvrtc, "nvrtcGetCUBIN", program, image)
+        return bytes(image)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class _Kernels:
+    """The kernels, loaded into the context that torch uses on one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        if (api := driver()) is None:
+            raise RuntimeError("it needs NVIDIA's cuda-bindings package, in the version of torch's CUDA")
+        image = compile_for(torch.cuda.get_device_capability(device))
+        self.device, self._api = device, api
+        call(api, "cuInit", 0)
+        self._context = call(api, "cuDevicePrimaryCtxRetain", call(api, "cuDeviceGet", device.index or 0))
+        with self._current():
+            module = call(api, "cuModuleLoadData", image)
+            self._functions = {
+                name: call(api, "cuModuleGetFunction", module, name.encode()) for name in _FUNCTIONS
+            }
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        call(self._api, "cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._api.cuCtxPopCurrent()
+
+    def launch(self, name: str, threads: int, *arguments: int) -> None:
+        """Queue a kernel on the current stream. Each of its arguments is 64 bits wide."""
+        values = np.array(arguments, np.uint64)
+        pointers = np.array([values.ctypes.data + 8 * at for at in range(len(values))], np.uint64)
+        stream = self._api.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        shape = (-(-threads // THREADS), 1, 1, THREADS, 1, 1)
+        with self._current():
+            call(
+                self._api, "cuLaunchKernel", self._functions[name], *shape, 0, stream, pointers.ctypes.data, 0
+            )
+
+
+# Lays out the bytes of cast and strided tensors in a bounded buffer on their device.
+
+#: The buffer's size. A launch takes the time of one leaf at least, so a smaller one would be slower.
+BUFFER = 128 << 20
+#: How much of a strided tensor is gathered at once, before it is cast.
+GATHERED = 32 << 20
+#: casts.cu explains this.
+_DROPPED_BITS = 11
+_VALUES_PER_THREAD = 16
+
+
+@functools.lru_cache(8)
+def _cast_table(old: str, new: str) -> torch.Tensor:
+    """What the core makes of each value of dtype `old`, as `cast_values` looks it up."""
+    if BITS[old] <= 16:
+        values = np.arange(1 << BITS[old], dtype=f"u{BITS[old] // 8}")
+    elif BITS[new] <= 16:
+        old, values = "F32", np.arange(1 << 32 - _DROPPED_BITS, dtype=np.uint32) << _DROPPED_BITS
+    else:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(cast_bytes(values.tobytes(), old, new)), dtype=torch.uint8)
+
+
+def _stored_of(piece: Piece) -> TorchTensor:
+    return cast(TorchTensor, before_cast(piece.tensor))
+
+
+def _address_of(piece: Piece) -> int:
+    """Where a piece of a contiguous tensor, or of a cast of one, starts in the device's memory."""
+    tensor, stored = piece.tensor, _stored_of(piece)
+    start = tensor.in_base(piece.start) if isinstance(tensor, Cast) else piece.start
+    return stored.check_storage() + stored.storage.data_ptr() + start
+
+
+class _Staging:
+    def __init__(self, kernels: _Kernels, pieces: Sequence[Piece]) -> None:
+        self._kernels, self._tables = kernels, dict[tuple[str, str], torch.Tensor]()
+        self.size = min(BUFFER, sum(padded(piece.stop - piece.start) for piece in pieces))
+        self._buffer = torch.empty(self.size, dtype=torch.uint8, device=kernels.device)
+
+    def fill(self, batch: Sequence[Piece]) -> list[tuple[int, int]]:
+        """Queue the work that writes the pieces, and return the address and the length of each."""
+        spans, end = [], 0
+        for piece in batch:
+            out = self._buffer[end : end + piece.stop - piece.start]
+            if isinstance(piece.tensor, Cast):
+                self._write_cast(piece, piece.tensor, out)
+            else:
+                _stored_of(piece).copy_to(out, piece.start, piece.stop)
+            spans.append((out.data_ptr(), len(out)))
+            end += padded(len(out))
+        return spans
+
+    def _write_cast(self, piece: Piece, tensor: Cast, out: torch.Tensor) -> None:
+        stored = _stored_of(piece)
+        if stored.is_as_stored() and tensor.dtype in _native.FLOATS:
+            self._cast_floats(_address_of(piece), stored.dtype, out, tensor.dtype)
+            return
+        step = tensor.position(GATHERED)
+        for at in range(0, len(out), step):
+            part, first = out[at : at + step], tensor.in_base(piece.start + at)
+            gathered = torch.empty(tensor.in_base(len(part)), dtype=torch.uint8, device=out.device)
+            stored.copy_to(gathered, first, first + len(gathered))
+            if tensor.dtype in _native.FLOATS:
+                self._cast_floats(gathered.data_ptr(), stored.dtype, part, tensor.dtype)
+            else:
+                part.view(getattr(torch, LIBRARY_NAME[tensor.dtype])).copy_(
+                    gathered.view(stored.tensor.dtype)
+                )
+            del gathered  # The next step then takes the same memory.
+
+    def _cast_floats(self, address: int, old: str, out: torch.Tensor, new: str) -> None:
+        if (old, new) not in self._tables:
+            self._tables[old, new] = _cast_table(old, new).to(out.device)
+        old_width, new_width = BITS[old] // 8, BITS[new] // 8
+        count, table = len(out) // new_width, self._tables[old, new].data_ptr()
+        threads = -(-count // _VALUES_PER_THREAD)
+        self._kernels.launch(
+            "cast_values", threads, address, old_width, out.data_ptr(), new_width, count, table
+        )
+
 
 #: Bytes for each launch. Their digests take 32 MiB of the device's memory.
 LAUNCH = 64 << 30
 #: Each device's kernels, or None where they can never work.
-_LOADED: dict[torch.device, Kernels | None] = {}
+_LOADED: dict[torch.device, _Kernels | None] = {}
 
 
-def _leaves(kernels: Kernels, function: str, spans: Sequence[tuple[int, int]]) -> bytes:
+def _leaves(kernels: _Kernels, function: str, spans: Sequence[tuple[int, int]]) -> bytes:
     ranges, count = [], 0
     for address, length in spans:
         ranges.append((address, length, count))
@@ -37,7 +184,7 @@ def _leaves(kernels: Kernels, function: str, spans: Sequence[tuple[int, int]]) -
 
 def _function_for(piece: Piece) -> str | None:
     """The kernel that reads the piece where it lies, if there is one."""
-    tensor, stored = piece.tensor, stored_of(piece)
+    tensor, stored = piece.tensor, _stored_of(piece)
     if not stored.is_as_stored():
         return None
     if tensor is stored:
@@ -45,7 +192,7 @@ def _function_for(piece: Piece) -> str | None:
     return "hash_leaves_as_bf16" if (stored.dtype, tensor.dtype) == ("F32", "BF16") else None
 
 
-def _hashed(kernels: Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], bytes]]:
+def _hashed(kernels: _Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], bytes]]:
     """Batches of the pieces, each with the digests of its leaves."""
     by_function: dict[str | None, list[Piece]] = {}
     for piece in pieces:
@@ -53,10 +200,10 @@ def _hashed(kernels: Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[Pi
     for function, own in by_function.items():
         if function:
             for batch in batches(own, LAUNCH, 1):
-                spans = [(address_of(piece), piece.stop - piece.start) for piece in batch]
+                spans = [(_address_of(piece), piece.stop - piece.start) for piece in batch]
                 yield batch, _leaves(kernels, function, spans)
         else:
-            staging = Staging(kernels, own)
+            staging = _Staging(kernels, own)
             for batch in batches(own, max(staging.size, _native.LEAF), 1):
                 yield batch, _leaves(kernels, "hash_leaves", staging.fill(batch))
 
@@ -77,7 +224,7 @@ def _samples(data: torch.Tensor) -> list[Tensor]:
     ]
 
 
-def _agree_with_the_core(kernels: Kernels) -> bool:
+def _agree_with_the_core(kernels: _Kernels) -> bool:
     # Random bytes hold NaNs and subnormal numbers of every dtype.
     host = torch.from_numpy(np.random.default_rng(0).integers(256, size=3 * _native.LEAF, dtype=np.uint8))
     expected = [_native.leaves([each.read(0, each.nbytes)], (1, None)) for each in _samples(host)]
@@ -103,12 +250,12 @@ def _warn_of_pulling(device: torch.device, error: Exception) -> None:
     )
 
 
-def _kernels(device: torch.device) -> Kernels | None:
+def _kernels(device: torch.device) -> _Kernels | None:
     if device not in _LOADED:
         try:
             if not is_nvidia(device):
                 raise RuntimeError("it needs an NVIDIA GPU")
-            if not _agree_with_the_core(kernels := Kernels(device)):
+            if not _agree_with_the_core(kernels := _Kernels(device)):
                 raise RuntimeError("its digests differ from the CPU's")
             _LOADED[device] = kernels
         except (RuntimeError, OSError, ImportError) as error:

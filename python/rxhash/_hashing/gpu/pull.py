@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import cast
+from itertools import repeat
+from operator import add
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from ... import _native
@@ -14,8 +17,59 @@ from ..._frameworks.torch.tensors import TorchTensor
 from ..._io.inputs import ahead
 from ..._tensor.base import Tensor
 from ..._tensor.views import Cast, before_cast
-from ..pieces import Batch, Piece, batches, padded
-from .columns import Load, is_one_range, loads_in_columns
+from ..workers import Batch, Piece, batches, padded
+
+# Packs batches for the serial schemes, a column at a time.
+#
+# `flat` and `strict` fill the lanes only with a piece each of many tensors, which comes to tens of thousands
+# of pieces for a model. So no line here runs once for each piece: `map`, NumPy and `torch.cat` do the loops.
+
+
+class _Load(NamedTuple):
+    """One batch on its way to the host."""
+
+    nbytes: int
+    #: Queues the copies that write its bytes to the start of a buffer.
+    pack: Callable[[torch.Tensor], object]
+    #: The batch, given a host buffer in which those bytes have arrived.
+    unpack: Callable[[torch.Tensor], Batch]
+
+
+def _is_one_range(piece: Piece) -> bool:
+    return isinstance(piece.tensor, TorchTensor) and piece.tensor.is_as_stored()
+
+
+def _load(pieces: list[Piece], views: list[torch.Tensor], lengths: list[int], places: list[int]) -> _Load:
+    def unpack(host: torch.Tensor) -> Batch:
+        return pieces, list(zip(map(add, places, repeat(host.data_ptr())), lengths, strict=True))
+
+    nbytes = sum(lengths)
+    return _Load(nbytes, lambda buffer: torch.cat(views, out=buffer[:nbytes]), unpack)
+
+
+def _loads_in_columns(pieces: Sequence[Piece], size: int, width: int) -> Iterator[_Load]:
+    """Batches of at most `size`, in which `width` of the tensors advance side by side. Each is one range."""
+    tensors = [cast(TorchTensor, piece.tensor) for piece in pieces]
+    flats, storages = [each.as_bytes() for each in tensors], [each.storage for each in tensors]
+    needed = np.array([each.storage_offset() + len(each) for each in flats])
+    slots, starts, stops = np.array([(slot, start, stop) for slot, _, start, stop in pieces]).T
+    while len(waiting := np.flatnonzero(starts < stops)):
+        share = max(size // min(width, len(waiting)) // _native.LEAF, 1) * _native.LEAF
+        counts = np.minimum((stops - starts)[waiting], share)
+        counts = counts[: np.searchsorted(counts.cumsum(), size, "right")]
+        chosen = waiting[: len(counts)]
+        numbers, firsts, lengths = chosen.tolist(), starts[chosen].tolist(), counts.tolist()
+        # A progress function may have freed a storage since the last batch.
+        available = list(map(torch.UntypedStorage.nbytes, map(storages.__getitem__, numbers)))
+        for number in chosen[needed[chosen] > available]:
+            tensors[number].check_storage()
+        views = list(map(torch.narrow, map(flats.__getitem__, numbers), repeat(0), firsts, lengths))
+        starts[chosen] += counts
+        own = map(tensors.__getitem__, numbers)
+        fields = zip(slots[chosen].tolist(), own, firsts, starts[chosen].tolist(), strict=True)
+        batch = cast(list[Piece], list(map(tuple.__new__, repeat(Piece), fields)))
+        yield _load(batch, views, lengths, (counts.cumsum() - counts).tolist())
+
 
 #: The size of a host buffer, and how many take turns.
 BATCH, DEPTH = 32 << 20, 3
@@ -91,7 +145,7 @@ def _arrived(tensor: Tensor, data: memoryview) -> _native.Span:
     return _native.Recipe.cast(data, tensor.base.dtype, tensor.dtype), 0, tensor.position(len(data))
 
 
-def _load_by_piece(batch: Sequence[Piece]) -> Load:
+def _load_by_piece(batch: Sequence[Piece]) -> _Load:
     stored, places, end = list(map(_stored_piece, batch)), [], 0
     for piece in stored:
         places.append(slice(end, end + piece.stop - piece.start))
@@ -107,7 +161,7 @@ def _load_by_piece(batch: Sequence[Piece]) -> Load:
             _arrived(piece.tensor, data[place]) for piece, place in zip(batch, places, strict=True)
         ]
 
-    return Load(end, pack, unpack)
+    return _Load(end, pack, unpack)
 
 
 def _packing_buffer(queue: Queue, size: int) -> torch.Tensor | None:
@@ -132,12 +186,12 @@ def pulled(pieces: Sequence[Piece], device: str, width: int) -> Generator[Batch,
         for _ in range(depth)
     ]
     packed = _packing_buffer(queue, size * growth)
-    loads: Iterator[Load] = map(_load_by_piece, batches(pieces, size, width))
-    if is_serial and packed is not None and (plain := list(filter(is_one_range, pieces))):
-        others = batches(list(itertools.filterfalse(is_one_range, pieces)), size, width)
-        loads = itertools.chain(loads_in_columns(plain, size * growth, width), map(_load_by_piece, others))
+    loads: Iterator[_Load] = map(_load_by_piece, batches(pieces, size, width))
+    if is_serial and packed is not None and (plain := list(filter(_is_one_range, pieces))):
+        others = batches(list(itertools.filterfalse(_is_one_range, pieces)), size, width)
+        loads = itertools.chain(_loads_in_columns(plain, size * growth, width), map(_load_by_piece, others))
 
-    def start(load: Load, host: torch.Tensor) -> Callable[[], Batch]:
+    def start(load: _Load, host: torch.Tensor) -> Callable[[], Batch]:
         def copies() -> None:
             load.pack(host if packed is None else packed)
             if packed is not None:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ...._tensor.base import Refused, Tensor
-from ...._tensor.cuts import Cut, cut_of
+from ...._tensor.views import Cut, cut_of
 from ..tensors import DTYPE_NAMES, SHARDED, from_torch, is_dtensor
 
 Conversion: TypeAlias = Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]

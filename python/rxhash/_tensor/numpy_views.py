@@ -1,4 +1,7 @@
-"""A view that picks the slices of one axis in any order. Importing this module loads NumPy."""
+"""The views that need NumPy: slices of one axis in any order, and floats cast by rounding toward zero.
+
+They are apart from the other views because importing this module loads NumPy.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .. import _native
 from .base import PIECE, Tensor
-from .numbers import Array
-from .views import View
+from .numbers import Array, numbers, words
+from .views import Cast, View, cast_bytes
 
 #: In the place of an index, this stands for a slice of zeros.
 ZEROS = -1
@@ -65,3 +69,18 @@ class Rearranged(View):
             low, high = max(start, (first + left) * self.inner), min(stop, (first + right) * self.inner)
             shift = origin + (int(index[left]) - first - left) * self.inner
             yield bytes(high - low) if is_zero[left] else self.base.read(low + shift, high + shift)
+
+
+class Truncated(Cast):
+    """Its base in a floating dtype that has a sign bit, with no value further from zero than it was."""
+
+    __slots__ = ()
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        return None
+
+    def convert(self, data: memoryview) -> memoryview:
+        nearest = memoryview(cast_bytes(data, self.base.dtype, self.dtype))
+        has_grown = np.abs(numbers(self.dtype, nearest)) > np.abs(numbers(self.base.dtype, data))
+        # Of a float's two neighbours, the one whose bits are less by one is nearer to zero.
+        return memoryview((words(self.dtype, nearest) - has_grown).tobytes())
