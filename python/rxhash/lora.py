@@ -9,9 +9,8 @@ from collections import Counter
 from typing import Any
 
 from . import _manifest
-from ._adapters.config import AdapterConfig
+from ._adapters.config import AdapterConfig, is_snapshot
 from ._adapters.factors import factor_named
-from ._adapters.mlx import is_snapshot
 from ._adapters.pairs import FactorPair, is_zero_bytes, other_changes, pair_up
 from ._adapters.reading import AdapterContents, gguf_error, read_adapter
 from ._base.text import counted, listed, quoted
@@ -56,7 +55,7 @@ def _inspect_on_base(
     source: object, base: object, threads: int | None, progress: Progress | None
 ) -> AdapterReport:
     """The report of `rxhash lora --base`, which also says which factors fit no weight of the base."""
-    from ._adapters.fitting import refuse_other_namings, unfit_factors
+    from ._adapters.factors import refuse_other_namings, unfit_factors
     from ._adapters.opening import read_base
 
     contents, faults = _read(source, Workers(threads, progress))

@@ -6,7 +6,7 @@ import json
 import torch
 from torch.nn import Parameter
 
-from rxhash._engines.connection import Connection
+from rxhash._engines.asking import Connection
 from rxhash._engines.worker import Rank, answer
 
 

@@ -10,14 +10,28 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 from .._base.parsing import parse_json
 from .._base.text import StrPath, is_url, listed, quoted, shown
 from .._errors import FormatError
 from .._io.opening import locate
-from .mlx import is_mlx_file
+
+# What is particular to the adapter folders that mlx-lm writes.
+
+MLX_WEIGHTS = "adapters.safetensors"
+_SNAPSHOT = re.compile(r"\d{7,}_adapters\.safetensors")
+
+
+def _is_mlx_file(name: str) -> bool:
+    return name == MLX_WEIGHTS or bool(_SNAPSHOT.fullmatch(name))
+
+
+def is_snapshot(name: str, folder: Collection[str]) -> bool:
+    """Whether a file holds an earlier step of training, beside the file that MLX loads."""
+    return MLX_WEIGHTS in folder and bool(_SNAPSHOT.fullmatch(name))
+
 
 CONFIG = "adapter_config.json"
 MAX_CONFIG = 16 << 20
@@ -304,7 +318,7 @@ def configs_at(place: StrPath) -> dict[str, object]:
     """The config in a folder, or beside a local file that has the name under which PEFT or MLX loads it."""
     if not is_url(place) and os.path.isfile(place):
         name = os.path.basename(place)
-        if not (name.startswith("adapter_model.") or is_mlx_file(name)):
+        if not (name.startswith("adapter_model.") or _is_mlx_file(name)):
             return {}
         place = os.path.dirname(os.path.abspath(place))
     location = locate(place)

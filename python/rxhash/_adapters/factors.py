@@ -1,14 +1,22 @@
-"""Knows a LoRA factor by the name that each tool gives it, and says which of its axes is the rank."""
+"""Knows an adapter's factors by their names and shapes alone, and finds the weight that each pair adapts."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from .._base.extras import SideFile, extra_of
+from .._base.text import quoted
+from .._errors import FormatError
+
+# Knows a LoRA factor by the name that each tool gives it, and says which of its axes is the rank.
 
 
-class Naming(enum.Enum):
+class _Naming(enum.Enum):
     """A way to name factors. Its value is how messages call it."""
 
     PEFT = "lora_A and lora_B"
@@ -21,12 +29,12 @@ class Naming(enum.Enum):
 # PEFT may put the adapter's name after the factor's, and gives embedding factors no ".weight".
 _ADAPTER = r"(?:\.(?!(?:bias|weight)$)(?P<adapter>[^.]+))?(?:\.weight)?$"
 _PATTERNS = {
-    Naming.PEFT: re.compile(rf"(?:^|\.)lora_(?P<embedding>embedding_)?(?P<side>[AB]){_ADAPTER}"),
+    _Naming.PEFT: re.compile(rf"(?:^|\.)lora_(?P<embedding>embedding_)?(?P<side>[AB]){_ADAPTER}"),
     # llama.cpp writes "weight.lora_a", and does not transpose it as MLX does.
-    Naming.MLX: re.compile(r"(?:^|(?<!\.weight)\.)lora_(?P<side>[ab])$"),
-    Naming.KOHYA: re.compile(r"(?:^|\.)lora_(?P<side>down|up)(?:\.weight)?$"),
-    Naming.DIFFUSERS: re.compile(r"(?:^|[._])lora(?:_linear_layer)?\.(?P<side>down|up)\.weight$"),
-    Naming.TORCHTUNE: re.compile(r"(?:^|\.)lora_(?P<side>[ab])\.weight$"),
+    _Naming.MLX: re.compile(r"(?:^|(?<!\.weight)\.)lora_(?P<side>[ab])$"),
+    _Naming.KOHYA: re.compile(r"(?:^|\.)lora_(?P<side>down|up)(?:\.weight)?$"),
+    _Naming.DIFFUSERS: re.compile(r"(?:^|[._])lora(?:_linear_layer)?\.(?P<side>down|up)\.weight$"),
+    _Naming.TORCHTUNE: re.compile(r"(?:^|\.)lora_(?P<side>[ab])\.weight$"),
 }
 
 
@@ -36,13 +44,13 @@ class Factor(NamedTuple):
     module: str
     #: "A" for the factor that takes the module's input, and "B" for the one that gives its output.
     side: str
-    naming: Naming
+    naming: _Naming
     adapter: str | None
     is_embedding: bool
 
     def is_transposed(self, shape: tuple[int, ...]) -> bool:
         """Whether it is the transpose of what PEFT would store. MLX stacks experts as PEFT does."""
-        return self.naming is Naming.MLX and len(shape) == 2
+        return self.naming is _Naming.MLX and len(shape) == 2
 
     def axes(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
         """Its shape as four axes: its experts, what comes before its rank, its rank, and the rest."""
@@ -60,3 +68,205 @@ def factor_named(name: str) -> Factor | None:
             module = name[: match.start()]
             return Factor(module, side, naming, parts.get("adapter"), bool(parts.get("embedding")))
     return None
+
+
+# Finds the weight of a base model that each pair of factors adapts, by names and shapes alone.
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|modules_to_save|_orig_mod)(\.|$)")
+_BIAS = re.compile(r"(?:^|\.)lora_B(?:\.(?P<adapter>[^.]+))?\.bias$")
+#: transformers adds one of these to a checkpoint's names when it loads a bare model into one with a head.
+_BODIES = ("model", "transformer", "bert", "roberta", "distilbert", "deberta", "gpt_neox", "vit")
+#: transformers renames the checkpoints of vision-language models as it loads them, and an adapter has the new
+#: names. By a first word that only such a checkpoint has, these are the model's prefixes and the checkpoint's.
+_OLD_PREFIXES = {
+    "language_model": (
+        ("model.language_model.", "language_model.model."),
+        ("model.vision_tower.", "vision_tower.vision_model."),
+        ("lm_head.", "language_model.lm_head."),
+    ),
+    "visual": (("model.language_model.", "model."), ("model.visual.", "visual.")),
+}
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embeddings)\.weight$")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
+#: MLX names an embedding's factors as it names a linear layer's, so only the module's name tells them apart.
+_MAY_BE_EMBEDDING = re.compile(r"(embed[^.]*|wte|wpe)$")
+HEAD = "lm_head.weight"
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name).removesuffix(".")
+
+
+@dataclasses.dataclass
+class Module:
+    """One adapted module: its name in the base model, and the names of its tensors in the adapter."""
+
+    name: str
+    is_embedding: bool
+    #: Whether its factors are the transposes of PEFT's, as MLX stores them.
+    is_mlx: bool
+    factors: dict[str, str] = dataclasses.field(default_factory=dict)
+    bias: str | None = None
+
+    def shape(self, side: str, adapter: Shapes) -> tuple[int, ...]:
+        """A factor's shape as PEFT would store it."""
+        shape = adapter.get(self.factors.get(side, ""), ())
+        return shape[::-1] if self.is_mlx and len(shape) == 2 else shape
+
+
+class AdapterLayout(NamedTuple):
+    """An adapter's tensors, by what they are for."""
+
+    modules: list[Module]
+    #: The names of the tensors that replace the base's own, by their names in the model.
+    saved: dict[str, str]
+    #: The tensors that plain LoRA has no use for, such as DoRA's magnitudes.
+    unknown: list[str]
+
+
+def refuse_other_namings(label: str, names: Iterable[str], remedy: str) -> None:
+    """Their modules are not named as a checkpoint's weights are, so a sound adapter would seem not to fit."""
+    for name in names:
+        if (factor := factor_named(name)) and factor.naming not in (_Naming.PEFT, _Naming.MLX):
+            raise FormatError(
+                f"{label}: its factors are {factor.naming.value}, and rxhash can't tell which weight of a base "
+                f"a module such as {quoted(factor.module)} stands for. {remedy}"
+            )
+
+
+def layout_of(shapes: Shapes) -> AdapterLayout:
+    modules: dict[tuple[str, str | None], Module] = {}
+    saved, unknown, biases = {}, [], {}
+    for name in shapes:
+        if factor := factor_named(name):
+            module = Module(_unwrapped(factor.module), factor.is_embedding, factor.naming is _Naming.MLX)
+            module = modules.setdefault((module.name, factor.adapter), module)
+            if module.factors.setdefault(factor.side, name) != name:
+                unknown.append(name)
+        elif match := _BIAS.search(name):
+            biases[_unwrapped(name[: match.start()]), match["adapter"]] = name
+        elif re.search(r"(^|\.)lora_", name):
+            unknown.append(name)
+        elif ".original_module." not in name:  # The saved copy of that module takes its place.
+            saved[_unwrapped(name)] = name
+    for key, module in modules.items():
+        module.bias = biases.pop(key, None)
+        if alpha := saved.pop(f"{module.name}.alpha", None):
+            unknown.append(alpha)
+    return AdapterLayout(list(modules.values()), saved, [*unknown, *biases.values()])
+
+
+def _refuse_other_products(module: Module, adapter: Shapes) -> None:
+    """These factors may well fit their model, so it would be wrong to say that they don't."""
+    a, b = (module.shape(side, adapter) for side in "AB")
+    if (module.is_mlx or "experts" in module.name.split(".")) and 3 in (len(a), len(b)):
+        kind = "stacked experts"
+    elif len(a) == len(b) > 2 and 0 < b[1] < a[0] and a[0] % b[1] == 0:
+        kind = "a grouped convolution"
+    else:
+        return
+    raise FormatError(
+        f"The factors of {quoted(module.name)} are those of {kind}, which rxhash can't fit to a base. Merge "
+        "the adapter with the library that made it, and compare with that result."
+    )
+
+
+class FittedWeight(NamedTuple):
+    weight: str
+    #: Whether the weight has a row for each input, as an embedding and GPT-2's Conv1D have.
+    is_transposed: bool
+
+
+def _ties_head(files: Mapping[str, SideFile]) -> bool:
+    """Whether the config ties the head to the embedding. Digests decide it, as a manifest has nothing else."""
+    keys = files.get("config.json", SideFile()).keys
+    if keys is None or "" in keys:  # An empty key stands for a whole file that was not read key by key.
+        return False
+    for key in ("tie_word_embeddings", "text_config.tie_word_embeddings"):
+        if key in keys:
+            return keys[key].digest == extra_of(True).digest
+    return True  # Older configs leave the setting out when it is true.
+
+
+class Base:
+    """The names and shapes of a base model. `files` are the other files of its folder."""
+
+    def __init__(self, shapes: Shapes, files: Mapping[str, SideFile]) -> None:
+        self.shapes = dict(shapes)
+        self._roots = {name.partition(".")[0] for name in shapes}
+        self._has_conv1d = any(
+            name.endswith("c_fc.weight") and len(shape) == 2 and shape[0] < shape[1]
+            for name, shape in shapes.items()
+        )
+        #: The embedding that is also the output head, in a checkpoint that stores the two as one.
+        self.tied_head: str | None = None
+        embeddings = [name for name in shapes if _EMBEDDING.search(name)]
+        if HEAD not in shapes and len(embeddings) == 1 and _ties_head(files):
+            self.tied_head = embeddings[0]
+            self.shapes[HEAD] = shapes[self.tied_head]
+
+    def own_name(self, name: str) -> str:
+        """What the base calls a tensor of the model."""
+        root, _, rest = name.partition(".")
+        candidates = [name, rest] if root in _BODIES and root not in self._roots else [name]
+        for word in sorted(self._roots & _OLD_PREFIXES.keys()):
+            candidates += [old + name[len(new) :] for new, old in _OLD_PREFIXES[word] if name.startswith(new)]
+        return next((each for each in candidates if each in self.shapes), name)
+
+    def weight_of(self, module: Module) -> str:
+        plain, attention = (self.own_name(f"{module.name}.{each}") for each in ("weight", "in_proj_weight"))
+        return attention if attention in self.shapes else plain
+
+    def fit(self, module: Module, adapter: Shapes, fan_in_fan_out: bool) -> FittedWeight | str:
+        """Where the module's factors go, or why they go nowhere."""
+        _refuse_other_products(module, adapter)
+        weight = self.weight_of(module)
+        if weight not in self.shapes:
+            return "the base has no weight of that name"
+        if absent := {"A", "B"} - module.factors.keys():
+            return f"it has no {absent.pop()} factor"
+        if module.is_mlx and self.own_name(f"{module.name}.scales") in self.shapes:
+            raise FormatError(
+                f"The base's {quoted(weight)} is quantised by MLX, so its shape is not the layer's. Give the "
+                "base from before it was quantised."
+            )
+        a, b, shape = module.shape("A", adapter), module.shape("B", adapter), self.shapes[weight]
+        if not (len(a) == len(b) > 1 and a[0] == b[1] > 0 and set(b[2:]) <= {1}):
+            return f"A is {list(a)} and B is {list(b)}, which have no product"
+        product = (b[0], *a[1:])
+        # PEFT keeps one fan_in_fan_out for all layers, though it turns each as its own class needs.
+        if len(product) > 2:
+            ways = [False]
+        elif module.is_embedding or (self._has_conv1d and _CONV1D.search(module.name)):
+            ways = [True]
+        elif module.is_mlx and _MAY_BE_EMBEDDING.search(module.name):
+            ways = [True, False]
+        else:
+            ways = [True, False] if fan_in_fan_out else [False]
+        for is_transposed in ways:
+            if shape == (product[::-1] if is_transposed else product):
+                return self._with_bias(module, adapter, FittedWeight(weight, is_transposed))
+        needed = product[::-1] if ways[0] else product
+        return f"its factors need a weight of {list(needed)}, and the base's is {list(shape)}"
+
+    def bias_of(self, module: Module) -> str:
+        return self.own_name(f"{module.name}.bias")
+
+    def _with_bias(self, module: Module, adapter: Shapes, fit: FittedWeight) -> FittedWeight | str:
+        if module.bias:
+            shape = adapter[module.bias]
+            if len(shape) != 1 or self.shapes.get(self.bias_of(module)) != shape:
+                return f"the base has no {quoted(self.bias_of(module))} that fits the bias of B"
+        return fit
+
+
+def unfit_factors(adapter: Shapes, base: Base, fan_in_fan_out: bool) -> dict[str, str]:
+    """Each factor that fits no weight of the base, with the reason."""
+    layout = layout_of(adapter)
+    # An adapter brings its own embedding if the vocabulary was resized.
+    saved = {base.own_name(name): adapter[own] for name, own in layout.saved.items()}
+    base.shapes |= {name: shape for name, shape in saved.items() if name in base.shapes}
+    fits = ((module, base.fit(module, adapter, fan_in_fan_out)) for module in layout.modules)
+    return {name: fit for module, fit in fits if isinstance(fit, str) for name in module.factors.values()}

@@ -21,7 +21,7 @@ from .._tensor.numbers import pieces_of, summarize
 from .._tensor.views import Permuted, before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
 from .config import cannot_compute
-from .fitting import HEAD, Base, layout_of
+from .factors import HEAD, Base, layout_of
 from .opening import Adapter
 
 NEEDS_WEIGHTS = "Checking a merge needs the values of both the base and the merged model"

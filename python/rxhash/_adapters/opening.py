@@ -16,9 +16,8 @@ from .._manifest import Manifest, Recorded
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.source import Reading, Source
-from .config import CONFIG, AdapterConfig, cannot_compute, configs_at, find_config
-from .fitting import Base, Shapes, refuse_other_namings
-from .mlx import MLX_WEIGHTS
+from .config import CONFIG, MLX_WEIGHTS, AdapterConfig, cannot_compute, configs_at, find_config
+from .factors import Base, Shapes, refuse_other_namings
 from .reading import WEIGHTS
 
 

@@ -10,8 +10,7 @@ from .._hashing.zeros import tree_of_zeros
 from .._manifest import TensorDigest
 from .config import AdapterConfig
 from .factors import Factor, factor_named
-from .numbers import Numbers
-from .reading import WEIGHTS, AdapterContents
+from .reading import WEIGHTS, AdapterContents, Numbers
 
 
 def is_zero_bytes(tensor: TensorDigest) -> bool:

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypedDict
+
+import numpy as np
 
 from .. import _native
 from .._base.parsing import check_size, parse_json
@@ -32,12 +35,74 @@ from .._io.inputs import Input
 from .._io.opening import locate, open_input
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable
-from .._tensor.numbers import pieces_of
-from .._tensor.source import Group
-from .config import CONFIG, MAX_CONFIG, AdapterConfig, configs_at, find_config
+from .._tensor.numbers import NAN, Array, magnitudes, pieces_of, summarize, words
+from .._tensor.source import Group, Stage, Stream
+from .._tensor.views import boxes
+from .config import CONFIG, MAX_CONFIG, AdapterConfig, configs_at, find_config, is_snapshot
 from .factors import factor_named
-from .mlx import is_snapshot
-from .numbers import Numbers, noting_stage
+
+# Notes what an adapter's tensors hold, one window at a time, as they go by.
+
+#: A header can claim any shape, so a factor with more components than this is judged as a whole.
+MAX_COMPONENTS = 1 << 16
+_BY_COMPONENT = ("F64", "F32", "BF16", "F16", "F8_E4M3", "F8_E5M2")
+
+
+class Numbers:
+    """What one tensor holds. `file` is the name of the file that it came from."""
+
+    def __init__(self, tensor: Tensor, file: str) -> None:
+        self.file, self._dtype = file, tensor.dtype
+        self.nonzero = False
+        self.flaw: str | None = None
+        #: For a factor: whether each row of A, or column of B, is non-zero, for each expert.
+        self.components: Array | None = None
+        factor = factor_named(tensor.name)
+        if factor and len(tensor.shape) > 1 and tensor.nbytes and tensor.dtype in _BY_COMPONENT:
+            self._axes = experts, _, rank, _ = factor.axes(tensor.shape)
+            if experts * rank <= MAX_COMPONENTS:
+                self.components = np.zeros((experts, rank), bool)
+
+    def add(self, offset: int, data: memoryview) -> None:
+        """Take in the bytes at that offset of the tensor."""
+        nonzero, flaw = summarize(self._dtype, data)
+        self.nonzero |= nonzero
+        if flaw and self.flaw != NAN:
+            self.flaw = flaw
+        if nonzero and self.components is not None and not self.components.all():
+            self._add_components(self.components, offset, words(self._dtype, data))
+
+    def _add_components(self, components: Array, offset: int, bits: Array) -> None:
+        start = offset // bits.itemsize
+        for box in boxes(self._axes, start, start + len(bits)):
+            slices = [*box, *(slice(0, size) for size in self._axes[len(box) :])]
+            shape = [each.stop - each.start for each in slices]
+            block, bits = bits[: math.prod(shape)].reshape(shape), bits[math.prod(shape) :]
+            found = components[slices[0], slices[2]]
+            # A few elements of each component nearly always settle it, which spares reading the rest.
+            for part in (block[:, :4, :, :4], block):
+                if not found.all():
+                    found |= magnitudes(self._dtype, part).any(axis=(1, 3))
+
+
+def _noting_stage(stream: Stream, numbers: dict[str, Numbers]) -> Stage:
+    """A stage that shows each piece of each tensor to its entry of `numbers`."""
+
+    def stage(data: memoryview) -> Callable[[], None]:
+        pieces = [
+            (each.name, start, each.read(start, stop))
+            for each, start, stop in stream.in_window()
+            if start < stop
+        ]
+
+        def note() -> None:
+            for name, start, piece in pieces:
+                numbers[name].add(start, piece)
+
+        return note
+
+    return stage
+
 
 WEIGHTS = "adapter_model.safetensors"
 #: The names that tools give an adapter in other formats. They are read only if no safetensors file has factors.
@@ -197,7 +262,7 @@ class _AdapterReader:
                     self.adapter_sha256.update_beside, list(order.take(len(data))), file_sha256, data
                 )
             ]
-        file.stages.append(noting_stage(file, self._new_numbers(name, file.tensors)))
+        file.stages.append(_noting_stage(file, self._new_numbers(name, file.tensors)))
         self.workers.expect(file.nbytes)
         self.rows += hash_group("tree", shard.group(), self.workers).rows()
         if name in self.deferred:

@@ -3,16 +3,59 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
 from .._base.text import first_line
-from . import later_stages
 from .messages import SGLANG_ACTION, SGLANG_COLLECT
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
     import torch
+
+
+# Brings the answers of SGLang's later pipeline stages to the first, by way of their process group's store.
+#
+# A request reaches a later stage only after the first has replied, so the two can't take part in one
+# collective.
+
+#: The store takes values of up to 8 MiB.
+_CHUNK = 4 << 20
+
+
+def _key(rank: int, nonce: str) -> str:
+    """There are 16 for each rank, so that two checks seldom meet, and what nobody collects can't pile up."""
+    return f"rxhash/{rank}/{nonce[:1]}"
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _leave(answer: str) -> None:
+    nonce, data = json.loads(answer)["nonce"], zlib.compress(answer.encode(), 1)
+    key, starts = _key(dist.get_rank(), nonce), range(0, len(data), _CHUNK)
+    for number, start in enumerate(starts):
+        _store().set(f"{key}/{number}", data[start : start + _CHUNK])
+    _store().set(key, f"{nonce} {len(starts)}")
+
+
+def _collect(nonce: str, ranks_of_a_stage: int) -> list[str]:
+    """All their answers to one request, or none if one has yet to come. It never waits."""
+    store, keys = _store(), [_key(rank, nonce) for rank in range(ranks_of_a_stage, dist.get_world_size())]
+    if dist.get_rank() or not (keys and store.check(keys)):
+        return []
+    notes = [store.get(key).decode().partition(" ") for key in keys]
+    if any(own != nonce for own, _, _ in notes):
+        return []
+    return [
+        zlib.decompress(b"".join(store.get(f"{key}/{number}") for number in range(int(count)))).decode()
+        for key, (_, _, count) in zip(keys, notes, strict=True)
+    ]
 
 
 class _Scheduler(Rank):
@@ -71,10 +114,10 @@ def _answers(manager: Any, text: str) -> list[str]:
     from sglang.srt.runtime_context import get_parallel
 
     if text.startswith(SGLANG_COLLECT):
-        return later_stages.collect(text.removeprefix(SGLANG_COLLECT), get_parallel().tp_size)
+        return _collect(text.removeprefix(SGLANG_COLLECT), get_parallel().tp_size)
     own = answer(_Scheduler(manager), text, "weights" in manager.offload_tags)
     if get_parallel().pp_rank:
-        later_stages.leave(own)
+        _leave(own)
         return []
     return list(control_request_all_gather_object(own))
 

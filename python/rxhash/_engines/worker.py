@@ -69,7 +69,7 @@ def _plan(rank: Rank, request: EngineRequest) -> LoadingPlan | None:
 
 
 def _weights(rank: Rank, request: EngineRequest) -> dict[str, Any]:
-    from .live import LiveModel
+    from .plan import LiveModel
 
     if (plan := _plan(rank, request)) is None:
         return {"needs_listing": True}
