@@ -22,7 +22,7 @@ from torch_support import torch_reference
 
 import rxhash
 from rxhash import FormatError, MismatchError, _native, distributed
-from rxhash._ranks import redistribute
+from rxhash._ranks import shards
 
 SCENARIOS = []
 
@@ -114,7 +114,7 @@ def tensor_parallelism_alone_and_with_fsdp2(rank, size, folder):
             fully_shard(parallelize_module(Net(), mesh["tp"], plan), mesh=mesh["dp"]),
             fully_shard(Net(), mesh=mesh),
         ]
-    with mock.patch.object(redistribute, "ROUND", 65536):
+    with mock.patch.object(shards, "ROUND", 65536):
         for model in models:
             for scheme in SCHEMES:
                 assert distributed.digest(model, scheme=scheme) == rxhash.digest(Net(), scheme=scheme)

@@ -16,8 +16,7 @@ from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 from ._manifest import Manifest
 from ._ranks.collectives import Ranks
-from ._ranks.digest import digest_on_all_ranks
-from ._ranks.replicas import check
+from ._ranks.digest import check, digest_on_all_ranks
 
 __all__ = ["check_replicas", "digest"]
 

@@ -10,12 +10,10 @@ import numpy as np
 from ._base.json_digest import json_digest
 from ._base.tracebacks import without_our_frames
 from ._errors import FormatError, MismatchError
-from ._parity.alignment import read_aligned
-from ._parity.masks import read_mask
+from ._parity.alignment import read_aligned, read_mask
 from ._parity.pair import read_sides
-from ._parity.reply_pairs import read_objects
-from ._parity.statistics import error_report
-from ._parity.verdict import describe_failure
+from ._parity.replies import read_objects
+from ._parity.statistics import describe_failure, error_report
 from ._tensor.numbers import Array
 
 __all__ = ["assert_parity", "importance_sampling", "output_fingerprint", "parity_errors"]

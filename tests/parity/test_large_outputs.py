@@ -7,7 +7,7 @@ import pytest
 
 import rxhash
 from rxhash import parity
-from rxhash._parity import column, quantiles
+from rxhash._parity import batches, statistics
 
 
 def test_two_arrays_of_80_mb_need_little_more_memory() -> None:
@@ -45,8 +45,8 @@ def test_chunks_change_no_result(monkeypatch: pytest.MonkeyPatch, dtype: str) ->
     error = np.abs(ours[finite].astype(wide) - theirs[finite])
     assert list(whole["quantiles"].values()) == np.quantile(error, [0.5, 0.9, 0.99, 0.999]).tolist()
     assert whole["max_abs"] == error.max()
-    monkeypatch.setattr(column, "CHUNK", 700)
-    monkeypatch.setattr(quantiles, "FEW", 0)
+    monkeypatch.setattr(batches, "CHUNK", 700)
+    monkeypatch.setattr(statistics, "FEW", 0)
     summed = ("mean_abs", "rms", "rel_l2", "cosine", "mean_signed", "kl")
     sums = {key: pytest.approx(whole[key], rel=1e-9) for key in summed}
     sums["worst_sequences"] = [pytest.approx(row, rel=1e-9) for row in whole["worst_sequences"]]
@@ -55,7 +55,7 @@ def test_chunks_change_no_result(monkeypatch: pytest.MonkeyPatch, dtype: str) ->
 
 @pytest.mark.parametrize("as_row", [np.ndarray.tolist, np.ndarray.copy])
 def test_many_short_rows_need_less_memory_than_they_take(monkeypatch: pytest.MonkeyPatch, as_row) -> None:
-    monkeypatch.setattr(column, "CHUNK", 1000)  # A chunk's own memory would hide that of the rows.
+    monkeypatch.setattr(batches, "CHUNK", 1000)  # A chunk's own memory would hide that of the rows.
     rng = np.random.default_rng(2)
     parity.parity_errors([np.ones(1)], [np.zeros(1)])  # The first call imports modules.
     tracemalloc.start()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import cli
 
 from rxhash import FormatError, MismatchError
-from rxhash._parity import column, quantiles
+from rxhash._parity import batches, statistics
 from rxhash.parity import assert_parity, parity_errors
 
 NAN, INF = math.nan, math.inf
@@ -43,8 +43,8 @@ def without_padding(values, mask):
 @pytest.mark.parametrize("chunk", [13, 70, 1 << 17])
 @pytest.mark.parametrize("layout", ["padded", "ragged", "flat"])
 def test_against_numpy(monkeypatch, chunk, layout):
-    monkeypatch.setattr(column, "CHUNK", chunk)
-    monkeypatch.setattr(quantiles, "FEW", chunk)
+    monkeypatch.setattr(batches, "CHUNK", chunk)
+    monkeypatch.setattr(statistics, "FEW", chunk)
     sampler, trainer, mask = rollouts()
     signed = (trainer - sampler)[mask]
     rows = [
@@ -159,7 +159,7 @@ def test_a_shift_is_proved_on_every_value(offset, row, at, chunk):
     sampler = rollouts()[0]
     moved = np.roll(sampler, offset, 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(column, "CHUNK", chunk)
+        patch.setattr(batches, "CHUNK", chunk)
         assert parity_errors(sampler, moved)["shift"] == offset
         moved[row, at] = np.nextafter(moved[row, at], 0)
         assert parity_errors(sampler, moved)["shift"] is None

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rxhash import FormatError, digest, distributed
-from rxhash._ranks import host_group
+from rxhash._ranks import collectives
 
 
 def on_each_of_three_ranks(rank, folder):
@@ -30,17 +30,17 @@ def on_each_of_three_ranks(rank, folder):
     dist.all_reduce(total := torch.ones(1), group=later)
     assert total == 3
 
-    def fails_on_rank_2(*arguments, connect=host_group._connect):
+    def fails_on_rank_2(*arguments, connect=collectives._connect):
         twin = connect(*arguments)
         if rank == 2:
             raise RuntimeError("no route")
         return twin
 
     with (
-        mock.patch.object(host_group, "_connect", fails_on_rank_2),
+        mock.patch.object(collectives, "_connect", fails_on_rank_2),
         pytest.warns(UserWarning, match="no route.*GLOO_SOCKET_IFNAME"),
     ):
-        assert host_group.host_group(unconnected) is None
+        assert collectives.host_group(unconnected) is None
     dist.all_reduce(total, group=later)
     if rank == 2:
         os._exit(0)

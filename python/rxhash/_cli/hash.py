@@ -83,7 +83,7 @@ def command(
         prints, status = True, 0
         if distributed:
             # These need torch, which is optional and slow to import.
-            from .._ranks.launch import launched_group
+            from .._ranks.collectives import launched_group
             from ..distributed import digest as run
 
             # A rank that waits for the others runs no handler, and torchrun must still be able to end it.

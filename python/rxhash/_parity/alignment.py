@@ -1,15 +1,95 @@
-"""Checks that batches line up value for value, and says how their shapes and dtypes differ."""
+"""Lines two batches up value for value, under a mask if there is one, or says why they do not line up."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from .._base.text import printable
+import numpy as np
+
+from .._base.offsets import LEAST_EVIDENCE
+from .._base.text import counted, printable
 from .._errors import FormatError
-from .batches import Nesting, OutputBatch, read_batch
-from .lengths import length_error
+from .._tensor.numbers import Array
+from .batches import CHUNK, Column, Nesting, OutputBatch, Spread, read_batch
+
+# Says where two rows of unequal length part.
+
+
+def _agreeing(sides: list[OutputBatch], starts: list[int], count: int) -> tuple[int, int, bool]:
+    """Of `count` values from each start: how many agree at the front and at the back, and if all are whole."""
+    first, last, are_whole = count, -1, True
+    for at in range(0, count, CHUNK):
+        ours, theirs = (
+            side.column.read(start + at, start + min(at + CHUNK, count))
+            for side, start in zip(sides, starts, strict=True)
+        )
+        are_whole = are_whole and all((each == np.floor(each)).all() for each in (ours, theirs))
+        if len(differing := at + np.flatnonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)))):
+            first, last = min(first, int(differing[0])), int(differing[-1])
+    # Where float64 has rounded, only the true values can tell.
+    rounded = {index - start for side, start in zip(sides, starts, strict=True) for index in side.exact}
+    for at in rounded:
+        if 0 <= at < count and sides[0].value(starts[0] + at) != sides[1].value(starts[1] + at):
+            first, last = min(first, at), max(last, at)
+    return first, count - 1 - last, are_whole
+
+
+def _hint_for_one_more(batches: list[OutputBatch], row: int | None, are_ids: bool) -> str | None:
+    """The usual reason for one extra value at an end, if the rest of the batch fits that reason."""
+    if (
+        row is not None
+        and len({ours - theirs for ours, theirs in zip(*(b.rows for b in batches), strict=True)}) > 1
+    ):
+        return None  # Each of these reasons would add a value to every row.
+    if any(batch.nones for batch in batches):
+        return "prompt logprobs start with None, since the first token has none. Drop the extra value"
+    if are_ids:
+        return (
+            "one side may have a BOS or an EOS more, or inputs and targets are shifted by one token. "
+            "Check which side is right"
+        )
+    return "inputs and targets are shifted by one token. Drop the extra value"
+
+
+def _length_error(sides: dict[str, OutputBatch], row: int | None = None) -> FormatError:
+    """The error for two batches whose lengths differ in all, or first differ in this row."""
+    names, batches = list(sides), list(sides.values())
+    lengths = [len(batch.column) if row is None else batch.rows[row] for batch in batches]
+    start, shared = sum(batches[0].rows[: row or 0]), min(lengths)
+    front, unmoved, are_whole = _agreeing(batches, [start, start], shared)
+    _, back, _ = _agreeing(batches, [start + length - shared for length in lengths], shared)
+    shorter, extra = names[lengths.index(shared)], max(lengths) - shared
+    facts = []
+    if shared and front == shared:
+        facts.append(f"The first index that differs is {front}, where {shorter} ends.")
+    elif shared and (front or are_whole or back):  # Logprobs from two engines differ everywhere.
+        values = " against ".join(batch.shown(start + front) for batch in batches)
+        facts.append(f"The first index that differs is {front}: {values}.")
+        # Constant data matches at any offset, so the offset must mend more than the extra values break.
+        if back == shared and shared - front - unmoved >= max(extra + 1, LEAST_EVIDENCE):
+            whole = shorter if row is None else f"that row of {shorter}"
+            facts.append(f"All of {whole} matches at an offset of {lengths[1] - lengths[0]}.")
+        elif back:
+            facts.append(f"The two end with the same {counted(min(back, shared - front), 'value')}.")
+    remedy = "Compare outputs for the same tokens."
+    # If the rows part in the middle, as when two tokens have merged, dropping an end would not help.
+    is_at_an_end = extra == 1 and (shared in (front, back) or (front <= 1 and not are_whole))
+    if row is not None and len(batches[0].column) == len(batches[1].column):
+        remedy = "Both have as many values in all. Check the order of the rows, and where they are split."
+    elif is_at_an_end:
+        are_ids = are_whole and shared > 0 and batches[0].value(start) >= 0
+        if hint := _hint_for_one_more(batches, row, are_ids):
+            remedy = f"That is an offset of one: {hint}."
+    return FormatError(
+        f"The lengths differ{'' if row is None else f' in row {row}'}: {names[0]} has {lengths[0]:,} values "
+        f"and {names[1]} has {lengths[1]:,}. {' '.join([*facts, remedy])}"
+    )
+
+
+# Checks that batches line up value for value, and says how their shapes and dtypes differ.
 
 
 def _unwrapped(nesting: Nesting) -> Nesting:
@@ -23,7 +103,7 @@ def _levels(nesting: Nesting) -> int:
     return len(nesting) if isinstance(nesting, tuple) else 1 + max(map(_levels, nesting))
 
 
-def described(batch: OutputBatch) -> str:
+def _described(batch: OutputBatch) -> str:
     return f"{len(batch.rows):,} ragged rows" if batch.shape is None else str(list(batch.shape))
 
 
@@ -55,7 +135,7 @@ def differences_of_form(first: OutputBatch, other: OutputBatch) -> list[str]:
     """What sets two batches apart even if their values are equal."""
     notes = []
     if not same_shape(first, other):
-        shapes = f"{described(first)} against {described(other)}"
+        shapes = f"{_described(first)} against {_described(other)}"
         notes.append(f"The shapes differ: {shapes}. The values were compared in order.")
     if _dtypes_differ(first, other):
         ours, theirs = (printable(", ".join(dict.fromkeys(each.dtypes))) for each in (first, other))
@@ -72,13 +152,13 @@ def _check_aligned(batches: Mapping[str, OutputBatch]) -> None:
                     f"{len(other.rows):,}. Compare outputs for the same batch."
                 )
             row = next(n for n, length in enumerate(first.rows) if length != other.rows[n])
-            raise length_error({name: first, other_name: other}, row)
+            raise _length_error({name: first, other_name: other}, row)
         if len(first.column) != len(other.column):
-            raise length_error({name: first, other_name: other})
+            raise _length_error({name: first, other_name: other})
         if len(first.column) and _group_rows_differently(first, other):
             raise FormatError(
-                f"The shapes differ: {name} has {described(first)} and {other_name} has "
-                f"{described(other)}, grouped in another way. Give both in one layout."
+                f"The shapes differ: {name} has {_described(first)} and {other_name} has "
+                f"{_described(other)}, grouped in another way. Give both in one layout."
             )
 
 
@@ -96,3 +176,105 @@ def read_aligned(**sides: object) -> list[OutputBatch]:
                 f"{name} has None at index {batch.nones[0]}. Drop that position from each of the inputs."
             )
     return list(batches.values())
+
+
+# Reads a mask, which says which positions of a batch count, and fits batches to it.
+
+
+class Mask(NamedTuple):
+    """A checked mask."""
+
+    batch: OutputBatch
+    #: A flat run of booleans, true where the position counts.
+    kept: Array
+
+
+def read_mask(value: object) -> Mask:
+    batch = read_batch(value, "mask", with_booleans=True)
+    kept = np.empty(len(batch.column), bool)
+    for start, chunk in batch.column.chunks():
+        if (wrong := (chunk != 0) & (chunk != 1)).any():
+            index = start + int(wrong.argmax())
+            labels = " For labels, that is `labels != -100`." if batch.value(index) == -100 else ""
+            raise FormatError(
+                f"mask has {batch.shown(index)} at index {index}. Give 1 or True where a position counts, "
+                f"and 0 or False where it does not.{labels}"
+            )
+        kept[start : start + len(chunk)] = chunk
+    if not kept.any():
+        raise FormatError(
+            "mask keeps no position, and a check of nothing never passes. Give 1 or True where a "
+            "position counts."
+        )
+    return Mask(batch, kept)
+
+
+def _has_only_kept(batch: OutputBatch, mask: Mask) -> bool:
+    """Whether the batch has a value for each kept position and no padding, in rows or in one flat run."""
+    if len(batch.column) != np.count_nonzero(mask.kept):
+        return False
+    bounds = itertools.pairwise(itertools.accumulate(mask.batch.rows, initial=0))
+    return len(batch.rows) == 1 or batch.rows == [np.count_nonzero(mask.kept[a:b]) for a, b in bounds]
+
+
+def _first_unfit_row(batch: OutputBatch, mask: Mask) -> str:
+    """Names the first row that is neither padded nor just what the mask keeps, if there is one."""
+    if not 1 < len(batch.rows) == len(mask.batch.rows):
+        return ""
+    start = 0
+    for row, (length, width) in enumerate(zip(batch.rows, mask.batch.rows, strict=True)):
+        kept = np.count_nonzero(mask.kept[start : start + width])
+        if length not in (kept, width):
+            return f" Row {row} has {length:,} where the mask keeps {kept:,} of {width:,}."
+        start += width
+    return ""
+
+
+def _is_one_longer(mask: Mask, batch: OutputBatch) -> bool:
+    rows = mask.batch.rows
+    return len(rows) == len(batch.rows) and all(a == b + 1 for a, b in zip(rows, batch.rows, strict=True))
+
+
+def _padded(batch: OutputBatch, mask: Mask) -> OutputBatch:
+    places = np.empty(0, int)
+    if batch.nones or batch.exact or batch.integer_runs:
+        places = np.flatnonzero(np.append(mask.kept, True))  # A run may stop after the last value.
+    return mask.batch._replace(
+        column=Column([Spread(batch.column, mask.kept)]),
+        nones=[int(places[index]) for index in batch.nones],
+        dtypes=batch.dtypes,
+        exact={int(places[index]): value for index, value in batch.exact.items()},
+        integer_runs=places[batch.integer_runs].tolist(),
+    )
+
+
+def read_masked(mask: Mask, **sides: object) -> list[OutputBatch]:
+    """Read batches that line up with a mask. One has its shape, and another may lack the padding."""
+    batches = {name: read_batch(value, name) for name, value in sides.items()}
+    unfit = [name for name, batch in batches.items() if not same_shape(batch, mask.batch)]
+    if len(unfit) == len(batches):
+        shapes = " and ".join(f"{name} has {_described(batch)}" for name, batch in batches.items())
+        hint = (
+            " If these are logprobs of each next token, drop the first entry of each row of the mask."
+            if any(_is_one_longer(mask, batch) for batch in batches.values())
+            else ""
+        )
+        raise FormatError(
+            f"The shapes differ: mask has {_described(mask.batch)}, while {shapes}. Give a mask with one "
+            f"entry for each value, in the same rows.{hint}"
+        )
+    for name in unfit:
+        if len(batches[name].column) != len(mask.kept):
+            if not _has_only_kept(batches[name], mask):
+                raise FormatError(
+                    f"The shapes differ: {name} has {_described(batches[name])}, and mask has "
+                    f"{_described(mask.batch)} and keeps {np.count_nonzero(mask.kept):,}."
+                    f"{_first_unfit_row(batches[name], mask)} In each row, give "
+                    "a value for every position, or for just those that the mask keeps."
+                )
+            batches[name] = _padded(batches[name], mask)
+    counted = {
+        name: batch._replace(nones=[index for index in batch.nones if mask.kept[index]])
+        for name, batch in batches.items()
+    }
+    return read_aligned(**counted)

@@ -12,14 +12,12 @@ import numpy as np
 from .._base.parsing import JsonObject
 from .._base.text import is_url, label_of, quoted
 from .._errors import FormatError
-from .alignment import differences_of_form, same_shape
+from .alignment import Mask, differences_of_form, read_mask, same_shape
 from .batches import read_batch
 from .files import read_mask_file, read_pair
-from .masks import Mask, read_mask
 from .pair import AlignedBatches, read_sides
-from .reply_pairs import check_tokens
-from .statistics import error_report
-from .verdict import check_tolerances, describe_drift, describe_failure
+from .replies import check_tokens
+from .statistics import check_tolerances, describe_drift, describe_failure, error_report
 
 
 class FileParity(NamedTuple):

@@ -23,8 +23,7 @@ from .._io.opening import open_file, read_bytes
 from .._sources import values_in
 from .batches import MAX_DEPTH, OutputBatch, read_batch
 from .pair import is_name_of_ids
-from .replies import OUTPUT, Replies, Row, read_replies
-from .reply_pairs import KEY_REMEDY, logprobs_of, paired_rows, part_named
+from .replies import KEY_REMEDY, OUTPUT, Replies, Row, logprobs_of, paired_rows, part_named, read_replies
 
 #: An object with one of these keys is a saved output, which also says things about its run.
 _OUTPUT_KEYS = {"loss_fn_outputs", "logprobs", "data"}

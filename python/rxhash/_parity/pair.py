@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._tensor.numbers import Array
-from .alignment import read_aligned
+from .alignment import Mask, read_aligned, read_masked
 from .batches import OutputBatch, is_integer_dtype
-from .masks import Mask, read_masked
 
 #: Strict JSON has no infinity, so an overflow reads as this.
 LARGEST = sys.float_info.max

@@ -1,18 +1,145 @@
-"""Measures how far two batches are apart, in float64."""
+"""Measures how far two batches are apart, in float64, and judges that against tolerances."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import TypeAlias
 
 import numpy as np
 
+from .._base.offsets import LEAST_EVIDENCE, OFFSETS, REACH
 from .._base.parsing import JsonObject
+from .._base.text import counted
+from .._errors import FormatError
 from .._tensor.numbers import Array
+from . import batches
 from .alignment import stored_alike
-from .pair import LARGEST, AlignedBatches, PairChunk
-from .quantiles import quantiles
-from .sequences import worst_sequences
-from .shift import find_shift
+from .pair import LARGEST, AlignedBatches, PairChunk, is_within, read_sides, subtract
+
+# Exact quantiles of more numbers than should be in memory at once.
+
+#: Up to this many numbers are simply put in one array.
+FEW = 1 << 19
+_DIGIT = 16
+
+#: Gives the same chunks of float64 at each call. None of the numbers is negative or NaN.
+Chunks: TypeAlias = Callable[[], Iterable[Array]]
+
+
+def _at_ranks(chunks: Chunks, ranks: Sequence[int]) -> Array:
+    """The numbers that sorting would put at these indices.
+
+    Such numbers sort as their bits do, so each pass finds 16 more bits of each by counting.
+    """
+    prefixes, within = [0] * len(ranks), list(ranks)
+    for shift in range(64 - _DIGIT, -1, -_DIGIT):
+        counts = {prefix: np.zeros(1 << _DIGIT, np.int64) for prefix in prefixes}
+        for chunk in chunks():
+            bits = chunk.view(np.int64) >> shift
+            known = bits >> _DIGIT
+            for prefix, tally in counts.items():
+                found = np.bincount(bits[known == prefix] - (prefix << _DIGIT))
+                tally[: len(found)] += found
+        for at, prefix in enumerate(prefixes):
+            digit = int(np.searchsorted(counts[prefix].cumsum(), within[at], "right"))
+            within[at] -= int(counts[prefix][:digit].sum())
+            prefixes[at] = prefix << _DIGIT | digit
+    return np.array(prefixes, np.uint64).view(np.float64)
+
+
+def quantiles(chunks: Chunks, count: int, levels: Sequence[float]) -> list[float]:
+    """What `np.quantile` gives for all `count` numbers."""
+    if count <= FEW:
+        return list(map(float, np.quantile(np.concatenate(list(chunks())), levels, overwrite_input=True)))
+    places = [(count - 1) * level for level in levels]
+    ranks = [min(int(place) + step, count - 1) for place in places for step in (0, 1)]
+    neighbours = _at_ranks(chunks, ranks).reshape(-1, 2)
+    return [float(np.quantile(pair, place % 1)) for pair, place in zip(neighbours, places, strict=True)]
+
+
+# Finds the rows of a batch that are furthest apart.
+
+HOW_MANY = 5
+_TOTALS = np.dtype([("row", "i8"), ("count", "i8"), ("absolute", "f8"), ("signed", "f8"), ("most", "f8")])
+
+
+def _row_totals(pair: AlignedBatches, unit: float) -> Iterator[Array]:
+    """The totals of whole rows, in order. A chunk's last row is held back, since it may go on."""
+    held = np.zeros(0, _TOTALS)
+    for chunk in pair.finite_chunks():
+        rows, signed = pair.rows_of(chunk.indices), chunk.difference / unit
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        totals = np.empty(len(starts), _TOTALS)
+        totals["row"], totals["count"] = rows[starts], np.diff(starts, append=len(rows))
+        totals["absolute"] = np.add.reduceat(np.abs(signed), starts)
+        totals["signed"] = np.add.reduceat(signed, starts)
+        totals["most"] = np.maximum.reduceat(np.abs(chunk.difference), starts)
+        if len(held) and held["row"][0] == rows[0]:
+            for name in ("count", "absolute", "signed"):
+                totals[name][0] += held[name][0]
+            totals["most"][0] = max(totals["most"][0], held["most"][0])
+        else:
+            yield held
+        yield totals[:-1]
+        held = totals[-1:].copy()
+    yield held
+
+
+def worst_sequences(pair: AlignedBatches, largest: float) -> list[JsonObject]:
+    """The rows with the largest mean absolute error. Sums are in units of `largest`, so none overflows."""
+    worst = np.zeros(0, _TOTALS)
+    for totals in _row_totals(pair, largest) if largest else ():
+        worst = np.concatenate([worst, totals[totals["most"] > 0]])
+        worst = worst[np.argsort(-worst["absolute"] / worst["count"], kind="stable")[:HOW_MANY]]
+    return [
+        {
+            "row": row,
+            "count": count,
+            "mean_abs": largest * (absolute / count),
+            "mean_signed": largest * (signed / count),
+            "max_abs": most,
+        }
+        for row, count, absolute, signed, most in worst.tolist()
+    ]
+
+
+# Finds that one side is the other, moved along its rows by a few positions.
+
+
+def _find_shift(pair: AlignedBatches, atol: float = 0.0, rtol: float = 0.0) -> int | None:
+    """The one `k` for which `actual[i + k]` matches `reference[i]` wherever both count and share a row.
+
+    Constant data matches at any offset, so the evidence is the values that the shift brings together
+    and that both fail where they stand. Repeating data matches at several offsets, and gets no answer.
+    """
+    if pair.rounded:
+        return None  # Equality in float64 would prove nothing.
+    offsets, overlap, evidence = list(OFFSETS), Counter[int](), Counter[int]()
+    for start in range(0, len(pair.reference.column), batches.CHUNK):
+        stop = start + batches.CHUNK + REACH
+        ours, theirs = (side.column.read(start, stop) for side in (pair.reference, pair.actual))
+        indices = np.arange(start, start + len(ours))
+        rows = pair.rows_of(indices)
+        kept = np.ones(len(ours), bool) if pair.kept is None else pair.kept[start:stop]
+        fails = ~pair.allows(PairChunk(indices, ours, theirs, subtract(ours, theirs)), atol, rtol)
+        for offset in offsets.copy():
+            size = max(min(batches.CHUNK, len(ours) - abs(offset)), 0)
+            early, late = slice(size), slice(abs(offset), abs(offset) + size)
+            here, there = (early, late) if offset > 0 else (late, early)
+            counts = kept[here] & kept[there] & (rows[here] == rows[there])
+            shifted = PairChunk(indices[here], ours[here], theirs[there], subtract(ours[here], theirs[there]))
+            if (counts & ~pair.allows(shifted, atol, rtol)).any():
+                offsets.remove(offset)
+            overlap[offset] += int(np.count_nonzero(counts))
+            evidence[offset] += int(np.count_nonzero(counts & fails[here] & fails[there]))
+        if not offsets:
+            return None
+    found = [offset for offset in offsets if 2 * overlap[offset] >= pair.count]
+    return found[0] if len(found) == 1 and evidence[found[0]] >= LEAST_EVIDENCE else None
+
 
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
 _RATIO_QUANTILES = {"p1": 0.01, "p50": 0.5, "p99": 0.99}
@@ -133,6 +260,122 @@ def error_report(pair: AlignedBatches, atol: float = 0.0, rtol: float = 0.0) -> 
         "nonfinite": most.nonfinite,
         "masked": len(reference.column) - pair.count,
         "first_index": most.first_index,
-        "shift": None if most.first_index is None else find_shift(pair, atol, rtol),
+        "shift": None if most.first_index is None else _find_shift(pair, atol, rtol),
         "worst_sequences": sequences,
     }
+
+
+# Judges two batches against tolerances, and words what sets them apart.
+
+#: A signed mean is called a bias from this many standard errors on, given this many values.
+_BIAS_ERRORS, _BIAS_COUNT = 4, 30
+_SHOWN_ROWS = 3
+
+
+def check_tolerances(atol: float, rtol: float) -> None:
+    if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
+        raise FormatError(f"The tolerances are atol={atol} and rtol={rtol}. Give finite numbers, 0 or more.")
+
+
+def _are_ids(pair: AlignedBatches) -> bool:
+    sides = (side for chunk in pair.chunks() for side in (chunk.ours, chunk.theirs))
+    return all((np.isfinite(side) & (side >= 0) & (side == np.floor(side))).all() for side in sides)
+
+
+def _may_be_logprobs(pair: AlignedBatches) -> bool:
+    return all(max(chunk.ours.max(), chunk.theirs.max()) <= 0 for chunk in pair.finite_chunks())
+
+
+def _at(pair: AlignedBatches, index: int, are_ids: bool) -> str:
+    """An index and both values there, with every digit if float64 would round either."""
+    values = [batch.value(index) for batch in (pair.reference, pair.actual)]
+    is_exact = (are_ids or index in pair.rounded) and all(map(math.isfinite, values))
+    ours, theirs = (str(Fraction(value) if is_exact else value) for value in values)
+    position = f", at {pair.layout.position(index)}" if len(pair.layout.rows) > 1 else ""
+    return f"index {index}: {ours} against {theirs}{position}"
+
+
+def _figures(figures: Mapping[str, float], digits: int = 3) -> str:
+    return ", ".join(f"{name} {value:.{digits}g}" for name, value in figures.items())
+
+
+def _finite_count(pair: AlignedBatches) -> int:
+    return sum(len(chunk.indices) for chunk in pair.finite_chunks())
+
+
+def _signed_mean(errors: JsonObject, count: int) -> str:
+    mean = errors["mean_signed"]
+    # The mean is compared with its standard error, squared and arranged so that nothing is divided by 0.
+    share = (mean / (errors["rms"] or math.inf)) ** 2
+    is_bias = count >= _BIAS_COUNT and share * (count - 1) >= _BIAS_ERRORS**2 * (1 - share)
+    bias = f" That is a bias: actual is {'higher' if mean > 0 else 'lower'} on average." if is_bias else ""
+    return f"Signed mean of actual - reference: {mean:+.3g}.{bias}"
+
+
+def describe_drift(pair: AlignedBatches, errors: JsonObject) -> list[str]:
+    """Lines on the direction of the errors, and on what they mean if the values can be logprobs."""
+    if not errors["max_abs"]:
+        return []
+    lines = [_signed_mean(errors, _finite_count(pair))]
+    if _may_be_logprobs(pair):
+        lines.append(f"As logprobs, KL(reference || actual): {_figures(errors['kl'])}")
+        lines.append(f"Importance ratio: {_figures(errors['ratio'], 4)}")
+    return lines
+
+
+def describe_failure(
+    pair: AlignedBatches, atol: float, rtol: float, errors: JsonObject | None = None
+) -> list[str]:
+    """Lines on the values that are further apart than the tolerances allow, if there are any.
+
+    `errors` is the pair's `error_report` under these tolerances, if the caller has it already.
+    """
+    check_tolerances(atol, rtol)
+    count = 0
+    firsts = []
+    indices = []
+    largest = []
+    has_close_integers = False
+    for chunk in pair.chunks():
+        failed = chunk.where(~pair.allows(chunk, atol, rtol))
+        error = np.abs(failed.difference)
+        if len(error):
+            has_close_integers |= bool(is_within(failed, atol, rtol).any())
+            count += len(error)
+            firsts.append(int(failed.indices[0]))
+            indices.append(int(failed.indices[error.argmax()]))
+            largest.append(error.max())
+    if not count:
+        return []
+    worst = indices[int(np.argmax(largest))]  # The first NaN is the worst.
+    errors = errors or error_report(pair, atol, rtol)
+    are_ids = _are_ids(pair)
+    by_how_much = f" by more than atol={atol:g}, rtol={rtol:g}"
+    if has_close_integers:
+        by_how_much = ", as no tolerance applies to token ids, masks or other integers"
+    lines = [
+        f"{count:,} of {pair.count:,} values differ{by_how_much}. The worst is at {_at(pair, worst, are_ids)}."
+    ]
+    if are_ids or firsts[0] != worst:
+        lines.append(f"The first that differs is at {_at(pair, firsts[0], are_ids)}.")
+    if shift := errors["shift"]:
+        lines.append(
+            f"Every value that overlaps matches at an offset of {shift}: "
+            f"actual[i {'+' if shift > 0 else '-'} {abs(shift)}] against reference[i]."
+        )
+    if errors["quantiles"]:
+        figures = {"max": errors["max_abs"], "mean": errors["mean_abs"], **errors["quantiles"]}
+        if left_out := pair.count - _finite_count(pair):
+            lines.append(f"The figures below leave out {counted(left_out, 'position')} with NaN or infinity.")
+        lines.append(f"Absolute error: {_figures(figures)}")
+    if not shift and not are_ids:
+        lines += describe_drift(pair, errors)
+        if len(pair.layout.rows) > 1 and (rows := errors["worst_sequences"][:_SHOWN_ROWS]):
+            listed = ", ".join(f"row {each['row']} ({each['mean_abs']:.3g})" for each in rows)
+            lines.append(f"Worst sequences, by mean absolute error: {listed}")
+    return lines
+
+
+def describe_mismatch(reference: object, actual: object, atol: float, rtol: float) -> list[str]:
+    """`describe_failure` for two sides that are yet to be read."""
+    return describe_failure(read_sides(reference, actual), atol, rtol)

@@ -2,23 +2,185 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple, TypeAlias
+
+from .. import _manifest, _native
+from .._base.extras import UNREAD, Extra
+from .._base.json_digest import json_digest
+from .._base.text import listed
+from .._errors import FormatError, warn
+from .._frameworks.torch.source import has_dtensors
 from .._hashing.digester import Digested, Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
-from .._tensor.source import Source
+from .._tensor.base import Tensor
+from .._tensor.mosaic import ByteGrid, Tile
+from .._tensor.source import Group, Source
+from .._tensor.views import renamed
 from .collectives import Ranks
-from .layout import global_tensors
-from .live import hash_live
-from .opening import RankReport, RankSource, ShardAxes, open_on_all_ranks, share_listings
-from .results import merge
-from .stored import hash_stored
+from .layout import GlobalTensor, global_tensors, require_agreement
+from .opening import RankReport, RankSource, ShardAxes, open_on_all_ranks, share_listings, tiles_of
+from .shards import LEAF, ByteRange, RowDigests, redistribute, spread
+
+# Collects the digests that each rank computed, and merges them into one manifest.
+
+#: A rank's digest of each part that others may hold too, by the tensor's name and the part's place in it.
+_ReplicaDigests: TypeAlias = dict[tuple[str, Hashable], str | bytes]
+
+
+class _RankDigests(NamedTuple):
+    """What one rank contributes to the manifest."""
+
+    rows: list[_native.Row]
+    replicas: _ReplicaDigests
+    buffers: list[_native.Row]
+    extras: dict[str, Extra]
+
+
+def _finish_reading(opened: RankSource, rows: list[_native.Row], replicas: _ReplicaDigests) -> _RankDigests:
+    """Hash the buffers too, and make sure that the source did not change while it was read."""
+    buffers = opened.digester.hash(opened.group.buffers).rows()
+    opened.source.check_unchanged()
+    return _RankDigests(rows, replicas, buffers, opened.group.extras)
+
+
+def _merge(
+    ranks: Ranks, opened: RankSource, results: list[_RankDigests], aliases: dict[str, str]
+) -> Manifest:
+    """Build the manifest. Every rank has the same results, so all of them return, warn or raise alike."""
+    by_part: dict[tuple[str, Hashable], dict[int, Hashable]] = {}
+    for rank, result in enumerate(results):
+        for part, digest in result.replicas.items():
+            by_part.setdefault(part, {})[rank] = digest
+    require_agreement([(name, found) for (name, _), found in by_part.items()], ranks.global_ranks)
+    rows = {row[0]: row for result in results for row in result.rows}
+    buffers: dict[str, _native.Row] = {}
+    extras, disputed = dict[str, Extra](), set[str]()
+    for result in results:
+        disputed.update(row[0] for row in result.buffers if buffers.setdefault(row[0], row) != row)
+        disputed.update(
+            name for name, extra in result.extras.items() if extras.setdefault(name, extra) != extra
+        )
+    if disputed:
+        warn(
+            f"The ranks disagree on {listed(sorted(disputed))}, which lie outside the digest and are "
+            "recorded as unchecked."
+        )
+    manifest = _manifest.build(
+        opened.digester.scheme,
+        rows.values(),
+        aliases,
+        [row for name, row in buffers.items() if name not in disputed],
+        extras | dict.fromkeys(disputed, UNREAD),
+        opened.digester.options.rules.record(),
+        opened.source.side_files,
+    )
+    opened.digester.require_tensors(manifest, opened.source.label)
+    return manifest
+
+
+# Shares out the hashing of a checkpoint that every rank can read.
+
+
+def _hash_stored(ranks: Ranks, opened: RankSource) -> list[_RankDigests]:
+    """Give each rank an equal range of the checkpoint's bytes, cut at leaves.
+
+    The serial schemes can't hash a tensor in parts, so with them each rank gets whole tensors.
+    """
+    digester, tensors, size, rank = opened.digester, opened.group.tensors, ranks.size, ranks.rank
+    if digester.scheme != "tree":
+        own = [tensors[number] for number in spread([tensor.nbytes for tensor in tensors], size)[rank]]
+        return ranks.gather(lambda: _finish_reading(opened, digester.hash(own).rows(), {}))
+    total, done = sum(tensor.nbytes for tensor in tensors) or 1, 0
+    own, divided, ranges = [], [], []
+    for tensor in tensors:
+        first, last = (min(at * size // total, size - 1) for at in (done, done + tensor.nbytes))
+        cuts = [max(total * each // size - done, 0) // LEAF * LEAF for each in range(first + 1, last + 1)]
+        parts = [
+            ByteRange(start, stop, [holder], tensor if holder == rank else None, start)
+            for holder, (start, stop) in enumerate(itertools.pairwise([0, *cuts, tensor.nbytes]), first)
+            if start < stop
+        ]
+        if len(parts) > 1:
+            divided.append(tensor)
+            ranges.append(parts)
+        elif (parts[0].ranks[0] if parts else first) == rank:
+            own.append(tensor)
+        done += tensor.nbytes
+    by_rows = RowDigests(ranks, digester.workers, divided, ranges)
+    by_rows.exchange()
+    return ranks.gather(lambda: _finish_reading(opened, digester.hash(own).rows() + by_rows.rows(), {}))
+
+
+# Hashes a model whose tensors lie in the ranks' memory, and moves as few of its bytes as possible.
+#
+# A tensor that is not sharded is hashed where it lies. One that is sharded by rows goes to `rows`, which
+# moves only digests and the ends of leaves. Any other goes to `redistribute`, which moves all of its bytes.
+
+
+def _local_tiles(rank: int, group: Group, tensors: list[GlobalTensor]) -> dict[tuple[str, Tile], Tensor]:
+    """The data that this rank holds, by the tensor's name and the place in the global tensor."""
+    by_name = {tensor.name: tiles_of(tensor) for tensor in group.tensors}
+    local = {}
+    for tensor in tensors:
+        tiles = by_name.get(tensor.name, [])
+        if (
+            len(tiles) == 1
+        ):  # A plain shard does not know its own place, which follows from the others' shapes.
+            tiles = [(next(tile for tile, holders in tensor.holders.items() if rank in holders), tiles[0][1])]
+        local.update({(tensor.name, tile): data for tile, data in tiles})
+    return local
+
+
+def _hash_live(ranks: Ranks, opened: RankSource, tensors: list[GlobalTensor]) -> list[_RankDigests]:
+    digester, local = opened.digester, _local_tiles(ranks.rank, opened.group, tensors)
+    unsharded, row_sharded, others = list[Tensor](), list[Tensor](), list[GlobalTensor]()
+    ranges: list[list[ByteRange]] = []
+    for tensor in tensors:
+        name, holders, grid = tensor.name, tensor.holders, ByteGrid(tensor.shape, tensor.nbytes)
+        places = {tile: place for tile in holders if (place := grid.byte_range(tile))}
+        if not holders:  # No rank holds a part of an empty tensor.
+            unsharded.append(tensor.outline())
+        elif len(holders) == 1:
+            unsharded += [renamed(local[name, tile], name) for tile in holders if (name, tile) in local]
+        elif digester.scheme == "tree" and len(places) == len(holders):
+            row_sharded.append(tensor.outline())
+            in_order = sorted(places, key=places.__getitem__)
+            ranges.append(
+                [ByteRange(*places[tile], holders[tile], local.get((name, tile))) for tile in in_order]
+            )
+        else:
+            others.append(tensor)
+    by_rows = RowDigests(ranks, digester.workers, row_sharded, ranges)
+    by_rows.exchange()
+    redistributed = redistribute(ranks, digester.workers, digester.scheme, others, local)
+
+    def finish() -> _RankDigests:
+        rows = digester.hash(unsharded).rows()
+        replicas: _ReplicaDigests = {(name, None): digest for name, *_, digest in rows}
+        for (number, start), digest in by_rows.replicas.items():
+            replicas[row_sharded[number].name, start] = digest
+        # `redistribute` reads only the first holder of a tile, so the replicas are compared here.
+        copies = [
+            (tensor.name, tile)
+            for tensor in others
+            for tile, holders in tensor.holders.items()
+            if len(holders) > 1 and ranks.rank in holders
+        ]
+        of_copies = digester.hash([local[copy] for copy in copies]).rows()
+        replicas.update(zip(copies, (digest for *_, digest in of_copies), strict=True))
+        return _finish_reading(opened, rows + by_rows.rows() + redistributed(), replicas)
+
+    return ranks.gather(finish)
 
 
 def _hash(ranks: Ranks, opened: RankSource, reports: list[RankReport]) -> Manifest:
     if opened.is_stored:
-        return merge(ranks, opened, hash_stored(ranks, opened), opened.group.aliases or {})
+        return _merge(ranks, opened, _hash_stored(ranks, opened), opened.group.aliases or {})
     tensors, aliases = global_tensors([(report.tensors, report.aliases) for report in reports])
-    return merge(ranks, opened, hash_live(ranks, opened, tensors), aliases)
+    return _merge(ranks, opened, _hash_live(ranks, opened, tensors), aliases)
 
 
 def digest_on_all_ranks(ranks: Ranks, given: object, shards: ShardAxes, options: DigestOptions) -> Manifest:
@@ -32,3 +194,52 @@ def digest_opened(ranks: Ranks, digester: Digester, source: Source, is_stored: b
     opened, reports = share_listings(ranks, lambda: (digester, source), is_stored)
     manifest = _hash(ranks, opened, reports)
     return Digested(manifest, lambda: opened.group.tensors if is_stored else ())
+
+
+# Checks that every rank holds the same model.
+
+
+def _unread(manifest: Manifest) -> list[str]:
+    return [name for name, digest in manifest.extras.items() if digest is None]
+
+
+def _passed(manifest: Manifest, unread: set[str]) -> Manifest:
+    """Refuse a check of nothing, and warn of what went unread. All ranks raise or warn alike."""
+    if not any(tensor.nbytes for tensor in manifest.tensors.values()):
+        raise FormatError(
+            "Every tensor of the model is empty, and a check of nothing never passes. Load or gather its "
+            "weights first."
+        )
+    if unread:
+        warn(f"check_replicas has no digest of {listed(sorted(unread), 8)}, so the ranks may differ there.")
+    return manifest
+
+
+def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
+    """Compare one digest from each rank, and send the digest of every tensor only if those differ."""
+    found: list[Manifest] = []
+    contents: dict[str, Hashable] = {}
+
+    def summary() -> tuple[str, list[str]] | None:
+        if has_dtensors(model):
+            return None
+        found.append(manifest := Digester(options).digest(model))
+        contents.update(
+            {name: row[1:] for name, row in (*manifest.tensors.items(), *manifest.buffers.items())}
+        )
+        contents.update({alias: contents[name] for alias, name in manifest.aliases.items()})
+        contents.update({name: digest for name, digest in manifest.extras.items() if digest})
+        return json_digest(contents), _unread(manifest)
+
+    summaries = [each for each in ranks.gather(summary) if each]
+    if len(summaries) < ranks.size:  # The replicas of a sharded model are among its shards.
+        manifest = digest_on_all_ranks(ranks, model, None, options)
+        return _passed(manifest, set(_unread(manifest)))
+    if len({digest for digest, _ in summaries}) > 1:
+        everyone = ranks.gather(lambda: contents)
+        names = {name for each in everyone for name in each}
+        claims = [
+            (name, {rank: each.get(name, "absent") for rank, each in enumerate(everyone)}) for name in names
+        ]
+        require_agreement(claims, ranks.global_ranks)
+    return _passed(found[0], {name for _, unread in summaries for name in unread})

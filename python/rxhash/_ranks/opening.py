@@ -3,28 +3,140 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
+import torch
+
+from .._base.dtypes import BITS
 from .._base.json_digest import json_digest
 from .._base.parsing import glob
 from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.torch.loaders.conversions import PartOfSharded
-from .._frameworks.torch.tensors import is_dtensor
+from .._frameworks.torch.tensors import from_torch, is_dtensor
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
 from .._tensor.mosaic import Tile
 from .._tensor.source import Group, Source
-from .._tensor.views import cut_out
+from .._tensor.views import Outline, cast_to, cut_out, part_of
 from .collectives import Ranks
-from .dtensor import LayoutCache, Sharded, from_dtensor
 from .layout import TensorOnRank
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+
+# Describes a DTensor as a global tensor, of which this rank holds some rectangular tiles.
+
+#: The indices that this rank holds under each layout seen so far. Most tensors of a model share a few layouts.
+_LayoutCache: TypeAlias = dict[Hashable, list[tuple[int, int]]]
+
+
+class _Sharded(Outline):
+    """A whole tensor, of which this rank can read only the tiles that it holds."""
+
+    __slots__ = ("tie", "tiles")
+
+    def __init__(
+        self, name: str, dtype: str, shape: tuple[int, ...], bits: int, tiles: list[tuple[Tile, Tensor]]
+    ) -> None:
+        super().__init__(name, dtype, shape, math.prod(shape) * bits // 8)
+        self.tiles = [(tile, tensor) for tile, tensor in tiles if tensor.nbytes]
+        #: Tied DTensors have equal values here, even on a rank whose shard is empty.
+        self.tie: Hashable | None = None
+
+    def identity(self) -> Hashable | None:
+        return self.tie if self.nbytes else None
+
+
+@cast_to.register
+def _cast_each_tile(whole: _Sharded, dtype: str) -> Tensor:
+    tiles = [(tile, cast_to(tensor, dtype)) for tile, tensor in whole.tiles]
+    return _Sharded(whole.name, dtype, whole.shape, BITS[dtype], tiles)
+
+
+@part_of.register
+def _part_of_each_tile(whole: _Sharded, name: str, axis: int, start: int, size: int | None) -> Tensor:
+    def changed(values: tuple[int, ...], new: int) -> tuple[int, ...]:
+        return (*values[:axis], *(() if size is None else (new,)), *values[axis + 1 :])
+
+    tiles = []
+    for (offsets, sizes), tensor in whole.tiles:
+        low = max(start, offsets[axis])
+        high = min(start + (1 if size is None else size), offsets[axis] + sizes[axis])
+        if low < high:
+            own = part_of(tensor, name, axis, low - offsets[axis], None if size is None else high - low)
+            tiles.append((Tile(changed(offsets, low - start), changed(sizes, high - low)), own))
+    bits = 8 * whole.nbytes // (math.prod(whole.shape) or 1)
+    part = _Sharded(name, whole.dtype, changed(whole.shape, size or 0), bits, tiles)
+    part.tie = whole.tie, axis, start, size
+    return part
+
+
+def _local_indices(dtensor: DTensor, axis: int, layouts: _LayoutCache) -> list[tuple[int, int]]:
+    """The start and length of each run of an axis's indices that this rank holds, in their local order."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    size, mesh = dtensor.shape[axis], dtensor.device_mesh
+    placements = tuple(
+        each if getattr(each, "dim", None) in (axis, axis - dtensor.ndim) else Replicate()
+        for each in dtensor.placements
+    )
+    if all(each.is_replicate() for each in placements):
+        return [(0, size)]
+    key = mesh, placements, size, axis, dtensor.ndim
+    if key not in layouts:
+        # Letting torch shard the indices themselves covers every layout, and needs no communication.
+        indices = torch.arange(size).view([size if each == axis else 1 for each in range(dtensor.ndim)])
+        held = distribute_tensor(indices, mesh, placements, src_data_rank=None).to_local().flatten().tolist()
+        runs = (list(run) for _, run in itertools.groupby(enumerate(held), lambda each: each[1] - each[0]))
+        layouts[key] = [(run[0][1], len(run)) for run in runs]
+    return layouts[key]
+
+
+def _from_dtensor(name: str, dtensor: DTensor, layouts: _LayoutCache) -> Tensor:
+    """The DTensor as a `_Sharded`, or as a `Refused` that says why it can't be read."""
+    if any(placement.is_partial() for placement in dtensor.placements):
+        return Refused(name, "is a partial DTensor, whose values are not yet summed. Redistribute it first.")
+    with torch.no_grad():
+        shard = dtensor.to_local()
+    shard = shard.wait() if hasattr(shard, "wait") else shard
+    local = from_torch(name, shard)
+    if isinstance(local, Refused):
+        return local
+    if local.dtype == "F4":
+        return Refused(name, "is a DTensor of packed F4. View it as uint8.")
+    tiles: list[tuple[Tile, Tensor]] = []
+    if dtensor.device_mesh.get_coordinate() is not None:
+        runs = [_local_indices(dtensor, axis, layouts) for axis in range(dtensor.ndim)]
+        lengths = tuple(sum(length for _, length in each) for each in runs)
+        if lengths != local.shape and (local.nbytes or 0 not in lengths):
+            return Refused(
+                name,
+                f"has a shard of shape {list(local.shape)} where its placements give {list(lengths)}. "
+                "Shard it as torch.chunk does.",
+            )
+        for choice in itertools.product(*(list(enumerate(each)) for each in runs)):
+            own = local
+            for axis, (number, (_, length)) in enumerate(choice):
+                if len(runs[axis]) > 1:
+                    own = part_of(own, name, axis, sum(each for _, each in runs[axis][:number]), length)
+            tiles.append((Tile(tuple(run[0] for _, run in choice), own.shape), own))
+    whole = _Sharded(name, local.dtype, tuple(dtensor.shape), 8 * shard.itemsize, tiles)
+    whole.tie = (
+        shard.untyped_storage()._cdata,
+        shard.storage_offset(),
+        local.identity(),
+        whole.shape,
+        dtensor.placements,
+    )
+    return whole
+
 
 #: For plain tensors that are shards, a glob on their names and the axis on which they join.
 ShardAxes: TypeAlias = Mapping[str, int | None] | None
@@ -54,22 +166,22 @@ class RankSource(NamedTuple):
 
 def tiles_of(tensor: Tensor) -> list[tuple[Tile, Tensor]]:
     """The parts of a tensor that this rank can read, each with its place. Empty parts are left out."""
-    if isinstance(tensor, Sharded):
+    if isinstance(tensor, _Sharded):
         return tensor.tiles
     return [(Tile((0,) * len(tensor.shape), tensor.shape), tensor)] if tensor.nbytes else []
 
 
-def _with_shards(tensor: Tensor, layouts: LayoutCache) -> Tensor:
+def _with_shards(tensor: Tensor, layouts: _LayoutCache) -> Tensor:
     """A DTensor, which one process refuses to read, becomes a tensor of which this rank has tiles."""
     if not (isinstance(tensor, Refused) and is_dtensor(tensor.value)):
         return tensor
-    whole = from_dtensor(tensor.name, cast("DTensor", tensor.value), layouts)
-    is_part = isinstance(tensor, PartOfSharded) and isinstance(whole, Sharded)
+    whole = _from_dtensor(tensor.name, cast("DTensor", tensor.value), layouts)
+    is_part = isinstance(tensor, PartOfSharded) and isinstance(whole, _Sharded)
     return cut_out(whole, tensor.name, cast(PartOfSharded, tensor).cut) if is_part else whole
 
 
 def with_shards(tensors: list[Tensor]) -> list[Tensor]:
-    layouts = LayoutCache()
+    layouts = _LayoutCache()
     return [_with_shards(each, layouts) for each in tensors]
 
 
@@ -91,7 +203,7 @@ def _shard_axes(opened: RankSource, shards: ShardAxes) -> dict[str, int]:
     patterns = [(pattern, glob(pattern), axis) for pattern, axis in (shards or {}).items()]
     aliases, axes = opened.group.aliases or {}, {}
     for tensor in opened.group.tensors:
-        if not patterns or isinstance(tensor, Sharded):
+        if not patterns or isinstance(tensor, _Sharded):
             continue
         names = [tensor.name, *(alias for alias, name in aliases.items() if name == tensor.name)]
         hits = [(pattern, axis) for pattern, matches, axis in patterns if any(map(matches, names))]

@@ -19,7 +19,7 @@ from .._base.text import StrPath, listed, printable
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
 from .._formats.side_files import UNORDERED
-from .._parity.verdict import describe_mismatch
+from .._parity.statistics import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, fixed_batch, probe
 from ._conversations import TokenizerSource, renderer_name

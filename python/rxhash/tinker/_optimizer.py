@@ -10,7 +10,7 @@ from __future__ import annotations
 from tinker import AdamParams, ServiceClient, TrainingClient
 
 from .._base.parsing import JsonObject
-from .._parity.verdict import describe_mismatch
+from .._parity.statistics import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, probe
 from ._export import TTL, NoAdapterError, adapter_hash

@@ -16,7 +16,7 @@ from .._base.parsing import JsonObject
 from .._base.text import StrPath
 from .._base.writing import ResultKind, check_creatable, check_replaceable, write_json
 from .._errors import FormatError, MismatchError
-from .._parity.verdict import check_tolerances, describe_mismatch
+from .._parity.statistics import check_tolerances, describe_mismatch
 from .._tensor.numbers import Array
 from ..parity import parity_errors
 from . import _rollouts
