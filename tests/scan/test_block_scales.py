@@ -8,7 +8,7 @@ import pytest
 from support import VECTORS, finish_gguf
 
 from rxhash import scan
-from rxhash._scan.checks.scales import LAYOUTS
+from rxhash._scan.checks import LAYOUTS
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -15,7 +15,7 @@ from support import FROZEN, SMOL, cli, entry, raw_file, save, save_sharded, tar_
 from torch_support import small_llama
 
 from rxhash import FormatError, digest, scan
-from rxhash._scan.checks import copies
+from rxhash._scan import checks
 
 ZERO = np.zeros((4, 6), np.float32)
 
@@ -136,13 +136,13 @@ def test_an_iterable_is_not_kept_alive():
 
 
 def test_only_candidates_are_hashed(broken, monkeypatch):
-    hashed, hash_tensors = [], copies.hash_tensors
+    hashed, hash_tensors = [], checks.hash_tensors
 
     def recorded(scheme, tensors, workers):
         hashed.extend(each.name for each in tensors)
         return hash_tensors(scheme, tensors, workers)
 
-    monkeypatch.setattr(copies, "hash_tensors", recorded)
+    monkeypatch.setattr(checks, "hash_tensors", recorded)
     scan(broken | {"rows moved": broken["c"][::-1]})
     assert sorted(hashed) == ["c", "copy", "near"]
 

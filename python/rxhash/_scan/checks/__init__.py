@@ -1,1 +1,0 @@
-"""A module for each check, and `table.py`, which lists them."""
