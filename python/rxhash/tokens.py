@@ -19,8 +19,8 @@ from ._tokens import manifest as _manifest
 from ._tokens.check import check
 from ._tokens.ids import token_digest
 from ._tokens.manifest import Split, WindowManifest, pick_split
-from ._tokens.starts import MAX_SPLITS, checked_length, checked_starts
 from ._tokens.text import open_corpus
+from ._tokens.windows import MAX_SPLITS, checked_length, checked_starts
 
 __all__ = ["WindowManifest", "pin", "rebuild", "verify", "window_digests"]
 

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from support import EXPECTED, FROZEN, ROOT, SMOL, VECTORS, cli, extra_memory
 
 from rxhash import FormatError, MismatchError, token_digest, tokens
-from rxhash._tokens import output
-from rxhash._tokens.starts import read_starts
+from rxhash._tokens import windows
+from rxhash._tokens.windows import read_starts
 
 CORPUS, LEGACY = VECTORS / "tokens.npy", VECTORS / "windows-legacy.json"
 IDS, OLD = np.load(CORPUS), json.loads(LEGACY.read_text())
@@ -221,9 +221,9 @@ def test_rebuild(name, tmp_path):
 
 
 def test_a_write_that_goes_wrong_leaves_no_file(monkeypatch):
-    monkeypatch.setitem(output._WRITERS, ".npy", lambda windows, file: np.save(file, windows + 1))
+    monkeypatch.setitem(windows._WRITERS, ".npy", lambda windows, file: np.save(file, windows + 1))
     with pytest.raises(FormatError, match="read back"):
-        output.write_windows(np.ones((2, 2), np.int64), "out.npy", sha256([1] * 4))
+        windows.write_windows(np.ones((2, 2), np.int64), "out.npy", sha256([1] * 4))
     assert not os.listdir()
 
 

@@ -15,9 +15,8 @@ from .._base.writing import ResultKind, check_folder
 from .._errors import FormatError
 from .._hashing.workers import Workers
 from .._tokens.manifest import to_text
-from .._tokens.output import check_destination, write_windows
-from .._tokens.starts import evenly, read_starts
 from .._tokens.text import open_corpus
+from .._tokens.windows import check_destination, evenly, read_starts, write_windows
 from .examples import examples
 from .flags import Command, check_output, json_flag
 from .output import print_json, progress_bar

@@ -18,10 +18,8 @@ from .._hashing.workers import Progress
 from .._io.folders import LocalFolder
 from .._io.opening import locate
 from .._manifest import Manifest
-from .bundle import bundle_text
-from .keys import PrivateKey
-from .listing import FolderListing, list_folder, path_inside
-from .one_read import Digests, read_once
+from .bundle import PrivateKey, bundle_text
+from .folder import Digests, FolderListing, list_folder, path_inside, read_once
 from .statement import GIT_PATHS, Statement, to_payload
 
 #: `hf download --local-dir` keeps its own records here, which differ from one download to the next.

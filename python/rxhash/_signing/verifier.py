@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
+from .. import _native
 from .._base.libraries import is_engine
-from .._base.text import StrPath, is_url, listed, quoted
+from .._base.text import StrPath, first_line, is_url, listed, quoted
+from .._base.writing import has_weights_suffix
 from .._diff.comparison import Request
+from .._diff.findings import Difference
 from .._diff.sources import hear_sources
 from .._diff.verdict import Evidence
-from .._errors import FormatError, RxhashError
+from .._errors import FormatError, NeedsOptionError, RxhashError
+from .._formats import torch_file
 from .._formats.choice import from_index
-from .._formats.table import is_archive, is_json
+from .._formats.layouts import open_folder
+from .._formats.state_dict import plain_state_dict
+from .._formats.table import format_of, is_archive, is_json
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
@@ -23,16 +29,154 @@ from .._io.files import FileObject
 from .._io.folders import Folder, Location
 from .._io.inputs import Input
 from .._io.opening import locate, open_input
+from .._io.zips import members_of
 from .._manifest import Manifest
-from .advice import not_compared, remedies_for_signatures
-from .bundle import signed_payload
-from .file_digests import one_at_a_time
-from .folder_check import FolderCheck
-from .keys import PublicKey
-from .listing import FolderListing, is_own_link, list_folder, path_inside
-from .pickles import code_findings, may_hold_code
-from .result import Checked, changed_file, evidence_of, hear_stored
+from .._sources import walk
+from .._tensor.source import Reading
+from .bundle import PublicKey, signed_payload
+from .folder import FolderListing, files_of, hashing, is_own_link, list_folder, one_at_a_time, path_inside
+from .result import Checked, changed_file, evidence_of, hear_stored, is_weights, of_file
 from .statement import Statement, from_payload
+
+# Corrects the remedies of errors that were worded for a check without a signature.
+
+_NO_OPTION = "That option can't be used with a signature, so restore the model as it was signed."
+
+
+def _not_compared(error: RxhashError) -> str:
+    text = f"The tensors could not be compared: {first_line(error)}."
+    return f"{text} {_NO_OPTION}" if isinstance(error, NeedsOptionError) else text
+
+
+@contextlib.contextmanager
+def _remedies_for_signatures() -> Iterator[None]:
+    try:
+        yield
+    except NeedsOptionError as error:
+        raise FormatError(f"{error} {_NO_OPTION}") from None
+
+
+# A pickle can have the signed tensors and also run anything when it is loaded, so few may stand in.
+
+
+def _may_hold_code(opened: Input) -> bool:
+    """Loaders go by the name and rxhash by the content, and either one makes it a pickle."""
+    suffix = opened.name.lower().removesuffix(".tar").rpartition(".")[2]
+    if suffix not in torch_file.FORMAT.suffixes and format_of(opened) is not torch_file.FORMAT:
+        return False
+    if not (isinstance(file := opened.file, _native.File) and opened.start().startswith(b"PK")):
+        return True
+    return not plain_state_dict(file, members_of(file, opened.label), opened.label)
+
+
+def _code_findings(names: Iterable[str]) -> list[Difference]:
+    detail = "this pickle is not signed, and can't be shown to hold no code. Save the weights as safetensors"
+    return [Difference("unexpected", name, note=detail, is_file=True) for name in names]
+
+
+# Checks a folder against a signature.
+#
+# Every file must be as signed, with one exception: other files of weights may take the place of the signed
+# ones, if they hold the signed tensors. That excuses no other file. Only a folder with nothing but such
+# weights, and so with no config or code to have been tampered with, may lack the other signed files.
+
+
+def _is_index(path: str) -> bool:
+    return path.lower().endswith(".json")
+
+
+class _FolderCheck:
+    def __init__(
+        self, statement: Statement, folder: Folder, base: str, listing: FolderListing, digester: Digester
+    ):
+        self._statement, self._folder, self._base = statement, folder, base
+        self._listing, self._digester = listing, digester
+        self._present = frozenset(listing.files)
+
+    def run(self) -> Checked:
+        signed, oddities = self._statement.files, self._listing.oddities
+        # Only names from the folder's own listing are opened, so no path in a bundle can lead elsewhere.
+        shared = sorted(self._present & signed.keys())
+        with hashing(self._folder, [self._base + path for path in shared], self._digester.workers) as wait:
+            digests = wait()
+        findings = [changed_file(path) for path in shared if digests[self._base + path] != signed[path]]
+        findings += (
+            of_file("changed" if path in signed else "unexpected", path, f"it is {what}")
+            for path, what in oddities.items()
+        )
+        findings += (
+            of_file("missing", path, "the file is signed, and is not there")
+            for path in signed.keys() - self._present - oddities.keys()
+        )
+        findings += (
+            of_file("unexpected", path, "the file is not signed") for path in self._present - signed.keys()
+        )
+        checked = Checked({*self._present, *oddities}, shared, findings, ignored=self._listing.ignored)
+        if any(each.name in self._statement.weights or has_weights_suffix(each.name) for each in findings):
+            if self._statement.manifest is None:
+                checked.advice = ["This signature lists only files, so it can't tell which tensors differ."]
+            else:
+                self._compare_tensors(self._statement.manifest, checked)
+        if findings and self._is_signed_subfolder():
+            checked.advice = [
+                "This looks like a subfolder of the signed folder. Give the signed folder itself."
+            ]
+        return checked
+
+    def _is_signed_subfolder(self) -> bool:
+        inside: dict[str, set[str]] = {}
+        for parent, _, rest in (path.partition("/") for path in self._statement.files if "/" in path):
+            inside.setdefault(parent, set()).add(rest)
+        return self._present in inside.values() and not self._statement.weights <= self._present
+
+    def _compare_tensors(self, signed: Manifest, checked: Checked) -> None:
+        if self._listing.oddities:  # A reader must not follow a link that has been refused.
+            return
+        try:
+            with open_folder(self._folder, self._base, Reading(walk)) as source:
+                weights = files_of(source, self._folder, self._base)
+                checked.tensors = hear_stored(signed, source, self._digester, in_folder=True)
+        except RxhashError as error:  # The files have already failed, and this only leaves them unexplained.
+            checked.advice = [_not_compared(error)]
+            return
+        if weights.isdisjoint(self._statement.weights) and weights <= self._statement.files.keys():
+            # With the checkpoint gone, a signed variant was read, which never had the signed tensors.
+            checked.tensors = None
+            return
+        if self._stand_in(weights):
+            self._excuse(weights, checked)
+        if checked.differences and checked.has_the_signed_tensors:
+            checked.advice = [
+                "The tensors are the signed ones. To check them alone, which vouches for no file, give "
+                "the weights file or its index as the source."
+            ]
+
+    def _stand_in(self, weights: frozenset[str]) -> bool:
+        """Whether these files have replaced signed weights. An index alone, gone or added, is no resharding."""
+        gone, added = self._statement.weights - self._present, weights - self._statement.files.keys()
+        is_replaced = not all(map(_is_index, gone)) and not all(map(_is_index, added))
+        # An index may call any file a shard, such as one that a loader would also read as a template.
+        are_weights = weights <= self._present and all(map(is_weights, added))
+        return is_replaced and are_weights and self._statement.weights & self._present <= weights
+
+    def _may_hold_code(self, path: str) -> bool:
+        with self._folder.open(self._base + path) as opened:
+            return _may_hold_code(opened)
+
+    def _excuse(self, weights: frozenset[str], checked: Checked) -> None:
+        statement = self._statement
+        excused = {
+            "missing": statement.files.keys() if weights == self._present else statement.weights,
+            "unexpected": weights,
+            "changed": set(filter(_is_index, weights & statement.weights)),
+        }
+        rewritten = {each.name for each in checked.differences if each.name in excused["changed"]}
+        checked.excused = {each.name for each in checked.differences if each.name in excused[each.kind]}
+        checked.compared = [path for path in checked.compared if path not in rewritten]
+        checked.differences = [
+            *(each for each in checked.differences if each.name not in excused[each.kind]),
+            *_code_findings(filter(self._may_hold_code, sorted(weights - statement.files.keys()))),
+        ]
 
 
 def _refuse(given: Mapping[str, object], reason: str) -> None:
@@ -112,7 +256,7 @@ class _Check:
         listing = (
             list_folder(folder, base, ignored) if root is None else self._local_listing(folder, root, ignored)
         )
-        return FolderCheck(self._statement, folder, base, listing, self._digester).run()
+        return _FolderCheck(self._statement, folder, base, listing, self._digester).run()
 
     def _tensors(self, source: object, opened: Input) -> Evidence:
         manifest = self.manifest()
@@ -129,7 +273,7 @@ class _Check:
         folder = location.folder
         for path in from_index(folder, location.path, folder.json(location.path)).files:
             with folder.open(path) as shard:
-                if may_hold_code(shard) and not self._is_signed(shard):
+                if _may_hold_code(shard) and not self._is_signed(shard):
                     yield path
 
     def _part_of_the_folder(self, location: Location) -> Iterator[str]:
@@ -155,12 +299,12 @@ class _Check:
             try:
                 checked.tensors = self._tensors(source, opened)
             except RxhashError as error:
-                checked.advice = [not_compared(error)]
+                checked.advice = [_not_compared(error)]
         return checked
 
     def _file(self, source: object, opened: Input, location: Location | None) -> Checked:
         statement, name = self._statement, os.path.basename(opened.name)
-        is_index, is_pickle = is_json(opened), may_hold_code(opened)
+        is_index, is_pickle = is_json(opened), _may_hold_code(opened)
         # A stream can be read only once, which is for its tensors unless the signature has none.
         if statement.is_lone_file and (opened.file is not None or statement.manifest is None):
             if self._is_signed(opened):
@@ -172,7 +316,7 @@ class _Check:
         tensors, pickles = self._tensors(source, opened), [name or opened.label] * is_pickle
         if is_index and location:
             pickles += self._unsigned_pickles(location)
-        checked = Checked(differences=code_findings(pickles), excused=statement.files, tensors=tensors)
+        checked = Checked(differences=_code_findings(pickles), excused=statement.files, tensors=tensors)
         if location and not checked.has_the_signed_tensors:
             checked.advice = list(self._part_of_the_folder(location))
         return checked
@@ -186,7 +330,7 @@ def hear_signed(bundle: object, source: object, request: Request) -> Evidence:
     statement = from_payload(payload, label)
     _refuse_narrowing(request)
     check = _Check(statement, bundle, label, request.options)
-    with remedies_for_signatures():
+    with _remedies_for_signatures():
         if _is_stored(source):
             checked = check.stored(source)
         else:

@@ -27,8 +27,7 @@ from .._sources import values_in
 from .._tensor.base import PIECE, FileTensor, Tensor, require_readable
 from .._tensor.numbers import Array, elements, numbers
 from .columns import dataset_files, is_table, read_column
-from .megatron import indexed_dtype
-from .raw import refuse_encoded, warn_of_wrong_dtype
+from .raw import indexed_dtype, refuse_encoded, warn_of_wrong_dtype
 
 MAX_DEPTH = 32
 #: `.npy` is not among these, since OLMo and Dolma give that suffix to raw ids.

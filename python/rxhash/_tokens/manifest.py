@@ -13,7 +13,7 @@ from .._base.text import StrPath, label_of, listed, quoted, shown
 from .._base.writing import write_text
 from .._errors import FormatError, MismatchError, warn
 from .._io.opening import read_bytes
-from .starts import MAX_SPLITS, checked_length, checked_starts, overlap
+from .windows import MAX_SPLITS, checked_length, checked_starts, overlap
 
 FORMAT = "rxhash-windows"
 VERSION = 1

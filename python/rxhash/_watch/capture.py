@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
 from .._base.text import listed
 from .._errors import StateError
-from .._frameworks.torch.devices import after_queued_work
+from .._frameworks.torch.devices import after_queued_work, reading
 from .._frameworks.torch.source import has_dtensors
-from .._frameworks.torch.tensors import TorchTensor
+from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
+from .._hashing import statistics
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.workers import Workers
@@ -20,10 +23,105 @@ from .._ranks.collectives import Ranks
 from .._ranks.digest import digest_on_all_ranks
 from .._ranks.opening import ShardAxes, open_on_all_ranks, tiles_of
 from .._tensor.base import Tensor
+from .._tensor.numbers import INFINITY, NAN, has_numbers
 from .._tensor.source import Group
 from .._tensor.views import before_cast
 from .events import Trace
-from .survey import TensorSurvey, named_flaws, storages, survey
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+# Finds out for `watch` what digests can't tell: which tensors are buffers, and which are not finite.
+
+_HAS_AMINMAX = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class _TensorSurvey(NamedTuple):
+    """The names of the tensors that are buffers, and of those that hold a value that is not finite."""
+
+    buffers: set[str]
+    #: Each name with `NAN` or `INFINITY`. A sharded tensor may come with both.
+    flaws: set[tuple[str, str]]
+
+
+def _storages(tensors: Iterable[object]) -> set[int]:
+    """An identity for the storage of each plain, dense tensor."""
+    plain = (each for each in tensors if isinstance(each, torch.Tensor) and type(each) in PLAIN)
+    return {each.untyped_storage()._cdata for each in plain if each.layout is torch.strided}
+
+
+def _modules(value: object) -> Iterator[torch.nn.Module]:
+    """The module itself, or the modules in a mapping or a list."""
+    if isinstance(value, torch.nn.Module):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _modules(each)
+
+
+def _buffer_storages(model: object) -> set[int]:
+    def local(tensors: Iterable[torch.Tensor]) -> set[int]:
+        return _storages(
+            cast("DTensor", each.detach()).to_local() if is_dtensor(each) else each for each in tensors
+        )
+
+    modules = list(_modules(model))
+    buffers = local(buffer for module in modules for buffer in module.buffers())
+    # Some trainers keep all parameters as views of one flat buffer.
+    return buffers and buffers - local(each for module in modules for each in module.parameters())
+
+
+def flaws_of(tensors: Sequence[Tensor], workers: Workers) -> list[set[str]]:
+    """Which of `NAN` and `INFINITY` each tensor holds."""
+    flaws: list[set[str]] = [set() for _ in tensors]
+    on_devices, on_host = dict[torch.device, dict[int, torch.Tensor]](), dict[int, Tensor]()
+    for at, each in enumerate(tensors):
+        if not each.nbytes:
+            continue
+        if isinstance(each, TorchTensor) and not each.tensor.is_cpu and each.tensor.dtype in _HAS_AMINMAX:
+            each.check_storage()
+            on_devices.setdefault(each.tensor.device, {})[at] = each.tensor
+        elif each.dtype.startswith(("F", "BF", "C")) and has_numbers(each.dtype):
+            on_host[at] = each
+    for device, own in on_devices.items():
+        # This runs on the tensors' own device, and a NaN anywhere makes both ends NaN.
+        with reading(device):
+            ends = (
+                torch.stack([end for each in own.values() for end in torch.aminmax(each)])
+                .view(-1, 2)
+                .tolist()
+            )
+        for at, pair in zip(own, ends, strict=True):
+            flaws[at] = {NAN if math.isnan(end) else INFINITY for end in pair if not math.isfinite(end)}
+    for at, found in zip(on_host, statistics.survey(list(on_host.values()), workers), strict=True):
+        flaws[at] = {flaw for flaw, count in ((NAN, found.nan), (INFINITY, found.infinite)) if count}
+    return flaws
+
+
+def _named_flaws(tensors: Sequence[tuple[str, Tensor]], workers: Workers) -> set[tuple[str, str]]:
+    """As `Survey.flaws`. A tensor that comes under several names is read once."""
+    distinct = {id(tensor): before_cast(tensor) for _, tensor in tensors}
+    flaws = dict(zip(distinct, flaws_of(list(distinct.values()), workers), strict=True))
+    return {(name, flaw) for name, tensor in tensors for flaw in flaws[id(tensor)]}
+
+
+def survey(
+    model: object,
+    parts: Mapping[str, list[Tensor]],
+    aliases: Mapping[str, str],
+    names: Collection[str],
+    workers: Workers,
+) -> _TensorSurvey:
+    """Look at the tensors of those names. `parts` holds each tensor, or this process's shards of it."""
+    tensors = [(name, part) for name in names for part in parts.get(aliases.get(name, name), ())]
+    of_buffers = _buffer_storages(model)
+    buffers = {
+        name
+        for name, part in tensors
+        if isinstance(own := before_cast(part), TorchTensor) and own.storage._cdata in of_buffers
+    }
+    return _TensorSurvey(buffers, _named_flaws(tensors, workers))
 
 
 def _steady_storages(model: torch.nn.Module) -> set[int]:
@@ -32,7 +130,7 @@ def _steady_storages(model: torch.nn.Module) -> set[int]:
     rescaled = [
         each.weight for each in model.modules() if getattr(each, "max_norm", None) and hasattr(each, "weight")
     ]
-    return storages(model.parameters()) - storages(model.buffers()) - storages(rescaled)
+    return _storages(model.parameters()) - _storages(model.buffers()) - _storages(rescaled)
 
 
 def _version(tensor: TorchTensor) -> int:
@@ -61,7 +159,7 @@ class Capture:
             return Digester(self.options).digest(self._model)
         return digest_on_all_ranks(Ranks(self._group), self._model, self._shards, self.options)
 
-    def survey(self, names: Collection[str]) -> TensorSurvey:
+    def survey(self, names: Collection[str]) -> _TensorSurvey:
         """Look at those tensors as they are now. For a sharded model, every rank must call it."""
         if self.is_collective:
             return self._survey_on_all_ranks(names)
@@ -71,14 +169,14 @@ class Capture:
             parts = {tensor.name: [tensor] for tensor in whole.tensors}
             return survey(self._model, parts, whole.aliases or {}, names, self.workers)
 
-    def _survey_on_all_ranks(self, names: Collection[str]) -> TensorSurvey:
+    def _survey_on_all_ranks(self, names: Collection[str]) -> _TensorSurvey:
         ranks = Ranks(self._group)
         with open_on_all_ranks(ranks, self._model, self._shards, self.options) as (opened, _):
             parts = {each.name: [data for _, data in tiles_of(each)] for each in opened.group.tensors}
             found = ranks.gather(
                 lambda: survey(self._model, parts, opened.group.aliases or {}, names, self.workers)
             )
-        return TensorSurvey(
+        return _TensorSurvey(
             {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
         )
 
@@ -110,7 +208,7 @@ class Capture:
             else:
                 at_once.append(tensor)
         taken, buffers = digester.hash(at_once), digester.hash(group.buffers)
-        flaws = named_flaws([(tensor.name, tensor) for tensor in at_once], self.workers)
+        flaws = _named_flaws([(tensor.name, tensor) for tensor in at_once], self.workers)
         versions = list(map(_version, stored))
         in_background = after_queued_work({tensor.tensor.device for tensor in stored})
 
@@ -118,7 +216,9 @@ class Capture:
             with in_background():
                 manifest = digester.manifest([taken, digester.hash(later)], group, buffers, source)
                 names = moved(manifest)
-                found = named_flaws([(each.name, each) for each in later if each.name in names], self.workers)
+                found = _named_flaws(
+                    [(each.name, each) for each in later if each.name in names], self.workers
+                )
             # Writes through `.data` don't count as versions, so this catches many mistakes but not all.
             if changed := [
                 t.name for t, before in zip(stored, versions, strict=True) if _version(t) != before

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import dataclasses
 import enum
 import hashlib
 import math
 import numbers
+import random
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,8 @@ from .._frameworks.torch.tensors import TorchTensor, from_torch, is_dtensor
 from .._hashing.digests import hash_tensors
 from .._hashing.workers import Workers
 from .._tensor.numbers import NAN
+from .capture import flaws_of
 from .events import Event, Trace
-from .survey import flaws_of
 
 #: One small tensor can't fill the lanes, and it may be changed or freed before the next one comes. So
 #: tensors are copied to a buffer of this size, and hashed together when that is full.
@@ -34,7 +36,7 @@ _DEPTH = 8
 _LONGEST_TEXT = 40
 
 
-def short_digest(data: bytes) -> str:
+def _short_digest(data: bytes) -> str:
     """64 bits are enough to tell where two runs part by accident, and keep the log small."""
     return hashlib.sha256(data).hexdigest()[:16]
 
@@ -73,9 +75,9 @@ def _text(value: object) -> str | None:
 
 def _plain_value(value: object) -> str | None:
     if isinstance(value, np.ndarray | np.bool_) and not value.dtype.hasobject:
-        return short_digest(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+        return _short_digest(f"{value.dtype}{value.shape}".encode() + value.tobytes())
     text = _text(value)
-    return text if text is None or len(text) <= _LONGEST_TEXT else short_digest(text.encode())
+    return text if text is None or len(text) <= _LONGEST_TEXT else _short_digest(text.encode())
 
 
 @contextlib.contextmanager
@@ -179,7 +181,7 @@ class Recorder:
                 tensor.name = str(number)
             table = hash_tensors("tree", [tensor for _, tensor in waiting], self._workers)
             for name, dtype, shape, _, digest in table.rows():
-                waiting[int(name)][0].value = short_digest(f"{dtype}{shape}{digest}".encode())
+                waiting[int(name)][0].value = _short_digest(f"{dtype}{shape}{digest}".encode())
             # A NaN is born in a pass, so the optimizer's tensors, which are most of the bytes, are spared.
             of_passes = [
                 each for each in waiting if each[0].kind not in ("final gradient", "setting", "state")
@@ -203,3 +205,34 @@ class Recorder:
             [at for at, each in enumerate(entries) if each.has_nan],
             [at for at, each in enumerate(entries) if each.is_drawn_outside],
         )
+
+
+# The states of the global random number generators. Reading them draws nothing.
+
+
+def _of_numpy() -> str:
+    state: Any = np.random.get_state(legacy=False)
+    parts = (
+        each.tobytes() if isinstance(each, np.ndarray) else repr(each).encode() for _, each in leaves(state)
+    )
+    return _short_digest(b",".join(parts))
+
+
+def _of_torch(states: Iterable[torch.Tensor]) -> str:
+    with torch._C._DisableTorchDispatch():
+        return _short_digest(b"".join(state.numpy().tobytes() for state in states))
+
+
+def states(devices: Iterable[torch.device]) -> dict[str, str]:
+    """A digest for each generator. Devices go by their type, since a run may come back on another GPU."""
+    _, words, gaussian = random.getstate()
+    found = {"torch": _of_torch([torch.get_rng_state()])}
+    by_type: dict[str, list[torch.device]] = {}
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            by_type.setdefault(device.type, []).append(device)
+    for kind, own in by_type.items():
+        if read := getattr(getattr(torch, kind, None), "get_rng_state", None):
+            found[kind] = _of_torch([read(device) for device in own])
+    python = _short_digest(array.array("Q", words).tobytes() + repr(gaussian).encode())
+    return found | {"numpy": _of_numpy(), "python": python}

@@ -5,20 +5,52 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base.libraries import is_instance
 from .._errors import WrongTypeError, warn
 from .._hashing.workers import Workers
-from . import all_steps, generators
+from . import recorder
 from .events import Trace
 from .recorder import PendingEvent, Recorder, leaves
+
+# Tells listeners of every optimizer's step, without keeping them or their models alive.
+
+
+class Listener(Protocol):
+    def before_any_update(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+#: All listeners share one hook, because a finalizer could remove its own while torch goes through the hooks.
+_hooks: list[RemovableHandle] = []
+
+
+def _tell(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():  # Leaving a compiled step could change the bits that it computes.
+        for listener in list(_listeners):
+            listener.before_any_update(optimizer)
+
+
+def _listen(listener: Listener) -> None:
+    _listeners.add(listener)
+    if not _hooks:
+        _hooks.append(register_optimizer_step_pre_hook(_tell))
+
+
+def _leave(listener: Listener) -> None:
+    _listeners.discard(listener)
+    if _hooks and not _listeners:
+        _hooks.pop().remove()
+
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -148,7 +180,7 @@ class StepTracer:
         self._recorder.finish([])  # A step that failed may have left entries behind.
         self._saw_transform = False
         if not self._module_hooks:
-            all_steps.listen(self)
+            _listen(self)
             for _, module, _ in self._modules.values():
                 self._hook(module)
         self._follow_fused_layers()
@@ -156,7 +188,7 @@ class StepTracer:
             for name, module, _ in self._modules.values():
                 self._hook_parameters(name, module)
             self._devices = sorted({each.device for _, each in self._parameters()}, key=str)
-            self._states = generators.states(self._devices)
+            self._states = recorder.states(self._devices)
 
     def _hook(self, module: Module) -> None:
         name, _, is_wrapped = self._modules[id(module)]
@@ -205,7 +237,7 @@ class StepTracer:
                 yield names.get(id(parameter), f"param_groups.{number}.params.{at}"), parameter
 
     def _add_generators(self) -> list[PendingEvent]:
-        before, self._states = self._states, generators.states(self._devices)
+        before, self._states = self._states, recorder.states(self._devices)
         entries = [
             PendingEvent("idle rng", name, "", state, is_drawn_outside=state != before.get(name))
             for name, state in self._states.items()
@@ -214,7 +246,7 @@ class StepTracer:
         return entries
 
     def _mark_drawn(self, entries: list[PendingEvent]) -> None:
-        self._states = generators.states(self._devices)
+        self._states = recorder.states(self._devices)
         for entry in entries:
             if self._states[entry.name] != entry.value:
                 entry.kind = "rng"
@@ -350,7 +382,7 @@ class StepTracer:
         return list(reasons)
 
     def close(self) -> None:
-        all_steps.leave(self)
+        _leave(self)
         self._is_on = False
         for hooks in (*self._module_hooks.values(), list(self._gradient_hooks.values())):
             for hook in hooks:

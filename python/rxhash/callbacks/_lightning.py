@@ -32,11 +32,18 @@ else:
     _Callback = type("_Callback", tuple(_base_classes()), {})
 
 # These need torch, which a user who lacks Lightning may lack as well.
-from . import _record, _rng  # noqa: E402
+from . import _state  # noqa: E402
+from ._resume import (
+    PARTS,
+    ResumeCheck,
+    TrainableCheck,  # noqa: E402
+    on_all_ranks,  # noqa: E402
+)
 from ._run import WatchedRun, warn_of_no_record  # noqa: E402
-from ._state import Training, sharding_error  # noqa: E402
-from ._trainable import TrainableCheck  # noqa: E402
-from ._verdict import PARTS, ResumeCheck, on_all_ranks  # noqa: E402
+from ._state import (
+    Training,
+    sharding_error,  # noqa: E402
+)
 
 #: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.
 KEY = "rxhash"
@@ -111,10 +118,10 @@ class LightningCallback(_Callback):
         self._forget_resume()
 
     def _forget_resume(self) -> None:
-        self._loaded: _record.CheckpointRecord | None = None
+        self._loaded: _state.CheckpointRecord | None = None
         self._is_checked = False
         #: This rank's saved generators, until they have been seen to come back.
-        self._awaited_rng: _record.SavedRng | None = None
+        self._awaited_rng: _state.SavedRng | None = None
         self._is_rng_due = self._is_scheduler_due = False
         self._trainable: TrainableCheck | None = None
 
@@ -125,19 +132,19 @@ class LightningCallback(_Callback):
                 raise sharding_error(_SHARDING[kind.__name__])
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        def own_rng() -> _record.SavedRng:
-            states = _rng.states(trainer.strategy.root_device)
-            return _record.SavedRng(_rng.manifest(states), states)
+        def own_rng() -> _state.SavedRng:
+            states = _state.states(trainer.strategy.root_device)
+            return _state.SavedRng(_state.manifest(states), states)
 
         rng = tuple(on_all_ranks(own_rng))
         if trainer.is_global_zero:  # Only its checkpoint is written.
             record = self._run.record(_training(trainer), trainer.global_step)
-            checkpoint[KEY] = _record.as_text(record._replace(rng=rng))
+            checkpoint[KEY] = _state.as_text(record._replace(rng=rng))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not (label := _resumed_path(trainer)) or KEY not in checkpoint:
             return
-        self._loaded = record = _record.from_text(checkpoint[KEY], label)
+        self._loaded = record = _state.from_text(checkpoint[KEY], label)
         if len(record.rng) != trainer.world_size:
             warn(
                 f"{label} has the RNG state of {counted(len(record.rng), 'rank')}, and this run has "
@@ -216,8 +223,8 @@ class LightningCallback(_Callback):
 
         def sides() -> tuple[Manifest, Manifest]:
             assert saved is not None
-            _rng.restore(saved.states, device, label)
-            return saved.manifest, _rng.manifest(_rng.states(device))
+            _state.restore(saved.states, device, label)
+            return saved.manifest, _state.manifest(_state.states(device))
 
         self._verdict.check(label, sides)
 
@@ -225,7 +232,7 @@ class LightningCallback(_Callback):
         """The generators that have yet to come back. The user's own hooks may restore them."""
         if self._awaited_rng is None or self._restores_rng:
             return []
-        current = _rng.manifest(_rng.states(trainer.strategy.root_device))
+        current = _state.manifest(_state.states(trainer.strategy.root_device))
         if not (names := self._verdict.differences(self._awaited_rng.manifest, current)):
             self._awaited_rng = None
         return names

@@ -1,18 +1,22 @@
-"""Compares a restored state with a checkpoint's manifest, and names what did not come back."""
+"""Checks a resumed run against the record in its checkpoint."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
 from .._base.parsing import Globs, glob, strings
 from .._base.text import counted, listed, quoted
 from .._compare import diff
-from .._errors import FormatError, MismatchError
+from .._errors import FormatError, MismatchError, warn
 from .._manifest import Manifest
 from .._ranks.collectives import Ranks
+from ._state import CheckpointRecord, frozen_in
+
+# Compares a restored state with a checkpoint's manifest, and names what did not come back.
 
 T = TypeVar("T")
 
@@ -101,3 +105,34 @@ def _message(label: str, names: Iterable[str], ranks: list[int], hint: str) -> s
     lines += [f"  {part}: {listed(own)}" for part, own in by_part.items()]
     advice = "If that is intended, pass those parts or names, or globs for them, as the callback's allow=."
     return "\n".join(filter(None, [*lines, hint, advice]))
+
+
+# Warns if a resumed run trains other parameters than the run that was saved.
+
+
+class TrainableCheck:
+    """Is made when training starts, and finished after the first batch, when every callback has had its turn.
+
+    It only warns, because the run that was saved might have made the same change at this very point.
+    """
+
+    def __init__(
+        self, label: str, record: CheckpointRecord, model: torch.nn.Module, verdict: ResumeCheck
+    ) -> None:
+        self._label, self._model, self._verdict = label, model, verdict
+        self._saved, self._at_start = set(record.frozen), frozen_in(model)
+
+    def finish(self) -> None:
+        now = frozen_in(self._model)
+        # A parameter that came back frozen and was unfrozen since is following a schedule.
+        thawed = self._saved - now - self._at_start
+        for names, was, state in (
+            (now - self._saved, "trainable", "frozen"),
+            (thawed, "frozen", "trainable"),
+        ):
+            if own := sorted(name for name in names if not self._verdict.allows(f"trainable.{name}")):
+                warn(
+                    f"{self._label}: parameters that were {was} when it was saved are {state} after the "
+                    f"resume: {listed(own, 8)}. A checkpoint does not restore requires_grad, so set it "
+                    "again, or pass allow='trainable' if the change is intended."
+                )

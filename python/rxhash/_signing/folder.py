@@ -1,20 +1,19 @@
-"""Gets the files' SHA-256 and the tensors' digests from one read of a folder.
-
-A file's SHA-256 is serial, and so sets the pace. It has a thread to itself, while another reads ahead and
-the rest hash the tensors in the same window.
-"""
+"""Lists and hashes the files of a folder, for those who sign it and those who check it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from .. import _native
-from .._base.text import label_of, printable
+from .._base.text import StrPath, is_url, label_of, printable
 from .._errors import FormatError
 from .._formats.checkpoint import Checkpoint
 from .._formats.choice import MAX_CONFIG, Choice, FolderChoice, choose, has_own_weights
@@ -22,14 +21,113 @@ from .._formats.gguf_parts import with_other_parts
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
-from .._hashing.workers import Progress
+from .._hashing.whole_files import hash_input
+from .._hashing.workers import Progress, Workers
 from .._io.files import STEP, Reader
-from .._io.folders import Folder, ListedFolder, LocalFolder
+from .._io.folders import Folder, ListedFolder, LocalFolder, PathKind
 from .._io.inputs import Input, local_input
 from .._manifest import Manifest, Recorded
 from .._sources import walk
 from .._tensor.source import Group, Reading, Source, Window
-from .file_digests import hashing, one_at_a_time
+
+# Lists every file of a folder that a signature covers, and all that it can't cover.
+
+MAX_SIGNED_PATHS = 1_000_000
+
+
+class FolderListing(NamedTuple):
+    files: list[str]
+    #: The ignored paths that are there.
+    ignored: list[str]
+    #: Those of `files` that are symbolic links.
+    links: list[str]
+    #: Whatever is neither a file nor a folder, with what it is.
+    oddities: dict[str, str]
+
+
+def list_folder(folder: Folder, base: str, ignored: Container[str]) -> FolderListing:
+    """A link to a folder is never followed, and a subfolder that can't be listed is an error."""
+    found = FolderListing([], [], [], {})
+    for parent, files, folders, error in folder.walk(base, MAX_SIGNED_PATHS, MAX_SIGNED_PATHS):
+        if error:
+            raise error
+        plain_folders = []
+        for position, name in enumerate(files + folders):
+            path = parent.removeprefix(base) + name
+            if path in ignored:
+                found.ignored.append(path)
+                continue
+            kind = folder.kind_of(parent + name)
+            if kind is PathKind.LINK_TO_FILE:
+                found.files.append(path)
+                found.links.append(path)
+            elif kind is not PathKind.PLAIN:
+                found.oddities[path] = kind.value
+            elif position < len(files):  # In a store, a file and a folder may share a name.
+                found.files.append(path)
+            else:
+                plain_folders.append(name)
+        folders[:] = plain_folders
+    return found
+
+
+def path_inside(root: str, place: StrPath) -> str | None:
+    """The path that `place` has in the folder, if it lies there. If it is a link itself, that is not followed."""
+    if is_url(place):
+        return None
+    parent, name = os.path.split(os.fsdecode(place))
+    path, top = os.path.join(os.path.realpath(parent), name), os.path.join(os.path.realpath(root), "")
+    return path.removeprefix(top).replace(os.sep, "/") if path.startswith(top) else None
+
+
+def is_own_link(root: str, path: str) -> bool:
+    """Whether a link stays in the folder, or leads from a Hugging Face snapshot to that repository's blobs."""
+    link = os.path.join(root := os.path.realpath(root), path)
+    if path_inside(root, os.path.realpath(link)):
+        return True
+    repository, is_snapshot, _ = root.rpartition(f"{os.sep}snapshots{os.sep}")
+    target = os.path.join(os.path.dirname(link), os.readlink(link))
+    return bool(is_snapshot and path_inside(os.path.join(repository, "blobs"), target))
+
+
+# The SHA-256 of many files of a folder, several at a time.
+
+
+def one_at_a_time(progress: Progress | None) -> Progress | None:
+    """Several threads report, and a progress function need not expect that."""
+    if not callable(progress):
+        return progress
+    lock = threading.Lock()
+
+    def report(done: int, total: int) -> None:
+        with lock:
+            progress(done, total)
+
+    return report
+
+
+@contextlib.contextmanager
+def hashing(folder: Folder, paths: Iterable[str], workers: Workers) -> Iterator[Callable[[], dict[str, str]]]:
+    """Start on the files, and yield a function that waits for their digests."""
+
+    def digest(path: str) -> str:
+        with folder.open(path) as opened:
+            return hash_input(opened, workers)
+
+    with ThreadPoolExecutor(workers.threads) as threads:
+        try:
+            jobs = {path: threads.submit(digest, path) for path in paths}
+            yield lambda: {path: job.result() for path, job in jobs.items()}
+        except BaseException:
+            workers.abandoned = True
+            threads.shutdown(cancel_futures=True)
+            raise
+
+
+# Gets the files' SHA-256 and the tensors' digests from one read of a folder.
+#
+# A file's SHA-256 is serial, and so sets the pace. It has a thread to itself, while another reads ahead and
+# the rest hash the tensors in the same window.
 
 #: The formats that can be read from front to back. The others are read once more for their SHA-256.
 _STREAMED = (".safetensors", ".gguf")
