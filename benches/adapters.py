@@ -10,7 +10,7 @@ from common import ROUNDS, THREADS, report, title
 from safetensors.numpy import save_file
 
 from rxhash import lora
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
@@ -40,7 +40,7 @@ if __name__ == "__main__":
         tensors[f"layers.{number}.lora_B.weight"] = np.zeros((4096, 32), np.float32)
     with tempfile.TemporaryDirectory() as scratch:
         save_file(tensors, path := Path(scratch, "adapter_model.safetensors"))
-        is_right = peers.equals(plain(path))
+        is_right = timing.equals(plain(path))
         times = race(
             {way.__name__: Contender(lambda way=way: way(path), is_right) for way in (plain, ours)}, ROUNDS
         )

@@ -23,7 +23,7 @@ from common import (
 )
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
@@ -35,22 +35,22 @@ def file_digest(path: str) -> str:
 def model(name: str) -> None:
     title(name)
     path = str(model_folder(name) / "model.safetensors")
-    arrays = {key: view.copy() for key, view in peers.mapped(path).items()}
+    arrays = {key: view.copy() for key, view in timing.mapped(path).items()}
     nbytes = sum(array.nbytes for array in arrays.values())
-    answers = {scheme: peers.expected(arrays, scheme) for scheme in ("tree", "flat", "strict")}
-    is_flat, is_file = peers.equals(answers["flat"]), peers.equals(file_digest(path))
-    rivals = peers.blake3(arrays, THREADS)
+    answers = {scheme: timing.expected(arrays, scheme) for scheme in ("tree", "flat", "strict")}
+    is_flat, is_file = timing.equals(answers["flat"]), timing.equals(file_digest(path))
+    rivals = timing.blake3(arrays, THREADS)
     contenders = {
-        "pool": Contender(lambda: peers.pool(arrays, THREADS), is_flat),
+        "pool": Contender(lambda: timing.pool(arrays, THREADS), is_flat),
         **{
-            scheme: peers.ours(arrays, answer, scheme=scheme, threads=THREADS)
+            scheme: timing.ours(arrays, answer, scheme=scheme, threads=THREADS)
             for scheme, answer in answers.items()
         },
         **rivals,
-        "one thread": peers.ours(arrays, answers["tree"], threads=1),
-        "pool, file": Contender(lambda: peers.pool(peers.mapped(path), THREADS), is_flat),
-        "tree, file": peers.ours(path, answers["tree"], threads=THREADS),
-        "flat, file": peers.ours(path, answers["flat"], scheme="flat", threads=THREADS),
+        "one thread": timing.ours(arrays, answers["tree"], threads=1),
+        "pool, file": Contender(lambda: timing.pool(timing.mapped(path), THREADS), is_flat),
+        "tree, file": timing.ours(path, answers["tree"], threads=THREADS),
+        "flat, file": timing.ours(path, answers["flat"], scheme="flat", threads=THREADS),
         "file_digest": Contender(lambda: file_digest(path), is_file),
         "sha256_file": Contender(lambda: rxhash.sha256_file(path), is_file),
     }
@@ -84,9 +84,9 @@ def many_tensors(folder: Path) -> None:
     size = write_header(path, {f"layers.{n // 1000}.experts.{n % 1000}.weight": 256 for n in range(200_000)})
     with path.open("ab") as file:
         file.write(os.urandom(size))
-    arrays = peers.mapped(str(path))
-    loop = Contender(lambda: plain_loop(path), peers.equals(peers.expected(arrays, "flat")))
-    ours = peers.ours(path, peers.expected(arrays, "tree"), threads=THREADS)
+    arrays = timing.mapped(str(path))
+    loop = Contender(lambda: plain_loop(path), timing.equals(timing.expected(arrays, "flat")))
+    ours = timing.ours(path, timing.expected(arrays, "tree"), threads=THREADS)
     del arrays
     times = race({"loop": loop, "ours": ours}, ROUNDS)
     report("200,000 tensors of 256 bytes", times["ours"], times["loop"], "json and hashlib", 3)

@@ -7,7 +7,7 @@ from pathlib import Path
 from common import MODELS, ROUNDS, THREADS, model_folder, report, title
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
@@ -18,7 +18,7 @@ def compare(original: str, copy: str, name: str, offset: int) -> None:
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1]))
-    checks = [peers.lists(peers.expected(peers.mapped(path), "tree")) for path in (original, copy)]
+    checks = [timing.lists(timing.expected(timing.mapped(path), "tree")) for path in (original, copy)]
     both = Contender(
         lambda: [rxhash.digest(path, threads=THREADS) for path in (original, copy)],
         lambda manifests: all(check(each) for check, each in zip(checks, manifests, strict=True)),
@@ -34,7 +34,7 @@ def compare(original: str, copy: str, name: str, offset: int) -> None:
 if __name__ == "__main__":
     title(f"{MODELS[1]}, one bit flipped in its largest tensor or in a typical one")
     path = str(model_folder(MODELS[1]) / "model.safetensors")
-    arrays = peers.mapped(path)
+    arrays = timing.mapped(path)
     start = (
         min(array.ctypes.data for array in arrays.values())
         - Path(path).stat().st_size

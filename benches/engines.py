@@ -12,7 +12,7 @@ from pathlib import Path
 from common import MODELS, ROUNDS, model_folder, report_cost, title
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "engines"))
@@ -43,7 +43,7 @@ def checking(launcher: real_engines.Launcher) -> None:
                     lambda: rxhash.diff(folder, server.address), lambda result: result.identical
                 ),
                 "digests": Contender(
-                    lambda: [rxhash.digest(folder) for _ in range(2)], peers.equals([digest] * 2)
+                    lambda: [rxhash.digest(folder) for _ in range(2)], timing.equals([digest] * 2)
                 ),
             }
             times = race(contenders, ROUNDS)

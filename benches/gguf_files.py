@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from common import MODELS, ROUNDS, RXHASH, THREADS, model_folder, report, report_cost, title
 
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
@@ -41,12 +41,12 @@ def measure(folder: Path, scratch: Path) -> None:
     original, path = scratch / "model.safetensors", scratch / "model.gguf"
     # Both files are written anew to one disk, so that the page cache holds them alike.
     original.write_bytes((folder / "model.safetensors").read_bytes())
-    arrays = peers.mapped(str(original))
+    arrays = timing.mapped(str(original))
     write_gguf(folder, arrays, path)
-    digests = {scheme: peers.expected(arrays, scheme) for scheme in ("tree", "flat")}
+    digests = {scheme: timing.expected(arrays, scheme) for scheme in ("tree", "flat")}
     for scheme, expected in digests.items():
         contenders = {
-            each: peers.ours(each, expected, threads=THREADS, scheme=scheme) for each in (original, path)
+            each: timing.ours(each, expected, threads=THREADS, scheme=scheme) for each in (original, path)
         }
         times = race(contenders, ROUNDS)
         report_cost(f"GGUF, {scheme}", times[path], times[original], "safetensors", 1.2)

@@ -21,7 +21,7 @@ from common import (
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, Timing, race
 from rxhash._watch.compare import compare as compare_logs
 
@@ -39,14 +39,14 @@ def compare(model: torch.nn.Module, goals: tuple[float, float | None]) -> None:
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     arrays = {name: tensor.detach().reshape(-1).view(torch.uint8).numpy() for name, tensor in tensors.items()}
     saved = model.state_dict()
-    tree = {name: digest for name, digest in peers.expected(arrays, "tree").items() if name in saved}
+    tree = {name: digest for name, digest in timing.expected(arrays, "tree").items() if name in saved}
     strict = {
         name: hashlib.sha256(f"{name}{t.dtype}{tuple(t.shape)}".encode() + arrays[name].tobytes()).hexdigest()
         for name, t in tensors.items()
     }
     contenders = {
-        "usual": Contender(lambda: usual_checker(model), peers.equals(peers.expected(arrays, "flat"))),
-        "digest(model)": peers.ours(model, tree, threads=THREADS),
+        "usual": Contender(lambda: usual_checker(model), timing.equals(timing.expected(arrays, "flat"))),
+        "digest(model)": timing.ours(model, tree, threads=THREADS),
         "checksum()": Contender(
             rxhash.StrictWeightChecker(model).checksum, lambda got: got["checksums"] == strict
         ),

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from common import MODELS, ROUNDS, RXHASH, THREADS, model_folder, report, report_cost, run_measured, title
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 from rxhash._frameworks.walk import flatten
 from rxhash._hashing.statistics import survey
@@ -25,13 +25,13 @@ WEIGHTS = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(
 
 
 def tree_of(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-    return peers.expected(
+    return timing.expected(
         {name: t.contiguous().view(torch.uint8).numpy() for name, t in tensors.items()}, "tree"
     )
 
 
 TREE = tree_of(WEIGHTS)
-ours = functools.partial(peers.ours, threads=THREADS)
+ours = functools.partial(timing.ours, threads=THREADS)
 
 
 def against_the_base(rows: dict[str, tuple[Contender, float | None]]) -> None:
@@ -50,7 +50,7 @@ def in_memory(folder: Path) -> None:
     turned = {name: tensor.t() for name, tensor in WEIGHTS.items()}
     by_column = {name: tensor.t().contiguous().t() for name, tensor in WEIGHTS.items()}
     safetensors.torch.save_file(wide, folder / "wide.safetensors")
-    sent = Contender(lambda: rxhash.digest(iter(WEIGHTS.items()), threads=THREADS), peers.lists(TREE))
+    sent = Contender(lambda: rxhash.digest(iter(WEIGHTS.items()), threads=THREADS), timing.lists(TREE))
     against_the_base(
         {
             "float32 as bf16, torch": (ours(wide, TREE, cast="bf16"), 1.5),
@@ -59,7 +59,7 @@ def in_memory(folder: Path) -> None:
             "Transposed views": (ours(turned, tree_of(turned)), 2.5),
             "Column-major copies": (ours(by_column, TREE), 2.5),
             "An iterable of pairs": (sent, 1.5),
-            "tap": (Contender(tapped, peers.lists(TREE)), 1.5),
+            "tap": (Contender(tapped, timing.lists(TREE)), 1.5),
         }
     )
 
@@ -140,12 +140,12 @@ def small(folder: Path) -> None:
     data = np.random.default_rng(0).bytes(20_000 * 4096)
     buffers = [data[at : at + 4096] for at in range(0, len(data), 4096)]
     loop = lambda: [hashlib.sha256(each).hexdigest() for each in buffers]  # noqa: E731
-    is_right = peers.equals(loop())
+    is_right = timing.equals(loop())
     many = Contender(lambda: rxhash.sha256_many(buffers), is_right)
     times = race({"loop": Contender(loop, is_right), "many": many}, ROUNDS)
     report("sha256_many, 20,000 of 4 KiB", times["many"], times["loop"], "a hashlib loop", 3)
     array = np.frombuffer(buffers[0], np.float32).copy()
-    tensor, tree = torch.from_numpy(array), peers.expected({"": array}, "tree")
+    tensor, tree = torch.from_numpy(array), timing.expected({"": array}, "tree")
 
     def repeated(call, is_right) -> Contender:
         def run():
@@ -160,9 +160,11 @@ def small(folder: Path) -> None:
         ("tensor", tensor, lambda: hashlib.sha256(tensor.numpy()).hexdigest()),
     ):
         contenders = {
-            "hashlib": repeated(plain, peers.equals(hashlib.sha256(buffers[0]).hexdigest())),
-            "digest": repeated(functools.partial(rxhash.digest, value), peers.lists(tree)),
-            "tensor_digest": repeated(functools.partial(rxhash.tensor_digest, value), peers.equals(tree[""])),
+            "hashlib": repeated(plain, timing.equals(hashlib.sha256(buffers[0]).hexdigest())),
+            "digest": repeated(functools.partial(rxhash.digest, value), timing.lists(tree)),
+            "tensor_digest": repeated(
+                functools.partial(rxhash.tensor_digest, value), timing.equals(tree[""])
+            ),
         }
         times = race(contenders, ROUNDS)
         for name, goal in (("digest", 6), ("tensor_digest", 1.5)):
@@ -174,7 +176,7 @@ def small(folder: Path) -> None:
 
     whole = {"": np.fromfile(PATH, np.uint8)}
     contenders = {
-        new: Contender(functools.partial(from_file, new), peers.equals(peers.expected(whole, scheme)[""]))
+        new: Contender(functools.partial(from_file, new), timing.equals(timing.expected(whole, scheme)[""]))
         for new, scheme in ((rxhash.Hasher, "tree"), ("sha256", "flat"))
     }
     times = race(contenders, ROUNDS)

@@ -7,7 +7,7 @@ import subprocess
 from common import MODELS, ROUNDS, RXHASH, THREADS, model_folder, report, title
 from model_signing import hashing
 
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
@@ -26,7 +26,7 @@ def evict(path: str) -> None:
 def model(name: str) -> None:
     title(name)
     path = str((model_folder(name) / "model.safetensors").resolve())
-    size, tree = os.path.getsize(path), peers.expected(peers.mapped(path), "tree")
+    size, tree = os.path.getsize(path), timing.expected(timing.mapped(path), "tree")
     with open(path, "rb") as file:
         whole = hashlib.file_digest(file, "sha256").hexdigest()
         file.seek(0)
@@ -52,7 +52,7 @@ def model(name: str) -> None:
         report(ours, times[ours], times[peer], peer, None, size)
     cold = {
         "dd": command("dd", f"if={path}", "of=/dev/null", "bs=1M", prints=f"{size} bytes"),
-        "tree": peers.ours(path, tree, threads=THREADS),
+        "tree": timing.ours(path, tree, threads=THREADS),
     }
     times = race({key: each._replace(prepare=lambda: evict(path)) for key, each in cold.items()}, ROUNDS)
     report("tree, cold file", times["tree"], times["dd"], "dd", 0.9, size)

@@ -4,14 +4,14 @@ import numpy as np
 from common import MODELS, ROUNDS, model_folder, title
 
 from rxhash import _native
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 
 def model(name: str) -> None:
     title(name)
     arrays = {
-        key: view.copy() for key, view in peers.mapped(str(model_folder(name) / "model.safetensors")).items()
+        key: view.copy() for key, view in timing.mapped(str(model_folder(name) / "model.safetensors")).items()
     }
     # With 32 bytes in place of each leaf, all that is left is the work around the leaves: Python,
     # planning, folding the leaves' digests, and the aggregate. Some of that is parallel, so this is a bound.
@@ -19,9 +19,9 @@ def model(name: str) -> None:
     one_leaf_each = [np.zeros(_native.LEAF, np.uint8)] * 32
     expected = _native.leaves(one_leaf_each, (1, None))
     contenders = {
-        "whole": peers.ours(arrays, peers.expected(arrays, "tree"), threads=1),
-        "around": peers.ours(shrunk, peers.expected(shrunk, "tree"), threads=1),
-        "last batch": Contender(lambda: _native.leaves(one_leaf_each, (2, None)), peers.equals(expected)),
+        "whole": timing.ours(arrays, timing.expected(arrays, "tree"), threads=1),
+        "around": timing.ours(shrunk, timing.expected(shrunk, "tree"), threads=1),
+        "last batch": Contender(lambda: _native.leaves(one_leaf_each, (2, None)), timing.equals(expected)),
     }
     times = {key: timing.median for key, timing in race(contenders, ROUNDS).items()}
     serial = times["around"] + times["last batch"]  # Waking the threads, and one batch at the end.

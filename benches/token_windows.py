@@ -6,7 +6,7 @@ import numpy as np
 from common import ROUNDS, report, report_limit, run_measured, title
 
 import rxhash
-from rxhash._bench import peers
+from rxhash._bench import timing
 from rxhash._bench.timing import Contender, race
 
 CORPUS = "numpy.random.default_rng(0).integers(50_000, size=200_000_000, dtype='uint16')"
@@ -17,7 +17,7 @@ def plain(ids: np.ndarray) -> str:
 
 
 def compare(work: str, ours: object, theirs: object, goal: float) -> None:
-    is_right = peers.equals(theirs())
+    is_right = timing.equals(theirs())
     times = race({"ours": Contender(ours, is_right), "plain": Contender(theirs, is_right)}, ROUNDS)
     report(work, times["ours"], times["plain"], "NumPy and hashlib", goal)
 

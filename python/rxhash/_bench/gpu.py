@@ -6,7 +6,7 @@ import hashlib
 
 import torch
 
-from . import peers
+from . import timing
 from .timing import Contender
 
 USUAL, PULLED, ON_DEVICE = "usual checker", "tree, pulled", "tree, on the device"
@@ -28,13 +28,16 @@ def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender],
         name, rows = f"w{len(tensors)}", (4096, 1024, 1024, 4096, 14336, 14336, 14336, 1)[len(tensors) % 8]
         tensors[name] = torch.randn(rows, 4096, dtype=torch.bfloat16, device=device)
         host = {name: tensors[name].cpu().view(torch.uint8).numpy()}
-        tree |= peers.expected(host, "tree")
-        flat |= peers.expected(host, "flat")
+        tree |= timing.expected(host, "tree")
+        flat |= timing.expected(host, "flat")
         total += tensors[name].nbytes
 
-    found = {USUAL: Contender(lambda: _usual(tensors), peers.equals(flat)), PULLED: peers.ours(tensors, tree)}
+    found = {
+        USUAL: Contender(lambda: _usual(tensors), timing.equals(flat)),
+        PULLED: timing.ours(tensors, tree),
+    }
     if device.type == "cuda":
-        found[ON_DEVICE] = peers.ours(tensors, tree, on_device=True)
+        found[ON_DEVICE] = timing.ours(tensors, tree, on_device=True)
         found[ON_DEVICE].run()  # The first run compiles the kernel, which must not be timed.
     return found, total
 
@@ -46,12 +49,12 @@ def training_contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Co
     halves = {name: tensor.bfloat16() for name, tensor in masters.items()}
     turned = {name: tensor.T.contiguous().T for name, tensor in halves.items()}
     host = {name: tensor.cpu().view(torch.uint8).numpy() for name, tensor in halves.items()}
-    tree, flat = peers.expected(host, "tree"), peers.expected(host, "flat")
+    tree, flat = timing.expected(host, "tree"), timing.expected(host, "flat")
     return {
-        USUAL: Contender(lambda: _usual(halves), peers.equals(flat)),
-        FLAT: peers.ours(halves, flat, scheme="flat"),
-        "float32 as bf16, pulled": peers.ours(masters, tree, cast="bf16"),
-        "float32 as bf16, on the device": peers.ours(masters, tree, cast="bf16", on_device=True),
-        "transposed, pulled": peers.ours(turned, tree),
-        "transposed, on the device": peers.ours(turned, tree, on_device=True),
+        USUAL: Contender(lambda: _usual(halves), timing.equals(flat)),
+        FLAT: timing.ours(halves, flat, scheme="flat"),
+        "float32 as bf16, pulled": timing.ours(masters, tree, cast="bf16"),
+        "float32 as bf16, on the device": timing.ours(masters, tree, cast="bf16", on_device=True),
+        "transposed, pulled": timing.ours(turned, tree),
+        "transposed, on the device": timing.ours(turned, tree, on_device=True),
     }, sum(tensor.nbytes for tensor in halves.values())

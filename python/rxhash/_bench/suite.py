@@ -13,17 +13,48 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import numpy as np
 
 from .. import _native
+from .._compare import diff
+from .._digest import digest
 from .._errors import FormatError
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.small import sha256_many
 from .._manifest import SCHEMES
-from . import peers, training
-from .peers import Arrays
-from .timing import Contender, Timing, race
+from . import timing
+from .timing import Arrays, Contender, Timing, race
 
 if TYPE_CHECKING:
     import torch
+
+
+# What a training loop asks for, against the plain digest of as many bytes.
+
+_PLAIN = "plain bf16"
+
+
+def _training_contenders(arrays: Arrays, threads: int) -> tuple[dict[str, Contender], int]:
+    """The contenders, and their bytes. Each array must hold a multiple of 64 bytes."""
+    # The mask leaves the bits of small, finite bf16 values, which a cast from float32 gives back exactly.
+    bits = {name: array.view(np.uint16) & 0xBFFF for name, array in arrays.items()}
+    tree = timing.expected({name: each.view(np.uint8) for name, each in bits.items()}, "tree")
+    wide = {name: (each.astype(np.uint32) << 16).view(np.float32) for name, each in bits.items()}
+    by_column = {
+        name: np.asfortranarray(each.reshape(-1, np.gcd(each.size, 512))) for name, each in bits.items()
+    }
+    old, new = ({name: (each ^ flip).view(np.float16) for name, each in bits.items()} for flip in (0, 1))
+    return {
+        _PLAIN: timing.ours(bits, tree, threads=threads),
+        "float32 as bf16": timing.ours(wide, tree, threads=threads, cast="bf16"),
+        "transposed": timing.ours(by_column, tree, threads=threads),
+        "one at a time": Contender(lambda: digest(iter(bits.items()), threads=threads), timing.lists(tree)),
+        "diff with values": Contender(
+            lambda: diff(old, new, values=True, threads=threads),
+            lambda found: (
+                [each.values and each.values["fraction"] for each in found.findings] == [1] * len(bits)
+            ),
+        ),
+    }, sum(each.nbytes for each in bits.values())
+
 
 POOL, USUAL, LOOP = "hashlib pool", "usual checker", "hashlib loop"
 #: The most of a source that is loaded.
@@ -61,7 +92,7 @@ class BenchSection(NamedTuple):
     timings: dict[str, Timing]
 
     def to_dict(self) -> SectionReport:
-        baseline = next(name for name in (POOL, USUAL, LOOP, training.PLAIN) if name in self.timings)
+        baseline = next(name for name in (POOL, USUAL, LOOP, _PLAIN) if name in self.timings)
         rows: list[ContenderReport] = [
             {
                 "name": name,
@@ -135,7 +166,7 @@ def _buffers(count: int) -> tuple[dict[str, Contender], int]:
     def loop() -> list[str]:
         return [hashlib.sha256(each).hexdigest() for each in buffers]
 
-    is_right = peers.equals(loop())
+    is_right = timing.equals(loop())
     many = Contender(lambda: sha256_many(buffers), is_right)
     return {"sha256_many": many, LOOP: Contender(loop, is_right)}, 4096 * count
 
@@ -159,36 +190,37 @@ def measure(source: str | None, threads: int, seconds: float) -> Iterator[BenchS
     size = int(min(seconds / 30, 1) * (256 << 20)) + (1 << 20)
     arrays = _generated(size) if source is None else _loaded(source)
     nbytes = sum(array.nbytes for array in arrays.values())
-    answers = {scheme: peers.expected(arrays, scheme) for scheme in SCHEMES}
+    answers = {scheme: timing.expected(arrays, scheme) for scheme in SCHEMES}
 
     def section(title: str, contenders: Mapping[str, Contender], count: int = nbytes) -> BenchSection:
         return BenchSection(title, count, race(contenders, 15, seconds / _SECTIONS * 0.8))
 
     def pool(own: Arrays, answer: dict[str, str]) -> Contender:
-        return Contender(lambda: peers.pool(own, threads), peers.equals(answer))
+        return Contender(lambda: timing.pool(own, threads), timing.equals(answer))
 
     def schemes(given: object, names: tuple[str, ...]) -> dict[str, Contender]:
         return {
-            f"rxhash {name}": peers.ours(given, answers[name], scheme=name, threads=threads) for name in names
+            f"rxhash {name}": timing.ours(given, answers[name], scheme=name, threads=threads)
+            for name in names
         }
 
     baseline, usual = (
         {POOL: pool(arrays, answers["flat"])},
-        Contender(lambda: peers.usual(arrays), peers.equals(answers["flat"])),
+        Contender(lambda: timing.usual(arrays), timing.equals(answers["flat"])),
     )
     yield section(
-        "In memory", schemes(arrays, SCHEMES) | peers.blake3(arrays, threads) | baseline | {USUAL: usual}
+        "In memory", schemes(arrays, SCHEMES) | timing.blake3(arrays, threads) | baseline | {USUAL: usual}
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_safetensors(path := os.path.join(folder, "model.safetensors"), arrays)
-        mapped = Contender(lambda: peers.pool(peers.mapped(path), threads), peers.equals(answers["flat"]))
+        mapped = Contender(lambda: timing.pool(timing.mapped(path), threads), timing.equals(answers["flat"]))
         yield section("From a warm file", schemes(path, ("tree", "flat")) | {POOL: mapped})
-    tree = peers.ours(arrays, answers["tree"], threads=threads)
+    tree = timing.ours(arrays, answers["tree"], threads=threads)
     yield section(
         "tree, by kernel", {name: _with_kernel(name, tree) for name in _native.kernels()} | baseline
     )
     counts = sorted({*(1 << power for power in range(threads.bit_length())), threads})
-    by_threads = {f"threads={count}": peers.ours(arrays, answers["tree"], threads=count) for count in counts}
+    by_threads = {f"threads={count}": timing.ours(arrays, answers["tree"], threads=count) for count in counts}
     yield section("tree, by thread count", by_threads | baseline)
     for title, each, count in (
         ("Tensors of 4 KiB", 4 << 10, size >> 15),
@@ -197,11 +229,11 @@ def measure(source: str | None, threads: int, seconds: float) -> Iterator[BenchS
     ):
         own = _cut([each] * count)
         contenders = {
-            "rxhash tree": peers.ours(own, peers.expected(own, "tree"), threads=threads),
-            POOL: pool(own, peers.expected(own, "flat")),
+            "rxhash tree": timing.ours(own, timing.expected(own, "tree"), threads=threads),
+            POOL: pool(own, timing.expected(own, "flat")),
         }
         yield section(title, contenders, each * count)
-    yield section("In a training loop", *training.contenders(_generated(size // 2), threads))
+    yield section("In a training loop", *_training_contenders(_generated(size // 2), threads))
     yield section("Buffers of 4 KiB", *_buffers(size >> 15))
     if (device := _gpu()) is not None:
         from . import gpu
