@@ -14,7 +14,7 @@ from support import SCHEMES
 from torch_support import torch_reference
 
 from rxhash import FormatError, digest, distributed, watch
-from rxhash._frameworks.torch.driver import call, driver
+from rxhash._frameworks.torch.devices import call, driver
 from rxhash._hashing.gpu import arrivals, leaves, pull
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu]

@@ -8,8 +8,8 @@ from torch import nn
 
 import rxhash
 from rxhash._checker.listing import entries_and_unread
-from rxhash._frameworks.checker_listing import checker_entries
 from rxhash._frameworks.torch.modules import unread_by_checker
+from rxhash._frameworks.walk import checker_entries
 
 
 class Hiding(nn.Linear):

@@ -13,7 +13,7 @@ import torch
 from gpu_checks import FLOATS, awkward_values, mixture, unaligned
 
 from rxhash import FormatError, digest
-from rxhash._frameworks.torch import driver as torch_driver
+from rxhash._frameworks.torch import devices as torch_driver
 from rxhash._frameworks.torch.framework import FRAMEWORK
 from rxhash._frameworks.torch.tensors import TorchTensor
 from rxhash._hashing.digests import hash_tensors

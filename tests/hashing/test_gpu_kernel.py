@@ -8,7 +8,7 @@ from gpu_checks import mixture
 from support import ROOT, python
 
 from rxhash import FormatError, digest
-from rxhash._frameworks.torch.driver import driver
+from rxhash._frameworks.torch.devices import driver
 
 needs_nvrtc = pytest.mark.skipif(
     not (torch.version.cuda and driver()), reason="needs the NVRTC and the bindings of a CUDA build of torch"

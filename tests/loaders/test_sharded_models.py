@@ -17,9 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch_support import torch_reference
 
 from rxhash import MismatchError, diff, digest, distributed, verify
-from rxhash._frameworks.torch.loaders.conversions import Converter
-from rxhash._frameworks.torch.loaders.view import CheckpointView
-from rxhash._frameworks.torch.source import ModuleSource
+from rxhash._frameworks.torch.framework import ModuleSource
+from rxhash._frameworks.torch.loaders.view import CheckpointView, Converter
 from rxhash._hashing.digester import Digester
 from rxhash._hashing.options import DigestOptions
 from rxhash._ranks.collectives import Ranks

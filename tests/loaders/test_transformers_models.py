@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch_support import torch_reference
 
 from rxhash import MismatchError, diff, digest, verify
-from rxhash._frameworks.torch.loaders import conversions
+from rxhash._frameworks.torch.loaders import view
 
 CAUSAL = (
     "llama gpt2 gpt_neox mixtral qwen3_moe deepseek_v3 gemma3 gemma4_text qwen3_next gpt_oss mamba marian"
@@ -76,7 +76,7 @@ def test_a_finding_has_the_checkpoints_name(mixtral, mixtral_folder):
 
 
 def test_unstacking_experts_copies_nothing(mixtral, mixtral_folder):
-    with mock.patch.object(conversions, "_Computed", side_effect=AssertionError):
+    with mock.patch.object(view, "_Computed", side_effect=AssertionError):
         assert diff(mixtral_folder, mixtral).identical
 
 

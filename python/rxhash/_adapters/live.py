@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._errors import WrongTypeError
+from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import adapter_view
-from .._frameworks.torch.source import ModuleSource
 from .._hashing.workers import Workers
 from .._io.files import Reader
 from .._io.inputs import Input

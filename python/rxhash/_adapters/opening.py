@@ -34,8 +34,8 @@ def _weights_of(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 
 def _live(model: Any) -> tuple[Source, dict[str, object]]:
+    from .._frameworks.torch.framework import ModuleSource
     from .._frameworks.torch.loaders.table import adapter_view
-    from .._frameworks.torch.source import ModuleSource
 
     if (view := adapter_view(model)) is None:
         raise WrongTypeError(

@@ -14,8 +14,8 @@ from .._base.dtypes import LIBRARY_NAME
 from .._base.parsing import Globs
 from .._base.text import listed, shown
 from .._errors import FormatError, StateError, warn
-from .._frameworks.checker_listing import checker_entries, checker_group
 from .._frameworks.opening import is_module
+from .._frameworks.walk import checker_entries, checker_group
 from .._hashing.digests import hash_group, size_of_group
 from .._hashing.options import TensorRules
 from .._hashing.transforms import Transforms
@@ -133,7 +133,7 @@ def _spelling(dtype: str) -> str:
 def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
     """The digests in the model's order, the names of its NumPy arrays, and those of values that are no tensors."""
     if of_module:
-        from .._frameworks.torch.source import as_checker_lists_it
+        from .._frameworks.torch.framework import as_checker_lists_it
 
         group = as_checker_lists_it(entries, in_bulk=True)
     else:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .._frameworks.checker_listing import checker_entries
 from .._frameworks.torch.modules import Survey, survey_modules
+from .._frameworks.walk import checker_entries
 
 #: What decides the result of `named_parameters` and `named_buffers`.
 _LISTING = ("named_parameters", "named_buffers", "named_modules", "_named_members", "__eq__", "__hash__")

@@ -10,8 +10,8 @@ import torch
 
 from .._base.text import listed, quoted
 from .._errors import FormatError, warn
-from .._frameworks.checker_listing import checker_group
 from .._frameworks.torch.tensors import INTEGER_OF_WIDTH, TorchTensor
+from .._frameworks.walk import checker_group
 from .._tensor.base import PIECE
 from .._tensor.views import boxes
 

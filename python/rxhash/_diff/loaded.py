@@ -13,9 +13,9 @@ from .._base.dtypes import BITS
 from .._base.extras import SideFile, extra_of
 from .._errors import FormatError
 from .._formats.side_files import json_keys
+from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import Fit, RulesUnavailable, checkpoint_views, fit_of
 from .._frameworks.torch.loaders.view import CheckpointView, Fault, Listing
-from .._frameworks.torch.source import ModuleSource
 from .._sources import walk
 from .._tensor.source import Reading
 from .._tensor.views import before_cast, cast_to

@@ -156,8 +156,8 @@ def bare_digest(value: object) -> tuple[str, str] | None:
 
 def _as_saved(module: Any, digester: Digester) -> tuple[Manifest, list[Unchecked]] | None:
     """The digest may be that of the folder that the module saves. Also gives what such a folder leaves out."""
+    from .._frameworks.torch.framework import ModuleSource
     from .._frameworks.torch.loaders.table import saved_view
-    from .._frameworks.torch.source import ModuleSource
 
     with warnings.catch_warnings(action="ignore"):  # They are about an option that the caller did not give.
         view = saved_view(module)

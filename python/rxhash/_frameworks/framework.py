@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
+from .._base.extras import is_numpy_scalar
+from .._base.libraries import is_instance
 from .._tensor.base import Tensor
+from .._tensor.pickled import PickledDict, PickledTensor
 
 #: Values by their names or positions.
-Children: TypeAlias = Mapping[Any, object] | Sequence[object]
+_Children: TypeAlias = Mapping[Any, object] | Sequence[object]
 
 
 #: A tensor's span, its dtype, and whatever keeps its memory alive. A plain tuple is the quickest to make.
@@ -20,7 +26,7 @@ Contiguous: TypeAlias = tuple["_native.Span", str, object]
 class Contents(NamedTuple):
     """What a container holds."""
 
-    children: Children
+    children: _Children
     #: Tensors that are compared, but are outside the digest.
     buffers: Mapping[str, object] = types.MappingProxyType({})
     #: The names of what it holds besides, which is reported as unchecked.
@@ -65,3 +71,76 @@ def pytree_node(children: Iterable[tuple[object, object]], context: object) -> C
     if len(found) < len(named):
         found = dict(enumerate(child for _, child in named))
     return Contents(found if context is None else found | {"__context__": context})
+
+
+# Finds arrays that hang on an object where no walk reads them, so that they can be named as unchecked.
+
+#: Types that hold nothing further.
+SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+@functools.lru_cache(256)
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    found = {}
+    for base in reversed(kind.__mro__):
+        if "__slots__" in vars(base):
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType):
+                    found[name] = member
+    return found
+
+
+def slots_of(value: object) -> dict[str, object]:
+    """They are read without `getattr`, which runs a class's own code and so may raise."""
+    found = {}
+    kind: type = type(value)
+    for name, slot in _slots(kind).items():
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            found[name] = slot.__get__(value)
+    return found
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    if isinstance(value, PickledDict | PickledTensor):
+        return value.attributes
+    return dict(getattr(value, "__dict__", {})) | slots_of(value)
+
+
+def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]:
+    """The arrays that an attribute holds, apart from those whose `id` has been seen."""
+    if type(value) in SCALARS or id(value) in seen or isinstance(value, type | types.ModuleType):
+        return
+    is_array = hasattr(type(value), "__array__") or isinstance(value, PickledTensor)
+    if is_array or is_instance(value, "torch", "Generator"):
+        yield from () if is_numpy_scalar(value) else (value,)
+        return
+    seen.add(id(value))
+    if isinstance(value, dict):
+        inner: Iterable[object] = value.values()
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        inner = value
+    elif isinstance(value, functools.partial):
+        inner = (*value.args, *value.keywords.values())
+    else:
+        inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()
+    for each in inner if depth else ():
+        yield from arrays_in(each, seen, depth - 1)
+
+
+def holds_arrays(value: object, seen: set[int], depth: int = 8) -> bool:
+    return next(arrays_in(value, seen, depth), None) is not None
+
+
+def hidden_arrays(holder: object, walked: _Children) -> list[str]:
+    """The names of the attributes that hold arrays which are not among what was walked."""
+    # An optimizer's parameters belong to its model, and so do those of whatever wraps an optimizer.
+    attributes = {
+        key: each
+        for key, each in attributes_of(holder).items()
+        if type(each) not in SCALARS and key != "param_groups" and not hasattr(each, "param_groups")
+    }
+    if not attributes:
+        return []
+    names, values = (walked, walked.values()) if isinstance(walked, Mapping) else ((), walked)
+    seen = set(map(id, arrays_in(list(values), set())))
+    return [key for key, each in attributes.items() if key not in names and holds_arrays(each, seen)]

@@ -12,8 +12,7 @@ from .._base.libraries import is_instance
 from .._base.text import first_line
 from .._errors import FormatError
 from .._tensor.base import BytesTensor, Tensor
-from .attributes import attributes_of
-from .framework import Contents, Framework
+from .framework import Contents, Framework, attributes_of
 
 
 def _state_of(value: Any) -> Mapping[Any, object]:

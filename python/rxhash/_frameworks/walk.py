@@ -13,8 +13,7 @@ from .._tensor.base import Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor, text_of
 from .._tensor.source import Group
 from .._tensor.views import renamed
-from .attributes import SCALARS, hidden_arrays, holds_arrays
-from .framework import Contents
+from .framework import SCALARS, Contents, hidden_arrays, holds_arrays
 from .table import frameworks
 
 T = TypeVar("T")
@@ -144,3 +143,22 @@ def flatten(root: object, label: str) -> Group:
 def as_tensor(name: str, value: object) -> Tensor | None:
     """The value as a tensor, or None if it is no array."""
     return Walk(name).tensor(name, value)
+
+
+# A model as weight checkers list it: its parameters and then its buffers, each object once.
+
+
+def checker_entries(model: object) -> list[tuple[str, object]]:
+    entries: dict[int, tuple[str, object]] = {}
+    for method in ("named_parameters", "named_buffers"):
+        for name, value in getattr(model, method, tuple)():
+            entries.setdefault(id(value), (name, value))
+    return list(entries.values())
+
+
+def checker_group(entries: Iterable[tuple[str, object]]) -> Group:
+    walk = Walk("The model")
+    for name, value in entries:
+        walk.add(name, value, 1)
+    walk.group.aliases = {}
+    return walk.group

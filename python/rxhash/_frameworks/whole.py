@@ -5,10 +5,13 @@ docs/reference/digests.md defines the names and the texts that are made here, so
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
+import functools
 import json
 import re
 import sys
+import types
 from collections import UserDict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -18,12 +21,43 @@ from .._base.libraries import is_instance
 from .._base.text import first_line
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Tensor
-from .._tensor.pickled import Inert, Named, PickledTensor
+from .._tensor.pickled import Inert, Named, PickledTensor, full_name
 from .._tensor.source import Group
-from .attributes import SCALARS, attributes_of, hidden_arrays, slots_of
-from .framework import Contents
-from .reducing import reduced
+from .framework import SCALARS, Contents, attributes_of, hidden_arrays, slots_of
 from .walk import MAX_DEPTH, MAX_REVISITS, Walk
+
+# Takes a live object apart as pickle would, so that it has the digest of its saved form.
+
+
+def _named(value: Any) -> Named:
+    name = full_name(value.__module__, value.__qualname__)
+    found: object = functools.reduce(
+        lambda holder, part: getattr(holder, part, None),
+        value.__qualname__.split("."),
+        sys.modules.get(value.__module__),
+    )
+    if not isinstance(value, type) and found is not value:
+        raise TypeError("a lambda or a nested function has no name that stands for it")
+    return Named(name)
+
+
+def _reduced(value: Any) -> Inert | Named:
+    """It raises whatever the object raises if it can't be pickled."""
+    if isinstance(value, type | types.FunctionType):
+        return _named(value)
+    reducer = copyreg.dispatch_table.get(type(value))
+    parts: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+    if isinstance(parts, str):
+        return Named(full_name(getattr(value, "__module__", None) or type(value).__module__, parts))
+    padded: Any = (*parts, None, None, None)
+    maker, arguments, state, items, pairs = padded[:5]
+    keywords = {}
+    if getattr(maker, "__name__", "") == "__newobj__":
+        maker, *arguments = arguments
+    elif getattr(maker, "__name__", "") == "__newobj_ex__":
+        maker, arguments, keywords = arguments
+    return Inert(maker, tuple(arguments), keywords, state, list(items or ()), dict(pairs or ()))
+
 
 #: A container of more plain values than this, such as a vocabulary, is one entry.
 MAX_ITEMS = 256
@@ -218,7 +252,7 @@ class _WholeWalk:
 
     def _as_pickled(self, value: object) -> _Node:
         try:
-            parts = reduced(value)
+            parts = _reduced(value)
         except Exception as error:  # It is the user's code, which may raise anything.
             return uncovered(f"it is a {type(value).__name__}, which can't be pickled ({first_line(error)})")
         return self.node(parts) if isinstance(parts, Named) else self._branch(value, Contents(parts.parts()))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 from .. import _native
 from .._base.parsing import Globs
 from .._errors import StateError, WrongTypeError
-from .._frameworks.iterables import IterableSource
+from .._frameworks.opening import IterableSource
 from .._manifest import Manifest
 from .digester import Digester, Tally
 from .options import CastTo, DigestOptions, Rename, Split

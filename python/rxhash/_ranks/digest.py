@@ -11,7 +11,7 @@ from .._base.extras import UNREAD, Extra
 from .._base.json_digest import json_digest
 from .._base.text import listed
 from .._errors import FormatError, warn
-from .._frameworks.torch.source import has_dtensors
+from .._frameworks.torch.framework import has_dtensors
 from .._hashing.digester import Digested, Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest

@@ -16,7 +16,7 @@ from .._base.json_digest import json_digest
 from .._base.parsing import glob
 from .._base.text import quoted, shown
 from .._errors import FormatError, WrongTypeError
-from .._frameworks.torch.loaders.conversions import PartOfSharded
+from .._frameworks.torch.loaders.view import PartOfSharded
 from .._frameworks.torch.tensors import from_torch, is_dtensor
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions

@@ -12,7 +12,7 @@ import torch
 from .._base.text import listed
 from .._errors import StateError
 from .._frameworks.torch.devices import after_queued_work, reading
-from .._frameworks.torch.source import has_dtensors
+from .._frameworks.torch.framework import has_dtensors
 from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
 from .._hashing import statistics
 from .._hashing.digester import Digester

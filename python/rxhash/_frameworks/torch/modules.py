@@ -12,8 +12,7 @@ import torch
 
 from ..._base.libraries import is_instance
 from ..._errors import FormatError
-from ..attributes import SCALARS, holds_arrays
-from ..framework import Contents
+from ..framework import SCALARS, Contents, holds_arrays
 from .tensors import FSDP1
 
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"

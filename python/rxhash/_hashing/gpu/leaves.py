@@ -16,7 +16,7 @@ from ... import _native
 from ..._base.dtypes import BITS, LIBRARY_NAME
 from ..._base.text import first_line
 from ..._errors import warn
-from ..._frameworks.torch.driver import call, driver, is_nvidia
+from ..._frameworks.torch.devices import call, driver, is_nvidia
 from ..._frameworks.torch.tensors import DTYPE_NAMES, TorchTensor
 from ..._tensor.base import Tensor
 from ..._tensor.views import Cast, before_cast, cast_bytes

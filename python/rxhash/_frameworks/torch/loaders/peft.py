@@ -17,8 +17,7 @@ from ...._base.text import counted, listed, quoted
 from ...._errors import FormatError
 from ..tensors import is_dtensor
 from . import transformers
-from .conversions import stand_in
-from .view import CheckpointView, Fault, Listing
+from .view import CheckpointView, Fault, Listing, stand_in
 
 LIBRARY = "peft"
 _SETTINGS = (".scaling", "._disable_adapters", "._active_adapter")

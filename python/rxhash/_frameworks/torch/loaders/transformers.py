@@ -18,8 +18,7 @@ import torch
 
 from ...._base.libraries import is_instance
 from ..tensors import from_torch
-from .conversions import Converter, rehearse, stand_in
-from .view import CheckpointView, Fault, Listing
+from .view import CheckpointView, Converter, Fault, Listing, rehearse, stand_in
 
 LIBRARY = "transformers"
 
