@@ -17,8 +17,8 @@ import click
 from .. import _native
 from .._base.text import first_line, printable
 from .._errors import MismatchError, RxhashError
-from . import streams
-from .examples import examples
+from . import output
+from .flags import examples
 from .output import (
     ERROR,
     MISMATCH,
@@ -171,13 +171,13 @@ def _cleaning_up_on_signals() -> Iterator[None]:
 
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # Start-up makes many objects and no garbage, so collecting early is wasted.
-    streams.prepare()
+    output.prepare()
     warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
     with _cleaning_up_on_signals():
         status = _run(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError:  # The status already tells of an error.
-        streams.discard(sys.stdout)
+        output.discard(sys.stdout)
     gc.freeze()  # Otherwise Python spends its last milliseconds searching everything for garbage.
     sys.exit(status)

@@ -10,8 +10,7 @@ from rich.table import Table
 from .._bench.suite import SectionReport, measure
 from .._bench.timing import machine
 from .._hashing.workers import Workers
-from .examples import examples
-from .flags import json_flag, threads_flag
+from .flags import examples, json_flag, threads_flag
 from .output import print_json
 
 

@@ -13,8 +13,16 @@ from .._compare import diff
 from .._diff.report.layer_map import SHADES
 from .._diff.report.text import report_text
 from .._diff.result import Diff
-from .examples import examples
-from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
+from .flags import (
+    DigestFlags,
+    adapter_flag,
+    allow_flag,
+    check_page,
+    digest_flags,
+    examples,
+    html_flag,
+    values_flag,
+)
 from .output import MISMATCH, can_print, print_json, progress_bar
 
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""What several commands share: their flags, and the layout of the examples that end their help."""
 
 from __future__ import annotations
 
@@ -187,3 +187,11 @@ def digest_flags(command: Command) -> Command:
     for flag in reversed(_DIGEST_FLAGS):
         command = flag(command)
     return command
+
+
+def examples(*pairs: tuple[str, str]) -> str:
+    """The epilog for pairs of a purpose and a command line. A newline in a command continues it."""
+    lines = ["\b", "Examples:"]  # click does not rewrap a paragraph that starts with \b.
+    for purpose, command in pairs:
+        lines += [f"  # {purpose}", "  " + command.replace("\n", " \\\n      ")]
+    return "\n".join(lines)

@@ -14,8 +14,7 @@ from .._base.writing import ResultKind, check_folder
 from .._digest import digest
 from .._errors import RxhashError
 from .._manifest import Manifest, is_whole, refuse_credentials, to_json
-from .examples import examples
-from .flags import DigestFlags, check_output, digest_flags
+from .flags import DigestFlags, check_output, digest_flags, examples
 from .output import ERROR, print_error, print_json, progress_bar
 
 

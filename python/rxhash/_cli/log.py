@@ -5,8 +5,7 @@ import click
 from .._base.text import counted, label_of, listed, shortened
 from .._diff.result import Diff
 from .._watch.compare import Cause, LogComparison, Nan, Resumed, Uncompared, compare
-from .examples import examples
-from .flags import json_flag
+from .flags import examples, json_flag
 from .output import MISMATCH, print_json
 
 

@@ -8,8 +8,7 @@ from .._adapters.gate import failures
 from .._base.parsing import JsonObject
 from .._base.text import counted, listed, printable
 from ..lora import AdapterReport, _inspect_on_base, inspect
-from .examples import examples
-from .flags import Command, json_flag, threads_flag
+from .flags import Command, examples, json_flag, threads_flag
 from .output import MISMATCH, print_json, progress_bar
 
 

@@ -4,8 +4,7 @@ import click
 
 from .._base.text import counted, listed
 from .._parity.compare import FileParity, compare_files
-from .examples import examples
-from .flags import json_flag
+from .flags import examples, json_flag
 from .output import MISMATCH, print_json
 
 

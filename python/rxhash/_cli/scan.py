@@ -5,8 +5,7 @@ from __future__ import annotations
 import click
 
 from .._scan.api import scan
-from .examples import examples
-from .flags import EXCLUDE_HELP, INCLUDE_HELP, json_flag, lenient_flag, threads_flag, variant_flag
+from .flags import EXCLUDE_HELP, INCLUDE_HELP, examples, json_flag, lenient_flag, threads_flag, variant_flag
 from .output import MISMATCH, print_json, progress_bar
 
 

@@ -6,7 +6,7 @@ import click
 
 from .._base.text import label_of
 from .._signing.signer import sign_with_progress
-from .examples import examples
+from .flags import examples
 from .output import progress_bar
 
 

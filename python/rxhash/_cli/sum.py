@@ -15,8 +15,7 @@ from .._hashing.whole_files import KINDS, format_line, parse_list, standard_inpu
 from .._hashing.workers import Workers
 from .._io.files import Reader
 from .._io.opening import read_bytes
-from .examples import examples
-from .flags import json_flag, threads_flag
+from .flags import examples, json_flag, threads_flag
 from .output import ERROR, MISMATCH, print_error, print_json, print_warning, progress_bar
 
 

@@ -17,8 +17,7 @@ import click
 from .._base.parsing import JsonObject
 from .._base.text import first_line, printable, quoted
 from .._errors import FormatError, MismatchError
-from .examples import examples
-from .flags import Command, json_flag
+from .flags import Command, examples, json_flag
 from .lora import gate_flags, print_report
 from .output import MISMATCH, print_json
 

@@ -17,8 +17,7 @@ from .._hashing.workers import Workers
 from .._tokens.manifest import to_text
 from .._tokens.text import open_corpus
 from .._tokens.windows import check_destination, evenly, read_starts, write_windows
-from .examples import examples
-from .flags import Command, check_output, json_flag
+from .flags import Command, check_output, examples, json_flag
 from .output import print_json, progress_bar
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\r": "\r", "\\\\": "\\"}

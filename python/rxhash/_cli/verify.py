@@ -12,8 +12,16 @@ from .._compare import verify
 from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
-from .examples import examples
-from .flags import DigestFlags, adapter_flag, allow_flag, check_page, digest_flags, html_flag, values_flag
+from .flags import (
+    DigestFlags,
+    adapter_flag,
+    allow_flag,
+    check_page,
+    digest_flags,
+    examples,
+    html_flag,
+    values_flag,
+)
 from .output import MISMATCH, describe, print_json, progress_bar
 
 

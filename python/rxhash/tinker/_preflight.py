@@ -2,34 +2,104 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import inspect
 import math
 import os
-from typing import Any
+import subprocess
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from tinker import ServiceClient
 from tinker_cookbook.renderers import Renderer
-from tinker_cookbook.rl.data_processing import compute_advantages
+from tinker_cookbook.rl.data_processing import assemble_training_data, compute_advantages
+from tinker_cookbook.rl.types import TrajectoryGroup
 
 from .._base.parsing import JsonObject
 from .._base.text import StrPath
 from .._base.writing import ResultKind, check_creatable, check_replaceable, write_json
 from .._errors import FormatError, MismatchError
+from .._hashing.whole_files import sha256_file
+from .._parity.batches import read_batch
 from .._parity.statistics import check_tolerances, describe_mismatch
 from .._tensor.numbers import Array
-from ..parity import parity_errors
+from ..parity import importance_sampling, parity_errors
 from . import _rollouts
-from ._conversations import (
-    ConversationSource,
-    TokenizerSource,
-    get_renderer,
-    read_conversations,
-    renderer_name,
-)
-from ._estimators import Estimator, SwitchedEstimator, loss_and_gradient, provenance
+from ._batch import ConversationSource, TokenizerSource, get_renderer, read_conversations, renderer_name
 from ._rollouts import BATCH_FILE, FORWARD_FILE, Reward, Rollouts, SamplingSettings
 from ._sdk import fresh_client
+
+# Runs an advantage estimator on a batch, and notes which code that was.
+
+#: Returns each group's advantages in any array library's type, or new groups and their advantages.
+_Estimator: TypeAlias = Callable[[list[TrajectoryGroup]], Any]
+#: An estimator that also takes whether its new behaviour is switched on.
+_SwitchedEstimator: TypeAlias = Callable[[list[TrajectoryGroup], bool], object]
+
+
+def _loss_and_gradient(rollouts: Rollouts, estimator: _Estimator, role: str) -> tuple[float, Array]:
+    """Take the estimator's advantages through the cookbook's own datums, as a training run would."""
+    groups = rollouts.trajectory_groups()
+    originals = [trajectory for group in groups for trajectory in group.trajectories_G]
+    places = {id(trajectory): place for place, trajectory in enumerate(originals)}
+    advantages = estimator(groups)
+    if (
+        isinstance(advantages, tuple)
+        and len(advantages) == 2
+        and isinstance(next(iter(advantages[0]), None), TrajectoryGroup)
+    ):
+        groups, advantages = advantages
+    order = [places.get(id(trajectory), -1) for group in groups for trajectory in group.trajectories_G]
+    if sorted(order) != list(range(len(originals))):
+        raise FormatError(
+            f"The {role} dropped, copied or repeated a trajectory. Regroup the same objects, each once."
+        )
+    values, sizes = (
+        read_batch(advantages, f"The {role}'s result"),
+        [len(group.trajectories_G) for group in groups],
+    )
+    if values.rows not in (sizes, [len(originals)]):
+        raise FormatError(
+            f"The {role} must return one advantage for each trajectory of each group. Check its shapes."
+        )
+    datums, _ = assemble_training_data(groups, list(torch.split(torch.tensor(values.values), sizes)))
+    inputs = [datums[at].loss_fn_inputs for at in np.argsort(order)]
+    old, weights = ([each[key] for each in inputs] for key in ("logprobs", "advantages"))
+    loss, gradient = importance_sampling(rollouts.logprobs, old, weights)
+    return loss, np.concatenate(gradient)
+
+
+def _git(path: str, *arguments: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", "-C", os.path.dirname(path), *arguments], capture_output=True, text=True, timeout=20
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None
+
+
+def _provenance(estimator: object) -> JsonObject:
+    """The name of an estimator's code, and its file, digest and commit where those are known."""
+    while isinstance(estimator, functools.partial):
+        estimator = estimator.func
+    code = inspect.unwrap(estimator) if inspect.isroutine(estimator) else type(estimator)
+    facts: JsonObject = {"name": f"{code.__module__}:{code.__qualname__}"}
+    facts |= dict.fromkeys(("file", "file_sha256", "git_commit", "git_modified"))
+    try:
+        path = os.path.realpath(inspect.getfile(code))
+        facts |= {"file": os.path.basename(path), "file_sha256": sha256_file(path)}
+    except (TypeError, OSError):
+        return facts  # Code from a notebook or a prompt has no file.
+    # A commit counts only if git tracks the file, since a package may be installed in another repository.
+    if _git(path, "ls-files", "--", path):
+        facts["git_commit"] = _git(path, "rev-parse", "HEAD")
+        facts["git_modified"] = bool(_git(path, "status", "--porcelain", "--", path))
+    return facts
+
 
 REPORT_FILE = "report.json"
 
@@ -44,8 +114,8 @@ def preflight(
     service: ServiceClient | None = None,
     base_model: str | None = None,
     *,
-    candidate: SwitchedEstimator,
-    reference: Estimator,
+    candidate: _SwitchedEstimator,
+    reference: _Estimator,
     out: StrPath | None = None,
     replay: StrPath | None = None,
     renderer: Renderer | str | None = None,
@@ -158,15 +228,15 @@ def _pair_failures(
 
 
 def _compare(
-    rollouts: Rollouts, candidate: SwitchedEstimator, reference: Estimator, atol: float, rtol: float
+    rollouts: Rollouts, candidate: _SwitchedEstimator, reference: _Estimator, atol: float, rtol: float
 ) -> JsonObject:
-    estimators: dict[str, Estimator] = {
+    estimators: dict[str, _Estimator] = {
         "stock": compute_advantages,
         "candidate_off": lambda groups: candidate(groups, False),
         "reference": reference,
         "candidate_on": lambda groups: candidate(groups, True),
     }
-    results = {role: loss_and_gradient(rollouts, estimator, role) for role, estimator in estimators.items()}
+    results = {role: _loss_and_gradient(rollouts, estimator, role) for role, estimator in estimators.items()}
     errors, failed = {}, []
     for pair, roles in {
         "baseline": ("stock", "candidate_off"),
@@ -186,7 +256,7 @@ def _compare(
         "tolerance": {"atol": atol, "rtol": rtol},
         "batch_sha256": rollouts.sha256,
         "settings": rollouts.settings,
-        "estimators": {role: provenance(estimator) for role, estimator in code.items()},
+        "estimators": {role: _provenance(estimator) for role, estimator in code.items()},
         "cookbook_version": importlib.metadata.version("tinker-cookbook"),
         "precision": "float32 advantages and logprobs, as they are sent; float64 loss and gradient",
         "normalization": "none: the loss is the sum over all tokens",

@@ -25,8 +25,7 @@ from .._base.writing import write_json
 from .._errors import FormatError
 from .._io.opening import read_json
 from ..parity import output_fingerprint
-from ._batch import forward
-from ._conversations import Conversation, math_recipe
+from ._batch import Conversation, forward, math_recipe
 from ._records import damaged, is_list_of, is_number, is_token
 from ._sdk import ServerError, wait
 
