@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import rxhash
 from rxhash import _native
-from rxhash._formats import pickles, state_dict
+from rxhash._formats.unpickling import allow_list
 from rxhash._io import zips
 from rxhash._tensor.base import BytesTensor
 from rxhash._tensor.mosaic import Mosaic, Tile
@@ -25,7 +25,7 @@ def weights() -> dict[str, torch.Tensor]:
 
 def is_read_quickly(path: Path) -> bool:
     file = _native.File(str(path))
-    return bool(state_dict.plain_state_dict(file, zips.members_of(file, ""), ""))
+    return bool(allow_list.plain_state_dict(file, zips.members_of(file, ""), ""))
 
 
 @pytest.mark.parametrize("scheme", ["tree", "strict"])
@@ -35,7 +35,7 @@ def test_a_plain_state_dict_reads_as_through_the_general_reader(
     torch.save(weights(), path := tmp_path / "Model.pt")
     assert is_read_quickly(path)
     rxhash.digest(path, scheme=scheme).save(quick := tmp_path / "quick.json")
-    monkeypatch.setattr(state_dict, "plain_state_dict", lambda *_: None)
+    monkeypatch.setattr(allow_list, "plain_state_dict", lambda *_: None)
     rxhash.digest(path, scheme=scheme).save(general := tmp_path / "general.json")
     assert quick.read_text() == general.read_text()
 
@@ -69,9 +69,9 @@ def test_the_directory_reads_as_through_zipfile(tmp_path, monkeypatch, form):
 @pytest.mark.parametrize("before", [0, 127, 128, 1000])
 def test_a_huge_claim_is_found_after_any_run(claim: bytes, before: int) -> None:
     start = b"\x80\2" + b"X\1\0\0\0.K." * before + b"N"
-    pickles.check_claims(start + b".")
+    allow_list.check_claims(start + b".")
     with pytest.raises((pickle.UnpicklingError, ValueError)):
-        pickles.check_claims(start + claim + b".")
+        allow_list.check_claims(start + claim + b".")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

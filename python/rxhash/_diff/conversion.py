@@ -6,7 +6,7 @@ import json
 
 from .._base.text import quoted
 from .._errors import FormatError
-from .._formats.gguf_parts import METADATA
+from .._formats.gguf import METADATA
 from .comparison import Comparison, Request
 from .converted.recognition import FAMILIES, NEEDS_PACKAGE, has_ggml_names, has_package
 from .judges import context_of, hear

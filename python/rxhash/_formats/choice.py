@@ -21,7 +21,7 @@ from .._errors import (
 from .._io.folders import Folder
 from .._tensor.source import Reading
 from . import foreign
-from .gguf_parts import model_among
+from .gguf import model_among
 from .table import RANKS
 
 _NAME = re.compile(

@@ -3,26 +3,195 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .. import _native
 from .._base.dtypes import BITS, size_of
 from .._base.extras import UNREAD, Extra, extra_of, uncovered
 from .._base.parsing import check_size, is_count
-from .._base.text import quoted, shown
-from .._errors import FormatError
+from .._base.text import first_line, quoted, shown
+from .._errors import FormatError, RxhashError
 from .._io.files import RandomAccess
 from .._io.folders import Folder
-from .._tensor.base import Access, Refused, Tensor
+from .._io.zips import TorchArchive
+from .._tensor.base import Access, FileTensor, Refused, Tensor
 from .._tensor.mosaic import Mosaic, Tile, tiles_exactly
 from .._tensor.source import Group, Reading, Source
-from .._tensor.views import Outline, Strided, renamed
+from .._tensor.views import Outline, Permuted, Strided, renamed
 from .choice import METADATA, metadata_among
-from .dcp_parts import Chunk, DataRange, EmbeddedSafetensors, Replicated, diagnosed, header_shape
 from .format import require_file
-from .pickles import unpickle
 from .side_files import side_files
+from .unpickling.allow_list import StandIn, unpickle
+
+# The parts of tensors in the data files of a distributed checkpoint.
+
+MAX_PICKLED_VALUE = 16 << 20
+
+
+@contextlib.contextmanager
+def _diagnosed(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (RxhashError, OSError):
+        raise
+    except Exception as error:  # A damaged pickle can hold any shape of data.
+        raise FormatError(
+            f"{label}: it can't be read safely ({first_line(error)}). Save the checkpoint again."
+        ) from None
+
+
+class _Ends:
+    """A section whose first and last bytes were read at once. All but a tensor's values lie there."""
+
+    LENGTH = 2048
+
+    def __init__(self, section: _DataRange) -> None:
+        self.size, self._section, count = section.size, section, min(section.size, self.LENGTH)
+        self._ends = [(start, section.read(start, count)) for start in {0, section.size - count}]
+
+    def read(self, offset: int, length: int, /) -> bytes:
+        for start, data in self._ends:
+            if start <= offset <= start + len(data) - length:
+                return data[offset - start : offset - start + length]
+        return self._section.read(offset, length)
+
+    def check_unchanged(self) -> None:
+        self._section.check_unchanged()
+
+
+class _DataRange:
+    """A range of a data file, which holds what `torch.save` wrote of one value."""
+
+    def __init__(self, file: RandomAccess, offset: int, size: int, label: str) -> None:
+        if offset + size > file.size:
+            raise FormatError(
+                f"{label}: it is truncated by at least {offset + size - file.size:,} bytes, or it and the "
+                "metadata are from different saves. Copy all files of one checkpoint again."
+            )
+        self.file, self.offset, self.size, self.label = file, offset, size, label
+
+    def read(self, offset: int, len: int, /) -> bytes:
+        return self.file.read(self.offset + offset, len)
+
+    def check_unchanged(self) -> None:
+        self.file.check_unchanged()
+
+    def records(self) -> tuple[Any, TorchArchive]:
+        """Its pickled value, and the archive that has the value's storages."""
+        archive = TorchArchive(_Ends(self), self.label)
+        if any(each.compress_type for each in archive.members.values()):
+            raise ValueError("it is compressed")
+        if archive.is_big_endian:
+            raise ValueError("it is big-endian")
+        return unpickle(archive.read("data.pkl", MAX_PICKLED_VALUE)), archive
+
+
+class _Chunk(Tensor):
+    """One rank's part of a tensor. Its archive is opened when it is first read."""
+
+    __slots__ = ("_section", "_stored")
+
+    def __init__(self, name: str, dtype: str, shape: tuple[int, ...], section: _DataRange) -> None:
+        super().__init__(name, dtype, shape, size_of(dtype, shape) or 0)
+        self._section = section
+        self._stored: Tensor | None = None
+
+    def _open(self) -> Tensor:
+        value, archive = self._section.records()
+        (_, kind, key, *_), first, shape, strides, *rest = value.arguments
+        dtype = rest[2] if kind is StandIn else kind
+        offset = archive.offset(f"data/{key}")
+        length = archive.member(f"data/{key}").file_size
+        width = max(BITS[self.dtype] // 8, 1)
+        # A saved tensor is dense, but its axes may lie in any order.
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis]) if min(shape, default=0) else []
+        stored = [shape[axis] for axis in order]
+        is_dense = all(
+            strides[axis] == math.prod(stored[at + 1 :]) for at, axis in enumerate(order) if shape[axis] > 1
+        )
+        is_as_listed = (
+            dtype == self.dtype
+            and _header_shape(dtype, shape) == self.shape
+            and not any(isinstance(each, dict) and each for each in rest)
+        )
+        if not (is_dense and is_as_listed and is_count(first) and first * width + self.nbytes <= length):
+            raise ValueError(f"its part of {quoted(self.name)} is not what the metadata describes")
+        tensor = FileTensor(
+            self.name,
+            "U8" if dtype == "F4" else dtype,
+            tuple(stored),
+            self.nbytes,
+            self._section.offset + offset + first * width,
+            self._section.file,
+        )
+        moved = [axis for axis in order if shape[axis] > 1]
+        return (
+            tensor if moved == sorted(moved) else Permuted(tensor, tuple(map(order.index, range(len(order)))))
+        )
+
+    def _opened(self) -> Tensor:
+        if self._stored is None:
+            with _diagnosed(self._section.label):
+                self._stored = self._open()
+        return self._stored
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self._opened().read(start, stop)
+
+    def span(self, start: int, stop: int) -> _native.Span | None:
+        # A remote archive is left to be opened by `read`, on a thread that fetches ahead.
+        return self._opened().span(start, stop) if isinstance(self._section.file, _native.File) else None
+
+
+def _header_shape(dtype: str, values: Any) -> tuple[int, ...]:
+    if not all(map(is_count, values)):
+        raise ValueError(f"{shown(values)} is no shape")
+    return (*values[:-1], 2 * values[-1]) if dtype == "F4" else tuple(values)
+
+
+class _EmbeddedSafetensors:
+    """The end of a data file that was saved with `SerializationFormat.SAFETENSORS`. It holds all its tensors."""
+
+    def __init__(self, section: _DataRange) -> None:
+        file, offset, label = section.file, section.offset, section.label
+        length = _native.Header.json_length(file.read(offset, min(_native.PROBE, file.size - offset)), label)
+        text = _DataRange(file, offset + 8, length, label).read(0, length)
+        # A strict parse refuses a file that holds slices, and here slices are expected.
+        header = _native.Header.parse(text, length, True, label)
+        header.check_size(file.size - offset, label)
+        self._file, self._offset = file, offset
+        self._entries = {entry[0]: entry for entry in header.entries()}
+        self._places = json.loads(header.metadata()["DCP_SHARDING_INFO"])
+
+    def part(self, name: str, dtype: str, shape: tuple[int, ...], offsets: Sequence[int]) -> Tensor:
+        _, stored_dtype, stored_shape, nbytes, start = self._entries[name]
+        if (stored_dtype, stored_shape, self._places[name]["saved_offsets"]) != (dtype, shape, list(offsets)):
+            raise ValueError(f"its part of {quoted(name)} is not what the metadata describes")
+        return FileTensor(name, dtype, shape, nbytes, self._offset + start, self._file)
+
+
+class _Replicated(Tensor):
+    """A part that several ranks saved. Each rank would load its own copy, so all of them are read."""
+
+    __slots__ = ("_copies", "_label")
+
+    def __init__(self, copies: Sequence[Tensor], label: str) -> None:
+        first = copies[0]
+        super().__init__(first.name, first.dtype, first.shape, first.nbytes)
+        self._copies, self._label = copies, label
+
+    def read(self, start: int, stop: int) -> memoryview:
+        data = bytes(self._copies[0].read(start, stop))
+        if any(bytes(each.read(start, stop)) != data for each in self._copies[1:]):
+            raise FormatError(
+                f"{self._label}: the ranks saved different values for {quoted(self.name)}. If each rank is "
+                "meant to have its own, exclude it with exclude= (--exclude)."
+            )
+        return memoryview(data)
 
 
 class _Entry(NamedTuple):
@@ -57,15 +226,15 @@ class DistributedCheckpoint(Source):
         self._whole = reading.whole
         self._listing, self._files = set(folder.listing(base)[0]), dict[str, RandomAccess]()
         self._labels, self._access = dict[str, str](), Access(depth=4, background=folder.background)
-        self._embedded: dict[tuple[str, int], EmbeddedSafetensors] = {}
+        self._embedded: dict[tuple[str, int], _EmbeddedSafetensors] = {}
         self._entries: dict[str, list[_Entry]] = {}
         self._unflattened_shapes: dict[str, tuple[int, ...]] = {}
         for rank, name in enumerate(names := self._metadata_names()):
             metadata, label = self._file(name), folder.label(base + name)
             check_size(metadata.size, label)
-            with diagnosed(label):
+            with _diagnosed(label):
                 self._note(rank, unpickle(metadata.read(0, metadata.size)).state)
-        with diagnosed(folder.label(base + METADATA) if names == [METADATA] else self.label):
+        with _diagnosed(folder.label(base + METADATA) if names == [METADATA] else self.label):
             self._groups = (self._read(),)
         if not reading.whole:
             used = {base + name for name in self._files}
@@ -93,11 +262,11 @@ class DistributedCheckpoint(Source):
             self._labels[name] = self._folder.label(self._base + name)
         return self._files[name]
 
-    def _section(self, info: Any) -> DataRange:
+    def _section(self, info: Any) -> _DataRange:
         if info.get("transform_descriptors") or not (is_count(info["offset"]) and is_count(info["length"])):
             raise ValueError("its data is compressed, or its offsets are not valid")
         name = info["relative_path"]
-        return DataRange(self._file(name), info["offset"], info["length"], self._labels[name])
+        return _DataRange(self._file(name), info["offset"], info["length"], self._labels[name])
 
     def _note(self, rank: int, metadata: Any) -> None:
         places = {
@@ -110,7 +279,7 @@ class DistributedCheckpoint(Source):
             self._entries.setdefault(name, []).append(_Entry(rank, entry.state, places))
         for name, notes in (metadata.get("mcore_data") or {}).items():
             if shape := notes.get("nd_reformulated_orig_global_shape"):
-                self._unflattened_shapes[name] = header_shape("", shape)
+                self._unflattened_shapes[name] = _header_shape("", shape)
 
     def _read(self) -> Group:
         group = Group()
@@ -138,8 +307,8 @@ class DistributedCheckpoint(Source):
             group.extend(read(entry, f"{name}/rank_{entry.rank}"))
         return group
 
-    def _whole_value(self, name: str, section: DataRange) -> Group:
-        from .any_pickle import content_of
+    def _whole_value(self, name: str, section: _DataRange) -> Group:
+        from .unpickling.any_pickle import content_of
 
         try:
             content = content_of(section, section.label, whole=True)
@@ -153,7 +322,7 @@ class DistributedCheckpoint(Source):
             extras={f"{name}.{key}" if key else name: extra for key, extra in inner.extras.items()},
         )
 
-    def _extras(self, name: str, section: DataRange) -> dict[str, Extra]:
+    def _extras(self, name: str, section: _DataRange) -> dict[str, Extra]:
         with contextlib.suppress(Exception):  # A value that can't be read safely has no digest.
             inner = self._walk({name: section.records()[0]}, section.label)
             if not inner.tensors:
@@ -163,10 +332,10 @@ class DistributedCheckpoint(Source):
     def _part(self, name: str, dtype: str, tile: Tile, offsets: Any, entry: _Entry) -> Tensor:
         section = self._section(entry.places[name, offsets])
         if section.size != size_of(dtype, tile.sizes):
-            return Chunk(name, dtype, tile.sizes, section)
+            return _Chunk(name, dtype, tile.sizes, section)
         # An archive is longer than its tensor, so this is the length that is noted for safetensors.
         if (key := (section.label, section.offset)) not in self._embedded:
-            self._embedded[key] = EmbeddedSafetensors(section)
+            self._embedded[key] = _EmbeddedSafetensors(section)
         return self._embedded[key].part(name, dtype, tile.sizes, offsets)
 
     def _tensor(self, name: str, entries: list[_Entry]) -> Tensor:
@@ -174,9 +343,9 @@ class DistributedCheckpoint(Source):
         for entry in entries:
             properties, own = entry.state["properties"].state, set()
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            kinds.add((dtype, shape := header_shape(dtype, entry.state["size"])))
+            kinds.add((dtype, shape := _header_shape(dtype, entry.state["size"])))
             for chunk in (each.state for each in entry.state["chunks"]):
-                tile = Tile(header_shape(dtype, chunk["offsets"]), header_shape(dtype, chunk["sizes"]))
+                tile = Tile(_header_shape(dtype, chunk["offsets"]), _header_shape(dtype, chunk["sizes"]))
                 if 0 not in tile.sizes:
                     is_doubled |= tile in own
                     own.add(tile)
@@ -186,7 +355,7 @@ class DistributedCheckpoint(Source):
             cause = "has parts that don't add up to its shape. Copy every rank's files, or save it again."
             return Refused(name, cause, self.label)
         tiles = [
-            (tile, Replicated(each, self.label) if each[1:] else each[0]) for tile, each in copies.items()
+            (tile, _Replicated(each, self.label) if each[1:] else each[0]) for tile, each in copies.items()
         ]
         stored = Mosaic(name, dtype, shape, nbytes, tiles, self._access)
         return (

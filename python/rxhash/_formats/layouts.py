@@ -28,7 +28,7 @@ def is_nemo(name: str) -> bool:
 
 def open_nemo(archive: Input, reading: Reading) -> Source:
     """A `.nemo` file is a tar archive of a folder, whose torch files can't be read in one pass."""
-    from .unpacked import Unpacked
+    from .archive import Unpacked
 
     folder = archive.resources.enter_context(Unpacked(archive))
     return open_folder(folder, folder.only_subfolder(), reading)

@@ -20,7 +20,7 @@ from .._tensor.source import Reading, Source
 from .checkpoint import Checkpoint
 from .choice import Choice, FolderChoice, from_index, metadata_among
 from .format import Shard
-from .gguf_parts import with_other_parts
+from .gguf import with_other_parts
 from .layouts import is_nemo, open_folder, open_nemo
 from .table import is_archive, is_json, read_shard
 
@@ -41,7 +41,7 @@ def _from_json(opened: Input, location: Location | None, reading: Reading) -> So
     data = parse_json(opened.read_whole(is_json=True), opened.label)
     is_index = isinstance(data, dict) and "weight_map" in data and not _manifest.is_manifest(data)
     if reading.whole and not is_index and not _manifest.is_manifest(data):
-        from .whole_file import json_group
+        from .whole import json_group
 
         return Source(opened.label, json_group(data, opened, reading))
     if is_index and reading.whole:
@@ -69,7 +69,7 @@ def _from_json(opened: Input, location: Location | None, reading: Reading) -> So
 
 def _from_file(opened: Input, location: Location | None, reading: Reading) -> Source:
     if is_archive(opened) and reading.whole:
-        from .unpacked import Unpacked
+        from .archive import Unpacked
 
         folder = opened.resources.enter_context(Unpacked(opened))
         return _whole_folder(folder, folder.only_subfolder(), reading)
@@ -82,7 +82,7 @@ def _from_file(opened: Input, location: Location | None, reading: Reading) -> So
     if is_json(opened):
         return _from_json(opened, location, reading)
     if reading.whole:
-        from .whole_file import read_alone
+        from .whole import read_alone
 
         return Checkpoint(opened.label, {opened.name: (opened, Shard(read_alone(opened, reading)))})
     if location and len(parts := with_other_parts(location.folder, location.path, reading)) > 1:
@@ -91,7 +91,7 @@ def _from_file(opened: Input, location: Location | None, reading: Reading) -> So
 
 
 def _whole_folder(folder: Folder, base: str, reading: Reading) -> Source:
-    from .whole_folder import WholeFolder
+    from .whole import WholeFolder
 
     return WholeFolder(folder, base, reading)
 

@@ -13,14 +13,14 @@ from .._base.parsing import encoding_of
 from .._errors import FormatError, PlaceholderError, UnreadFormatError
 from .._io.inputs import Input
 from .._tensor.source import Reading
-from . import foreign, gguf, npy, npz, safetensors, torch_file
+from . import foreign, gguf, numpy_files, safetensors, torch_file
 from .format import Format, Shard
 
 FORMATS = (
     gguf.FORMAT,
     safetensors.FORMAT,
-    npy.FORMAT,
-    npz.FORMAT,
+    numpy_files.NPY,
+    numpy_files.NPZ,
     torch_file.FORMAT,
 )
 #: Each format's rank, by its suffixes.

@@ -29,7 +29,7 @@ def _recognises(name: str, start: bytes) -> bool:
 
 
 def unpickled(opened: Input, reading: Reading) -> Group:
-    from .any_pickle import content_of
+    from .unpickling.any_pickle import content_of
 
     content = content_of(require_file(opened, "torch"), opened.label, access_to(opened), reading.whole)
     return reading.walk(content, opened.label)
@@ -37,7 +37,7 @@ def unpickled(opened: Input, reading: Reading) -> Group:
 
 def _read(opened: Input, reading: Reading) -> Shard:
     from .._io.zips import members_of
-    from .state_dict import plain_state_dict
+    from .unpickling.allow_list import plain_state_dict
 
     file = require_file(opened, "torch")
     if opened.start().startswith(b"PK"):

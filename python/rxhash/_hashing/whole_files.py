@@ -22,7 +22,7 @@ from .._base.text import StrPath, cell_error, is_url, label_of, refuse_address
 from .._base.writing import has_weights_suffix
 from .._errors import FormatError, RxhashError, warn
 from .._formats import gguf, safetensors
-from .._formats.gguf_parts import part_of
+from .._formats.gguf import part_of
 from .._formats.table import format_of
 from .._io.files import STEP, Reader
 from .._io.inputs import Input

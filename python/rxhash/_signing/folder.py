@@ -17,7 +17,7 @@ from .._base.text import StrPath, is_url, label_of, printable
 from .._errors import FormatError
 from .._formats.checkpoint import Checkpoint
 from .._formats.choice import MAX_CONFIG, Choice, FolderChoice, choose, has_own_weights
-from .._formats.gguf_parts import with_other_parts
+from .._formats.gguf import with_other_parts
 from .._formats.layouts import open_folder
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions

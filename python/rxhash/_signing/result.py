@@ -18,7 +18,7 @@ from .._diff.summary import Advice, Context, SignatureFacts
 from .._diff.verdict import Allow, Evidence, Ledger, Outcome, Sort, conclude
 from .._errors import FormatError
 from .._formats.choice import is_weights_name
-from .._formats.gguf_parts import METADATA
+from .._formats.gguf import METADATA
 from .._hashing.digester import Digester
 from .._manifest import Manifest, Recorded
 from .._tensor.source import Source

@@ -19,8 +19,8 @@ from .._errors import FormatError, NeedsOptionError, RxhashError
 from .._formats import torch_file
 from .._formats.choice import from_index
 from .._formats.layouts import open_folder
-from .._formats.state_dict import plain_state_dict
 from .._formats.table import format_of, is_archive, is_json
+from .._formats.unpickling.allow_list import plain_state_dict
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
@@ -228,7 +228,7 @@ class _Check:
                     return self._folder(folder, location.path, root)
             opened = resources.enter_context(open_input(source))
             if is_archive(opened) and not self._statement.is_lone_file:
-                from .._formats.unpacked import Unpacked
+                from .._formats.archive import Unpacked
 
                 unpacked = resources.enter_context(Unpacked(opened))
                 return self._folder(unpacked, unpacked.only_subfolder(), None)

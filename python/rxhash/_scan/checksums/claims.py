@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._errors import RxhashError
 from ..._formats.choice import has_own_weights, snapshot
-from ..._formats.gguf_parts import with_other_parts
+from ..._formats.gguf import with_other_parts
 from ..._hashing.whole_files import WHOLE_FILE, HashRecipe, hash_files
 from ..._hashing.workers import Workers
 from ..._io.folders import LocalFolder, PathKind

@@ -1,4 +1,4 @@
-"""NumPy's `.npz` files, which are zip archives of `.npy` files."""
+"""NumPy's files: a `.npy` holds one array, and a `.npz` is a zip archive of `.npy` files."""
 
 from __future__ import annotations
 
@@ -9,12 +9,26 @@ from .._tensor.source import Group, Reading
 from .format import ZIP_MAGICS, Format, Shard, require_file
 
 
-def _recognises(name: str, start: bytes) -> bool:
+def _is_npy(name: str, start: bytes) -> bool:
+    return start.startswith(b"\x93NUMPY")
+
+
+def _read_npy(opened: Input, reading: Reading) -> Shard:
+    from .numpy_arrays import StoredArrays
+
+    file = require_file(opened, "npy")
+    return Shard(Group([StoredArrays(opened, file, reading.lenient).plain("", opened.label, 0, file.size)]))
+
+
+NPY = Format(("npy",), rank=2, recognises=_is_npy, read=_read_npy)
+
+
+def _is_npz(name: str, start: bytes) -> bool:
     first_member = start[30 : 30 + int.from_bytes(start[26:28], "little")]
     return start.startswith(ZIP_MAGICS) and (name.endswith(".npz") or first_member.endswith(b".npy"))
 
 
-def _read(opened: Input, reading: Reading) -> Shard:
+def _read_npz(opened: Input, reading: Reading) -> Shard:
     from .._io.zips import open_zip
     from .numpy_arrays import StoredArrays, check_stored
 
@@ -33,4 +47,4 @@ def _read(opened: Input, reading: Reading) -> Shard:
     return Shard(Group(list(tensors.values())))
 
 
-FORMAT = Format(("npz",), rank=2, recognises=_recognises, read=_read)
+NPZ = Format(("npz",), rank=2, recognises=_is_npz, read=_read_npz)

@@ -12,19 +12,17 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from .._base.dtypes import BITS
-from .._base.parsing import MAX_TEXT
-from .._base.text import first_line
-from .._errors import FormatError, RxhashError, UnreadFormatError
-from .._io.files import FileObject, RandomAccess
-from .._io.zips import TorchArchive
-from .._tensor.base import Access, BytesTensor, FileTensor, Tensor
-from .._tensor.pickled import Inert
-from .calls import calls_in
-from .pickled_numpy import NUMPY
-from .pickled_torch import TorchTensors, storage_dtype
-from .pickles import OLD_FORMAT, check_claims
-from .rebuilding import PYTHON, Rebuilder
+from ..._base.dtypes import BITS
+from ..._base.parsing import MAX_TEXT
+from ..._base.text import first_line
+from ..._errors import FormatError, RxhashError, UnreadFormatError
+from ..._io.files import FileObject, RandomAccess
+from ..._io.zips import TorchArchive
+from ..._tensor.base import Access, BytesTensor, FileTensor, Tensor
+from ..._tensor.pickled import Inert
+from .allow_list import OLD_FORMAT, check_claims
+from .arrays import NUMPY, TorchTensors, storage_dtype
+from .calls import PYTHON, Rebuilder, calls_in
 
 #: The only version that torch's old format ever had.
 _OLD_VERSION = 1001

@@ -1,14 +1,87 @@
-"""Turns a pickle's calls into values. A call that is in none of the tables stays inert data."""
+"""Reads any pickle as a record of the calls that it asks for, and turns the calls that are known into values."""
 
 from __future__ import annotations
 
+import _compat_pickle
 import contextlib
+import functools
+import io
 import pathlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias
 
-from .._tensor.pickled import Inert, Named, PickledDict, PickledSize
-from .calls import Call
+from ..._tensor.pickled import Inert, Named, PickledDict, PickledSize, full_name
+
+# Reads any pickle as a record of the calls that it asks for. None of them is made, and nothing is imported.
+
+#: The kinds of the calls that have no name: a reference to data outside the pickle, and a call of an object.
+PERSISTENT, OF_OBJECT = "<persistent>", "<call>"
+
+
+class _Call:
+    """Each class or function that a pickle names becomes a subclass, whose instances keep what they are given."""
+
+    kind: ClassVar[str]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    state: Any
+    items: list[Any]
+    pairs: list[tuple[Any, Any]]
+
+    def __new__(cls, /, *arguments: Any, **keywords: Any) -> Any:
+        if cls.kind == "builtins.getattr" and list(map(type, arguments)) == [type, str]:
+            # Before protocol 4, this is how a pickle names a class inside a class.
+            return stand_in(f"{arguments[0].kind}.{arguments[1]}")
+        self = super().__new__(cls)
+        self.arguments, self.keywords, self.state, self.items, self.pairs = arguments, keywords, None, [], []
+        return self
+
+    def __call__(self, *arguments: Any) -> Any:
+        return stand_in(OF_OBJECT)(self, *arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        if self.state is not None:
+            raise pickle.UnpicklingError("it gives one object two states")
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.pairs.append((key, value))
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.items.extend(items)
+
+
+@functools.lru_cache(256)
+def stand_in(name: str) -> type[_Call]:
+    """Files can share these, because a pickle's ways to change an object all fail on the class itself."""
+    return type("Call", (_Call,), {"kind": name})
+
+
+class _RecordingUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), encoding="utf-8")
+        self.references: list[Any] = []
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Protocol 2 writes the names that Python 2 had.
+        renamed = _compat_pickle.NAME_MAPPING.get((module, name))
+        return stand_in(full_name(*renamed or (_compat_pickle.IMPORT_MAPPING.get(module, module), name)))
+
+    def persistent_load(self, key: Any) -> Any:
+        if key[0] == "module":  # torch's old format stores a module's source code beside its class.
+            return key[1]
+        self.references.append(key)
+        return stand_in(PERSISTENT)(key)
+
+
+def calls_in(data: bytes) -> tuple[Any, list[Any]]:
+    """What a pickle holds, and its references to data outside it. The caller has checked its claims."""
+    unpickler = _RecordingUnpickler(data)
+    return unpickler.load(), unpickler.references
+
+
+# Turns a pickle's calls into values. A call that is in none of the tables stays inert data.
 
 #: Gives the value that a call stands for. It is shown the call with its parts already rebuilt.
 Builder: TypeAlias = Callable[[Inert], object]
@@ -63,7 +136,7 @@ PYTHON: dict[str, Builder] = {
 }
 
 
-def _is_mapping(call: Call) -> bool:
+def _is_mapping(call: _Call) -> bool:
     if call.items or call.keywords or not isinstance(call.state, dict | None):
         return False
     if call.kind in _DICTS:
@@ -87,9 +160,9 @@ class Rebuilder:
         return self._done[id(raw)]
 
     def _rebuild(self, raw: Any) -> object:
-        if isinstance(raw, type) and issubclass(raw, Call):
+        if isinstance(raw, type) and issubclass(raw, _Call):
             return Named(raw.kind)
-        if isinstance(raw, Call):
+        if isinstance(raw, _Call):
             return self._mapping(raw) if _is_mapping(raw) else self._object(raw)
         # A container is noted before it is filled, since it may hold itself.
         if isinstance(raw, list):
@@ -104,7 +177,7 @@ class Rebuilder:
             return type(raw)(map(self.value, raw))
         return bytes(raw)  # Protocol 5 has buffers of its own.
 
-    def _mapping(self, call: Call) -> PickledDict:
+    def _mapping(self, call: _Call) -> PickledDict:
         mapping = self._done[id(call)] = PickledDict()
         if call.arguments and call.kind != "collections.defaultdict":
             mapping.update(self.value(call.arguments[0]))
@@ -112,7 +185,7 @@ class Rebuilder:
         (mapping if call.kind in _NAMESPACES else mapping.attributes).update(self.value(call.state) or {})
         return mapping
 
-    def _object(self, call: Call) -> object:
+    def _object(self, call: _Call) -> object:
         inert = self._done[id(call)] = Inert(Named(call.kind))
         inert.arguments, inert.keywords = tuple(map(self.value, call.arguments)), self.value(call.keywords)
         inert.state, inert.items = self.value(call.state), self.value(call.items)
