@@ -15,7 +15,8 @@ from torch_support import torch_reference
 
 from rxhash import FormatError, digest, distributed, watch
 from rxhash._frameworks.torch.devices import call, driver
-from rxhash._hashing.gpu import arrivals, leaves, pull
+from rxhash._hashing import gpu
+from rxhash._hashing.gpu import leaves, pull
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu]
 FLOATS += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -37,7 +38,7 @@ def raises(kind, text):
 
 @contextlib.contextmanager
 def nothing_pulled():
-    with mock.patch.object(arrivals, "pulled", wraps=arrivals.pulled) as pulled:
+    with mock.patch.object(gpu, "pulled", wraps=gpu.pulled) as pulled:
         yield
     assert not any(each.args[0] for each in pulled.call_args_list)
 

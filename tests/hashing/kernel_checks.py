@@ -16,8 +16,9 @@ from rxhash import FormatError, digest
 from rxhash._frameworks.torch import devices as torch_driver
 from rxhash._frameworks.torch.framework import FRAMEWORK
 from rxhash._frameworks.torch.tensors import TorchTensor
+from rxhash._hashing import gpu as arrivals
 from rxhash._hashing.digests import hash_tensors
-from rxhash._hashing.gpu import arrivals, leaves
+from rxhash._hashing.gpu import leaves
 from rxhash._hashing.workers import Workers
 from rxhash._tensor.base import Access
 from rxhash._tensor.views import Cast

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from rxhash._io.files import Reader
+from rxhash._io.inputs import Reader
 from rxhash._io.local import sped_up
 
 

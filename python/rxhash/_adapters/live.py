@@ -12,8 +12,7 @@ from .._errors import WrongTypeError
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import adapter_view
 from .._hashing.workers import Workers
-from .._io.files import Reader
-from .._io.inputs import Input
+from .._io.inputs import Input, Reader
 from .._sources import walk
 from .._tensor.base import Tensor, require_readable
 from .._tensor.numbers import pieces_of

@@ -29,9 +29,8 @@ from .._formats.table import format_of, is_archive
 from .._hashing.digests import hash_group
 from .._hashing.workers import Workers
 from .._io import tar
-from .._io.files import FileObject, RandomAccess, Reader
 from .._io.folders import Folder
-from .._io.inputs import Input
+from .._io.inputs import FileObject, Input, RandomAccess, Reader
 from .._io.opening import locate, open_input
 from .._sources import values_in
 from .._tensor.base import PIECE, Tensor, require_readable

@@ -13,7 +13,7 @@ from .._base.text import counted, label_of, printable, without_secrets
 from .._errors import FormatError
 from .._hashing.whole_files import KINDS, format_line, parse_list, standard_input, sums_of
 from .._hashing.workers import Workers
-from .._io.files import Reader
+from .._io.inputs import Reader
 from .._io.opening import read_bytes
 from .flags import examples, json_flag, threads_flag
 from .output import ERROR, MISMATCH, print_error, print_json, print_warning, progress_bar

@@ -19,7 +19,7 @@ from .._hashing.options import DigestOptions, TensorRules
 from .._hashing.statistics import compare
 from .._hashing.workers import Workers
 from .._manifest import Manifest, Recorded, TensorDigest, by_rank, has_values, is_whole, stateless_optimizers
-from .._manifest.replies import OPTION as REPLY
+from .._manifest.stored import OPTION as REPLY
 from .._tensor.base import Tensor
 from .._tensor.source import Source
 from .._tensor.views import renamed

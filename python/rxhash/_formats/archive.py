@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from .._base.parsing import MAX_TEXT, check_size
 from .._base.text import quoted
 from .._errors import FormatError
-from .._io.files import ByteRanges, Reader, open_seekable
 from .._io.folders import ListedFolder
-from .._io.inputs import Input
+from .._io.inputs import ByteRanges, Input, Reader, open_seekable
 from .._io.spool import Spool
 from .._io.tar import GZIP_MAGIC, members, require_bytes
 from .._tensor.source import Group, Reading, Source

@@ -15,8 +15,8 @@ from .._base.extras import UNREAD, Extra, extra_of, uncovered
 from .._base.parsing import check_size, is_count
 from .._base.text import first_line, quoted, shown
 from .._errors import FormatError, RxhashError
-from .._io.files import RandomAccess
 from .._io.folders import Folder
+from .._io.inputs import RandomAccess
 from .._io.zips import TorchArchive
 from .._tensor.base import Access, FileTensor, Refused, Tensor
 from .._tensor.mosaic import Mosaic, Tile, tiles_exactly

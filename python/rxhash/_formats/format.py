@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from .. import _native
 from .._errors import FormatError
-from .._io.files import RandomAccess
-from .._io.inputs import RANGE, REQUESTS, Input
+from .._io.inputs import RANGE, REQUESTS, Input, RandomAccess
 from .._tensor.base import Access
 from .._tensor.source import Group, Reading
 

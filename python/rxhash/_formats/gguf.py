@@ -10,9 +10,8 @@ from .. import _native
 from .._base.extras import SideFile, extra_of
 from .._base.text import counted, listed, quoted
 from .._errors import FormatError, NeedsOptionError, VariantError, warn
-from .._io.files import MAX_TRAILING
 from .._io.folders import Folder
-from .._io.inputs import Input
+from .._io.inputs import MAX_TRAILING, Input
 from .._tensor.base import FileTensor
 from .._tensor.source import Group, Reading, Stream
 from .format import Format, Shard

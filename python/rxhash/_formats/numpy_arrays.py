@@ -20,8 +20,7 @@ import numpy as np
 from .. import _native
 from .._base.text import counted, first_line
 from .._errors import FormatError, NeedsOptionError, warn
-from .._io.files import ByteRanges, FileObject, RandomAccess, open_seekable
-from .._io.inputs import Input
+from .._io.inputs import ByteRanges, FileObject, Input, RandomAccess, open_seekable
 from .._io.spool import Spool, Spooled
 from .._io.zips import data_offset
 from .._tensor.base import PIECE, FileTensor, Refused, Tensor

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from .. import _native
 from .._errors import NeedsOptionError, warn
-from .._io.files import MAX_TRAILING
-from .._io.inputs import Input
+from .._io.inputs import MAX_TRAILING, Input
 from .._tensor.base import FileTensor
 from .._tensor.source import FileBulk, Group, Reading, Stream
 from .format import Format, Shard

@@ -50,7 +50,7 @@ def _staged(
         width = min(workers.threads * _native.kernel()[1], 256)
         pieces.sort(key=lambda piece: piece.start - piece.stop)
     if access.device:
-        from .gpu.arrivals import from_device  # It imports torch.
+        from .gpu import from_device  # It imports torch.
 
         yield from from_device(pieces, access.device, width, receiver.take_leaves, workers)
     elif access.background:

@@ -24,8 +24,7 @@ from .._errors import FormatError, RxhashError, warn
 from .._formats import gguf, safetensors
 from .._formats.gguf import part_of
 from .._formats.table import format_of
-from .._io.files import STEP, Reader
-from .._io.inputs import Input
+from .._io.inputs import STEP, Input, Reader
 from .._io.opening import open_input
 from .._sources import walk
 from .._tensor.source import Reading

@@ -17,8 +17,7 @@ import urllib3
 from .._base.text import label_of
 from .._errors import TransferError
 from .connections import BUSY, Attempts, Connections, Setback, cause_of, discard
-from .files import STEP, Reader, UnprovedEndError
-from .inputs import Input
+from .inputs import STEP, Input, Reader, UnprovedEndError
 from .tar import GZIP_MAGIC, Gunzip
 
 _EXPIRED = (400, 401, 403, 410)

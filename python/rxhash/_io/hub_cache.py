@@ -13,9 +13,8 @@ from .._base.parsing import parse_json
 from .._base.text import label_of, printable
 from .._base.writing import has_weights_suffix
 from .._errors import FormatError
-from .files import STEP
 from .folders import ListedFolder
-from .inputs import Input, local_input
+from .inputs import STEP, Input, local_input
 
 _REPOSITORY = re.compile(r"[\w.-]+(/[\w.-]+)?")
 #: The hub names a large file by its SHA-256, and any other as git does, by a SHA-1.

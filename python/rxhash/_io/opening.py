@@ -14,9 +14,8 @@ from typing import Any
 from .._base.parsing import parse_json
 from .._base.text import StrPath, is_http, is_url, label_of, refuse_address
 from .._errors import FormatError
-from .files import FileObject, RandomAccess, Reader
 from .folders import LocalFolder, Location
-from .inputs import Input, local_input
+from .inputs import FileObject, Input, RandomAccess, Reader, local_input
 from .local import open_local, sped_up
 
 

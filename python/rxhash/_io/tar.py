@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from .._base.text import first_line, quoted
 from .._errors import FormatError
-from .files import MAX_TRAILING, Reader
+from .inputs import MAX_TRAILING, Reader
 
 BLOCK = 512
 GZIP_MAGIC = b"\x1f\x8b"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .._base.parsing import MAX_TEXT, check_size
 from .._base.text import first_line, quoted
 from .._errors import FormatError
-from .files import RandomAccess, open_seekable
+from .inputs import RandomAccess, open_seekable
 
 #: The records that end an archive: the 64-bit one, its locator, and the plain one.
 _END_64 = struct.Struct("<4sQ4xIIQQQQ")

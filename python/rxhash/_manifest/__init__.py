@@ -17,7 +17,7 @@ from .._base.writing import write_text
 from .._errors import FormatError
 from .._io.opening import read_json
 from .._tensor.source import Source
-from . import replies, stored
+from . import stored
 from .stored import FORMAT as FORMAT
 from .stored import SCHEMES as SCHEMES
 from .stored import is_manifest as is_manifest
@@ -150,7 +150,7 @@ def by_rank(manifest: Manifest) -> list[Manifest]:
         return [manifest]
     ranks: dict[int, list[TensorDigest]] = {}
     for name, row in manifest.tensors.items():
-        match = replies.RANK_PREFIX.match(name)
+        match = stored.RANK_PREFIX.match(name)
         ranks.setdefault(int(match[1]) if match else 0, []).append(
             row._replace(name=name[match.end() :]) if match else row
         )
@@ -214,19 +214,19 @@ def to_json(manifest: Manifest) -> JsonObject:
 
 def _from_checker(reply: JsonMapping, label: str) -> Manifest:
     def read(result: JsonMapping) -> Manifest:
-        return _from_our_layout(replies.as_manifest(result, label), label)
+        return _from_our_layout(stored.as_manifest(result, label), label)
 
-    ranks = list(map(read, replies.rank_results(reply, label)))
+    ranks = list(map(read, stored.rank_results(reply, label)))
     if "rank_results" in reply and read(reply) != ranks[0]:
         raise stored.damaged(label, "its own checksums are not those of its first rank")
-    unread = dict.fromkeys(replies.unread(reply, label), UNREAD)
-    return build("strict", replies.joined([each._table.rows() for each in ranks]), extras=unread)
+    unread = dict.fromkeys(stored.unread(reply, label), UNREAD)
+    return build("strict", stored.joined([each._table.rows() for each in ranks]), extras=unread)
 
 
 def _from_engine(reply: JsonMapping, label: str) -> Manifest:
-    kind, rows = replies.read_engine_reply(reply, label)
+    kind, rows = stored.read_engine_reply(reply, label)
     try:
-        return build("flat", rows, options={replies.OPTION: kind})
+        return build("flat", rows, options={stored.OPTION: kind})
     except UnicodeEncodeError:
         raise stored.damaged(label, "a name is not valid Unicode") from None
 
@@ -244,7 +244,7 @@ def from_json(data: object, label: str) -> Manifest:
         )
     if data.get("format") == FORMAT:
         return _from_our_layout(data, label)
-    return _from_checker(data, label) if replies.is_checker_reply(data) else _from_engine(data, label)
+    return _from_checker(data, label) if stored.is_checker_reply(data) else _from_engine(data, label)
 
 
 def _from_our_layout(data: JsonMapping, label: str) -> Manifest:

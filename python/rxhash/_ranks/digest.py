@@ -20,8 +20,17 @@ from .._tensor.mosaic import ByteGrid, Tile
 from .._tensor.source import Group, Source
 from .._tensor.views import renamed
 from .collectives import Ranks
-from .layout import GlobalTensor, global_tensors, require_agreement
-from .opening import RankReport, RankSource, ShardAxes, open_on_all_ranks, share_listings, tiles_of
+from .opening import (
+    GlobalTensor,
+    RankReport,
+    RankSource,
+    ShardAxes,
+    global_tensors,
+    open_on_all_ranks,
+    require_agreement,
+    share_listings,
+    tiles_of,
+)
 from .shards import LEAF, ByteRange, RowDigests, redistribute, spread
 
 # Collects the digests that each rank computed, and merges them into one manifest.

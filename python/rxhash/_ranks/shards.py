@@ -16,7 +16,7 @@ from .._hashing.workers import Piece, Workers, batches
 from .._tensor.base import Tensor
 from .._tensor.mosaic import ByteGrid, Mosaic, Tile
 from .collectives import Ranks
-from .layout import GlobalTensor
+from .opening import GlobalTensor
 
 # Computes `tree` digests of tensors that are sharded by rows, without gathering the weights.
 #

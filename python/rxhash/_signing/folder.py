@@ -23,9 +23,8 @@ from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import hash_input
 from .._hashing.workers import Progress, Workers
-from .._io.files import STEP, Reader
 from .._io.folders import Folder, ListedFolder, LocalFolder, PathKind
-from .._io.inputs import Input, local_input
+from .._io.inputs import STEP, Input, Reader, local_input
 from .._manifest import Manifest, Recorded
 from .._sources import walk
 from .._tensor.source import Group, Reading, Source, Window

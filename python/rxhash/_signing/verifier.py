@@ -25,9 +25,8 @@ from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import hash_input
-from .._io.files import FileObject
 from .._io.folders import Folder, Location
-from .._io.inputs import Input
+from .._io.inputs import FileObject, Input
 from .._io.opening import locate, open_input
 from .._io.zips import members_of
 from .._manifest import Manifest

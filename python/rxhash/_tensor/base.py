@@ -9,8 +9,7 @@ from typing import NamedTuple
 from .. import _native
 from .._base.text import quoted
 from .._errors import FormatError
-from .._io.files import ByteRanges
-from .._io.inputs import Background
+from .._io.inputs import Background, ByteRanges
 
 #: How much of a tensor is held in memory at a time when its values are looked at.
 PIECE = 4 << 20

@@ -10,8 +10,7 @@ from typing import NamedTuple, TypeAlias
 from .. import _native
 from .._base.closing import Closing
 from .._base.extras import Extra, SideFile
-from .._io.files import ByteRanges
-from .._io.inputs import RANGE, REQUESTS, Background, Input
+from .._io.inputs import RANGE, REQUESTS, Background, ByteRanges, Input
 from .base import Access, FileTensor, Tensor
 from .views import origin_of
 

@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 from .._base.dtypes import BITS, FROM_LIBRARY
 from .._base.text import first_line, label_of, listed, printable, quoted
 from .._errors import FormatError, require, warn
-from .._io.files import FileObject, RandomAccess, open_seekable
-from .._io.inputs import Input
+from .._io.inputs import FileObject, Input, RandomAccess, open_seekable
 from .._io.opening import open_file, read_json
 from .._tensor.base import FileTensor
 

@@ -20,8 +20,7 @@ from .._errors import FormatError, IdTooLargeError, WrongTypeError, warn
 from .._frameworks.numpy import from_array
 from .._frameworks.walk import as_tensor
 from .._hashing.workers import Workers
-from .._io.files import RandomAccess, open_seekable
-from .._io.inputs import Input
+from .._io.inputs import Input, RandomAccess, open_seekable
 from .._io.opening import open_file
 from .._sources import values_in
 from .._tensor.base import PIECE, FileTensor, Tensor, require_readable

@@ -11,7 +11,7 @@ import numpy as np
 from .._base.dtypes import BITS
 from .._base.text import counted
 from .._errors import FormatError, warn
-from .._io.files import RandomAccess
+from .._io.inputs import RandomAccess
 from .._io.opening import open_file
 from .._tensor.base import PIECE, Tensor
 from .._tensor.numbers import Array, numbers

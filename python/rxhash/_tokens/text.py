@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from .._base.parsing import MAX_TEXT, check_size, decode, parse_json
 from .._base.text import StrPath, first_line, label_of, listed, printable, quoted, shown
 from .._errors import FormatError, require
-from .._io.files import open_seekable
+from .._io.inputs import open_seekable
 from .._io.opening import open_file, read_bytes
 from .ids import Ids, open_ids
 

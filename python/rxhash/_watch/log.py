@@ -18,7 +18,7 @@ from .._base.json_digest import json_digest
 from .._base.parsing import MAX_TEXT, JsonObject, check_size, check_version, encoding_of, is_count, parse_json
 from .._base.text import StrPath, is_url, label_of, refuse_address
 from .._errors import FormatError, warn
-from .._io.files import open_seekable
+from .._io.inputs import open_seekable
 from .._io.local import open_local
 from .._io.opening import open_file
 from .._manifest import Manifest, to_json

@@ -16,7 +16,7 @@ from ..._base.dtypes import BITS
 from ..._base.parsing import MAX_TEXT
 from ..._base.text import first_line
 from ..._errors import FormatError, RxhashError, UnreadFormatError
-from ..._io.files import FileObject, RandomAccess
+from ..._io.inputs import FileObject, RandomAccess
 from ..._io.zips import TorchArchive
 from ..._tensor.base import Access, BytesTensor, FileTensor, Tensor
 from ..._tensor.pickled import Inert

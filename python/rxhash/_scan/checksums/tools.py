@@ -20,8 +20,8 @@ from ..._base.writing import has_weights_suffix
 from ..._errors import FormatError, ParseError, RxhashError
 from ..._hashing.whole_files import HashRecipe
 from ..._hashing.workers import Workers
-from ..._io.files import STEP, open_seekable
 from ..._io.folders import LocalFolder
+from ..._io.inputs import STEP, open_seekable
 from .claims import Claim, Files
 from .outcome import Checksum, unreadable
 
