@@ -10,8 +10,7 @@ import numpy as np
 from ._base.json_digest import json_digest
 from ._base.tracebacks import without_our_frames
 from ._errors import FormatError, MismatchError
-from ._parity.alignment import read_aligned, read_mask
-from ._parity.pair import read_sides
+from ._parity.alignment import read_aligned, read_mask, read_sides
 from ._parity.replies import read_objects
 from ._parity.statistics import describe_failure, error_report
 from ._tensor.numbers import Array

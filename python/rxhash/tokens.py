@@ -16,9 +16,8 @@ from ._errors import FormatError, MismatchError
 from ._hashing.workers import Workers
 from ._tensor.numbers import Array
 from ._tokens import manifest as _manifest
-from ._tokens.check import check
 from ._tokens.ids import token_digest
-from ._tokens.manifest import Split, WindowManifest, pick_split
+from ._tokens.manifest import Split, WindowManifest, check, pick_split
 from ._tokens.text import open_corpus
 from ._tokens.windows import MAX_SPLITS, checked_length, checked_starts
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import EXPECTED, cli
 
 from rxhash import FormatError, MismatchError
-from rxhash._parity.compare import compare_files
+from rxhash._parity.files import compare_files
 from rxhash.parity import assert_parity, importance_sampling, output_fingerprint, parity_errors
 
 NAN, INF = math.nan, math.inf

@@ -5,7 +5,7 @@ import pytest
 
 import rxhash
 from rxhash import parity
-from rxhash._parity.compare import compare_files
+from rxhash._parity.files import compare_files
 
 LOGPROBS = -np.random.default_rng(0).exponential(size=(3, 12))
 

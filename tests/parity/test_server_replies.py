@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rxhash import FormatError, MismatchError
-from rxhash._parity.compare import compare_files
+from rxhash._parity.files import compare_files
 from rxhash.parity import assert_parity, parity_errors
 
 VALUES, PROMPT = [-0.5, -1.25, -3.0], [-2.0, -4.0]

@@ -3,7 +3,7 @@
 import click
 
 from .._base.text import counted, listed
-from .._parity.compare import FileParity, compare_files
+from .._parity.files import FileParity, compare_files
 from .flags import examples, json_flag
 from .output import MISMATCH, print_json
 

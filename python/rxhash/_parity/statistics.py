@@ -16,8 +16,7 @@ from .._base.text import counted
 from .._errors import FormatError
 from .._tensor.numbers import Array
 from . import batches
-from .alignment import stored_alike
-from .pair import LARGEST, AlignedBatches, PairChunk, is_within, read_sides, subtract
+from .alignment import LARGEST, AlignedBatches, PairChunk, is_within, read_sides, stored_alike, subtract
 
 # Exact quantiles of more numbers than should be in memory at once.
 

@@ -22,8 +22,8 @@ from .._tensor.source import ITERABLE, Group, Source
 from .._tensor.views import origin_of
 from .checks import CHECKS, LAYOUTS
 from .checksums.audit import Audit
+from .checksums.claims import MEGATRON_KIND as INTEGRITY
 from .checksums.outcome import Checksum
-from .checksums.tools import MEGATRON_KIND as INTEGRITY
 from .problem import Problem
 from .result import Scan
 from .values import CountedTensor, Inventory, TensorValues

@@ -32,18 +32,9 @@ else:
     _Callback = type("_Callback", tuple(_base_classes()), {})
 
 # These need torch, which a user who lacks Lightning may lack as well.
-from . import _state  # noqa: E402
-from ._resume import (
-    PARTS,
-    ResumeCheck,
-    TrainableCheck,  # noqa: E402
-    on_all_ranks,  # noqa: E402
-)
+from . import _resume  # noqa: E402
+from ._resume import PARTS, ResumeCheck, TrainableCheck, Training, on_all_ranks, sharding_error
 from ._run import WatchedRun, warn_of_no_record  # noqa: E402
-from ._state import (
-    Training,
-    sharding_error,  # noqa: E402
-)
 
 #: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.
 KEY = "rxhash"
@@ -118,10 +109,10 @@ class LightningCallback(_Callback):
         self._forget_resume()
 
     def _forget_resume(self) -> None:
-        self._loaded: _state.CheckpointRecord | None = None
+        self._loaded: _resume.CheckpointRecord | None = None
         self._is_checked = False
         #: This rank's saved generators, until they have been seen to come back.
-        self._awaited_rng: _state.SavedRng | None = None
+        self._awaited_rng: _resume.SavedRng | None = None
         self._is_rng_due = self._is_scheduler_due = False
         self._trainable: TrainableCheck | None = None
 
@@ -132,19 +123,19 @@ class LightningCallback(_Callback):
                 raise sharding_error(_SHARDING[kind.__name__])
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        def own_rng() -> _state.SavedRng:
-            states = _state.states(trainer.strategy.root_device)
-            return _state.SavedRng(_state.manifest(states), states)
+        def own_rng() -> _resume.SavedRng:
+            states = _resume.states(trainer.strategy.root_device)
+            return _resume.SavedRng(_resume.manifest(states), states)
 
         rng = tuple(on_all_ranks(own_rng))
         if trainer.is_global_zero:  # Only its checkpoint is written.
             record = self._run.record(_training(trainer), trainer.global_step)
-            checkpoint[KEY] = _state.as_text(record._replace(rng=rng))
+            checkpoint[KEY] = _resume.as_text(record._replace(rng=rng))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not (label := _resumed_path(trainer)) or KEY not in checkpoint:
             return
-        self._loaded = record = _state.from_text(checkpoint[KEY], label)
+        self._loaded = record = _resume.from_text(checkpoint[KEY], label)
         if len(record.rng) != trainer.world_size:
             warn(
                 f"{label} has the RNG state of {counted(len(record.rng), 'rank')}, and this run has "
@@ -223,8 +214,8 @@ class LightningCallback(_Callback):
 
         def sides() -> tuple[Manifest, Manifest]:
             assert saved is not None
-            _state.restore(saved.states, device, label)
-            return saved.manifest, _state.manifest(_state.states(device))
+            _resume.restore(saved.states, device, label)
+            return saved.manifest, _resume.manifest(_resume.states(device))
 
         self._verdict.check(label, sides)
 
@@ -232,7 +223,7 @@ class LightningCallback(_Callback):
         """The generators that have yet to come back. The user's own hooks may restore them."""
         if self._awaited_rng is None or self._restores_rng:
             return []
-        current = _state.manifest(_state.states(trainer.strategy.root_device))
+        current = _resume.manifest(_resume.states(trainer.strategy.root_device))
         if not (names := self._verdict.differences(self._awaited_rng.manifest, current)):
             self._awaited_rng = None
         return names

@@ -16,7 +16,7 @@ from .._digest import digest
 from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest
 from .._watch.handle import Watch, is_inside_another_step, watch
-from ._state import CheckpointRecord, Training, frozen_in, refuse_sharded, state_of, unwrapped
+from ._resume import CheckpointRecord, Training, frozen_in, refuse_sharded, state_of, unwrapped
 
 LOG = "rxhash.jsonl"
 

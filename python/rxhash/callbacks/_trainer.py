@@ -20,10 +20,9 @@ try:
 except ModuleNotFoundError:
     raise MissingExtraError("TrainerCallback needs transformers. Run: pip install transformers") from None
 
-from . import _state
-from ._resume import ResumeCheck, TrainableCheck, on_all_ranks
+from . import _resume
+from ._resume import ResumeCheck, TrainableCheck, Training, on_all_ranks, sharding_error
 from ._run import WatchedRun, warn_of_no_record
-from ._state import Training, sharding_error
 
 #: A hidden folder is no part of a checkpoint's digest.
 FOLDER = ".rxhash"
@@ -72,12 +71,12 @@ def _rng_file(checkpoint: str, trainer: Any) -> str:
     return os.path.join(checkpoint, FOLDER, f"rng-{trainer.args.process_index}.json")
 
 
-def _read_record(checkpoint: str) -> _state.CheckpointRecord | None:
+def _read_record(checkpoint: str) -> _resume.CheckpointRecord | None:
     path = os.path.join(checkpoint, FOLDER, RECORD)
     if not os.path.exists(path):
         return None
     with open(path, "rb") as file:
-        return _state.from_text(file.read(), label_of(path))
+        return _resume.from_text(file.read(), label_of(path))
 
 
 def _missing(checkpoint: str, *files: str) -> str:
@@ -183,15 +182,15 @@ class TrainerCallback(transformers.TrainerCallback):
         """Each rank writes its own files, because not all ranks need get here at the same step."""
         checkpoint = os.path.join(folder, f"checkpoint-{trainer.state.global_step}")
         os.makedirs(os.path.join(checkpoint, FOLDER), exist_ok=True)
-        _state.manifest(_state.states(trainer.args.device)).save(_rng_file(checkpoint, trainer))
+        _resume.manifest(_resume.states(trainer.args.device)).save(_rng_file(checkpoint, trainer))
         if trainer.args.should_save:
             path = os.path.join(checkpoint, FOLDER, RECORD)
             with contextlib.suppress(FileNotFoundError):  # An earlier run's record describes replaced files.
                 os.unlink(path)
             record = self._run.record(_training(trainer), trainer.state.global_step)
-            write_text(path, _state.as_text(record))
+            write_text(path, _resume.as_text(record))
 
-    def _check_state(self, trainer: Any, checkpoint: str) -> _state.CheckpointRecord | None:
+    def _check_state(self, trainer: Any, checkpoint: str) -> _resume.CheckpointRecord | None:
         # Without a shared disk, only some ranks may have the file.
         record = next(filter(None, on_all_ranks(lambda: _read_record(checkpoint))), None)
         if record is None:
@@ -212,7 +211,7 @@ class TrainerCallback(transformers.TrainerCallback):
 
         def sides() -> tuple[Manifest, Manifest] | None:
             if os.path.exists(path):
-                return Manifest.load(path), _state.manifest(_state.states(args.device))
+                return Manifest.load(path), _resume.manifest(_resume.states(args.device))
             warn(
                 f"{label_of(path)} is missing, so the RNG state of rank {args.process_index} is not checked."
             )

@@ -13,12 +13,12 @@ from ._batch import (
     fixed_batch,
     probe,  # noqa: E402
 )
-from ._export import adapter_hash  # noqa: E402
 from ._init import (
     create_init,
     verify_restore,  # noqa: E402
 )
 from ._preflight import preflight  # noqa: E402
+from ._sdk import adapter_hash  # noqa: E402
 
 __all__ = ["FixedBatch", "adapter_hash", "create_init", "fixed_batch", "preflight", "probe", "verify_restore"]
 

@@ -22,9 +22,20 @@ from .._formats.side_files import UNORDERED
 from .._parity.statistics import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, TokenizerSource, fixed_batch, probe, renderer_name
-from ._export import TTL, Export, NoAdapterError, adapter_hash, export_of
 from ._records import FORMAT, VERSION, Expectation, read_record
-from ._sdk import ConnectedClient, fresh_client, rest_client, restored_client, unique_name, wait
+from ._sdk import (
+    TTL,
+    ConnectedClient,
+    Export,
+    NoAdapterError,
+    adapter_hash,
+    export_of,
+    fresh_client,
+    rest_client,
+    restored_client,
+    unique_name,
+    wait,
+)
 
 # Proves that a save and a load bring the optimizer's state back, which no server lets a client read.
 #

@@ -23,7 +23,7 @@ from ..._hashing.workers import Workers
 from ..._manifest import Manifest
 from ..._tensor.source import Source
 from ..values import Inventory
-from . import claims, tools
+from . import claims
 from .claims import Claim, Files, files_at
 from .outcome import Checksum, unreadable
 
@@ -186,16 +186,16 @@ def _check_manifests(
 
 #: Each finds one sort of recorded hash. What it can judge without hashing, it gives as a `Checksum`.
 FINDERS: tuple[Callable[[Files], Iterable[Claim | Checksum]], ...] = (
-    tools.find_hub_claims,
-    tools.find_megatron_claims,
-    tools.find_embedded_claims,
+    claims.find_hub_claims,
+    claims.find_megatron_claims,
+    claims.find_embedded_claims,
 )
 _NOT_ON_DISK = "only plain files on disk have theirs checked, so save or unpack it first"
 
 
 def _published(found: list[Checksum]) -> set[str]:
     """The files that are just as the hub has them."""
-    return {each.file for each in found if each.status == "ok" and each.kind == tools.HUB_KIND}
+    return {each.file for each in found if each.status == "ok" and each.kind == claims.HUB_KIND}
 
 
 def _cross_checked(found: list[Checksum]) -> Iterator[Checksum]:
@@ -203,16 +203,16 @@ def _cross_checked(found: list[Checksum]) -> Iterator[Checksum]:
     vouched = {
         each.file
         for each in found
-        if each.status == "ok" and each.kind in (tools.HUB_KIND, *tools.EMBEDDED_KINDS)
+        if each.status == "ok" and each.kind in (claims.HUB_KIND, *claims.EMBEDDED_KINDS)
     }
     published = _published(found)
     for each in found:
-        if each.status == "failed" and each.kind in tools.EMBEDDED_KINDS and each.file in vouched:
+        if each.status == "failed" and each.kind in claims.EMBEDDED_KINDS and each.file in vouched:
             detail = f"the {each.kind} in its header is out of date, since another of its hashes is right"
             yield each._replace(status="stale", detail=detail)
         elif (
             each.status == "failed"
-            and each.kind in (tools.ZIP_KIND, tools.MEGATRON_KIND)
+            and each.kind in (claims.ZIP_KIND, claims.MEGATRON_KIND)
             and each.file in published
         ):
             detail = f"it fails its {each.kind} check, and the hub's copy is the same. Tell its publisher"
@@ -223,13 +223,13 @@ def _cross_checked(found: list[Checksum]) -> Iterator[Checksum]:
 
 def _out_of_reach(source: Source) -> Iterator[Checksum]:
     """What a download, a pipe or an archive is known to carry, or may."""
-    for kind in tools.EMBEDDED_KINDS:
+    for kind in claims.EMBEDDED_KINDS:
         if any(header.metadata().get(kind) for header in source.headers):
             yield Checksum(source.label, kind, "unchecked", _NOT_ON_DISK)
-    if tools.MEGATRON_KIND in source.side_files:
-        yield Checksum(tools.MEGATRON_KIND, tools.MEGATRON_KIND, "unchecked", _NOT_ON_DISK)
+    if claims.MEGATRON_KIND in source.side_files:
+        yield Checksum(claims.MEGATRON_KIND, claims.MEGATRON_KIND, "unchecked", _NOT_ON_DISK)
     if not source.headers and source.gguf_metadata is None:
-        yield Checksum(source.label, tools.ZIP_KIND, "unchecked", f"it may have some, but {_NOT_ON_DISK}")
+        yield Checksum(source.label, claims.ZIP_KIND, "unchecked", f"it may have some, but {_NOT_ON_DISK}")
 
 
 class Audit:
@@ -260,9 +260,9 @@ class Audit:
             *claims.check_claims(
                 [each for each in recorded if isinstance(each, Claim)], files, self._workers
             ),
-            *tools.check_zips(files, self._workers),
+            *claims.check_zips(files, self._workers),
         ]
-        is_as_published = all(each.status == "ok" for each in found if each.kind == tools.HUB_KIND)
+        is_as_published = all(each.status == "ok" for each in found if each.kind == claims.HUB_KIND)
         published = _published(found) if is_as_published else set()
         found += _check_manifests(self._manifests, files, inventory, self._options, self._workers, published)
         for name in files.skipped:
@@ -286,7 +286,7 @@ class Audit:
         if (files := self._files) is None:
             return []
         is_whole = len(list(files.present())) == len(files.names)
-        if isinstance(error, ChoiceError) and is_whole and tools.MEGATRON_KIND not in files.names:
+        if isinstance(error, ChoiceError) and is_whole and claims.MEGATRON_KIND not in files.names:
             return []  # Someone who has yet to choose among a folder's models should not wait for them all.
         self._workers.abandoned = False
         found = self._check(files, None)
