@@ -69,7 +69,7 @@ def watching() -> None:
     optimizer, tokens = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randint(40_000, (1, 128))
     times = {mode: Timing([]) for mode in ("off", "on", "background")}
     for _ in range(3):
-        for mode, timing in times.items():
+        for mode, timed in times.items():
             handle = (
                 None if mode == "off" else rxhash.watch(model, optimizer, background=mode == "background")
             )
@@ -79,7 +79,7 @@ def watching() -> None:
                 optimizer.step()
                 optimizer.zero_grad()
                 if step:  # The first step has no earlier record to overlap with.
-                    timing.seconds.append(time.perf_counter() - start)
+                    timed.seconds.append(time.perf_counter() - start)
             if handle:
                 assert handle.latest == rxhash.digest(model)
                 handle.close()
@@ -91,7 +91,7 @@ def tracing(folder: Path) -> None:
     tokens = torch.randint(40_000, (1, 128))
     times, digests = {mode: Timing([]) for mode in ("off", "on", "traced")}, set()
     for turn in range(2):
-        for mode, timing in times.items():
+        for mode, timed in times.items():
             model = AutoModelForCausalLM.from_pretrained(model_folder(MODELS[0]), dtype=torch.float32).train()
             optimizer, log = torch.optim.AdamW(model.parameters(), lr=1e-5), folder / f"{mode}-{turn}"
             handle = (
@@ -103,7 +103,7 @@ def tracing(folder: Path) -> None:
                 optimizer.step()
                 optimizer.zero_grad()
                 if step:  # The first step also allocates the optimizer's state.
-                    timing.seconds.append(time.perf_counter() - start)
+                    timed.seconds.append(time.perf_counter() - start)
             digests.add(rxhash.digest(model).digest)
             if handle:
                 digests.add(handle.latest.digest)

@@ -23,7 +23,7 @@ def model(name: str) -> None:
         "around": timing.ours(shrunk, timing.expected(shrunk, "tree"), threads=1),
         "last batch": Contender(lambda: _native.leaves(one_leaf_each, (2, None)), timing.equals(expected)),
     }
-    times = {key: timing.median for key, timing in race(contenders, ROUNDS).items()}
+    times = {key: timed.median for key, timed in race(contenders, ROUNDS).items()}
     serial = times["around"] + times["last batch"]  # Waking the threads, and one batch at the end.
     share = serial / times["whole"]
     print(f"Serial: {1000 * serial:.2f} ms of {1000 * times['whole']:.0f} ms, or {share:.2%}")

@@ -162,14 +162,14 @@ def plain_shards(rank, size, folder):
         own[name] = state[name].tensor_split(size, axis)[rank]
     for scheme in SCHEMES:
         assert distributed.digest(own, shards=axes, scheme=scheme) == rxhash.digest(state, scheme=scheme)
-    for source, shards, says in (
+    for source, given, says in (
         ({"w": torch.ones(2, 2 + rank)}, {"w": 0}, "don't add up"),
         ({"w": torch.ones(2 + rank)}, None, "shards="),
         ({"w": torch.ones(2)}, {"w": 1}, "axis 1"),
         ({"w": torch.ones(2)}, {"z": 0}, "matches no"),
     ):
         with pytest.raises(FormatError, match=says):
-            distributed.digest(source, shards=shards)
+            distributed.digest(source, shards=given)
 
 
 @scenario

@@ -71,7 +71,7 @@ class _Block(NamedTuple):
     product: Array
 
 
-class MergeErrors(NamedTuple):
+class MergeCheck(NamedTuple):
     #: How many elements no merge could have given.
     outside: int
     #: Whether the base, left as it was, would have had such an element.
@@ -128,7 +128,7 @@ class Merge:
         values = rounded(values, self.dtype)
         return values if dtype == self.dtype else rounded(values, dtype)
 
-    def check(self, actual: Tensor, stops_early: bool = True) -> MergeErrors:
+    def check(self, actual: Tensor, stops_early: bool = True) -> MergeCheck:
         outside, is_telling = 0, False
         for block in self.blocks():
             low = self._stored(block.exact - block.error, actual.dtype)
@@ -144,7 +144,7 @@ class Merge:
             if not is_telling:
                 unmerged = rounded(block.start, actual.dtype)
                 is_telling = bool(((unmerged < low) | (unmerged > high)).any())
-        return MergeErrors(outside, is_telling)
+        return MergeCheck(outside, is_telling)
 
     def with_scale(self, scale: float) -> Merge:
         terms = (self.terms[0]._replace(scale=scale), *self.terms[1:])

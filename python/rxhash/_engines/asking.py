@@ -53,7 +53,7 @@ class Connection(abc.ABC):
 
     @abc.abstractmethod
     def ask(self, request: str) -> list[Any]:
-        """The answers as they came, for `asking.py` to check."""
+        """The answers as they came, which are not yet checked."""
 
     def _no_plugin(self, engine: str) -> StateError:
         return StateError(f"{self.label}: it has not loaded the rxhash plugin. {_INSTALL[engine]}.")

@@ -172,7 +172,7 @@ def sha256_file(path: StrPath) -> str:
 # The hashes by which people look models up: llama.cpp's, and Civitai's AutoV2 and AutoV3.
 
 
-class _Kind(NamedTuple):
+class _LookupHash(NamedTuple):
     """A hash that is the first digits of the SHA-256 of a file, or of a part of it."""
 
     #: How a message names one such hash.
@@ -228,10 +228,10 @@ def _safetensors_body(opened: Input) -> Iterator[bytes]:
 
 
 KINDS = {
-    "sha256": _Kind("a SHA-256 digest"),
-    "gguf": _Kind("a SHA-256 digest", recipe=HashRecipe(pieces=_gguf_tensors)),
-    "autov2": _Kind("an AutoV2 hash of 10 digits", 10, is_upper=True),
-    "autov3": _Kind(
+    "sha256": _LookupHash("a SHA-256 digest"),
+    "gguf": _LookupHash("a SHA-256 digest", recipe=HashRecipe(pieces=_gguf_tensors)),
+    "autov2": _LookupHash("an AutoV2 hash of 10 digits", 10, is_upper=True),
+    "autov3": _LookupHash(
         "an AutoV3 hash of 12 digits", 12, is_upper=True, recipe=HashRecipe(pieces=_safetensors_body)
     ),
 }
@@ -259,7 +259,7 @@ def _is_comment(line: bytes) -> bool:
     return line.startswith(b"#") and b"\r" not in line.rstrip() and not cell_error(os.fsdecode(line))
 
 
-def parse_list(data: bytes, label: str, kind: _Kind = KINDS["sha256"]) -> list[tuple[str, str]]:
+def parse_list(data: bytes, label: str, kind: _LookupHash = KINDS["sha256"]) -> list[tuple[str, str]]:
     """The digest and the file name of each line. One bad line refuses the list: it may hide a file."""
     data = os.fsencode(decode(data, label)) if encoding_of(data) == "utf-16" else data
     entries = []
@@ -300,7 +300,9 @@ def _warn_of_pointer(name: str) -> None:
             )
 
 
-def sums_of(names: Sequence[str], kind: _Kind, workers: Workers) -> Iterator[str | OSError | RxhashError]:
+def sums_of(
+    names: Sequence[str], kind: _LookupHash, workers: Workers
+) -> Iterator[str | OSError | RxhashError]:
     """Each file's hash of this kind, or its error, in order."""
     if kind.recipe == WHOLE_FILE:
         for name in names:

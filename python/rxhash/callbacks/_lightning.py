@@ -33,7 +33,7 @@ else:
 
 # These need torch, which a user who lacks Lightning may lack as well.
 from . import _resume  # noqa: E402
-from ._resume import PARTS, ResumeCheck, TrainableCheck, Training, on_all_ranks, sharding_error
+from ._resume import PARTS, ResumeCheck, TrainableCheck, Training, on_all_ranks, sharding_error  # noqa: E402
 from ._run import WatchedRun, warn_of_no_record  # noqa: E402
 
 #: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.

@@ -29,7 +29,7 @@ FOLDER = ".rxhash"
 RECORD = "resume.json"
 
 
-class _Call(NamedTuple):
+class _TrainCall(NamedTuple):
     """The call of `Trainer.train` that is under way."""
 
     trainer: Any
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     trial: object
 
 
-def _current_call() -> _Call:
+def _current_call() -> _TrainCall:
     """The Trainer tells its callbacks neither which checkpoint it resumes nor of its gradient scaler."""
     frame = sys._getframe()
     while caller := frame.f_back:
@@ -46,7 +46,7 @@ def _current_call() -> _Call:
             found = frame.f_locals
             if isinstance(trainer := found.get("self"), transformers.Trainer):
                 checkpoint = found["resume_from_checkpoint"]
-                return _Call(trainer, os.fspath(checkpoint) if checkpoint else None, found.get("trial"))
+                return _TrainCall(trainer, os.fspath(checkpoint) if checkpoint else None, found.get("trial"))
     raise StateError(
         "TrainerCallback was not called by the train() of a transformers.Trainer. In a loop of your own, "
         "use rxhash.watch."
@@ -117,7 +117,7 @@ class TrainerCallback(transformers.TrainerCallback):
     ) -> None:
         self._verdict = ResumeCheck(allow)
         self._run = WatchedRun(log, every, trace, background, include, exclude, on_device, threads)
-        self._unchecked_rng: _Call | None = None
+        self._unchecked_rng: _TrainCall | None = None
         self._trainable: TrainableCheck | None = None
         self._undo: list[Callable[[], None]] = []
 

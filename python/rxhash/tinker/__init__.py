@@ -8,15 +8,8 @@ from .._errors import require
 require("tinker", "tinker", "rxhash.tinker")
 require("tinker_cookbook", "tinker", "rxhash.tinker")
 
-from ._batch import (
-    FixedBatch,
-    fixed_batch,
-    probe,  # noqa: E402
-)
-from ._init import (
-    create_init,
-    verify_restore,  # noqa: E402
-)
+from ._batch import FixedBatch, fixed_batch, probe  # noqa: E402
+from ._init import create_init, verify_restore  # noqa: E402
 from ._preflight import preflight  # noqa: E402
 from ._sdk import adapter_hash  # noqa: E402
 

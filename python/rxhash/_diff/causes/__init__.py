@@ -1,1 +1,1 @@
-"""Names the way in which two paired tensors differ, with a file for each cause. Start at `table.py`."""
+"""Names the way in which two paired tensors differ, with a file for each family of causes. Start at `table.py`."""

@@ -190,12 +190,12 @@ def unchecked_lines(entries: Sequence[Unchecked]) -> list[str]:
     by_file: dict[str, list[tuple[str, int]]] = {}
     by_note: dict[str, list[str]] = {}
     others = []
-    for name, weight, detail, file in entries:
+    for name, weight, note, file in entries:
         if weight is Weight.DIFFERS and (file in by_file or len(by_file) < MAX_FILES):
             key = shortened(name.removeprefix(file).removeprefix("/"), 60) or "its content"
-            by_file.setdefault(file, []).append((f"{key} ({detail})" if detail else key, 1))
-        elif weight is Weight.SUSPECT and (detail in by_note or len(by_note) < MAX_FILES):
-            by_note.setdefault(detail, []).append(name)
+            by_file.setdefault(file, []).append((f"{key} ({note})" if note else key, 1))
+        elif weight is Weight.SUSPECT and (note in by_note or len(by_note) < MAX_FILES):
+            by_note.setdefault(note, []).append(name)
         else:
             others.append(name)
     lines = [f"{shortened(file, 60)} differs in {_joined(keys, MAX_KEYS)}" for file, keys in by_file.items()]

@@ -250,7 +250,10 @@ def find_hub_claims(files: Files) -> Iterator[Claim | Checksum]:
 
 MEGATRON_KIND = "integrity.json"
 _MEGATRON_REMEDY = "Copy it again, or use another checkpoint"
-_MEGATRON_DIFFERS = f"its SHA-256 is not the one in {MEGATRON_KIND}, so one of the two changed after the save. {_MEGATRON_REMEDY}"
+_MEGATRON_DIFFERS = (
+    f"its SHA-256 is not the one in {MEGATRON_KIND}, so one of the two changed after the save. "
+    f"{_MEGATRON_REMEDY}"
+)
 
 
 def _listed_in(files: Files, record: str) -> list[Claim | Checksum]:
