@@ -11,6 +11,8 @@ from support import FROZEN, cli, save, weights
 
 import rxhash
 from rxhash import FormatError, Manifest, diff, digest, json_digest, verify
+from rxhash._base.text import quoted, shown
+from rxhash._parity.files import compare_files
 
 A = weights()
 #: In each, HUSH stands for what changes from one credential to the next.
@@ -179,3 +181,44 @@ def test_a_whole_manifest_is_written_only_without_the_credential(tmp_path):
         folder, tmp_path / "m.json", whole=True, exclude="run.json/password"
     )
     assert verify(folder, against=tmp_path / "m.json", exclude="run.json/password").identical
+
+
+@pytest.mark.parametrize("key", ["https://u:HUSH@host/a?sig=HUSH", "hf_" + "a" * 30 + "HUSH"])
+def test_no_name_holds_a_credential(tmp_path, key):
+    def saved(name, word, share):
+        values = filled({"mix": {key: 0.5, f"{key}0": share}}, word)
+        torch.save({"w": torch.ones(1)} | values, tmp_path / name)
+        return tmp_path / name
+
+    one = saved("1.pt", "HUSH1", 1)
+    assert stored(one, tmp_path / "1.json") == stored(saved("2.pt", "HUSH2", 1), tmp_path / "2.json")
+    assert diff(tmp_path / "1.json", one).passed
+    result = diff(one, saved("3.pt", "HUSH1", 2))
+    assert not result.passed
+    assert "HUSH" not in str(result) + json.dumps(result.to_dict())
+    folder = folder_with(tmp_path / "model", {"mix": {key: 1}})
+    for source, pattern in ((one, "mix.*"), (folder, "run.json/*")):
+        with pytest.raises(FormatError) as caught:
+            digest(source, whole=True)
+        assert "HUSH" not in str(caught.value)
+        assert "HUSH" not in stored(source, tmp_path / "whole.json", whole=True, exclude=pattern)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_tensor_that_a_credential_names_is_refused(tmp_path, whole):
+    source = {"w": torch.ones(1), "of": {"https://u:HUSH@host/": torch.zeros(1)}}
+    with pytest.raises(FormatError) as caught:
+        digest(source, whole=whole)
+    assert "HUSH" not in str(caught.value)
+    assert "HUSH" not in stored(source, tmp_path / "m.json", whole=whole, exclude="of.*")
+
+
+@pytest.mark.parametrize("values", CREDENTIALS, ids=lambda values: json.dumps(values)[:60])
+def test_no_message_holds_a_credential(tmp_path, values):
+    values = filled(values, "HUSH1")
+    assert "HUSH" not in shown(values) + quoted(json.dumps(values))
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps({"scores": [-0.5]} | values))
+    with pytest.raises(FormatError) as caught:
+        compare_files(str(path), str(path), None, 0, 0)
+    assert "HUSH" not in str(caught.value)

@@ -243,3 +243,23 @@ def test_no_flipped_bit_passes_whole_unless_torch_loads_the_same(tmp_path, metho
                 passed += 1
                 assert torch.load(io.BytesIO(copy))["x"].tolist() == [0, 1, 2], (at, bit)
     assert passed
+
+
+def test_no_name_holds_an_address(tmp_path):
+    net = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = {"optimizer": optimizer, "by": {Strategy.STEPS: torch.ones(1), (Holder(1), 2): 3}}
+    torch.save(state, tmp_path / "a.pt")
+    manifest = digest(tmp_path / "a.pt")
+    assert not [name for name in (*manifest.tensors, *manifest.extras) if "0x" in name]
+    assert diff(manifest, tmp_path / "a.pt").passed
+    optimizer.state[net.bias]["exp_avg"] += 1
+    torch.save(state, tmp_path / "b.pt")
+    assert [each.name for each in diff(manifest, tmp_path / "b.pt").findings] == [
+        "optimizer.state.<value 1>.exp_avg"
+    ]
+    for number in (0, 1):
+        torch.save({torch.tensor(number): torch.ones(1)}, tmp_path / f"{number}.pt")
+    assert not diff(tmp_path / "0.pt", tmp_path / "1.pt").passed

@@ -67,3 +67,10 @@ def test_numbers_in_plain_text_are_not_taken_for_weights(tmp_path, name):
     path.write_text("-0.5\n-1.25\n")
     with pytest.raises(rxhash.FormatError, match="as a JSON list"):
         compare_files(str(path), str(path), None, 0, 0)
+
+
+def test_a_mask_of_booleans_is_compared_exactly(tmp_path):
+    for name, last in (("a", "false"), ("b", "true")):
+        (tmp_path / name).write_text(f'{{"logprobs": [-0.5, -1], "kept": [true, {last}]}}')
+    assert compare_files(str(tmp_path / "a"), str(tmp_path / "a"), None, 0, 0).is_identical
+    assert compare_files(str(tmp_path / "a"), str(tmp_path / "b"), None, 2, 0).failures

@@ -45,6 +45,14 @@ def decode(data: bytes, label: str) -> str:
         raise ParseError(f"byte {error.start} is not UTF-8 text", "Save the file as UTF-8.", label) from None
 
 
+def is_cut_short(error: json.JSONDecodeError) -> bool:
+    """Whether the text is JSON as far as it goes, and only ends too soon."""
+    if error.msg == "Extra data":
+        return False
+    rest = error.doc[error.pos :].rstrip()
+    return error.msg.startswith("Unterminated") or bool(re.fullmatch(r"[\w\\.-]{0,12}", rest))
+
+
 def parse_json(text: bytes | str, label: str) -> Any:
     """Parse JSON. A repeated key is refused, since readers disagree about which one counts."""
 

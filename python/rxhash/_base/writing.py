@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from .._errors import FormatError
-from .parsing import MAX_TEXT, encoding_of
+from .parsing import MAX_TEXT, encoding_of, is_cut_short
 from .text import StrPath, label_of, refuse_address
 
 # Tells what a file holds: weights, by its name, or one of rxhash's results, by its marker.
@@ -73,6 +73,19 @@ def _kind_of_result(text: str) -> ResultKind | None:
     if str(top.get("mediaType")).startswith(BUNDLE_TYPE):
         return ResultKind.SIGNATURE
     return _FORMATS.get(str(top.get("format")))
+
+
+def _holds_more(text: str) -> bool:
+    """Whether anything follows the result with which the text begins, such as a second one or notes."""
+    if re.match(_PAGE, text):
+        return bool(text.partition("</html>")[2].strip())
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return not is_cut_short(error)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 _DESCRIPTORS = "/proc/self/fd"
@@ -134,6 +147,8 @@ def _loss(path: StrPath, kind: ResultKind | None, inputs: Iterable[StrPath]) -> 
         return "a file that is not empty"
     if _kind_of_result(text) is not kind:
         return f"a file that is no {kind.value}"
+    if _holds_more(text):
+        return f"a file that holds more than a {kind.value}"
     return None
 
 

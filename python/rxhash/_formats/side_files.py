@@ -12,8 +12,9 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 
 from .. import _manifest, _native
-from .._base.extras import Extra, SideFile, extra_of, extra_of_text, masked
+from .._base.extras import Extra, SideFile, add_extra, extra_of, extra_of_text
 from .._base.parsing import parse_json
+from .._base.text import masked
 from .._errors import RxhashError
 from .._io.folders import Folder
 from .choice import MAX_CONFIG, MAY_BE_SHORT, FolderChoice, is_weights_name
@@ -120,8 +121,11 @@ def header_texts(headers: Iterable[_native.Header]) -> dict[str, str | list[str]
 
 def header_keys(headers: Iterable[_native.Header]) -> dict[str, Extra]:
     """The `__metadata__` of safetensors files. `format` only names the library that wrote them."""
-    values = header_texts(headers).items()
-    return {key: extra_of(value, key) for key, value in values if key not in ("format", _ADAPTER_KEY)}
+    extras: dict[str, Extra] = {}
+    for key, value in header_texts(headers).items():
+        if key not in ("format", _ADAPTER_KEY):
+            add_extra(extras, key, extra_of(value, key))
+    return extras
 
 
 def config_in_headers(headers: Iterable[_native.Header]) -> dict[str, SideFile]:

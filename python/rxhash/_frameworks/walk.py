@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from .._base.extras import UNREAD, extra_of_text, is_numpy_scalar
-from .._base.text import quoted
+from .._base.extras import UNREAD, add_extra, extra_of_text, is_numpy_scalar
+from .._base.text import masked_name, quoted
 from .._errors import FormatError, WrongTypeError
-from .._tensor.base import Tensor
+from .._tensor.base import Refused, Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor, text_of
 from .._tensor.source import Group
 from .._tensor.views import renamed
@@ -21,6 +22,14 @@ T = TypeVar("T")
 MAX_DEPTH = 100
 #: A small pickle can nest one list in itself so often that walking it would never end.
 MAX_REVISITS = 200_000
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def without_credential(tensor: Tensor, label: str) -> Tensor:
+    """A digest covers a tensor's name as it is, and a manifest lists it, so that name can't be masked."""
+    if "://" not in tensor.name or masked_name(tensor.name) == tensor.name:
+        return tensor
+    return Refused(masked_name(tensor.name), "has a credential in its name. Rename it, or exclude it.", label)
 
 
 def _first(answers: Iterable[T | None]) -> T | None:
@@ -99,9 +108,9 @@ class Walk:
         self._names.add(name)
         if tensor is None:
             text = text_of(value)
-            self.group.extras[name] = UNREAD if text is None else extra_of_text(text, name)
+            add_extra(self.group.extras, name, UNREAD if text is None else extra_of_text(text, name))
         else:
-            self.group.tensors.append(tensor)
+            self.group.tensors.append(without_credential(tensor, self.label))
 
     def add_contents(self, prefix: str, container: object, contents: Contents, depth: int) -> None:
         children = contents.children
@@ -112,8 +121,13 @@ class Walk:
                 f"{self.label}: at {quoted(prefix)} it nests more than {MAX_DEPTH} levels deep, or "
                 "repeats its own parts without end. Pass only the part that holds the tensors."
             )
-        for key, value in children.items() if isinstance(children, Mapping) else enumerate(children):
-            self.add(f"{prefix}{key}", value, depth)
+        pairs = children.items() if isinstance(children, Mapping) else enumerate(children)
+        for position, (key, value) in enumerate(pairs):
+            if isinstance(key, str | int) or not _ADDRESS.search(f"{key}"):
+                self.add(f"{prefix}{key}", value, depth)
+            else:  # Such a key reads differently in each process. An optimizer keys its state by tensors.
+                self.add(f"{prefix}<key {position}>", key, depth)
+                self.add(f"{prefix}<value {position}>", value, depth)
         if contents.buffers:
             buffers = {prefix + name: value for name, value in contents.buffers.items()}
             self.group.buffers += flatten(buffers, self.label).tensors
@@ -130,7 +144,9 @@ class Walk:
         self.add_contents(prefix, unknown, Contents(holders), depth)
 
     def _add_unread(self, prefix: str, names: Iterable[str]) -> None:
-        self.group.extras |= {prefix + name: UNREAD for name in names if prefix + name not in self._names}
+        for name in names:
+            if prefix + name not in self._names:
+                add_extra(self.group.extras, prefix + name, UNREAD)
 
 
 def flatten(root: object, label: str) -> Group:

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._base.extras import Extra, canonical_text, extra_of_text, is_numpy_scalar, uncovered
 from .._base.libraries import is_instance
-from .._base.text import first_line
+from .._base.text import first_line, masked_name
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor, full_name
 from .._tensor.source import Group
 from .framework import SCALARS, Contents, attributes_of, hidden_arrays, slots_of
-from .walk import MAX_DEPTH, MAX_REVISITS, Walk
+from .walk import MAX_DEPTH, MAX_REVISITS, Walk, without_credential
 
 # Takes a live object apart as pickle would, so that it has the digest of its saved form.
 
@@ -303,12 +303,14 @@ class _WholeWalk:
             for key, child in node.children:
                 self.add(f"{name}.{_part_of_name(key, child)}".removeprefix("" if name else "."), child)
             return
-        if name in self._names:
-            self.group.extras[name] = uncovered("two values flatten to this name")
+        if not isinstance(node, _Array) and masked_name(name) != name:
+            self.group.extras[masked_name(name)] = uncovered("its name holds a credential")
+        elif name in self._names:
+            self.group.extras[masked_name(name)] = uncovered("two values flatten to this name")
         elif isinstance(node, _Array):
             tensor: Tensor | None = self._walk.tensor(name, node.value)
             assert tensor is not None, "it was a tensor a moment ago"
-            self.group.tensors.append(tensor)
+            self.group.tensors.append(without_credential(tensor, self._walk.label))
         else:
             self.group.extras[name] = node if isinstance(node, Extra) else extra_of_text(_text(node), name)
         self._names.add(name)

@@ -306,7 +306,9 @@ def read_batch(value: Any, side: str, depth: int = 0, *, with_booleans: bool = F
     if not isinstance(value, list | tuple):
         tensor = None if isinstance(value, bytes) else as_tensor(side, value)
         if tensor is None:
-            raise WrongTypeError(f"{side} holds {shown(value)}. Give numbers: lists, arrays or tensors.")
+            # Only its key could tell whether a text is a credential, and that is not known here.
+            what = "text" if isinstance(value, str | bytes) else shown(value)
+            raise WrongTypeError(f"{side} holds {what}. Give numbers: lists, arrays or tensors.")
         return _of_tensor(tensor, side)
     kinds = set(map(type, value))
     if all(map(_is_number, kinds - {bool, np.bool_} if with_booleans else kinds)):

@@ -152,6 +152,8 @@ def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _OutputEntr
         return _of_object(value, label, depth)
     if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
         return _of_rows((_of_json(each, label, depth + 1) for each in value), len(value))
+    if isinstance(value, list) and bool in map(type, value) and set(map(type, value)) <= {bool, int}:
+        return {"": _OutputEntry(list(map(int, value)))}  # It is a mask, and so compared exactly.
     return {"": _OutputEntry(value)}
 
 

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.extras import MASK, extra_of
+from .._base.extras import extra_of
 from .._base.libraries import is_instance
+from .._base.text import MASK
 from .._errors import RxhashError
 from .._frameworks.torch.devices import has_streams
 from .._frameworks.torch.tensors import TorchTensor, from_torch, is_dtensor
