@@ -194,3 +194,53 @@ def test_a_wrong_resume_fails_although_the_logs_agree(tmp_path):
             assert (result["identical"], result["passed"]) == (True, False)
     right = run(run(tmp_path / "e"), 3, start=3)
     assert verdict(right, right)["passed"]
+
+
+def closed(log, last, value=None, start=0, **options):
+    """A run in which the weights are given `value` after the last step."""
+    net = torch.nn.Linear(2, 2, bias=False)
+    net.weight.data.fill_(-start)
+    net.weight.grad = torch.ones(2, 2)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1)
+    with watch(net, optimizer, log=log, start=start, **options):
+        for _ in range(start, last):
+            optimizer.step()
+        if value is not None:
+            net.weight.data[0] = value
+    return log
+
+
+@pytest.mark.filterwarnings("ignore:NaN first")
+@pytest.mark.parametrize("every", [1, 3, 4, 10])
+@pytest.mark.parametrize(("value", "field"), [(math.nan, "nan"), (math.inf, "infinite")])
+def test_a_log_ends_with_the_model_at_closing(tmp_path, every, value, field):
+    log = closed(tmp_path / "bad", 6, value, every=every)
+    result = verdict(log, log)
+    assert (result["passed"], result[field][0]["step"], result[field][0]["names"]) == (False, 6, ["weight"])
+    good = closed(tmp_path / "good", 6, every=2)
+    assert verdict(good, log)["step"] == verdict(log, good)["step"] == 6
+    assert verdict(good, closed(tmp_path / "same", 6, every=every))["last_equal"] == 6
+    # A resume goes on from its checkpoint, whatever the first attempt closed with.
+    closed(log, 8, start=6, every=every)
+    assert verdict(log, closed(tmp_path / "long", 8, every=every))["passed"]
+
+
+def test_a_log_that_closed_earlier_than_the_other(tmp_path):
+    long = closed(tmp_path / "long", 8)
+    assert verdict(long, closed(tmp_path / "a", 6, every=4))["last_equal"] == 6
+    assert verdict(long, closed(tmp_path / "b", 6, 7.0, every=4))["step"] == 6
+    # The step has a record of its own, and the longer run never came to what followed it.
+    assert verdict(long, closed(tmp_path / "c", 6, 7.0))["passed"]
+    result = verdict(closed(tmp_path / "d", 8, every=4), tmp_path / "a")
+    assert [each["steps"] for each in result["uncompared"]] == [[8], [6]]
+
+
+def test_a_step_to_infinity_fails(tmp_path):
+    def spoil(step, net):
+        if step == 6:
+            net[0].bias.data[0] = math.inf
+            net[0].bias.grad.zero_()
+
+    log = run(tmp_path / "a", before=spoil)
+    result = verdict(log, log)
+    assert (result["passed"], result["nan"], result["infinite"][0]["step"]) == (False, [], 6)

@@ -50,7 +50,7 @@ def test_each_record_equals_a_plain_digest(tmp_path, background, scheme):
         assert [handle.find(plain[step]) for step in range(5)] == [0, None, 2, None, 4]
         assert handle.find(str(plain[2])) == 2
     train(net, optimizer, 2)
-    assert logged(tmp_path / "log") == {step: plain[step] for step in (0, 2, 4)}
+    assert logged(tmp_path / "log") == {step: plain[step] for step in (0, 2, 4, 5)}
 
 
 @pytest.fixture
@@ -294,7 +294,18 @@ def test_the_steps_after_the_last_record_are_covered(tmp_path, background, every
     handle.assert_frozen("0.bias")
     handle.assert_moved("0.*")
     assert (handle.find(last), handle.find(net)) == (3, None)
-    assert list(logged(tmp_path / "log")) == list(range(0, 3, every))
+    assert list(logged(tmp_path / "log")) == [*range(0, 3, every), 3]
+
+
+@pytest.mark.parametrize("every", [1, 2, 5])
+def test_closing_sees_a_change_after_the_last_step(every):
+    net, optimizer = setup()
+    with watch(net, optimizer, every=every) as handle:
+        train(net, optimizer, 2)
+        net[0].weight.data += 1
+    with pytest.raises(MismatchError) as caught:
+        handle.assert_frozen("0.*")
+    assert caught.value.names == ["0.weight"]
 
 
 def test_a_nan_after_the_last_record_is_no_training():
@@ -392,7 +403,7 @@ def sparse_run(path, every, lr=0.01, steps=5, seed=0):
 
 @pytest.mark.filterwarnings("ignore:NaN first")
 def test_logs_that_share_only_step_0_do_not_agree(tmp_path):
-    a, b = sparse_run(tmp_path / "a", 2, lr=0.1), sparse_run(tmp_path / "b", 3, lr=0.9)
+    a, b = sparse_run(tmp_path / "a", 2, lr=0.1), sparse_run(tmp_path / "b", 3, steps=7, lr=0.9)
     done = cli("log", a, b)
     assert (done.returncode, "only step 0" in done.stderr) == (2, True)
     assert cli("log", a, sparse_run(tmp_path / "c", 3, seed=1)).returncode == 1
@@ -404,12 +415,12 @@ def test_what_two_logs_do_not_share_is_named(tmp_path):
     a, b = sparse_run(sparse_run(tmp_path / "a", 5, seed=1), 1), sparse_run(tmp_path / "b", 2)
     done = cli("log", a, b)
     assert done.returncode == 0
-    for words in (f"all of run 1 in {a}", f"3 steps of run 2 in {a} (1, 3, 5)", "absorbed"):
+    for words in (f"all of run 1 in {a}", f"2 steps of run 2 in {a} (1, 3)", "absorbed"):
         assert words in done.stdout
     result = json.loads(cli("log", a, b, "--json").stdout)
     assert [(each["log"], each["run"], each["steps"]) for each in result["uncompared"]] == [
         ("a", 1, [0, 5]),
-        ("a", 2, [1, 3, 5]),
+        ("a", 2, [1, 3]),
     ]
     assert result["unchecked"] == ["absorbed"]
 

@@ -65,13 +65,15 @@ def _print_generators(cause: Cause, rng_differs: dict[str, int], step: int) -> N
             )
 
 
-def _print_nan(nan: Nan, label: str) -> None:
+def _print_flaw(flaw: str, nan: Nan, label: str) -> None:
     when = f"step {nan['step']}"
     origin = f" In that step it is first seen in {nan['origin']}." if nan["origin"] else ""
     if nan["earliest"] < nan["step"]:
         when = f"one of steps {nan['earliest']} to {nan['step']}"
         origin = " To find the step and the source, record them with every=1 and trace=True."
-    print(f"NaN first appears in {_run(nan['run'], label)} at {when}, in {listed(nan['names'], 8)}.{origin}")
+    print(
+        f"{flaw} first appears in {_run(nan['run'], label)} at {when}, in {listed(nan['names'], 8)}.{origin}"
+    )
 
 
 def _print_parting(result: LogComparison, step: int, weights: Diff) -> None:
@@ -97,7 +99,8 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
         )
     if not result.passed and result.diff is None:
         # To open with the agreement would read as a pass.
-        fault = "a resume did not repeat its run" if result.has_wrong_resume else "the weights hold NaN"
+        flaw = "NaN" if result.nan else "infinity"
+        fault = "a resume did not repeat its run" if result.has_wrong_resume else f"the weights hold {flaw}"
         print(f"FAILED: {fault}.")
     if not result.passed and result.diff is None and labels["a"] == labels["b"]:
         print(f"{labels['a']} was given twice, so this report describes that one log.")
@@ -110,8 +113,10 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
             f"The weights would agree if {_run(start['run'], labels[start['log']])} began at step "
             f"{start['start']}. If it was resumed there, record it with watch(start={start['start']})."
         )
-    for nan in result.nan:
-        _print_nan(nan, labels[nan["log"]])
+    for each in result.nan:
+        _print_flaw("NaN", each, labels[each["log"]])
+    for each in result.infinite:
+        _print_flaw("Infinity", each, labels[each["log"]])
     for name, step in result.rng_differs.items():
         if step != result.step and not (result.cause and name in result.cause["likely_rng"]):
             print(
@@ -140,7 +145,7 @@ def command(a: str, b: str, as_json: bool) -> int:
     runs. The report names the step and the tensors. If both runs were watched with trace=True, it
     also names the first thing that differs in that step, such as the batch or a gradient.
 
-    Exits with 1 if the runs differ, if either holds a NaN, or if a resume did not repeat its run.
+    Exits with 1 if the runs differ, if either holds a NaN or a new infinity, or if a resume did not repeat its run.
     """
     result = compare(a, b)
     if as_json:
@@ -149,6 +154,7 @@ def command(a: str, b: str, as_json: bool) -> int:
         if a == b:  # A log that is compared with itself is described once.
             result = result._replace(
                 nan=[each for each in result.nan if each["log"] == "a"],
+                infinite=[each for each in result.infinite if each["log"] == "a"],
                 resumed=[each for each in result.resumed if each["log"] == "a"],
             )
         _print_report(result, {"a": label_of(a), "b": label_of(b)})

@@ -14,7 +14,7 @@ from .._diff.result import Diff
 from .._diff.sources import compare_records
 from .._errors import FormatError, warn
 from .events import Event, Trace
-from .log import Log, LoggedRun, Notes
+from .log import Log, LoggedRun, Notes, RecordSummary
 
 # Finds the first thing that differs between two traces of one step.
 
@@ -160,6 +160,8 @@ class Resumed(TypedDict):
 
 
 class Nan(TypedDict):
+    """Where a NaN, or else an infinity, first appears."""
+
     log: str
     run: int
     step: int
@@ -205,6 +207,7 @@ class LogComparison(NamedTuple):
     could_align: list[Aligned]
     resumed: list[Resumed]
     nan: list[Nan]
+    infinite: list[Nan]
 
     @property
     def has_wrong_resume(self) -> bool:
@@ -213,7 +216,7 @@ class LogComparison(NamedTuple):
     @property
     def passed(self) -> bool:
         """The verdict. Two logs can agree and still both be of a run that went wrong."""
-        return self.diff is None and not self.nan and not self.has_wrong_resume
+        return self.diff is None and not (self.nan or self.infinite or self.has_wrong_resume)
 
     def to_dict(self) -> JsonObject:
         verdict = {"passed": self.passed, "identical": self.diff is None}
@@ -228,8 +231,25 @@ class _Pair(NamedTuple):
     a: LoggedRun
     b: LoggedRun
 
+    def records(self) -> list[tuple[int, RecordSummary, RecordSummary]]:
+        """The records to compare, after their step. The last step may come again, for the model at closing."""
+        steps = sorted(self.a.steps.keys() & self.b.steps.keys())
+        found = [(step, self.a.steps[step], self.b.steps[step]) for step in steps]
+        last = min(self.a.end[0], self.b.end[0])
+        have_both_ended = self.a.end[0] == self.b.end[0]
+        if have_both_ended and (self.a.closing or self.b.closing):
+            found.append((last, self.a.end[1], self.b.end[1]))
+        elif last not in steps and last > max(self.a.first, self.b.first):
+            # A closing record stands in for a step that has no other.
+            ours, theirs = (
+                run.end[1] if run.end[0] == last else run.steps.get(last) for run in (self.a, self.b)
+            )
+            if ours and theirs:
+                found.append((last, ours, theirs))
+        return found
+
     def shared(self) -> list[int]:
-        return sorted(self.a.steps.keys() & self.b.steps.keys())
+        return sorted({step for step, _, _ in self.records()})
 
 
 def _starts(pair: _Pair) -> Iterator[Aligned]:
@@ -259,8 +279,10 @@ def _align(pair: _Pair, logs: dict[str, Log]) -> Aligned | None:
 
 def _uncompared(name: str, log: Log, shared: dict[int, list[int]]) -> Iterator[Uncompared]:
     for number, run in log.runs.items():
-        if rest := sorted(set(run.steps).difference(shared.get(number, ()))):
-            yield {"log": name, "run": number, "steps": rest, "whole_run": len(rest) == len(run.steps)}
+        steps = {*run.steps, run.end[0]}
+        rest = sorted(steps.difference(shared.get(number, ())))
+        if rest:
+            yield {"log": name, "run": number, "steps": rest, "whole_run": len(rest) == len(steps)}
 
 
 def _is_borne_out(run: LoggedRun, other: LoggedRun | None, resumed_at: int, step: int) -> bool:
@@ -291,9 +313,9 @@ def _resumed(name: str, log: Log, pairs: list[_Pair]) -> Iterator[Resumed]:
             }
 
 
-def _nans(name: str, log: Log) -> Iterator[Nan]:
+def _flaws(name: str, log: Log, *, are_nans: bool) -> Iterator[Nan]:
     for number, run in log.runs.items():
-        for step, names, origin, unrecorded in run.nans:
+        for step, names, origin, unrecorded in run.nans if are_nans else run.infinities:
             yield Nan(log=name, run=number, step=step, names=names, origin=origin, earliest=step - unrecorded)
 
 
@@ -341,12 +363,11 @@ class _Walk:
     """Goes through the shared steps, and gathers what they show."""
 
     def __init__(self) -> None:
-        self.compared = self.traced = 0
+        self.traced = 0
         self.unchecked: dict[str, None] = {}
         self.rng_differs: dict[str, int] = {}
 
     def cause(self, step: int, weights: Diff, a: Notes, b: Notes) -> Cause | None:
-        self.compared += 1
         self.unchecked |= dict.fromkeys(weights.unchecked)
         if not (a.traces and b.traces):
             return None
@@ -369,20 +390,23 @@ def _compare(a: Log, b: Log) -> LogComparison:
     numbers = [(run, run) for run in a.runs] if by_run else [(len(a.runs), len(b.runs))]
     pairs = [_Pair(each, a.runs[each[0]], b.runs[each[1]]) for each in numbers]
     aligned = [found for pair in pairs if (found := _align(pair, logs))]
-    places = [(pair, step) for pair in pairs for step in pair.shared()]
-    of_a = a.records([pair.a.steps[step] for pair, step in places])
-    of_b = b.records([pair.b.steps[step] for pair, step in places])
+    places = [(pair, step) for pair in pairs for step, _, _ in pair.records()]
+    of_a = a.records([ours for pair in pairs for _, ours, _ in pair.records()])
+    of_b = b.records([theirs for pair in pairs for _, _, theirs in pair.records()])
     walk, run, parted, last_equal = _Walk(), len(pairs), None, None
+    compared = set()
     weights, cause, could_align = None, None, list[Aligned]()
     for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
         result = compare_records(ours, theirs)
         cause = walk.cause(step, result, our_notes, their_notes)
+        compared.add((pair.numbers, step))
         is_start = step in (pair.a.first, pair.b.first) or our_notes.resumed or their_notes.resumed
-        if bool(our_notes.traces) != bool(their_notes.traces) and not is_start:
+        is_closing = our_notes.closing or their_notes.closing
+        if bool(our_notes.traces) != bool(their_notes.traces) and not (is_start or is_closing):
             walk.unchecked["the trace that only one log has"] = None
         if cause or not result.identical:
             run, parted, weights = pair.numbers[0] if by_run else 1, step, result
-            last_equal = last_equal if step != pair.shared()[0] else None
+            last_equal = max((each for each in pair.shared() if each < step), default=None)
             if pair.a.first == pair.b.first == 0:
                 could_align = [each for each in _starts(pair) if _fits(pair, each)][:1]
             could_align = could_align or list(_better_starts(pair, step))[:1]
@@ -395,9 +419,9 @@ def _compare(a: Log, b: Log) -> LogComparison:
         run,
         parted,
         weights,
-        walk.compared,
+        len(compared),
         last_equal,
-        (max(pairs[-1].a.steps), max(pairs[-1].b.steps)),
+        (pairs[-1].a.end[0], pairs[-1].b.end[0]),
         [each for name, log in logs.items() for each in _uncompared(name, log, shared[name])],
         list(walk.unchecked),
         cause,
@@ -406,7 +430,8 @@ def _compare(a: Log, b: Log) -> LogComparison:
         aligned,
         could_align,
         [each for name, log in logs.items() for each in _resumed(name, log, pairs)],
-        [each for name, log in logs.items() for each in _nans(name, log)],
+        [each for name, log in logs.items() for each in _flaws(name, log, are_nans=True)],
+        [each for name, log in logs.items() for each in _flaws(name, log, are_nans=False)],
     )
 
 

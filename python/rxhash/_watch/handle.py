@@ -22,7 +22,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
-from .._tensor.numbers import NAN
+from .._tensor.numbers import INFINITY, NAN
 from .log import Notes, append, check_appendable, read
 
 if TYPE_CHECKING:
@@ -230,15 +230,14 @@ class Watch:
         if len(self._history) > 40 * HISTORY:
             del self._history[:40]
             self._forgotten += 1
-        nan = self._see(step, manifest, flaws)
-        if (
-            self._log
-        ):  # This comes after `_see`, so that a full disk does not hide the step from the assertions.
-            append(self._log, step, manifest, Notes(0 < step == self._start, nan, traces))
+        notes = self._see(step, manifest, flaws)
+        # The log comes after `_see`, so that a full disk does not hide the step from the assertions.
+        if self._log:
+            append(self._log, step, manifest, notes._replace(resumed=0 < step == self._start, traces=traces))
         self._warn_of_first_nan(step, max(step - self._every, self._start))
 
-    def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> list[str]:
-        """Keep what the assertions need of the model at this step, and return the tensors that hold a NaN."""
+    def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> Notes:
+        """Keep what the assertions need of the model at this step, and return what the log says of its values."""
         moved = self._differences(manifest)
         for name in moved:
             self._changed_at.setdefault(name, step)
@@ -247,7 +246,9 @@ class Watch:
         nan = sorted(name for name, flaw in flaws if flaw == NAN and name not in manifest.aliases)
         for name in nan:
             self._nan_at.setdefault(name, step)
-        return nan
+        # An infinity that was there at the start, as in a bias that masks some outputs, is no divergence.
+        infinite = {name for name, flaw in flaws - self._at_start.flaws if flaw == INFINITY}
+        return Notes(nan=nan, infinite=sorted(infinite - manifest.aliases.keys()))
 
     def _warn_of_first_nan(self, step: int, seen_before: int) -> None:
         # A NaN that the model came with must not hide the first one that training makes.
@@ -431,22 +432,24 @@ class Watch:
         return self._start if digest == self._first.digest else None
 
     def _see_before_closing(self, capture: Capture) -> None:
-        """Read what the last record does not cover. The log gets none of it, since no step has just ended."""
+        """Read the model once more, since more than the optimizer can change it, and end the log with that."""
         seen = self._last_seen
         try:
-            manifest = capture.now() if seen.step < self._step else seen.manifest
+            manifest = capture.now()
             flaws = self._flaws(capture, self._differences(manifest))
         except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
             self._unreadable = first_line(error)
             return
-        if seen.step == self._step:
-            self._last_seen = seen._replace(flaws=seen.flaws | flaws)
-            return
-        self._see(self._step, manifest, flaws)
-        self._warn_of_first_nan(self._step, seen.step)
+        nans_before = len(self._nan_at)
+        notes = self._see(self._step, manifest, flaws)
+        is_recorded = seen.step == self._step and _contents(manifest) == _contents(seen.manifest)
+        if self._log and not is_recorded:
+            append(self._log, self._step, manifest, notes._replace(closing=True))
+        if len(self._nan_at) > nans_before:
+            self._warn_of_first_nan(self._step, seen.step)
 
     def close(self) -> None:
-        """Finish the pending record, and stop watching."""
+        """Finish the pending record, read the model a last time, and stop watching."""
         for hook in self._hooks:
             hook.remove()
         if self._tracer:

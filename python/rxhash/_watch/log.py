@@ -7,15 +7,24 @@ import contextlib
 import io
 import json
 import os
-import re
 import stat
 import tempfile
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
 from .. import _manifest
 from .._base.json_digest import json_digest
-from .._base.parsing import MAX_TEXT, JsonObject, check_size, check_version, encoding_of, is_count, parse_json
+from .._base.parsing import (
+    MAX_TEXT,
+    JsonObject,
+    check_size,
+    check_version,
+    encoding_of,
+    is_count,
+    is_cut_short,
+    parse_json,
+)
 from .._base.text import StrPath, is_url, label_of, refuse_address
 from .._errors import FormatError, warn
 from .._io.inputs import open_seekable
@@ -48,6 +57,10 @@ class Notes(NamedTuple):
     nan: Sequence[str] = ()
     #: How the step went on each rank.
     traces: Sequence[events.Trace] = ()
+    #: The tensors that hold an infinity, and held none when the watch began.
+    infinite: Sequence[str] = ()
+    #: Whether it was taken as the watch closed. Anything may have changed the model since its step.
+    closing: bool = False
 
 
 def _is_start_of_record(line: bytes) -> bool:
@@ -59,9 +72,7 @@ def _is_cut_short(line: bytes) -> bool:
     try:
         json.loads(line)
     except json.JSONDecodeError as error:
-        rest = error.doc[error.pos :]
-        in_a_token = error.msg.startswith("Unterminated") or re.fullmatch(r"[\w\\-]{0,12}", rest)
-        return bool(in_a_token) and _is_start_of_record(line)
+        return is_cut_short(error) and _is_start_of_record(line)
     except (ValueError, RecursionError):
         pass
     return False
@@ -89,7 +100,7 @@ def check_appendable(path: StrPath) -> None:
 def append(path: StrPath, step: int, manifest: Manifest, notes: Notes) -> None:
     """Add a whole record. If the write fails, the log is left as it was."""
     head = {"format": FORMAT, "version": VERSION, "step": step}
-    said = {key: value for key, value in (("resumed", notes.resumed), ("nan", notes.nan)) if value}
+    said = {key: value for key, value in notes._asdict().items() if value and key != "traces"}
     text = json.dumps(head | said | _manifest.to_json(manifest) | head)
     if notes.traces:  # A trace has thousands of short items, so it is written without spaces.
         traces = json.dumps(list(map(events.to_json, notes.traces)), separators=(",", ":"))
@@ -130,10 +141,14 @@ def _manifest_of(data: object, label: str) -> tuple[int, Manifest]:
 
 
 def _notes_of(data: JsonObject, label: str) -> Notes:
-    resumed, nan = data.get("resumed", False), data.get("nan", [])
-    if not isinstance(resumed, bool) or not events.is_texts(nan):
+    resumed = data.get("resumed", False)
+    closing = data.get("closing", False)
+    nan = data.get("nan", [])
+    infinite = data.get("infinite", [])
+    are_flags = isinstance(resumed, bool) and isinstance(closing, bool)
+    if not (are_flags and events.is_texts(nan) and events.is_texts(infinite)):
         raise FormatError(f"{label}: the record is damaged. Restore the log, or delete that line.")
-    return Notes(resumed, nan, events.from_json(data.get("trace", []), label))
+    return Notes(resumed, nan, events.from_json(data.get("trace", []), label), infinite, closing)
 
 
 def noted_records(
@@ -154,9 +169,13 @@ def noted_records(
             continue
         step, manifest = _manifest_of(data, where)
         notes = _notes_of(data, where)
-        if 0 < step <= last and not notes.resumed:
+        is_out_of_order = step < last if notes.closing else 0 < step <= last
+        if is_out_of_order and not notes.resumed:
             raise FormatError(f"{where}: step {step} follows step {last}. Give each process its own log.")
-        run += step == 0 or last < 0
+        if last < 0:  # The log may have been moved away during the run, and this is then its first record.
+            notes = notes._replace(closing=False)
+        if last < 0 or (step == 0 and not notes.closing):
+            run += 1
         last = step
         if copy is not None:
             copy.write(line + b"\n")
@@ -200,7 +219,9 @@ class RecordSummary(NamedTuple):
     contents: str
 
 
-class FirstNan(NamedTuple):
+class FirstFlaw(NamedTuple):
+    """Where a NaN or an infinity first appears."""
+
     step: int
     names: list[str]
     #: The first value of that step's trace that holds a NaN and held none in a healthy step, in words.
@@ -224,7 +245,12 @@ class LoggedRun:
         self.steps: dict[int, RecordSummary] = {}
         self.resumes: list[Resume] = []
         #: Where NaN first appears and, if that is in the first record, where more first does.
-        self.nans: list[FirstNan] = []
+        self.nans: list[FirstFlaw] = []
+        #: Where an infinity first appears, if one does.
+        self.infinities: list[FirstFlaw] = []
+        #: The record that was taken as the watch closed, after its step. It is none of the `steps`.
+        self.closing: tuple[int, RecordSummary] | None = None
+        self._flaws_before_closing: tuple[list[FirstFlaw], list[FirstFlaw]] = [], []
         #: What has held a NaN without harm to the weights, as labels do that mark a missing value with it.
         self._harmless: set[tuple[str, str, str]] = set()
 
@@ -232,15 +258,31 @@ class LoggedRun:
     def first(self) -> int:
         return next(iter(self.steps))
 
+    @property
+    def end(self) -> tuple[int, RecordSummary]:
+        """The last that is known of the model, after its step."""
+        return self.closing or next(reversed(self.steps.items()))
+
     def add(self, step: int, summary: RecordSummary, notes: Notes) -> None:
+        if (
+            self.closing
+        ):  # The run goes on from a checkpoint, which need not be the model that it closed with.
+            self.closing = None
+            self.nans, self.infinities = self._flaws_before_closing
         if notes.resumed and self.steps:
             self._resume(step, summary)
-        if self.resumes:
-            self.resumes[-1].written[step] = summary
         unrecorded = max(step - 1 - next(reversed(self.steps), step), 0)
-        self.steps.setdefault(step, summary)
+        if notes.closing:
+            self.closing = step, summary
+            self._flaws_before_closing = self.nans.copy(), self.infinities.copy()
+        else:
+            self.steps.setdefault(step, summary)
+            if self.resumes:
+                self.resumes[-1].written[step] = summary
         if all(each.step == self.first for each in self.nans):
             self._look_for_nan(step, unrecorded, notes)
+        if notes.infinite and not self.infinities:
+            self.infinities.append(FirstFlaw(step, list(notes.infinite), None, unrecorded))
 
     def _look_for_nan(self, step: int, unrecorded: int, notes: Notes) -> None:
         known = {name for each in self.nans for name in each.names}
@@ -249,7 +291,7 @@ class LoggedRun:
             origins = [(at, str(event)) for at, event in holders if event[:3] not in self._harmless]
             # After a step without a record, the trace may show only what an earlier NaN has spoilt.
             origin = min(origins)[1] if origins and not unrecorded else None
-            self.nans.append(FirstNan(step, new, origin, unrecorded))
+            self.nans.append(FirstFlaw(step, new, origin, unrecorded))
         else:
             self._harmless.update(event[:3] for _, event in holders)
 
@@ -260,6 +302,7 @@ class LoggedRun:
         if step in replaced and replaced[step].contents == summary.contents:
             self.steps[step] = replaced[step]
         self.nans = [each for each in self.nans if each.step in self.steps]
+        self.infinities = [each for each in self.infinities if each.step in self.steps]
 
     def renumber(self, offset: int) -> None:
         def shifted(steps: dict[int, RecordSummary]) -> dict[int, RecordSummary]:
@@ -267,6 +310,9 @@ class LoggedRun:
 
         self.steps = shifted(self.steps)
         self.nans = [each._replace(step=each.step + offset) for each in self.nans]
+        self.infinities = [each._replace(step=each.step + offset) for each in self.infinities]
+        if self.closing:
+            self.closing = self.closing[0] + offset, self.closing[1]
         self.resumes = [Resume(step + offset, shifted(old), shifted(new)) for step, old, new in self.resumes]
 
 
@@ -292,6 +338,7 @@ class Log:
 
     def _read_again(self, wanted: list[RecordSummary]) -> Generator[tuple[_LogRecord, Notes], None, None]:
         digests = {each.position: each.digest for each in wanted}
+        times = Counter(each.position for each in wanted)
         with contextlib.ExitStack() as resources:
             if self._copy is not None:
                 self._copy.seek(0)
@@ -301,6 +348,6 @@ class Log:
                     if digests[position] != record.manifest.digest:
                         break
                     del digests[position]
-                    yield record, notes
+                    yield from [(record, notes)] * times[position]
         if digests:
             raise FormatError(f"{self.label}: the log changed while it was read. Run this again.")
