@@ -239,3 +239,23 @@ def test_what_is_not_digested_is_named():
         with pytest.warns(UserWarning, match=name):
             assert StrictWeightChecker(model).checksum()["unchecked"] == [name]
     assert "unchecked" not in StrictWeightChecker(net, exclude="*.absorbed").checksum()
+
+
+def test_noise_is_no_snapshot():
+    net = small_net()
+    state = copy.deepcopy(net.state_dict())
+    checker = StrictWeightChecker(net, scramble=True)
+    checker.reset_tensors()
+    for synced in ({}, {name: each for name, each in state.items() if name != "0.bias"}):
+        net.load_state_dict(synced, strict=False)
+        with pytest.raises(RuntimeError, match=r"'0\.bias'"):
+            checker.snapshot()
+        assert not checker.compare()["matched"]
+    net.load_state_dict({name: each + 1 for name, each in state.items()})
+    checker.snapshot()
+    assert checker.compare()["matched"]
+
+
+def test_scramble_is_no_text():
+    with pytest.raises(TypeError):
+        StrictWeightChecker(small_net(), scramble="false")

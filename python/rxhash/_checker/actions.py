@@ -13,7 +13,7 @@ from .. import _native
 from .._base.dtypes import LIBRARY_NAME
 from .._base.parsing import Globs
 from .._base.text import listed, shown
-from .._errors import FormatError, StateError, warn
+from .._errors import FormatError, StateError, WrongTypeError, warn
 from .._frameworks.opening import is_module
 from .._frameworks.walk import checker_entries, checker_group
 from .._hashing.digests import hash_group, size_of_group
@@ -170,10 +170,14 @@ class StrictWeightChecker:
         include: Globs = None,
         exclude: Globs = None,
     ) -> None:
+        if scramble not in (None, True, False):
+            raise WrongTypeError(f"scramble is {shown(scramble)}. Give True or False.")
         self._rules = TensorRules.parse(include=include, exclude=exclude)
         self._model_or_runner = model_or_runner
         self._scramble = scramble
         self._snapshot: dict[str, str] | None = None
+        #: The digests of the last scramble's noise, apart from those that new weights could have by chance.
+        self._noise: dict[str, str] = {}
 
     def run(self, action: str) -> dict[str, Any]:
         """Call the method of that name."""
@@ -191,6 +195,13 @@ class StrictWeightChecker:
     def snapshot(self) -> dict[str, Any]:
         """Digest the model, and keep the digests for `compare`."""
         result = self._digest("snapshot")
+        scrambled = [name for name, noise in self._noise.items() if result["checksums"].get(name) == noise]
+        if scrambled:
+            raise StateError(
+                f"weights_checker: the noise of reset_tensors is still in {listed(scrambled)}, so a compare "
+                "with this snapshot would pass without a weight sync. Load the weights first."
+            )
+        self._noise = {}
         self._snapshot = dict(result["checksums"])
         return result
 
@@ -224,7 +235,7 @@ class StrictWeightChecker:
         return self.snapshot() | {"action": "reset_tensors"}
 
     def _scramble_weights(self) -> dict[str, Any]:
-        from .scramble import choose_targets, scramble
+        from .scramble import choose_targets, is_unmistakable, scramble
 
         snapshot = self._snapshot or self.snapshot()["checksums"]
         selection = _TensorSelection(self._model(), self._rules)
@@ -234,10 +245,12 @@ class StrictWeightChecker:
         # A second scramble can bring a tiny tensor, such as one bool, back to its snapshot.
         now = result["checksums"]
         restored = [target for target in targets if now.get(target.name) == snapshot.get(target.name)]
-        if not restored:
-            return result
-        scramble(restored)
-        return self._digest("reset_tensors")
+        if restored:
+            scramble(restored)
+            result = self._digest("reset_tensors")
+        telling = list(filter(is_unmistakable, targets)) or targets
+        self._noise = {target.name: result["checksums"][target.name] for target in telling}
+        return result
 
     def _model(self) -> object:
         # A module's own `.model`, as in transformers, is only a part of it.

@@ -124,6 +124,13 @@ def choose_targets(
     return targets
 
 
+def is_unmistakable(target: TorchTensor) -> bool:
+    """Whether real weights could hardly equal its noise by chance, as a flag or a count of batches could."""
+    if target.tensor.is_floating_point():
+        return target.nbytes >= 4
+    return target.tensor.numel() >= 32
+
+
 def scramble(targets: Sequence[TorchTensor]) -> None:
     generator = torch.Generator()  # A separate generator leaves the caller's random state as it is.
     generator.seed()
