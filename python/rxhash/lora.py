@@ -11,6 +11,7 @@ from typing import Any
 from . import _manifest
 from ._adapters.config import AdapterConfig, is_snapshot
 from ._adapters.factors import factor_named
+from ._adapters.gate import describe_wrong_ranks
 from ._adapters.pairs import FactorPair, is_zero_bytes, other_changes, pair_up
 from ._adapters.reading import AdapterContents, gguf_error, read_adapter
 from ._base.text import counted, listed, quoted
@@ -55,7 +56,7 @@ def _inspect_on_base(
     source: object, base: object, threads: int | None, progress: Progress | None
 ) -> AdapterReport:
     """The report of `rxhash lora --base`, which also says which factors fit no weight of the base."""
-    from ._adapters.factors import refuse_other_namings, unfit_factors
+    from ._adapters.factors import refuse_other_namings, unadapted_weights, unfit_factors
     from ._adapters.opening import read_base
 
     contents, faults = _read(source, Workers(threads, progress))
@@ -69,8 +70,17 @@ def _inspect_on_base(
                 f"{contents.label}: its config sets target_parameters, whose factors rxhash can't fit to a "
                 "base. Leave out --base."
             )
-    unfit = unfit_factors(shapes, read_base(base, DigestOptions(threads=threads)), config.fan_in_fan_out)
-    return dataclasses.replace(report, _facts=report._facts | {"unfit_factors": unfit})
+    if "layer_replication" in config.variants:
+        raise FormatError(
+            f"{contents.label}: its config sets layer_replication, so its layers are not numbered as the "
+            "base's are, and rxhash can't fit them. Leave out --base."
+        )
+    weights = read_base(base, DigestOptions(threads=threads))
+    fit = {
+        "unfit_factors": unfit_factors(shapes, weights, config.fan_in_fan_out),
+        "unadapted_weights": unadapted_weights(shapes, weights, config),
+    }
+    return dataclasses.replace(report, _facts=report._facts | fit)
 
 
 def _no_weights_error(contents: AdapterContents) -> FormatError:
@@ -168,13 +178,17 @@ def _factor_facts(
             f"{listed(manifest.tensors, 2)}. Use `rxhash hash` for other weights."
         )
     ranks = {rank for pair in pairs for rank in pair.ranks(config)}
-    agrees = ranks <= set(config.ranks) if config.ranks else None
-    if agrees is False:
-        warn(
-            f"{contents.label}: the factors have rank {sorted(ranks)}, but adapter_config.json says "
-            f"{config.rank}."
-        )
+    misranked = {}
+    for pair in pairs:
+        declared = pair.other_declared_rank(config)
+        if declared is not None:
+            misranked[pair.name] = declared
+    if misranked:
+        warn(f"{contents.label}: {describe_wrong_ranks(misranked)}.")
+    untargeted = [pair.name for pair in pairs if pair.is_untargeted(config)]
     problems = _problems(contents, pairs, config) + faults
+    if untargeted:
+        problems.append(f"the config does not target the module of {listed(untargeted, 2)}")
     untrained = {pair.name: reason for pair in pairs if (reason := pair.why_untrained(config))}
     not_fresh = problems or sorted(
         {reason for pair in pairs if (reason := pair.why_not_fresh())} | other_changes(contents.numbers)
@@ -191,7 +205,9 @@ def _factor_facts(
         "fresh": not not_fresh,
         "trained": not not_trained,
         "config_rank": config.rank,
-        "ranks_match_config": agrees,
+        "ranks_match_config": not misranked if config.ranks else None,
+        "misranked_pairs": misranked,
+        "untargeted_pairs": untargeted,
         "config_file": config.file,
         "config_scale": config.scale_facts(),
         "nonzero_init": config.nonzero_init,

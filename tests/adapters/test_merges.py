@@ -12,6 +12,7 @@ from support import cli, extra_memory, python, save
 from torch_support import small_llama
 
 from rxhash import FormatError, MismatchError, diff, digest, lora, verify
+from rxhash._adapters.gate import failures
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -346,3 +347,62 @@ def test_the_advice_for_a_rescaled_adapter_leads_to_a_pass(tmp_path):
     config = tmp_path / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 4}))
     assert len(verify(merged(model), against=base, adapter=tmp_path).findings) == 6
+
+
+def on_base(folder, **changes):
+    """The report of `lora --base`, after those changes to the adapter's config."""
+    path = folder / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return lora._inspect_on_base(folder / "adapter", folder / "base", None, None).to_dict()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"target_modules": ["k_proj", "q_proj"]},
+        {"target_modules": ["proj", "self_attn.v_proj"]},
+        {"target_modules": r".*\.1\..*[qk]_proj"},
+        {"target_modules": [*TARGETS, "lm_head"]},
+        {"exclude_modules": ["0.mlp.down_proj"]},
+        {"exclude_modules": ".*attn.*"},
+        {"modules_to_save": ["mlp"]},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [1], "layers_pattern": "layers"},
+        {"layers_to_transform": [1], "target_modules": [Q.removesuffix(".weight"), "v_proj"]},
+    ],
+    ids=str,
+)
+def test_the_config_targets_what_peft_adapts(tmp_path, changes):
+    def layers(model):
+        names = [name for name, each in model.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
+        return {name.removeprefix("base_model.model.") for name in names}
+
+    base = small_llama(tie_word_embeddings=False)
+    model = adapted(base)
+    saved(tmp_path, base, model)
+    facts = on_base(tmp_path, **changes)
+    wanted = layers(adapted(base, **changes))
+    assert set(facts["untargeted_pairs"]) == {
+        f"base_model.model.{name}.lora_B.weight" for name in layers(model) - wanted
+    }
+    assert set(facts["unadapted_weights"]) == {f"{name}.weight" for name in wanted - layers(model)}
+    assert bool(failures(facts, None, None)) == bool(changes)
+
+
+def test_each_module_has_its_own_rank(tmp_path):
+    base = small_llama()
+    saved(tmp_path, base, adapted(base, rank_pattern={"q_proj": 2}))
+    assert not failures(on_base(tmp_path), None, None)
+    with pytest.warns(UserWarning, match="rank"):
+        facts = on_base(tmp_path, rank_pattern={"v_proj": 2})
+    assert len(facts["misranked_pairs"]) == 4
+    assert failures(facts, None, None)
+
+
+def test_replicated_layers_are_not_called_unfit(tmp_path):
+    base = small_llama()
+    base.save_pretrained(tmp_path / "base")
+    adapted(base, layer_replication=[[0, 2], [0, 1]]).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(FormatError, match="layer_replication"):
+        on_base(tmp_path)

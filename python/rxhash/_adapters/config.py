@@ -6,6 +6,7 @@ Parsing takes any config that a report can describe. A merge needs more, which `
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import posixpath
@@ -43,6 +44,7 @@ _DEFAULT_ALPHA = 8
 _MAX_ALPHA = 1e30
 #: A group that repeats, as in `(a+)+`, can make a match take for ever.
 _REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
+_FIRST_NUMBER = re.compile(r".*?\.[^.]*\.(?P<at>\d+)\.")
 #: The values of PEFT's init_lora_weights, besides False, with which neither factor starts at zero.
 _NONZERO_INITS = ("pissa", "olora", "corda", "loftq", "orthogonal", "lora_ga")
 #: With these values of init_lora_weights, PEFT rewrites the base weights as it sets the adapter up.
@@ -61,6 +63,22 @@ def cannot_compute(label: str, cause: str) -> FormatError:
 
 def _invalid(label: str, cause: str) -> FormatError:
     return FormatError(f"{label}: {CONFIG} {cause}. Export the adapter again.")
+
+
+@functools.lru_cache(4096)  # A rank_pattern may have a key for each layer, which is more than `re` keeps.
+def _compiled(label: str, setting: str, pattern: str, template: str = "{}") -> re.Pattern[str]:
+    """A regular expression from a config, inside the `template` that PEFT puts around it."""
+    if _REPEATED_GROUP.search(pattern):
+        raise FormatError(
+            f"{label}: the {setting} {quoted(pattern)} repeats a group, so matching it may never "
+            f"end. Simplify it in {CONFIG}."
+        )
+    try:
+        return re.compile(template.format(pattern))
+    except (re.error, RecursionError, OverflowError):
+        raise _invalid(
+            label, f"has the {setting} {quoted(pattern)}, which is no regular expression"
+        ) from None
 
 
 class ScaleFacts(TypedDict):
@@ -92,6 +110,13 @@ class AdapterConfig:
     target_parameters: tuple[str, ...] = ()
     #: The keys that are set and make it more than plain LoRA, such as `use_dora`.
     variants: tuple[str, ...] = ()
+    #: Each of these two is a regular expression, or else the ends of modules' names.
+    target_modules: str | tuple[str, ...] | None = None
+    exclude_modules: str | tuple[str, ...] = ()
+    modules_to_save: tuple[str, ...] = ()
+    layers_to_transform: tuple[object, ...] = ()
+    layers_pattern: tuple[str, ...] = ()
+    ensure_weight_tying: bool = False
 
     @property
     def ranks(self) -> list[int]:
@@ -119,18 +144,43 @@ class AdapterConfig:
     def _first_match(self, setting: str, keys: Iterable[str], module: str) -> str | None:
         """The key of a `rank_pattern` or an `alpha_pattern` that PEFT applies to a module."""
         for key in keys:
-            if _REPEATED_GROUP.search(key):
-                raise FormatError(
-                    f"{self.label}: the {setting} {quoted(key)} repeats a group, so matching it may never "
-                    f"end. Simplify it in {CONFIG}."
-                )
-            try:
-                if key == module or re.search(rf"(?:^|\.)(?:{key})$", module):
-                    return key
-            except (re.error, RecursionError, OverflowError):
-                cause = f"has the {setting} {quoted(key)}, which is no regular expression"
-                raise _invalid(self.label, cause) from None
+            pattern = _compiled(self.label, setting, key, r"(?:^|\.)(?:{})$")
+            if key == module or pattern.search(module):
+                return key
         return None
+
+    def _names(self, setting: str, names: str | tuple[str, ...], module: str) -> bool:
+        if isinstance(names, str):
+            return bool(_compiled(self.label, setting, names).fullmatch(module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    def _is_in_chosen_layer(self, module: str) -> bool:
+        if not self.layers_to_transform:
+            return True
+        patterns = []
+        for each in self.layers_pattern:
+            patterns.append(_compiled(self.label, "layers_pattern", each, r"(?:^|.*?\.){}\.(?P<at>\d+)\."))
+        for pattern in patterns or [_FIRST_NUMBER]:
+            found = pattern.match(module)
+            if found:
+                return found["at"] is not None and int(found["at"]) in self.layers_to_transform
+        return False
+
+    def targets(self, module: str) -> bool | None:
+        """Whether PEFT adapts the module of this name. It is None if only the model's class could tell."""
+        if self._names("exclude_modules", self.exclude_modules, module):
+            return False
+        if any(f".{name}." in f".{module}." for name in self.modules_to_save):
+            return False
+        targets = self.target_modules
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            return None
+        if targets is None:
+            return None if self._is_in_chosen_layer(module) else False
+        if not self._names("target_modules", targets, module):
+            may_be_tied = self.ensure_weight_tying and not _FIRST_NUMBER.match(module)
+            return None if may_be_tied else False
+        return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
 
     def rank_of(self, name: str) -> int | None:
         """The rank for a module or a parameter, by its name in the base model."""
@@ -236,6 +286,21 @@ def _pattern(label: str, content: dict[str, Any], key: str) -> dict[str, object]
     return pattern
 
 
+def _items(value: object) -> tuple[object, ...]:
+    """PEFT takes one item in the place of a list."""
+    if value is None or value == "":
+        return ()
+    return tuple(value) if isinstance(value, list) else (value,)
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(str, _items(value)))
+
+
+def _module_names(value: object) -> str | tuple[str, ...]:
+    return value if isinstance(value, str) else _texts(value)
+
+
 def _from_peft(label: str, file: str, content: dict[str, Any]) -> AdapterConfig:
     variants = []
     for key, value in content.items():
@@ -247,6 +312,7 @@ def _from_peft(label: str, file: str, content: dict[str, Any]) -> AdapterConfig:
     peft_type = content.get("peft_type", "LORA")
     init = content.get("init_lora_weights")
     targets = content.get("target_parameters")
+    modules = content.get("target_modules")
     return AdapterConfig(
         label,
         file,
@@ -260,6 +326,12 @@ def _from_peft(label: str, file: str, content: dict[str, Any]) -> AdapterConfig:
         init_lora_weights=init if isinstance(init, bool | str) else True,
         target_parameters=tuple(map(str, targets)) if isinstance(targets, list) else (),
         variants=tuple(variants),
+        target_modules=None if modules is None else _module_names(modules),
+        exclude_modules=_module_names(content.get("exclude_modules")),
+        modules_to_save=_texts(content.get("modules_to_save")),
+        layers_to_transform=_items(content.get("layers_to_transform")),
+        layers_pattern=_texts(content.get("layers_pattern")),
+        ensure_weight_tying=bool(content.get("ensure_weight_tying")),
     )
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from .._base.extras import SideFile, extra_of
 from .._base.text import quoted
 from .._errors import FormatError
+from .config import AdapterConfig
 
 # Knows a LoRA factor by the name that each tool gives it, and says which of its axes is the rank.
 
@@ -47,6 +48,14 @@ class Factor(NamedTuple):
     naming: _Naming
     adapter: str | None
     is_embedding: bool
+
+    @property
+    def name_in_config(self) -> str | None:
+        """The name that PEFT looks up in its config. It is None if another tool or config governs the factor."""
+        if self.naming is not _Naming.PEFT or self.adapter not in (None, "default"):
+            return None
+        # PEFT adapts the output of torch's MultiheadAttention along with that module, and by its settings.
+        return _unwrapped(self.module.removesuffix(".base_layer.out_proj"))
 
     def is_transposed(self, shape: tuple[int, ...]) -> bool:
         """Whether it is the transpose of what PEFT would store. MLX stacks experts as PEFT does."""
@@ -92,6 +101,8 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embeddi
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
 #: MLX names an embedding's factors as it names a linear layer's, so only the module's name tells them apart.
 _MAY_BE_EMBEDDING = re.compile(r"(embed[^.]*|wte|wpe)$")
+#: Checkpoints keep these for pretraining, and most classes that load them have no such modules.
+_SELDOM_LOADED = re.compile(r"(^|\.)(cls|pooler|mtp|lm_head\.dense)(\.|$)")
 HEAD = "lm_head.weight"
 
 
@@ -195,6 +206,7 @@ class Base:
 
     def __init__(self, shapes: Shapes, files: Mapping[str, SideFile]) -> None:
         self.shapes = dict(shapes)
+        self._config = files.get("config.json", SideFile()).keys or {}
         self._roots = {name.partition(".")[0] for name in shapes}
         self._has_conv1d = any(
             name.endswith("c_fc.weight") and len(shape) == 2 and shape[0] < shape[1]
@@ -214,6 +226,22 @@ class Base:
         for word in sorted(self._roots & _OLD_PREFIXES.keys()):
             candidates += [old + name[len(new) :] for new, old in _OLD_PREFIXES[word] if name.startswith(new)]
         return next((each for each in candidates if each in self.shapes), name)
+
+    def name_in_model(self, name: str, roots: set[str]) -> str:
+        """The reverse of `own_name`, for a model that renames the base and whose names start with `roots`."""
+        candidates = [f"{root}.{name}" for root in sorted(roots - self._roots)]
+        for word in sorted(self._roots & _OLD_PREFIXES.keys()):
+            renamed = [new + name[len(old) :] for new, old in _OLD_PREFIXES[word] if name.startswith(old)]
+            candidates = renamed + candidates
+        return next((each for each in candidates if self.own_name(each) == name), name)
+
+    def may_be_unloaded(self, name: str) -> bool:
+        """Whether the model may lack it, as it does the layer after its last, which predicts further tokens."""
+        layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+        count = self._config.get("num_hidden_layers")
+        if layer and count and count.digest == extra_of(int(layer[1])).digest:
+            return True
+        return bool(_SELDOM_LOADED.search(name))
 
     def weight_of(self, module: Module) -> str:
         plain, attention = (self.own_name(f"{module.name}.{each}") for each in ("weight", "in_proj_weight"))
@@ -270,3 +298,33 @@ def unfit_factors(adapter: Shapes, base: Base, fan_in_fan_out: bool) -> dict[str
     base.shapes |= {name: shape for name, shape in saved.items() if name in base.shapes}
     fits = ((module, base.fit(module, adapter, fan_in_fan_out)) for module in layout.modules)
     return {name: fit for module, fit in fits if isinstance(fit, str) for name in module.factors.values()}
+
+
+def _in_any_layer(module: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", module)
+
+
+def unadapted_weights(adapter: Shapes, base: Base, config: AdapterConfig) -> list[str]:
+    """The base's weights that the config targets and that have no factors. PEFT loads those untrained."""
+    if config.file is None or config.is_mlx:
+        return []
+    modules = layout_of(adapter).modules
+    adapted = {base.weight_of(module) for module in modules}
+    kinds = {_in_any_layer(module.name) for module in modules}
+    roots = {module.name.partition(".")[0] for module in modules}
+    is_renamed = any(not base.weight_of(module).startswith(module.name) for module in modules)
+    has_experts = any(".experts." in name for name in adapted)
+    found = []
+    for name, shape in base.shapes.items():
+        if name in adapted or len(shape) < 2 or not name.endswith(".weight"):
+            continue
+        module = (base.name_in_model(name, roots) if is_renamed else name).removesuffix(".weight")
+        has_kin = _in_any_layer(module) in kinds
+        is_targeted = config.targets(module)
+        if is_targeted is None:  # PEFT then goes by the module's class, which is the same in each layer.
+            is_targeted = has_kin
+        # transformers joins a checkpoint's experts into one parameter, which is then no module.
+        is_joined = ".experts." in name and not has_experts
+        if is_targeted and not is_joined and not base.may_be_unloaded(name):
+            found.append(name)
+    return sorted(found)

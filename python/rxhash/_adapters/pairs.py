@@ -80,6 +80,24 @@ class FactorPair:
             return {next((each for each in config.ranks if rank % each == 0), rank) for rank in ranks}
         return ranks
 
+    def _name_in(self, config: AdapterConfig) -> str | None:
+        if config.is_mlx or config.peft_type != "LORA" or config.stacked_parameters(self.module):
+            return None
+        return self._factor.name_in_config
+
+    def other_declared_rank(self, config: AdapterConfig) -> int | None:
+        """The rank that the config gives its module, if its factors have another."""
+        if config.rank is None:
+            return None
+        name = self._name_in(config)
+        allowed = config.ranks if name is None else [config.rank_of(name) or config.rank]
+        return None if self.ranks(config) <= set(allowed) else allowed[0]
+
+    def is_untargeted(self, config: AdapterConfig) -> bool:
+        """Whether PEFT would make no layer for these factors, and so leave them out as it loads the rest."""
+        name = self._name_in(config)
+        return name is not None and config.targets(name) is False
+
     def defect(self) -> str | None:
         """Why a loader could not use the pair."""
         if absent := {"A", "B"} - self.factors.keys() - self.placeholders:
