@@ -209,8 +209,9 @@ def test_a_tensor_that_a_credential_names_is_refused(tmp_path, whole):
     source = {"w": torch.ones(1), "of": {"https://u:HUSH@host/": torch.zeros(1)}}
     with pytest.raises(FormatError) as caught:
         digest(source, whole=whole)
-    assert "HUSH" not in str(caught.value)
-    assert "HUSH" not in stored(source, tmp_path / "m.json", whole=whole, exclude="of.*")
+    name = "of.https://u:<secret>@host/"
+    assert name in str(caught.value)
+    assert "HUSH" not in stored(source, tmp_path / "m.json", whole=whole, exclude=name)
 
 
 @pytest.mark.parametrize("values", CREDENTIALS, ids=lambda values: json.dumps(values)[:60])

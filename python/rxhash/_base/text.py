@@ -266,7 +266,11 @@ def masked_name(name: str) -> str:
 
 def _without_credentials(text: str) -> str:
     """For a message, in which to hide too much costs no proof."""
-    escaped = redacted(text).replace('"', '\\"')  # The rules read a text as it stands inside JSON.
+    if (
+        MASK not in text
+    ):  # A name that is masked already must read as it is listed, so that it can be excluded.
+        text = redacted(text)
+    escaped = text.replace('"', '\\"')  # The rules read a text as it stands inside JSON.
     text = _AFTER_A_LEAD.sub(rf"\1{MASK}", _without_settings(escaped)).replace('\\"', '"')
     return _KNOWN_SHAPE.sub(_masked_shape, text)
 
