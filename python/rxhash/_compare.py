@@ -13,9 +13,10 @@ from ._base.libraries import is_engine
 from ._base.parsing import Globs
 from ._base.text import StrPath
 from ._base.tracebacks import without_our_frames
+from ._diff.bare import bare_digest, hear_bare
 from ._diff.comparison import Request
 from ._diff.result import Diff
-from ._diff.sources import bare_digest, hear_bare, hear_sources
+from ._diff.sources import hear_sources
 from ._diff.summary import Advice
 from ._diff.verdict import Allow, Evidence, conclude
 from ._errors import FormatError, MismatchError, TransferError

@@ -9,7 +9,7 @@ from signing_support import Signed
 from support import kinds, save, weights
 
 from rxhash import MismatchError, diff, digest, verify
-from rxhash._diff import judges
+from rxhash._diff import not_finite
 
 W, V = weights("w", "v", shape=(8, 8)).values()
 
@@ -62,7 +62,7 @@ def test_a_detour_that_is_meant_is_accepted_with_cast():
 @pytest.mark.parametrize("values", [False, True])
 @pytest.mark.parametrize("flaw", [np.nan, np.inf])
 def test_only_nan_accepts_a_nan_however_much_has_changed(monkeypatch, flaw, values):
-    monkeypatch.setattr(judges, "LEAST", 0)
+    monkeypatch.setattr(not_finite, "LEAST", 0)
     before = weights(*"abcdefgh")
     after = {name: each * each for name, each in before.items()}
     assert diff(before, after, allow="changed", values=values).passed

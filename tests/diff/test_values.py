@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rxhash import diff, digest
-from rxhash._diff import judges
+from rxhash._diff import not_finite
 from rxhash._hashing import statistics
 
 FLOATS = [
@@ -142,7 +142,7 @@ def test_nan_and_infinity_are_named_without_being_asked_for():
 
 
 def test_large_tensors_are_searched_if_few_changed_or_a_small_one_has_nan(monkeypatch):
-    monkeypatch.setattr(judges, "LEAST", 0)
+    monkeypatch.setattr(not_finite, "LEAST", 0)
     ours = {f"w{n}": np.arange(100.0) + n for n in range(16)} | {"norm": np.ones(4)}
     ours["largest"] = np.arange(501.0)
     spoiled = {"largest": np.append(np.arange(500.0), np.nan)}

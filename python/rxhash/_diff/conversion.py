@@ -10,7 +10,8 @@ from .._formats.gguf import METADATA
 from .comparison import Comparison, Request
 from .converted.recognition import FAMILIES, NEEDS_PACKAGE, has_ggml_names, has_package
 from .judges import context_of, hear
-from .sides import ACTUAL, EXPECTED, Side, TwoSides
+from .opening import ACTUAL, EXPECTED, TwoSides
+from .sides import Side
 from .verdict import Evidence
 
 _WITH_AN_ADAPTER = (

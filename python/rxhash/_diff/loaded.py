@@ -22,7 +22,8 @@ from .._tensor.views import before_cast, cast_to
 from .comparison import Comparison, Request
 from .findings import Difference, Unchecked, Weight
 from .judges import hear
-from .sides import ACTUAL, EXPECTED, Side, TwoSides
+from .opening import ACTUAL, EXPECTED, TwoSides
+from .sides import Side
 from .verdict import Evidence, Outcome, Sort, conclude
 
 _CONFIG = "adapter_config.json"

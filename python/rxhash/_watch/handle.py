@@ -16,7 +16,7 @@ from .._base.parsing import Globs, is_count
 from .._base.parsing import glob as compile_glob
 from .._base.text import StrPath, counted, first_line, listed, quoted, shown
 from .._base.tracebacks import without_our_frames
-from .._diff.sources import bare_digest
+from .._diff.bare import bare_digest
 from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
 from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split

@@ -1,0 +1,181 @@
+"""Opens and digests the two sides of a comparison, under one scheme and one set of options."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from .._base.closing import Closing
+from .._base.text import shortened
+from .._errors import FormatError, warn
+from .._frameworks.opening import is_module
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions, TensorRules
+from .._hashing.workers import Workers
+from .._manifest import Manifest, Recorded, by_rank, has_values, is_whole, stateless_optimizers
+from .._manifest.stored import OPTION as REPLY
+from .._tensor.source import Source
+from .sides import Side
+
+if TYPE_CHECKING:
+    from .._ranks.collectives import Ranks
+
+T = TypeVar("T")
+EXPECTED, ACTUAL = 0, 1
+
+
+def _is_sharded(given: Any, options: DigestOptions) -> bool:
+    if not is_module(given) or options.whole:
+        return False
+    from .._frameworks.torch.tensors import is_dtensor
+
+    # The options may leave every DTensor out, and then one rank can do without the others.
+    rules = options.rules
+    return any(
+        is_dtensor(each) and rules.includes(name) and not rules.excludes(name)
+        for name, each in given.named_parameters()
+    )
+
+
+def _settled(options: DigestOptions, sources: Iterable[Source | None]) -> DigestOptions:
+    """A manifest can't be digested again, so the comparison follows its scheme, and whether it is whole."""
+    manifests = [each.manifest for each in sources if isinstance(each, Recorded)]
+    if not manifests:
+        return options
+    return options._replace(scheme=manifests[0].scheme, whole=options.whole or any(map(is_whole, manifests)))
+
+
+def _share_memory(expected: Side, actual: Side) -> bool:
+    """Whether all tensors are torch's, and each is the very one that the other side holds."""
+    if expected.manifest != actual.manifest or expected.manifest.aliases != actual.manifest.aliases:
+        return False
+    for name in expected.manifest.tensors:
+        ours = expected.data.get(name)
+        theirs = actual.data.get(name)
+        if ours is None or theirs is None or ours.from_numpy:
+            return False
+        if ours.nbytes and (ours.identity() is None or ours.identity() != theirs.identity()):
+            return False
+    return bool(expected.manifest.tensors)
+
+
+class TwoSides(Closing):
+    """What was given as expected and as actual. If one is a sharded model, every rank takes each step."""
+
+    def __init__(self, expected: object, actual: object, options: DigestOptions) -> None:
+        super().__init__()
+        self.given = expected, actual
+        self._asked = options
+        self._workers = Workers(options.threads, options.progress, options.on_device)
+        self._are_live = not any(isinstance(each, str | os.PathLike | Manifest) for each in self.given)
+        self._is_sharded = [_is_sharded(each, options) for each in self.given]
+        self._ranks: Ranks | None = None
+        #: A module is opened only when it is read, since the scheme decides which tensors it has.
+        self._sources: list[Source | None] = [None, None]
+        if any(self._is_sharded):
+            from .._ranks import collectives
+
+            self._ranks = collectives.Ranks(None)
+
+    @property
+    def options(self) -> DigestOptions:
+        return _settled(self._asked, self._sources)
+
+    def open(self) -> None:
+        def open_stored() -> None:
+            for side, given in enumerate(self.given):
+                if not is_module(given):
+                    self._sources[side] = self._open(side)
+
+        self.together(open_stored)
+        self._refuse_unlike_replies()
+        has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
+        if self.options.whole and has_folder and any(map(is_module, self.given)):
+            raise FormatError(
+                "whole=True compares every file of the folder, such as its config, and a model in memory "
+                "has no files, so the two can't match. Leave out whole=True to compare the weights."
+            )
+
+    @property
+    def has_gguf(self) -> bool:
+        return any(each is not None and each.gguf_metadata is not None for each in self._sources)
+
+    def _refuse_unlike_replies(self) -> None:
+        manifests = (each.manifest if isinstance(each, Recorded) else None for each in self._sources)
+        first, second = (each and each.options.get(REPLY) for each in manifests)
+        if first != second:
+            raise FormatError(
+                "One of the two inputs is the reply of an inference engine's weight checker "
+                f"({shortened(str(first or second))}). It has checksums of each rank's own slices, so it can "
+                "be compared only with a reply of the same kind. To check a server against weights, give "
+                "its address, as in vllm://HOST:PORT."
+            )
+
+    def _open(self, side: int) -> Source:
+        digester = Digester(self.options, self._workers)
+        return self.resources.enter_context(digester.open(self.given[side], side == EXPECTED))
+
+    def together(self, step: Callable[[], T]) -> T:
+        """Take a step that needs no other rank. If it fails on one, it fails on all, so that none waits."""
+        return step() if self._ranks is None else self._ranks.keep_and_gather(lambda: (step(), None))[0]
+
+    def on_each_rank(self, step: Callable[[], T]) -> list[T]:
+        return [step()] if self._ranks is None else self._ranks.gather(step)
+
+    def worst(self, step: Callable[[], T], badness: Callable[[T], tuple[int, ...]]) -> T:
+        """The result of the rank on which the step went worst. Only that one is sent, since it may be large."""
+        own = self.together(step)
+        ranking = self.on_each_rank(lambda: badness(own))
+        rank = ranking.index(max(ranking))
+        is_own = self._ranks is None or self._ranks.rank == rank
+        return cast("T", self.on_each_rank(lambda: own if is_own else None)[rank])
+
+    def read(self, side: int, source: Source | None = None) -> list[Side]:
+        """The side, digested. A weight checker's reply for ranks that differ gives one for each rank."""
+        source = source or self._sources[side] or self.together(lambda: self._open(side))
+        parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
+        return [self._digest(side, part, self._asked.rules) for part in parts]
+
+    def unfiltered(self, pair: tuple[Side, Side]) -> tuple[Side, Side]:
+        """The same sides, with what `include` and `exclude` left out."""
+        rules = self._asked.rules.without_filters()
+        return self._digest(EXPECTED, pair[0].source, rules), self._digest(ACTUAL, pair[1].source, rules)
+
+    def _digest(self, side: int, source: Source, rules: TensorRules) -> Side:
+        own = rules._replace(rename=(), split=()) if side == EXPECTED else rules._replace(cast=())
+        digester = Digester(self.options._replace(rules=own), self._workers)
+        given = self.given[side]
+        is_stored = isinstance(given, str | os.PathLike) and source.rereadable
+        if self._ranks is None or digester.options.whole or not (is_stored or self._is_sharded[side]):
+            digested = self.together(lambda: digester.read(source))
+        else:
+            from .._ranks.digest import digest_opened
+
+            digested = digest_opened(self._ranks, digester, source, is_stored)
+        return Side(source, digested, digester, given if is_module(given) else None)
+
+    def check_matched(self, *sides: Side) -> None:
+        """A pattern needs to match on only one side."""
+        self._asked.rules.check_matched({match for side in sides for match in side.matched})
+
+    def paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
+        if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
+            raise FormatError(
+                f"One weight checker's result has {len(ours)} ranks and the other {len(theirs)}, so their "
+                "shards can't be paired. Compare servers that split the model among their ranks in the same "
+                "way."
+            )
+        count = max(len(ours), len(theirs))
+        pairs = [(ours[rank % len(ours)], theirs[rank % len(theirs)]) for rank in range(count)]
+        for pair in pairs:
+            for side, other in (pair, pair[::-1]):
+                # An optimizer that was never restored is a difference to report, and no mistake of the caller's.
+                if not (stateless_optimizers(side.manifest) and has_values(other.manifest)):
+                    Digester(self._asked, self._workers).require_values(side.manifest, side.source.label)
+        if self._are_live and _share_memory(*pairs[0]):
+            warn(
+                "The two sides are the same tensors in memory, so they are equal whatever has changed. A "
+                "state_dict() is no snapshot: keep rxhash.digest(model), and compare with that."
+            )
+        return pairs
