@@ -155,3 +155,43 @@ def test_a_model_is_not_silently_compared_with_its_own_memory():
         with pytest.warns(UserWarning, match="no snapshot"):
             verify(source, against=before)
     verify(model, against={name: each.clone() for name, each in before.items()})
+
+
+def test_changed_accepts_no_new_dtype_or_shape():
+    assert not passes({"w": (W * V).astype(np.float16)}, "changed")
+    assert passes({"w": (W * V).astype(np.float16)}, ["changed", "rounded"])
+    assert not passes({"w": (W * V)[:3]}, "changed")
+    assert not passes({"w": (W * V)[:3]}, "reshaped")
+    assert passes({"w": (W * V)[:3]}, ["changed", "reshaped"])
+    assert not passes({"w": np.zeros((8, 8), np.int8)}, "zeroed")
+
+
+def test_cast_does_not_hide_an_overflow():
+    expected = {"w": np.float32([70_000, 1]), "mask": np.float32([-np.inf, 0])}
+    actual = {"w": np.float16([np.inf, 1]), "mask": np.float16([-np.inf, 0])}
+    assert kinds(diff(expected, actual, cast="f16")) == {"w": "changed"}
+    assert not diff(expected, actual, cast="f16", allow="changed").passed
+    assert diff(expected, actual, cast="f16", allow="nan:w").passed
+
+
+def test_each_name_of_a_missing_tensor_needs_its_rule():
+    expected = dict.fromkeys(("e", "h"), torch.tensor(W)) | {"v": V}
+    assert not passes({}, "missing:e", expected)
+    assert passes({}, ["missing:e", "missing:h"], expected)
+
+
+def test_a_head_that_a_folder_ties_is_compared_with_its_embedding(tmp_path):
+    save(tmp_path / "model.safetensors", {"embed_tokens.weight": W, "v": V})
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    state = {"embed_tokens.weight": W, "v": V}
+    assert diff(tmp_path, state | {"lm_head.weight": W.copy()}).identical
+    assert diff({"lm_head.weight": W, "v": V}, tmp_path).identical
+    assert kinds(diff(tmp_path, state | {"lm_head.weight": W * V})) == {"lm_head.weight": "changed"}
+    for head, is_right in (W, True), (V, False):
+        scale = np.abs(head).max(1, keepdims=True) / 127
+        stored = {"lm_head.weight": np.rint(head / scale).astype(np.int8), "lm_head.weight_scale": scale}
+        assert diff(tmp_path, state | stored, allow="quantized").passed == is_right
+    assert (
+        "lm_head.weight"
+        in verify(state | {"lm_head.weight": V}, against=tmp_path, exclude="embed*").unchecked
+    )

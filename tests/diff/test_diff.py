@@ -231,7 +231,7 @@ def test_ties(scheme):
         assert diff(tied, other, scheme=scheme).identical
         assert diff(other, digest(tied, scheme=scheme)).identical
     assert kinds(diff(tied, tied | {"head": w + 1}, scheme=scheme)) == {"head": "changed"}
-    assert kinds(diff(tied, {"b": b}, scheme=scheme)) == {"embed": "missing"}
+    assert kinds(diff(tied, {"b": b}, scheme=scheme)) == {"embed": "missing", "head": "missing"}
     assert kinds(diff(tied, dict.fromkeys(("embed", "head"), w + 1) | {"b": b}, scheme=scheme)) == {
         "embed": "changed"
     }

@@ -235,7 +235,8 @@ def hides(first, second, allow):
     if second == "nan":
         return any(rule.startswith("nan:") for rule in allow)
     is_unexplained = any(rule.startswith(("changed:", "missing:", "nan:")) for rule in allow)
-    return is_unexplained and not (second == "rename" and first in ("flip", "nan", "detour"))
+    is_another_sort = second in ("rename", "round", "widen", "reshape", "slice")
+    return is_unexplained and not (is_another_sort and first in ("flip", "nan", "detour"))
 
 
 def pairs():
@@ -262,8 +263,13 @@ def test_a_change_is_noticed_and_its_allow_accepts_no_other(tmp_path, expected, 
             continue
         allow = [f"{each.cause or each.kind}:{each.name}" for each in result.findings]
         if not checks.run(once, allow)[0]:
-            # It has a NaN, or its values can't be read.
-            allow.append(f"nan:{name if first in OF_TENSORS else OF_OTHERS[first][1]}")
+            # It has a NaN, or its values can't be read, so that a new dtype or shape is not explained.
+            lacking = [
+                (kind, each.name)
+                for each in checks.run(once, allow)[1]._summary.failing
+                for kind in each.lacks
+            ]
+            allow += map(":".join, lacking)
             assert checks.run(once, allow)[0]
         for is_same_tensor in True, False:
             second = rng.choice([each for each in (*OF_TENSORS, *others) if each != first])

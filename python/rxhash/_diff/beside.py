@@ -17,7 +17,7 @@ from .comparison import Comparison
 from .findings import Difference, Flaw, Unchecked, Weight
 from .pairing.pairs import Rule
 from .quantized.search import format_settings
-from .sides import Side, SideTensor, content_of, describe_change, describe_dtype, value_statistics
+from .sides import Side, SideTensor, content_of, describe_change, describe_dtype, new_layout, value_statistics
 from .verdict import Outcome, Sort
 
 #: The settings that change what an adapter's weights do. A difference in one is a finding.
@@ -113,8 +113,15 @@ def _judge_buffer(comparison: Comparison, name: str, other: str) -> Outcome:
         if expected.digest_as(cast_to(theirs.data, old.dtype), name) == old.digest:
             return equal._replace(outside=[Unchecked(name, detail=note)])
     statistics = value_statistics(ours, theirs, expected.workers) if comparison.request.values else None
+    layout = new_layout(old, new)
     difference = Difference(
-        "buffer", name, None if other == name else other, describe_change(old, new), statistics
+        "buffer",
+        name,
+        None if other == name else other,
+        describe_change(old, new),
+        statistics,
+        is_plain=not layout,
+        comes_with=layout,
     )
     return equal._replace(differences=[difference])
 
@@ -240,7 +247,10 @@ def placeholders(*manifests: Manifest) -> Outcome:
     """DeepSpeed's ZeRO-3 leaves a tensor of shape [0] in the place of each parameter that it shards."""
     empty = [{name for name, shape in each._table.empty_tensors() if shape == [0]} for each in manifests]
     note = "the shape is [0], as that of a ZeRO-3 placeholder is, so its values were not compared"
-    names = [name for name in set.intersection(*empty) if name.endswith(("weight", "bias"))]
+    names = set.intersection(*empty)
+    # A healthy model may have an empty tensor as a marker, but none that it calls a weight or a bias.
+    if not any(name.endswith(("weight", "bias")) for name in names):
+        return Outcome(Sort.TENSOR)
     return Outcome(Sort.TENSOR, differences=[Difference("unchecked", name, note=note) for name in names])
 
 

@@ -102,9 +102,11 @@ class Difference(NamedTuple):
     is_file: bool = False
     #: For a cast, the dtype that it ends in.
     dtype: str = ""
-    #: `conclude` sets these two. The second says that `allow` names it, but not the NaN that it may hold.
+    #: The kinds that stand for a new dtype or shape that came with it. `allow` must name those too.
+    comes_with: tuple[str, ...] = ()
+    #: `conclude` sets these two. The second has the rules that are lacking, where `allow` has its own kind.
     is_accepted: bool = False
-    needs_nan: bool = False
+    lacks: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:

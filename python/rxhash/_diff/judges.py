@@ -11,7 +11,7 @@ from .comparison import Comparison, Judge, Request
 from .converted.recognition import judge_block_types
 from .findings import Difference
 from .fine_tune import measure_movement
-from .not_finite import with_flaws
+from .not_finite import judge_overflows, with_flaws
 from .quantized.search import judge_quantized
 from .sides import Side
 from .summary import Context
@@ -52,6 +52,7 @@ TENSOR_JUDGES: tuple[Judge, ...] = (
     judge_quantized,
     judge_block_types,
     _judge_by_causes,
+    ties.judge_heads_of_what_is_left_out,
     _judge_unpaired,
     ties.judge_tied_names,
 )
@@ -61,6 +62,7 @@ OTHER_JUDGES: tuple[Judge, ...] = (
     beside.judge_files,
     beside.judge_metadata,
     beside.judge_placeholders,
+    judge_overflows,
 )
 
 

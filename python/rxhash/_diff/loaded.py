@@ -5,10 +5,10 @@ The module is seen as that checkpoint, with the allowances that its loader makes
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import _manifest, _native
+from .. import _native
 from .._base.dtypes import BITS
 from .._base.extras import SideFile, extra_of
 from .._errors import FormatError
@@ -30,20 +30,6 @@ _CONFIG = "adapter_config.json"
 #: Saving or loading an adapter changes these keys of its config, and none changes what it computes.
 _BOOKKEEPING = ("inference_mode", "auto_mapping", "base_model_name_or_path", "peft_version", "revision")
 _UNSET = {extra_of(value).digest for value in (None, False, dict[str, object](), list[object]())}
-
-
-def _rebuilt(
-    side: Side, without: Mapping[str, str], ties: Mapping[str, str], files: Mapping[str, SideFile]
-) -> Side:
-    old = side.manifest
-    aliases = {alias: name for alias, name in old.aliases.items() if alias not in without}
-    needed = set(aliases.values())
-    rows = [row for name, row in old.tensors.items() if name not in without or name in needed]
-    aliases |= {name: side.names[twin] for name, twin in ties.items() if twin in side.names}
-    extras = {name: extra for name, extra in _manifest.extras_of(old).items() if name not in without}
-    return side.with_manifest(
-        _manifest.build(old.scheme, rows, aliases, old.buffers.values(), extras, old.options, files)
-    )
 
 
 def _config_file(view: CheckpointView, saved: SideFile | None) -> dict[str, SideFile]:
@@ -168,10 +154,10 @@ class ModuleCheck:
     def _hear_viewed(self, module: Side, view: CheckpointView) -> Evidence:
         """The module has been digested through `view`."""
         files = self._other.manifest._files
-        loaded = _rebuilt(self._other, view.ignored, view.ties, files)
+        loaded = self._other.rebuilt(view.ignored, view.ties)
         config = _config_file(view, files.get(_CONFIG))
         if config:
-            module = _rebuilt(module, {}, {}, config)
+            module = module.rebuilt(files=config)
 
         def is_kept_wide(name: str) -> bool:
             if name not in module.names or name not in loaded.names:

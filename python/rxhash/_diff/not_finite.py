@@ -10,16 +10,18 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._base.dtypes import INTEGERS
+from .._base.dtypes import BITS, INTEGERS
 from .._hashing.statistics import ValueCounts, can_survey, survey
+from .._hashing.workers import Workers
 from .._tensor.base import Tensor
+from .._tensor.views import Cast
 from .comparison import Comparison
 from .findings import FINITE, Difference, Flaw, Statistics
-from .sides import SideTensor, value_statistics
-from .verdict import Outcome
+from .sides import SideTensor, describe_cast, value_statistics
+from .verdict import Outcome, Sort
 
 #: The allowance is this many bytes, or one part in `SHARE` of the actual side if that is more.
 LEAST = 32 << 20
@@ -95,7 +97,7 @@ def with_flaws(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[Outc
     for number, outcome in enumerate(outcomes):
         for at, difference in enumerate(outcome.differences):
             is_foreign = difference.kind in ("unexpected", "swapped") and not difference.cause
-            if not (difference.has_new_values or is_foreign):
+            if difference.flaw or not (difference.has_new_values or is_foreign):
                 continue
             is_decisive = comparison.request.allow.may_accept(difference)
             theirs = _actual_tensor(comparison, difference) if is_decisive or not is_foreign else None
@@ -115,3 +117,32 @@ def with_flaws(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[Outc
     for (number, at), flaw in flaws.items():
         found[number][at] = found[number][at]._replace(flaw=flaw)
     return [outcome._replace(differences=own) for outcome, own in zip(outcomes, found, strict=True)]
+
+
+def overflows(tensors: Iterable[Tensor], workers: Workers) -> Outcome:
+    """The tensors in which the caller's `cast` makes a NaN or an infinity, so that an equal copy has it too."""
+    # bf16 has the range of float32, and the usual cast to it should not cost another pass.
+    narrowed = [
+        each
+        for each in tensors
+        if isinstance(each, Cast)
+        and BITS[each.dtype] <= BITS[each.base.dtype]
+        and (each.dtype != "BF16" or each.base.dtype == "F64")
+    ]
+    differences = []
+    for tensor, after in zip(narrowed, survey(narrowed, workers) if narrowed else (), strict=True):
+        if after.nan or after.infinite:
+            (before,) = survey([tensor.base], workers)
+            flaw = Flaw(after.nan > before.nan, after.infinite > before.infinite, is_all=True)
+            if flaw.is_found:
+                note = f"the cast from {describe_cast(tensor.base.dtype, tensor.dtype)} overflows"
+                differences.append(Difference("changed", tensor.name, note=note, flaw=flaw))
+    return Outcome(Sort.TENSOR, differences=differences)
+
+
+def judge_overflows(comparison: Comparison) -> Iterator[Outcome]:
+    expected = comparison.expected
+    if comparison.request.options.rules.cast:
+        # A tensor that differs is judged by what the actual side holds.
+        same = expected.manifest.tensors.keys() - comparison.differing.keys() - {*comparison.pairing.missing}
+        yield overflows((expected.data[name] for name in same & expected.data.keys()), expected.workers)

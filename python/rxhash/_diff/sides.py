@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from .._base.dtypes import BITS
+from .._base.extras import SideFile
 from .._base.text import printable
 from .._hashing.digester import Digested, Digester
 from .._hashing.digests import hash_tensors
 from .._hashing.statistics import compare
 from .._hashing.workers import Workers
-from .._manifest import Manifest, TensorDigest
+from .._manifest import TensorDigest, build, extras_of
 from .._tensor.base import Tensor
 from .._tensor.source import Source
 from .._tensor.views import renamed
@@ -56,8 +58,21 @@ class Side:
         #: These report no progress, because reading a tensor again is not in the total that was announced.
         self.workers = Workers(digester.workers.threads)
 
-    def with_manifest(self, manifest: Manifest) -> Side:
-        """The same side, with a manifest that lists some of its tensors or more names for them."""
+    def rebuilt(
+        self,
+        without: Container[str] = (),
+        ties: Mapping[str, str] | None = None,
+        files: Mapping[str, SideFile] | None = None,
+    ) -> Side:
+        """The same side as a loader sees it: `without` some names, with more `ties`, or with other `files`."""
+        old = self.manifest
+        aliases = {alias: name for alias, name in old.aliases.items() if alias not in without}
+        needed = set(aliases.values())
+        rows = [row for name, row in old.tensors.items() if name not in without or name in needed]
+        aliases |= {name: self.names[twin] for name, twin in (ties or {}).items() if twin in self.names}
+        extras = {name: extra for name, extra in extras_of(old).items() if name not in without}
+        buffers = old.buffers.values()
+        manifest = build(old.scheme, rows, aliases, buffers, extras, old.options, files or old._files)
         side = Side(self.source, self._digested._replace(manifest=manifest), self._digester, self.module)
         side.lists_ties = self.lists_ties
         return side
@@ -136,10 +151,23 @@ def describe_cast(old: str, new: str) -> str:
     return f"{describe_dtype(old)} to {describe_dtype(new)}"
 
 
+def _kind_of_cast(old: str, new: str) -> str:
+    return "widened" if BITS.get(new, 0) > BITS.get(old, 0) else "rounded"
+
+
 def cast_difference(name: str, other: str | None, old: str, new: str) -> Difference:
     """For a cast that is proved to do no more than round."""
-    kind = "widened" if BITS[new] > BITS[old] else "rounded"
-    return Difference(kind, name, other, describe_cast(old, new), dtype=new)
+    return Difference(_kind_of_cast(old, new), name, other, describe_cast(old, new), dtype=new)
+
+
+def new_layout(old: TensorDigest, new: TensorDigest) -> tuple[str, ...]:
+    """The kinds by which `allow` names a new dtype and a new shape."""
+    kinds = []
+    if old.dtype != new.dtype:
+        kinds.append(_kind_of_cast(old.dtype, new.dtype))
+    if old.shape != new.shape:
+        kinds.append("reshaped")
+    return tuple(kinds)
 
 
 def describe_change(old: TensorDigest, new: TensorDigest) -> str:

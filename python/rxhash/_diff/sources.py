@@ -15,6 +15,7 @@ from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .result import Diff
 from .summary import OptimizerEntry
+from .ties import with_tied_head
 from .verdict import Evidence, conclude
 
 # Names the parameter that each entry of an optimizer's state belongs to, which torch gives only a number.
@@ -102,6 +103,9 @@ def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
         return hear_conversion(sides, first, place, request)
     ranks = []
     for pair in sides.paired(ours, theirs):
+        # A merge decides for itself what becomes of a tie, and a signed model has no name but the signed ones.
+        if pair[0].manifest != pair[1].manifest and not (options.whole or request.merge or request.is_signed):
+            pair = with_tied_head(pair[0], pair[1]), with_tied_head(pair[1], pair[0])
         comparison = Comparison(*pair, request)
         if options.whole and not comparison.is_match:
             comparison.remarks += whole_remarks(pair)

@@ -64,15 +64,16 @@ class Allow(NamedTuple):
             return difference._replace(is_accepted=True)
         if not self.rules:
             return difference
-        is_named = self._has((difference.kind, difference.cause), difference.name)
         flaw = difference.flaw
-        may_be_flawed = difference.has_new_values if flaw is None else flaw.is_found
-        if not may_be_flawed:
-            return difference._replace(is_accepted=is_named)
-        if not self._has((NAN,), difference.name):
-            return difference._replace(needs_nan=is_named)
-        is_only_flawed = flaw is not None and flaw.is_all
-        return difference._replace(is_accepted=is_named or is_only_flawed)
+        needed = list(difference.comes_with)
+        if difference.has_new_values if flaw is None else flaw.is_found:
+            needed.append(NAN)
+        is_only_flawed = flaw is not None and flaw.is_found and flaw.is_all
+        own = difference.kind, difference.cause, NAN if is_only_flawed else None
+        if not self._has(own, difference.name):
+            return difference
+        lacks = tuple(kind for kind in needed if not self._has((kind,), difference.name))
+        return difference._replace(is_accepted=not lacks, lacks=lacks)
 
 
 class Sort(enum.Enum):

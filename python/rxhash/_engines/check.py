@@ -12,6 +12,7 @@ from .._base.libraries import is_engine
 from .._base.text import counted
 from .._diff.comparison import Request
 from .._diff.findings import Difference, Unchecked, Weight
+from .._diff.not_finite import overflows
 from .._diff.sides import cast_difference, describe_cast, describe_dtype
 from .._diff.summary import Advice, Context
 from .._diff.verdict import Evidence, Ledger, Outcome, Sort
@@ -150,6 +151,8 @@ class _EngineJudge:
             Outcome(Sort.VALUE, beside, derived, outside=list(map(Unchecked, [*derived, *beside])))
         )
         outcomes.append(Outcome(Sort.FILE, files, outside=[Unchecked(name, Weight.OTHER) for name in files]))
+        if not reference.ranks:  # A shard can't be read by itself.
+            outcomes.append(overflows((reference.tensors[name] for name in tied), reference.workers))
         items = {
             Sort.TENSOR: (list(filter(keeps, reference.names)), list(unfilled | spoiled)),
             Sort.VALUE: (beside, derived),

@@ -48,6 +48,7 @@ class Reference(Closing):
         self.filters = Transforms(options.rules.only_filters())
         rules = options.rules.without_filters()
         self._digester = Digester(options._replace(scheme="tree", rules=rules, as_saved=True))
+        self.workers = self._digester.workers
 
     def open(self, given: object) -> None:
         if is_module(given) and hasattr(given, "peft_config"):
@@ -130,7 +131,7 @@ class Reference(Closing):
         distinct = sorted(set(parts))
         if not distinct:
             return {}
-        digester = Digester(DigestOptions(), self._digester.workers)
+        digester = Digester(DigestOptions(), self.workers)
         source = Source(
             "the reference", Group(map(self._view, distinct, map(str, range(len(distinct)))), aliases={})
         )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..findings import KEEP_VALUES, Difference
 from ..pairing.pairs import Pair
-from ..sides import cast_difference, describe_change, value_statistics
+from ..sides import cast_difference, describe_change, new_layout, value_statistics
 from . import arithmetic, by_digest, casts, layouts, resized
 from .examination import Examination, ExaminedPair, Explanation
 
@@ -33,6 +33,7 @@ CAUSES: tuple[tuple[str, Callable[[ExaminedPair], Explanation | None]], ...] = (
     ("changed", resized.explain_repeated),
     ("changed", resized.explain_padded),
 )
+_SAY_NOTHING_OF_LAYOUT = ("changed", "zeroed", "swapped")
 
 
 def _first_cause(pair: ExaminedPair) -> tuple[str, Explanation]:
@@ -64,6 +65,7 @@ def differences_of(names: Pair, shared: Examination, values: bool) -> list[Diffe
         explanation.cause,
         is_plain=pair.has_one_layout,
         can_be_measured=old.shape == new.shape,
+        comes_with=new_layout(old, new) if kind in _SAY_NOTHING_OF_LAYOUT and not explanation.cause else (),
     )
     if explanation.is_through_a_cast and old.dtype != new.dtype:
         return [main, cast_difference(names.name, other, old.dtype, new.dtype)]

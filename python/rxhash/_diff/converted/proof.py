@@ -264,7 +264,7 @@ class Proof:
             yield recipe._replace(ones=0), "the 1 that Gemma's norms need was not added"
             yield recipe._replace(ones=2), "the 1 that Gemma's norms need was added twice"
         if self._target.dtype in _PLAIN:
-            for dtype in ("F16", "BF16"):
+            for dtype in (each for each in ("F16", "BF16") if each != self._target.dtype):
                 text = (
                     f"it was rounded to {describe_dtype(dtype)} on the way; compare with the file in between"
                 )

@@ -93,7 +93,12 @@ def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference
     if not is_retyped:
         return plain._replace(values=statistics)
     verdict = proof.judge(recipe, may_be_converted=False)
-    return plain._replace(note=verdict.detail, cause=verdict.cause, values=statistics)
+    if verdict.cause:
+        return plain._replace(note=verdict.detail, cause=verdict.cause, values=statistics, comes_with=())
+    note = verdict.detail
+    if _BLOCK_TYPE.fullmatch(source.dtype):
+        note += "; if both were made from one original, check each against that"
+    return plain._replace(note=note, values=statistics)
 
 
 def judge_block_types(comparison: Comparison) -> Iterator[Outcome]:

@@ -131,6 +131,7 @@ def _judge_weight(comparison: Comparison, stored: _Stored, old: Form, new: Form)
                 values=proof.statistics if comparison.request.values and is_first else None,
                 cause="quantized" if proof.is_proved else part.cause,
                 is_plain=False,
+                comes_with=() if proof.is_proved else part.comes_with,
                 is_part=part.kind == "unexpected" and (proof.is_proved or not is_first),
             )
         )

@@ -11,6 +11,7 @@ from ..findings import HEALTHY_CAUSES, Difference
 from ..sides import describe_dtype
 from ..summary import Advice, Context, Summary
 from ..ties import may_be_tied
+from ..verdict import NAN
 from .wording import template
 
 #: The kinds that are proved on every element, so that allowing them hides no difference in values.
@@ -64,6 +65,8 @@ def _allow_line(summary: Summary, failing: list[Difference]) -> str:
     if not rules:
         return ""
     what = "If this is intended" if is_complete else "To accept the explained part"
+    if any(each.is_accepted and each.cause not in ("merged", "converted") for each in summary.differences):
+        what += ", add"
     return printable(f"{what}: --allow {shlex.quote(','.join(rules))} (allow={rules})")
 
 
@@ -80,7 +83,7 @@ def _for_sources(summary: Summary, failing: list[Difference]) -> Iterator[str]:
             f"The expected manifest was made with {' and '.join(_lacking_filters(context))}. Pass the same "
             'options to this comparison; the "options" line above shows them.'
         )
-    changed = [each for each in failing if each.label == "changed" and not each.values]
+    changed = [each for each in failing if each.label == "changed" and not (each.values or each.lacks)]
     if changed and not context.has_bytes:
         yield (
             "A manifest, a log or a stream gives only digests, which show that a tensor changed but not how. "
@@ -113,10 +116,10 @@ def _for_an_engine(summary: Summary, failing: list[Difference]) -> Iterator[str]
         yield "No weights leave the engine, so --values has nothing to measure."
 
 
-def _for_nan(failing: list[Difference]) -> Iterator[str]:
+def _for_lacking_rules(failing: list[Difference]) -> Iterator[str]:
     """For the differences that `allow` names, and that fail all the same."""
-    flawed = [each.name for each in failing if each.needs_nan and each.flaw]
-    unread = [each.name for each in failing if each.needs_nan and not each.flaw]
+    flawed = [each.name for each in failing if NAN in each.lacks and each.flaw]
+    unread = [each.name for each in failing if NAN in each.lacks and not each.flaw]
     if flawed:
         yield f"A new NaN or infinity fails {listed(flawed)}. Only --allow nan:NAME accepts one."
     if unread:
@@ -124,12 +127,16 @@ def _for_nan(failing: list[Difference]) -> Iterator[str]:
             f"rxhash can't read the values of {listed(unread)} here, so a new NaN would go unseen. Compare "
             "local files or a model in memory, or add --allow nan:NAME to do without that."
         )
+    for kind, what in ("widened", "dtype"), ("rounded", "dtype"), ("reshaped", "shape"):
+        names = [each.name for each in failing if kind in each.lacks]
+        if names:
+            yield f"The new {what} of {listed(names)} is a second difference. To accept it, add --allow {kind}:NAME."
 
 
 def advice_lines(summary: Summary) -> list[str]:
     context = summary.context
     failing = summary.failing
-    lines = list(_for_nan(failing))
+    lines = list(_for_lacking_rules(failing))
     if context.remarks:
         lines += context.remarks
     elif context.advice is Advice.SOURCES:
