@@ -214,7 +214,6 @@ def test_allow_takes_only_the_cause_that_was_proved():
             rxhash.verify({"w": theirs}, against={"w": w}, allow="sliced")
 
 
-@pytest.mark.filterwarnings("error")
 def test_odd_dtypes_and_shapes_get_a_finding_and_no_error():
     dtypes = [
         F64,

@@ -240,6 +240,7 @@ def test_a_new_way_of_counting_hides_no_move(names, others, is_honest):
 @pytest.mark.parametrize(
     "edits", [[], [("^", "m.")], [("head", "output")], [("head", "output"), ("^", "m.")]], ids=str
 )
+@pytest.mark.filterwarnings("ignore:The two sides are the same tensors")
 def test_a_name_that_is_tied_to_another_tensor(scheme, edits):
     a, b = torch.randn(3), torch.randn(3)
     expected = {"a": a, "b": b, "head": a}

@@ -74,7 +74,6 @@ def test_a_huge_claim_is_found_after_any_run(claim: bytes, before: int) -> None:
         allow_list.check_claims(start + claim + b".")
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_is_not_staged(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     state = {"a": torch.arange(24.0).view(4, 6), "b": torch.tensor(3)}
     dcp.save(state, checkpoint_id=tmp_path, no_dist=True)

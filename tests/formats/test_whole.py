@@ -330,7 +330,6 @@ def test_sharding_plays_no_part(folder):
         whole(folder)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_in_a_subfolder(tmp_path):
     for threads in (1, 2):
         writer = dcp.FileSystemWriter(tmp_path / str(threads) / "fsdp", thread_count=threads)

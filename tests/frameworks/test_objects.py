@@ -196,6 +196,7 @@ def test_a_manifest_that_could_not_read_a_value_raises_no_false_alarm():
 
 
 @pytest.mark.parametrize("scheme", ["tree", "strict"])
+@pytest.mark.filterwarnings("ignore:The two sides are the same tensors")
 def test_tensors_in_plain_attributes_are_named(scheme):
     net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LSTM(2, 2))
     net[0].absorbed = net[0].weight.T.contiguous()
@@ -205,6 +206,7 @@ def test_tensors_in_plain_attributes_are_named(scheme):
     assert "0.absorbed" in str(result)
 
 
+@pytest.mark.filterwarnings("ignore:The two sides are the same tensors")
 def test_parameters_that_a_state_dict_leaves_out_are_named():
     net = small_net()
     net.register_state_dict_post_hook(lambda module, state, *_: state.__delitem__("0.weight"))
@@ -309,6 +311,7 @@ def test_the_scale_of_a_live_adapter():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("scheme", ["tree", "strict"])
+@pytest.mark.filterwarnings("ignore:The two sides are the same tensors")
 def test_scripted_and_traced_modules(scheme):
     net = torch.nn.Linear(2, 2)
     assert verify(torch.jit.trace(net, torch.ones(2)), against=net, scheme=scheme).unchecked == []

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import SCHEMES, Pipe, cli, extra_memory, save, weights
 from torch_support import small_llama
 
-from rxhash import FormatError, Manifest, _native, diff, digest, layouts
+from rxhash import FormatError, Manifest, _native, diff, digest, layouts, verify
 from rxhash._frameworks.torch.tensors import DTYPE_NAMES
 from rxhash._tensor.views import cast_bytes
 
@@ -118,7 +118,7 @@ def test_cast(forms, scheme):
 def test_cast_keeps_ties_and_builds_no_second_model():
     w = torch.randn(3)
     assert digest({"a": w, "b": w}, cast="fp16").aliases == {"b": "a"}
-    setup = "import numpy; from rxhash import digest; x = numpy.ones(1 << 27, 'f4')"
+    setup = "import numpy; from rxhash import verify, digest; x = numpy.ones(1 << 27, 'f4')"
     assert extra_memory(setup, "digest(x, cast='F64')") < 100
 
 
@@ -210,8 +210,9 @@ def test_a_cast_manifest_against_a_loader_that_leaves_buffers_wide():
         return layer
 
     manifest = digest(module(torch.float32, 0.1), cast="bf16")
-    for engine in (module(torch.bfloat16, 0.1), digest(module(torch.bfloat16, 0.1))):
-        result = diff(manifest, engine)
-        assert not result.findings
-        assert "inv_freq" in str(result)
+    assert verify(module(torch.bfloat16, 0.1), against=manifest).unchecked == ["inv_freq"]
+    # With digests on both sides, nothing shows that the wide buffer is the one that was narrowed.
+    assert [each.kind for each in diff(manifest, digest(module(torch.bfloat16, 0.1))).findings] == [
+        "unchecked"
+    ]
     assert [each.kind for each in diff(manifest, module(torch.bfloat16, 0.2)).findings] == ["buffer"]

@@ -109,7 +109,7 @@ def test_a_mismatch_carries_its_findings():
     error = pickle.loads(pickle.dumps(caught.value))
     assert kinds(error.diff) == {"b": "changed", "c": "missing", "d": "unexpected"}
     assert str(error) == str(error.diff)
-    with pytest.raises(TypeError, match="identical"):
+    with pytest.raises(TypeError, match="passed"):
         bool(error.diff)
     assert not verify(actual, against=A, allow=["changed:b", "missing", "unexpected"]).identical
     with pytest.raises(MismatchError):

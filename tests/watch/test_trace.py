@@ -253,7 +253,6 @@ def test_another_optimizer_of_the_model(tmp_path):
     assert "after a step of another optimizer" in report(a, logged("d", momentum=1.0))[1]
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
 def test_calls_under_a_transform_are_unseen(tmp_path, transform):
     def step(net, number):

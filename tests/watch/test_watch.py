@@ -348,7 +348,6 @@ def test_what_is_unread_or_empty_passes_nothing():
         watch({"w": torch.ones(0)}, optimizer)
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_full_disk_costs_one_record(tmp_path):
     resource = pytest.importorskip("resource")
     (net, optimizer), log = setup(), tmp_path / "log"
