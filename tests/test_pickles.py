@@ -53,7 +53,7 @@ def test_todays_results_come_back_whole():
 
 def test_the_second_release_left_a_sample_of_each_kind_and_cause():
     findings = [each for shown in SHOWN.values() for each in shown["json"].get("findings", ())]
-    assert {each["kind"] for each in findings} == set(KINDS)
+    assert {each["kind"] for each in findings} == set(KINDS) - {"setting"}
     assert {each["cause"] for each in findings} == {None, *CAUSE_NAMES}
 
 
@@ -73,5 +73,8 @@ def comparable(facts):
 
 
 def test_the_same_inputs_give_the_json_of_the_second_release(tmp_path):
-    for name, result in results(tmp_path).items():
+    today = results(tmp_path)
+    # Training state is no longer read, so it is named as a file and not by its keys.
+    assert today.pop("files").unchecked == ["trainer_state.json", "README.md"]
+    for name, result in today.items():
         assert comparable(result.to_dict()) == comparable(SHOWN[name]["json"]), name

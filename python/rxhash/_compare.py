@@ -87,6 +87,7 @@ def _compare(expected: object, actual: object, arguments: Mapping[str, Any]) -> 
         Allow.parse(arguments["allow"]),
         arguments["values"],
         arguments["adapter"],
+        arguments["tensors_only"],
         arguments.get("key"),
         advice=Advice.SOURCES,
     )
@@ -109,6 +110,7 @@ def diff(
     values: bool = False,
     allow: Globs = (),
     adapter: object = None,
+    tensors_only: bool = False,
     whole: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
@@ -136,6 +138,7 @@ def diff(
         values: Also measure how far each changed tensor's values moved.
         allow: Findings that the report and `to_dict()` mark as accepted, each as `kind` or `kind:glob`.
         adapter: A LoRA adapter's folder, or a PEFT model. The expected side is the base with it merged in.
+        tensors_only: Leave out the model's settings, such as its config and tokenizer, and its computed buffers.
     """
     if adapter is None:
         _refuse_bare_digest(expected)
@@ -152,6 +155,7 @@ def verify(
     allow: Globs = (),
     values: bool = False,
     adapter: object = None,
+    tensors_only: bool = False,
     whole: bool = False,
     scheme: str = "tree",
     rename: Rename = None,

@@ -197,7 +197,9 @@ def test_a_layer_that_comes_back_frozen(tmp_path):
     resume(tmp_path / "c", tmp_path / "8.ckpt", allowing, model=model(lambda epoch: epoch == 1))
     for step, made, state in ((8, model(lambda epoch: epoch == 1), "frozen"), (4, module(), "trainable")):
         with pytest.warns(UserWarning, match=f"are {state} after the resume: 'net.0.bias', 'net.0.weight'"):
-            fit(tmp_path / state, LightningCallback(allow="rng"), model=made, resume=tmp_path / f"{step}.ckpt")
+            fit(
+                tmp_path / state, LightningCallback(allow="rng"), model=made, resume=tmp_path / f"{step}.ckpt"
+            )
 
 
 def test_a_scheduler_that_weight_averaging_sets_up_late(tmp_path):

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from .._base.extras import SideFile, extra_of
+from .._base.extras import extra_of
+from .._base.side_file import SideFile
 from .._base.text import quoted
 from .._errors import FormatError
 from .config import AdapterConfig

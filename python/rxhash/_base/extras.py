@@ -57,17 +57,6 @@ def uncovered(cause: str) -> Extra:
     return Extra(None, cause)
 
 
-class SideFile(NamedTuple):
-    """A file of a folder that is no part of its checkpoint."""
-
-    #: The values of a small JSON file. Any other file is not read.
-    keys: dict[str, Extra] | None = None
-    #: What the report should say about it, if its name is not enough.
-    note: str = ""
-    #: The parsed JSON, where the file itself was read. It may hold credentials, so a report shows only `keys`.
-    content: object = None
-
-
 def is_numpy_scalar(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
 

@@ -21,6 +21,7 @@ from .flags import (
     digest_flags,
     examples,
     html_flag,
+    tensors_only_flag,
     values_flag,
 )
 from .output import MISMATCH, can_print, print_json, progress_bar
@@ -55,6 +56,7 @@ def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, act
 @values_flag
 @allow_flag
 @adapter_flag
+@tensors_only_flag
 @html_flag
 @digest_flags
 def command(
@@ -63,6 +65,7 @@ def command(
     values: bool,
     allow: list[str],
     adapter: str | None,
+    tensors_only: bool,
     html: str | None,
     as_json: bool,
     **options: Unpack[DigestFlags],
@@ -78,6 +81,13 @@ def command(
     check_page(html, expected, actual, adapter)
     with progress_bar() as progress:
         result = diff(
-            expected, actual, values=values, allow=allow, adapter=adapter, progress=progress, **options
+            expected,
+            actual,
+            values=values,
+            allow=allow,
+            adapter=adapter,
+            tensors_only=tensors_only,
+            progress=progress,
+            **options,
         )
     return print_diff(result, as_json, html, expected, actual)

@@ -68,6 +68,11 @@ def _allowed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 values_flag = click.option(
     "--values", is_flag=True, help="Also measure how far the values of changed tensors moved."
 )
+tensors_only_flag = click.option(
+    "--tensors-only",
+    is_flag=True,
+    help="Compare only the tensors, and not the config, the tokenizer or other settings.",
+)
 html_flag = click.option(
     "--html",
     metavar="FILE",

@@ -20,6 +20,7 @@ from .flags import (
     digest_flags,
     examples,
     html_flag,
+    tensors_only_flag,
     values_flag,
 )
 from .output import MISMATCH, describe, print_json, progress_bar
@@ -50,6 +51,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
 @values_flag
 @allow_flag
 @adapter_flag
+@tensors_only_flag
 @html_flag
 @digest_flags
 def command(
@@ -59,6 +61,7 @@ def command(
     values: bool,
     allow: list[str],
     adapter: str | None,
+    tensors_only: bool,
     html: str | None,
     as_json: bool,
     **options: Unpack[DigestFlags],
@@ -82,6 +85,7 @@ def command(
                 values=values,
                 allow=allow,
                 adapter=adapter,
+                tensors_only=tensors_only,
                 progress=progress,
                 **options,
             )

@@ -9,7 +9,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._base.extras import UNREAD, Extra, SideFile, extra_of, is_secret
+from .._base.extras import UNREAD, Extra, extra_of, is_secret
+from .._base.side_file import SideFile
 from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of, is_whole
 from .._tensor.views import before_cast, cast_to

@@ -33,6 +33,8 @@ class Request(NamedTuple):
     allow: Allow = Allow()
     values: bool = False
     adapter: object = None
+    #: Whether to leave a model's settings and computed buffers out.
+    tensors_only: bool = False
     #: The file of a signer's public key.
     key: StrPath | None = None
     #: Whether the expected side comes from a signature.

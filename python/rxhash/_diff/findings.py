@@ -17,7 +17,7 @@ Statistics: TypeAlias = dict[str, Any]
 #: Every value of `Finding.kind`, in the order of the report.
 KINDS = (
     *("missing", "unexpected", "renamed", "widened", "rounded", "reshaped", "zeroed", "swapped", "reordered"),
-    *("changed", "buffer", "extra", "unchecked"),
+    *("changed", "buffer", "extra", "setting", "unchecked"),
 )
 #: The kinds in which no value moves, so that `values=True` has nothing to measure.
 KEEP_VALUES = ("widened", "reshaped")
@@ -104,6 +104,8 @@ class Difference(NamedTuple):
     dtype: str = ""
     #: The kinds that stand for a new dtype or shape that came with it. `allow` must name those too.
     comes_with: tuple[str, ...] = ()
+    #: For a setting, its expected and its actual value as JSON, or the parts of two long ones where they differ.
+    both_values: tuple[object, object] | None = None
     #: `conclude` sets these two. The second has the rules that are lacking, where `allow` has its own kind.
     is_accepted: bool = False
     lacks: tuple[str, ...] = ()

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._base.extras import SideFile, extra_of
+from .._base.extras import extra_of
+from .._base.side_file import SideFile, json_keys
 from .._errors import FormatError
-from .._formats.side_files import json_keys
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import Fit, RulesUnavailable, checkpoint_views, fit_of
 from .._frameworks.torch.loaders.view import CheckpointView, Fault, Listing

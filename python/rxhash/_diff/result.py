@@ -52,6 +52,8 @@ class Diff:
                 "detail": finding.detail,
                 "allowed": difference.is_accepted,
             }
+            if difference.both_values:
+                entry["expected"], entry["actual"] = difference.both_values
             if finding.values:
                 entry["values"] = finding.values
             findings.append(entry)

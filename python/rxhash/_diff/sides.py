@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from .._base.dtypes import BITS
-from .._base.extras import SideFile
+from .._base.side_file import SideFile
 from .._base.text import printable
 from .._hashing.digester import Digested, Digester
 from .._hashing.digests import hash_tensors
@@ -72,7 +72,9 @@ class Side:
         aliases |= {name: self.names[twin] for name, twin in (ties or {}).items() if twin in self.names}
         extras = {name: extra for name, extra in extras_of(old).items() if name not in without}
         buffers = old.buffers.values()
-        manifest = build(old.scheme, rows, aliases, buffers, extras, old.options, files or old._files)
+        manifest = build(
+            old.scheme, rows, aliases, buffers, extras, old.options, files or old._files, old._is_model_folder
+        )
         side = Side(self.source, self._digested._replace(manifest=manifest), self._digester, self.module)
         side.lists_ties = self.lists_ties
         return side

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from .._base.extras import Extra, SideFile, extra_of
+from .._base.extras import Extra, extra_of
+from .._base.side_file import SideFile
 from .._base.text import quoted
 from .comparison import Comparison
 from .findings import Difference, Unchecked, Weight

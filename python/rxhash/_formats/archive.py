@@ -7,6 +7,7 @@ import io
 from collections.abc import Iterator
 
 from .._base.parsing import MAX_TEXT, check_size
+from .._base.side_file import may_be_setting
 from .._base.text import quoted
 from .._errors import FormatError
 from .._io.folders import ListedFolder
@@ -18,7 +19,7 @@ from .._tensor.views import origin_of
 from .checkpoint import superseded
 from .choice import choose, is_weights_name
 from .safetensors import StreamedFile
-from .side_files import beside_checkpoint, config_in_headers, size_limit
+from .side_files import beside_checkpoint, config_in_headers, held_size
 
 # A checkpoint in a tar archive, which is read once, as it arrives.
 
@@ -43,17 +44,18 @@ class _ArchiveFolder(ListedFolder):
 
 
 def _is_worth_keeping(path: str, size: int, held: int) -> bool:
-    """Whether a member is a JSON file that decides the checkpoint, or a small one whose keys are compared."""
+    """Whether a member is a JSON file that decides the checkpoint, or a setting."""
     name = path.rpartition("/")[2]
     if name.endswith(".json") and (is_weights_name(name) or name in ("model_index.json", "config.json")):
         return True
-    return 0 < size <= size_limit(path) and held < MAX_TEXT // 4
+    return may_be_setting(path) and size <= held_size(path) and held + size < MAX_TEXT // 2
 
 
 class Archive(Source):
     """Which files count is known only at the end, so all are digested and the others dropped."""
 
     rereadable = False
+    is_model_folder = True
 
     def __init__(self, opened: Input, reading: Reading) -> None:
         super().__init__(opened.label)

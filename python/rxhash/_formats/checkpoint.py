@@ -95,6 +95,8 @@ class Checkpoint(Source):
                 names = {file: self._shards[file].names() for file in choice.files}
                 self._overruled |= superseded(folder, choice, names)
         self.side_files |= beside_checkpoint(folder, selection, self._overruled)
+        # A GGUF file has its settings inside.
+        self.is_model_folder = selection.base is not None and self.gguf_metadata is None
         self.parallel = (folder.background, SHARDS) if folder.is_remote else None
         return self
 

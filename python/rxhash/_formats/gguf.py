@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .. import _native
-from .._base.extras import SideFile, extra_of
+from .._base.extras import extra_of
+from .._base.side_file import SideFile
 from .._base.text import counted, listed, quoted
 from .._errors import FormatError, NeedsOptionError, VariantError, warn
 from .._io.folders import Folder

@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from .._base.extras import Extra, SideFile, extra_of
+from .._base.extras import Extra, extra_of
+from .._base.side_file import SideFile
 from .._base.text import listed
 from .._errors import FormatError, NeedsOptionError, warn
 from .._io.folders import Folder

@@ -1,76 +1,57 @@
-"""Accounts for the files of a folder that are no part of its checkpoint.
-
-Small JSON files are read key by key, since one key, such as `rope_theta`, can change a model. All
-other files are only listed, so that a report can name them.
-"""
+"""Reads the settings among the files of a folder that are no part of its checkpoint, and lists the others."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
-from collections.abc import Collection, Iterable, Iterator
+import hashlib
+from collections.abc import Collection, Iterable
 
 from .. import _manifest, _native
-from .._base.extras import Extra, SideFile, add_extra, extra_of, extra_of_text
+from .._base.extras import Extra, add_extra, extra_of
 from .._base.parsing import parse_json
-from .._base.text import masked
-from .._errors import RxhashError
+from .._base.side_file import MAX_JSON, SideFile, json_keys, role_of, settings_among
+from .._base.text import first_line
+from .._errors import RxhashError, TransferError
 from .._io.folders import Folder
-from .choice import MAX_CONFIG, MAY_BE_SHORT, FolderChoice, is_weights_name
+from .choice import MAY_BE_SHORT, FolderChoice
 
-#: Past these counts, a subfolder is named as a whole, and a JSON file is named and not read.
-MAX_FOLDERS, MAX_FILES, MAX_READ = 64, 2000, 64
-MAX_JSON = 256 << 10
-#: An object with more keys, such as a vocabulary, is one value.
-MAX_KEYS = 200
-#: PEFT writes these from a set, so their order is random.
-UNORDERED = ("target_modules", "exclude_modules", "target_parameters")
+#: Past these counts, a subfolder is named as a whole.
+MAX_FOLDERS = 64
+MAX_FILES = 2000
+#: The bytes of a file that a loader reads are kept up to this size, so that it is shown what was compared.
+MAX_HELD = 128 << 20
 _ADAPTER_KEY = "lora_adapter_metadata"
 
 
-def size_limit(path: str) -> int:
-    """How large a file may be for its keys to be compared. It is 0 for a file that has none."""
-    name = path.rpartition("/")[2]
-    if not name.endswith(".json") or name.startswith(".") or is_weights_name(name):
-        return 0
-    return MAX_CONFIG if name in ("config.json", "adapter_config.json") else MAX_JSON
+def held_size(path: str) -> int:
+    """How large a setting may be for its bytes to be kept. A larger one is only hashed."""
+    return MAX_HELD if role_of(path) else MAX_JSON
 
 
-def _has_keys_to_name(value: dict[str, object]) -> bool:
-    """Otherwise the object is one value. Reports and manifests show names, so none may hold a credential."""
-    if len(value) > MAX_KEYS or all(map(str.isdigit, value)):
-        return False
-    keys = json.dumps(list(value))
-    return masked(keys) == keys
-
-
-def json_keys(value: object, name: str = "") -> Iterator[tuple[str, Extra]]:
-    """The values inside nested JSON objects, by their dotted paths."""
-    if name.endswith("_pattern") and isinstance(value, dict) and list(value) != sorted(value):
-        yield f"the order of {name}", extra_of(list(value))  # PEFT takes the first pattern that matches.
-    if isinstance(value, dict) and _has_keys_to_name(value):
-        for key, each in value.items():
-            yield from json_keys(each, f"{name}.{key}" if name else key)
-        return
-    if name.endswith(UNORDERED) and isinstance(value, list):
-        value = sorted(value, key=str)
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        value = int(value)  # Writers disagree on whether it is 8 or 8.0.
-    yield name, extra_of_text(json.dumps(value, sort_keys=True, separators=(",", ":")), name)
-
-
-def _read(folder: Folder, path: str) -> SideFile | None:
+def _read(folder: Folder, base: str, name: str) -> SideFile | None:
     """None for a manifest, which describes the folder and is no part of the model."""
-    with contextlib.suppress(RxhashError, OSError, RecursionError):
-        if (text := folder.read_if_small(path, size_limit(path))) is not None:
-            data = parse_json(text, path)
-            if isinstance(data, dict) and data.get("format") == _manifest.FORMAT:
-                return None
-            keys = list(json_keys(data))
-            if len(dict(keys)) == len(keys):  # Otherwise "a.b" is spelled both flat and nested.
-                return SideFile(dict(keys), content=data)
-    return SideFile()
+    try:
+        data = folder.read_if_small(base + name, held_size(name))
+        if data is None:
+            with folder.open(base + name) as opened:
+                if _manifest.FORMAT.encode() in opened.start():
+                    return None
+                state = hashlib.sha256()
+                opened.reader.drain(state.update)
+            return SideFile(digest=state.hexdigest())
+    except TransferError:
+        raise
+    except (RxhashError, OSError) as error:
+        return SideFile(problem=getattr(error, "strerror", None) or first_line(error))
+    file = SideFile(name=name, data=data)
+    if (
+        role_of(name) is None
+        and isinstance(file.content, dict)
+        and file.content.get("format") == _manifest.FORMAT
+    ):
+        return None
+    return file
 
 
 def _paths(folder: Folder, base: str) -> list[str]:
@@ -87,11 +68,9 @@ def _paths(folder: Folder, base: str) -> list[str]:
 
 def side_files(folder: Folder, base: str, used: Collection[str]) -> dict[str, SideFile]:
     """The files under `base` apart from those in `used`."""
-    paths = [path for path in _paths(folder, base) if path not in used]
-    wanted = [path for path in paths if size_limit(path)]
-    wanted = sorted(wanted, key=lambda path: (path.count("/"), "config" not in path))[:MAX_READ]
-    read = folder.for_each(functools.partial(_read, folder), wanted)
-    found = {path.removeprefix(base): read.get(path, SideFile()) for path in paths}
+    names = dict.fromkeys(path.removeprefix(base) for path in _paths(folder, base) if path not in used)
+    read = folder.for_each(functools.partial(_read, folder, base), settings_among(names))
+    found = {name: read.get(name, SideFile()) for name in names}
     return {name: file for name, file in found.items() if file is not None}
 
 

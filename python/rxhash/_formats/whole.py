@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import _manifest, _native
-from .._base.extras import SideFile, uncovered
+from .._base.extras import uncovered
 from .._base.parsing import parse_json
+from .._base.side_file import UNORDERED, SideFile
 from .._base.text import quoted
 from .._errors import FormatError
 from .._io.folders import Folder
@@ -23,7 +24,7 @@ from .checkpoint import SHARDS
 from .choice import METADATA, from_index, metadata_among, snapshot
 from .format import require_file
 from .gguf import part_of
-from .side_files import UNORDERED, header_texts
+from .side_files import header_texts
 from .table import RANKS, format_of, read_shard
 from .unpickling.allow_list import OLD_FORMAT
 

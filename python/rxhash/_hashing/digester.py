@@ -106,10 +106,18 @@ class Digester:
     def manifest(
         self, tables: Sequence[_native.Table], whole: Group, buffers: _native.Table, source: Source
     ) -> Manifest:
+        self.transforms.note_files(source.side_files)
         table, options = joined(self.scheme, tables), self.options.rules.record()
         options |= {"whole": True} if self.options.whole else {}
         return _manifest.build(
-            self.scheme, table, whole.aliases, buffers.rows(), whole.extras, options, source.side_files
+            self.scheme,
+            table,
+            whole.aliases,
+            buffers.rows(),
+            whole.extras,
+            options,
+            source.side_files,
+            source.is_model_folder,
         )
 
     def read(self, source: Source) -> Digested:

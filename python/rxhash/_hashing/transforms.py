@@ -73,6 +73,11 @@ class Transforms:
             return False
         return True
 
+    def note_files(self, names: Iterable[str]) -> None:
+        """An `exclude` pattern may name a file of the folder, which a comparison then leaves out."""
+        for name in names:
+            self._hits("exclude", self.rules.exclude, name)
+
     def _new_name(self, name: str) -> str:
         rename = self.rules.rename
         if callable(rename):
@@ -208,6 +213,7 @@ class Transforms:
         new = {old: name for old, name in new.items() if picker.keeps(name)}
         self.matched |= picker.matched
         self.left_out |= picker.left_out
+        self.note_files(manifest._files)
         rows: dict[str, TensorDigest] = {
             old: row._replace(name=new[old]) for old, row in manifest.tensors.items() if old in new
         }
@@ -227,4 +233,5 @@ class Transforms:
             extras,
             manifest.options | self.rules.record(),
             manifest._files,
+            manifest._is_model_folder,
         )

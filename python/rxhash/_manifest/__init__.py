@@ -10,8 +10,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._base.extras import UNREAD, Extra, SideFile, extra_of
+from .._base.extras import UNREAD, Extra, extra_of
 from .._base.parsing import JsonMapping, JsonObject, hex_digest
+from .._base.side_file import SideFile
 from .._base.text import StrPath, counted, label_of, listed, quoted
 from .._base.writing import write_text
 from .._errors import FormatError
@@ -59,6 +60,7 @@ class Manifest:
     _values: dict[str, Extra]
     #: The other files of the folder that the tensors came from.
     _files: dict[str, SideFile]
+    _is_model_folder: bool
 
     def __init__(self) -> None:
         raise TypeError(
@@ -170,6 +172,7 @@ def build(
     extras: Mapping[str, Extra] | None = None,
     options: Mapping[str, object] | None = None,
     files: Mapping[str, SideFile] | None = None,
+    is_model_folder: bool = False,
 ) -> Manifest:
     """Make a manifest from digests. `Manifest()` itself refuses, so that users can't make an empty one."""
     manifest = Manifest.__new__(Manifest)
@@ -178,6 +181,7 @@ def build(
     manifest.aliases = dict(aliases or {})
     manifest.buffers = by_name(buffers)
     manifest._files = dict(sorted((files or {}).items()))
+    manifest._is_model_folder = is_model_folder
     manifest.options = dict(options or {})
     manifest._values = dict(sorted((extras or {}).items()))
     if is_whole(manifest):  # Its digest covers credentials too.
@@ -200,7 +204,7 @@ def to_json(manifest: Manifest) -> JsonObject:
         "buffers": stored.entries_to_json(manifest.buffers.values()),
         "extras": manifest.extras,
         "options": manifest.options,
-        "files": {name: stored.file_to_json(file) for name, file in manifest._files.items()},
+        "files": {name: stored.file_to_json(name, file) for name, file in manifest._files.items()},
     }
     return {
         "format": FORMAT,
@@ -209,6 +213,7 @@ def to_json(manifest: Manifest) -> JsonObject:
         "digest": manifest.digest,
         "tensors": stored.entries_to_json(manifest.tensors.values()),
         **{key: value for key, value in optional.items() if value},
+        **({"folder": manifest._is_model_folder} if manifest._is_model_folder or manifest._files else {}),
     }
 
 

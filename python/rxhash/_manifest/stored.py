@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import itertools
 import json
 import re
@@ -10,8 +12,9 @@ from typing import Any, NamedTuple, TypeGuard
 
 from .. import _native
 from .._base.dtypes import BITS, FROM_LIBRARY, size_of
-from .._base.extras import UNREAD, Extra, SideFile
+from .._base.extras import UNREAD, Extra
 from .._base.parsing import JsonMapping, JsonObject, check_version, hex_digest, is_count
+from .._base.side_file import Role, SideFile, role_of
 from .._base.text import quoted, shown
 from .._base.writing import BUNDLE_TYPE
 from .._errors import FormatError
@@ -193,6 +196,8 @@ FORMAT = "rxhash-manifest"
 VERSION = 1
 #: The digest of a whole manifest also covers its extras, so an older rxhash must not take it for damaged.
 WHOLE_VERSION = 2
+#: A manifest keeps the text of a config or a template up to this size.
+MAX_KEPT_TEXT = 64 << 10
 SCHEMES = ("tree", "flat", "strict")
 
 
@@ -206,6 +211,7 @@ class StoredParts(NamedTuple):
     extras: dict[str, Extra]
     options: JsonMapping
     files: dict[str, SideFile]
+    is_model_folder: bool
 
 
 def as_text(data: JsonMapping) -> str:
@@ -229,10 +235,27 @@ def entries_to_json(tensors: Iterable[_native.Row]) -> JsonObject:
     return entries
 
 
-def file_to_json(file: SideFile) -> JsonObject:
+def file_to_json(name: str, file: SideFile) -> JsonObject:
+    entry: JsonObject = {}
+    if file.digest:
+        entry["digest"] = file.digest
     if file.keys is not None:
-        return {"keys": {key: extra.digest for key, extra in sorted(file.keys.items())}}
-    return {"note": file.note} if file.note else {}
+        entry["keys"] = {key: extra.digest for key, extra in sorted(file.keys.items())}
+    # With its text, a loader can still be asked what the file means.
+    is_for_a_loader = role_of(name) not in (None, Role.CODE)
+    if (
+        is_for_a_loader
+        and file.data is not None
+        and len(file.data) <= MAX_KEPT_TEXT
+        and not file.holds_credential
+    ):
+        with contextlib.suppress(UnicodeDecodeError):
+            entry["text"] = file.data.decode()
+    if file.note:
+        entry["note"] = file.note
+    if file.problem:
+        entry["problem"] = file.problem
+    return entry
 
 
 def is_bundle(data: object) -> TypeGuard[JsonMapping]:
@@ -295,7 +318,18 @@ def _files_from_json(data: JsonMapping, label: str) -> dict[str, SideFile]:
     for name in section:
         entry = _section(section, name, label)
         keys = _extras_from_json(entry, "keys", label) if "keys" in entry else None
-        files[name] = SideFile(keys, str(entry.get("note", "")))
+        digest = (
+            hex_digest(entry["digest"], f"{label}: the digest of {quoted(name)}")
+            if "digest" in entry
+            else None
+        )
+        text = str(entry["text"]).encode(errors="replace") if "text" in entry else None
+        if text is not None and hashlib.sha256(text).hexdigest() != digest:
+            raise damaged(label, f"the text of {quoted(name)} does not have its digest")
+        note = str(entry.get("note", ""))
+        files[name] = SideFile(
+            keys, note, name=name, data=text, digest=digest, problem=str(entry.get("problem", ""))
+        )
     return files
 
 
@@ -320,4 +354,6 @@ def read_parts(data: JsonMapping, label: str) -> StoredParts:
     buffers = entries_from_json(data, "buffers", label)
     if is_whole and (aliases or buffers or UNREAD in extras.values() or not names.isdisjoint(extras)):
         raise damaged(label, "it is whole, but it lists something that its digest does not cover")
-    return StoredParts(scheme, rows, aliases, buffers, extras, options, files)
+    # Release 0.1 did not say so.
+    is_model_folder = data.get("folder", "config.json" in files or "adapter_config.json" in files) is True
+    return StoredParts(scheme, rows, aliases, buffers, extras, options, files, is_model_folder)

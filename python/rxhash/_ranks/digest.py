@@ -85,6 +85,7 @@ def _merge(
         extras | dict.fromkeys(disputed, UNREAD),
         opened.digester.options.rules.record(),
         opened.source.side_files,
+        opened.source.is_model_folder,
     )
     opened.digester.require_tensors(manifest, opened.source.label)
     return manifest

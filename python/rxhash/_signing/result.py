@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from .._base.extras import SideFile
+from .._base.side_file import SideFile
 from .._base.text import counted, listed, shortened
 from .._diff.comparison import Request
 from .._diff.findings import Difference, Unchecked, Weight

@@ -192,6 +192,7 @@ def _refuse_narrowing(request: Request) -> None:
         "variant": options.variant is not None,
         "allow": request.allow.rules,
         "adapter": request.adapter is not None,
+        "tensors_only": request.tensors_only,
         "whole": options.whole,
         "lenient": options.lenient,
     }

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from .. import _native
 from .._base.closing import Closing
-from .._base.extras import Extra, SideFile
+from .._base.extras import Extra
+from .._base.side_file import SideFile
 from .._io.inputs import RANGE, REQUESTS, Background, ByteRanges, Input
 from .base import Access, FileTensor, Tensor
 from .views import origin_of
@@ -182,6 +183,8 @@ class Source(Closing):
     keeps_tensors = True
     #: Whether it was opened to be read whole.
     is_whole = False
+    #: Whether it is a folder of the kind that holds a model's settings beside its weights, so that it can lack one.
+    is_model_folder = False
 
     def __init__(self, label: str, *groups: Group) -> None:
         super().__init__()

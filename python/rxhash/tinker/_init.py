@@ -15,10 +15,10 @@ from tinker_cookbook.renderers import Renderer
 from .._adapters.config import CONFIG
 from .._adapters.gate import failures
 from .._base.parsing import JsonMapping, JsonObject
+from .._base.side_file import UNORDERED
 from .._base.text import StrPath, listed, printable
 from .._base.writing import check_creatable, write_json
 from .._errors import FormatError, MismatchError, warn
-from .._formats.side_files import UNORDERED
 from .._parity.statistics import describe_mismatch
 from ..parity import parity_errors
 from ._batch import FixedBatch, TokenizerSource, fixed_batch, probe, renderer_name

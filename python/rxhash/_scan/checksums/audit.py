@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from ... import _manifest, _native
 from ..._base.parsing import encoding_of
+from ..._base.side_file import MAX_JSON
 from ..._base.text import counted, first_line, is_url, listed
 from ..._base.writing import has_weights_suffix
 from ..._diff.sources import compare_records
 from ..._errors import ChoiceError, FormatError, RxhashError
-from ..._formats.side_files import MAX_JSON
 from ..._hashing.digester import Digester
 from ..._hashing.options import DigestOptions
 from ..._hashing.workers import Workers
