@@ -39,11 +39,14 @@ class Role(enum.Enum):
 
 
 # The patterns are compiled on first use, which keeps them out of every command's start-up.
-_VOCABULARY = r"(tokenizer|vocab|tekken)\.json|(vocab|merges|dict)\.txt|.*\.(model(\.v\d+)?|tiktoken|spm|bpe)|bpe\.codes"
+_VOCABULARY = (
+    r"(tokenizer|vocab|tekken)\.json|(vocab|merges|dict)\.txt"
+    r"|.*\.(model(\.v\d+)?|tiktoken|spm|bpe)|bpe\.codes"
+)
 _ROLES = {
     Role.CONFIG: r"config\.json",
     Role.GENERATION: r"generation_config\.json",
-    Role.TOKENIZER: rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json|.*\.jinja",
+    Role.TOKENIZER: rf"{_VOCABULARY}|(tokenizer_config|special_tokens_map|added_tokens)\.json|.*\.jinja",
     Role.PROCESSOR: r"(\w*processor_config|chat_template)\.json",
     Role.ADAPTER: r"adapter_config\.json",
     Role.SENTENCE_MODULES: r"(modules|sentence_\w+_config|config_sentence_transformers)\.json",

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from .._base.side_file import SideFile
 from .._base.text import StrPath
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
@@ -86,19 +87,22 @@ class Comparison:
         #: The names of the tensors that no judge has taken yet.
         self.our_waiting = set(self.items[Sort.TENSOR][0])
         self.their_waiting = set(self.items[Sort.TENSOR][1])
+        #: A merge changes what is expected: these values of config.json by their dotted keys, and these files.
+        self.revised_config: dict[str, object] = {}
+        self.revised_files: dict[str, SideFile] = {}
+        #: The outcomes so far.
+        self.outcomes: list[Outcome] = []
         #: The judges add to these, which go into the result's context.
         self.notes: list[str] = []
         self.remarks: list[str] = []
         self.followed = ""
 
-    def hear(self, judge: Judge) -> list[Outcome]:
-        outcomes = []
+    def hear(self, judge: Judge) -> None:
         for outcome in judge(self):
-            outcomes.append(outcome)
+            self.outcomes.append(outcome)
             if outcome.sort is Sort.TENSOR:
                 self.our_waiting.difference_update(outcome.ours)
                 self.their_waiting.difference_update(outcome.theirs)
-        return outcomes
 
     @cached_property
     def pairing(self) -> Pairing:

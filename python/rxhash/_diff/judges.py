@@ -90,14 +90,13 @@ def hear(comparison: Comparison, first: Sequence[Judge] = ()) -> Evidence:
     actual = comparison.actual
     request = comparison.request
     merge = [request.merge] if request.merge else []
-    outcomes = []
     for judge in (*merge, *first, *TENSOR_JUDGES):
         # A judge of tensors may have to pair them, which is wasted once none is left.
         if comparison.our_waiting or comparison.their_waiting or judge not in TENSOR_JUDGES:
-            outcomes += comparison.hear(judge)
+            comparison.hear(judge)
     for judge in OTHER_JUDGES:
-        outcomes += comparison.hear(judge)
-    ledger = Ledger(comparison.items, with_flaws(comparison, outcomes))
+        comparison.hear(judge)
+    ledger = Ledger(comparison.items, with_flaws(comparison, comparison.outcomes))
     context = context_of(expected, actual, request)
     context = context._replace(followed=comparison.followed, notes=tuple(comparison.notes))
     differences = ledger.differences

@@ -5,13 +5,13 @@ The module is seen as that checkpoint, with the allowances that its loader makes
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._base.extras import extra_of
-from .._base.side_file import SideFile, json_keys
+from .._base.side_file import SideFile
 from .._errors import FormatError
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import Fit, RulesUnavailable, checkpoint_views, fit_of
@@ -27,21 +27,6 @@ from .sides import Side
 from .verdict import Evidence, Outcome, Sort, conclude
 
 _CONFIG = "adapter_config.json"
-#: Saving or loading an adapter changes these keys of its config, and none changes what it computes.
-_BOOKKEEPING = ("inference_mode", "auto_mapping", "base_model_name_or_path", "peft_version", "revision")
-_UNSET = {extra_of(value).digest for value in (None, False, dict[str, object](), list[object]())}
-
-
-def _config_file(view: CheckpointView, saved: SideFile | None) -> dict[str, SideFile]:
-    """The adapter_config.json that the module would write, if it has an adapter."""
-    if view.adapter_config is None:
-        return {}
-    keys = {key: each for key, each in json_keys(view.adapter_config) if not key.startswith(_BOOKKEEPING)}
-    if saved and saved.keys is not None:
-        # An older PEFT wrote fewer keys. Those that are unset here say nothing that its file doesn't.
-        keys = {key: each for key, each in keys.items() if key in saved.keys or each.digest not in _UNSET}
-        keys |= {key: each for key, each in saved.keys.items() if key.startswith(_BOOKKEEPING)}
-    return {_CONFIG: SideFile(keys)}
 
 
 def _is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
@@ -153,11 +138,10 @@ class ModuleCheck:
 
     def _hear_viewed(self, module: Side, view: CheckpointView) -> Evidence:
         """The module has been digested through `view`."""
-        files = self._other.manifest._files
         loaded = self._other.rebuilt(view.ignored, view.ties)
-        config = _config_file(view, files.get(_CONFIG))
-        if config:
-            module = module.rebuilt(files=config)
+        if view.adapter_config is not None:
+            config = SideFile(name=_CONFIG, data=json.dumps(view.adapter_config).encode())
+            module = module.rebuilt(files={_CONFIG: config})
 
         def is_kept_wide(name: str) -> bool:
             if name not in module.names or name not in loaded.names:
