@@ -13,17 +13,15 @@ class Proxy:
     def __init__(self, upstream, store):
         self.upstream, self.store = upstream, store
         self.model_ids, self.exports = {}, set()
-        #: How many exports a client has asked to delete. SkyRL keeps the checkpoints behind them.
-        self.deletions = 0
         #: When false, the export route gives SkyRL's own 404.
         self.translates_export = True
         #: A planted fault: every load takes the weights alone, whatever the client asked for.
         self.drops_optimizer = False
 
-    def send(self, route, body=None, content_type="application/json", accept="*/*", follow=True):
+    def send(self, route, body=None, content_type="application/json", accept="*/*", follow=True, method=None):
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         request = urllib.request.Request(
-            self.upstream + route, data, {"Content-Type": content_type, "Accept": accept}
+            self.upstream + route, data, {"Content-Type": content_type, "Accept": accept}, method=method
         )
         redirects = urllib.request.HTTPRedirectHandler()
         if not follow:
@@ -75,8 +73,8 @@ class Proxy:
         if name == "finish":
             return request.reply({})
         if request.command == "DELETE":
-            self.deletions += 1
-            return request.reply({})
+            route = route.replace("/external_weights/", "/sampler_weights/")
+            return request.reply(*self.send(route, method="DELETE"))
         if name == "external_weights_urls":
             return request.reply(self.export_urls(route))
         if name == "forward_backward":

@@ -1,6 +1,7 @@
 """Drives the `rxhash tinker` commands against a real SkyRL server. `make test-tinker` runs this."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ from servers import Files, serving
 from support import ROOT, SMOL
 
 EXAMPLE = ROOT / "examples" / "kernel_baseline.py"
+LORA = ["--model", "model", "--renderer", "role_colon", "--rank", 4]
 
 
 def make_model(folder):
@@ -67,7 +69,7 @@ def skyrl(environment, state, model):
         "--database-url",
         f"sqlite:///{state}/t.db",
         "--backend-config",
-        '{"max_lora_adapters":16,"max_lora_rank":32}',
+        '{"max_lora_adapters":13,"max_lora_rank":8}',
     ]
     settings = {"VIRTUAL_ENV": environment, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1"}
     log = state / "skyrl.log"
@@ -98,7 +100,8 @@ def skyrl(environment, state, model):
 def rxhash(*arguments, status=0):
     print("\n$ rxhash tinker", *(str(each).replace(f"{ROOT}/", "") for each in arguments), flush=True)
     command = [sys.executable, "-m", "rxhash", "tinker", *map(str, arguments)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    # The SDK would wait for ever for a server that has died.
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600)
     print(done.stdout, end="", flush=True)
     assert done.returncode == status
     return done.stdout
@@ -116,9 +119,19 @@ def train_one_step(record):
         return client.save_state("after-one-step").result().path
 
 
-def scenario(proxy):
-    common = ["--model", "model", "--renderer", "role_colon", "--rank", 4]
-    rxhash("init", *common, "--seed", 7, "-o", "init.json")
+def restore(record, *options, status=0):
+    return json.loads(rxhash("restore", record, *options, "--json", status=status))
+
+
+def sampler_checkpoints():
+    """What SkyRL holds on disk. Each export and each archive is one of these until it is deleted."""
+    return list(Path("ckpt").glob("*/sampler_weights/*.tar.gz"))
+
+
+def with_an_export(proxy):
+    print("\nThe proxy gives SkyRL an export.")
+    os.environ["TINKER_BASE_URL"] = proxy.url
+    rxhash("init", *LORA, "--seed", 7, "-o", "init.json")
     assert "bit-identical weights and outputs" in rxhash("restore", "init.json", "--optimizer")
     print("\nFor one command, the proxy turns each load into one of the weights alone.")
     proxy.drops_optimizer = True
@@ -128,18 +141,14 @@ def scenario(proxy):
     trained = train_one_step(record)
     print(f"\nOne training step gave {trained}")
     rxhash("adapter", trained, "--expect", "trained", "--rank", 4)
-    assert proxy.deletions == len(proxy.exports) > 0
-    print("\nFor one command, the proxy leaves SkyRL without an export, so the weights are unproved.")
-    proxy.translates_export = False
-    report = json.loads(rxhash("restore", "init.json", "--json", status=1))
-    assert (report["weights"]["identical"], report["outputs"]["identical"]) == (None, True)
-    proxy.translates_export = True
     Path("wrong.json").write_text(json.dumps(record | {"checkpoint_uri": trained}))
     rxhash("restore", "wrong.json", status=1)
+    assert proxy.exports
+    assert not sampler_checkpoints()
     estimators = ["--candidate", f"{EXAMPLE}:candidate", "--reference", f"{EXAMPLE}:reference"]
     rxhash(
         "preflight",
-        *common,
+        *LORA,
         *estimators,
         "--reward",
         f"{EXAMPLE}:reward",
@@ -151,14 +160,50 @@ def scenario(proxy):
     rxhash("preflight", *estimators, "--replay", "preflight")
 
 
+def with_no_proxy(url):
+    from rxhash.tinker._sdk import open_session
+
+    print("\nThe commands talk to SkyRL itself, which serves only archives.")
+    os.environ["TINKER_BASE_URL"] = url
+    before = sampler_checkpoints()
+    record = json.loads(rxhash("init", *LORA, "--seed", 8, "-o", "plain.json", "--json"))
+    assert record["adapter"]["fresh"]
+    assert sampler_checkpoints() == before
+    # The SDK's own `with` would raise at its end, since SkyRL has no call that closes a session.
+    with open_session({}) as session:
+        client = session.service.create_lora_training_client("model", rank=4, seed=8).result()
+        path = client.save_weights_for_sampler("mine").result().path
+    report = json.loads(rxhash("adapter", path, "--expect", "fresh", "--json"))
+    assert report["adapter_sha256"] == record["adapter"]["adapter_sha256"]
+    assert len(sampler_checkpoints()) == len(before) + 1
+    print("\nSkyRL refuses the call with which this SDK loads a checkpoint.")
+    rxhash("restore", "plain.json", status=2)
+
+
+def with_no_export(proxy):
+    print("\nThe proxy translates the loads, and leaves SkyRL with its archives and no export.")
+    os.environ["TINKER_BASE_URL"] = proxy.url
+    proxy.translates_export = False
+    before = sampler_checkpoints()
+    assert restore("plain.json", "--optimizer")["optimizer"]["weights_identical"]
+    assert restore("init.json")["weights"]["identical"]
+    record = json.loads(Path("init.json").read_text())
+    other_init = json.loads(Path("plain.json").read_text())["checkpoint_uri"]
+    Path("other.json").write_text(json.dumps(record | {"checkpoint_uri": other_init}))
+    report = restore("other.json", status=1)
+    assert (report["weights"]["identical"], report["outputs"]["identical"]) == (False, True)
+    assert sampler_checkpoints() == before
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         make_model("model")
-        with (
-            skyrl(sys.argv[1], Path(scratch), "model") as url,
-            serving(Files()) as store,
-            serving(Proxy(url, store)) as proxy,
-        ):
-            os.environ["TINKER_BASE_URL"] = proxy.url
-            scenario(proxy)
+        start = functools.partial(skyrl, sys.argv[1], Path(scratch), "model")
+        with serving(Files()) as store:
+            with start() as url, serving(Proxy(url, store)) as proxy:
+                with_an_export(proxy)
+            # SkyRL's memory grows with use, so it is restarted. Its checkpoints stay on disk.
+            with start() as url, serving(Proxy(url, store)) as proxy:
+                with_no_proxy(url)
+                with_no_export(proxy)
     print("\nAll commands behaved as expected against SkyRL.")
