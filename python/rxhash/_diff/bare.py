@@ -90,5 +90,10 @@ def hear_bare(expected: object, given: object, request: Request) -> Evidence:
             "A digest alone can't say what differs. To find out, check against the original checkpoint, or "
             "against its manifest (`rxhash hash ORIGINAL -o FILE` writes one)."
         )
-    context = Context(str(actual), str(actual), {"expected": {}, "actual": actual.options})
+    context = Context(
+        str(actual),
+        str(actual),
+        {"expected": {}, "actual": actual.options},
+        compared_settings=None if is_whole(actual) else False,
+    )
     return Evidence([_ledger(actual, left_out)], context)

@@ -22,7 +22,7 @@ from .sides import Side, SideTensor, content_of, describe_change, describe_dtype
 from .verdict import Outcome, Sort
 
 #: The settings that change what an adapter's weights do. A difference in one is a finding.
-_ADAPTER_SCALE = re.compile(
+ADAPTER_SCALE = re.compile(
     r"(adapter_config\.json/|__metadata__/lora_adapter_metadata/(\w+\.)?)"
     r"((lora_alpha|alpha|r|use_rslora|use_dora|fan_in_fan_out|scaling|lora_parameters\.(scale|alpha|rank))$"
     r"|(alpha|rank)_pattern)"
@@ -207,12 +207,18 @@ def _judge_keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra
         if first and second and first.agrees_with(second):
             outside += _credential(name, first, second, file)
             continue
-        if not _ADAPTER_SCALE.match(name):
+        if not ADAPTER_SCALE.match(name):
             weight = Weight.MINOR if _MINOR.search(name) else Weight.DIFFERS
             outside.append(Unchecked(name, weight, _both_values(name, first, second), file))
         elif not all(each is None or each.digest in _UNSET for each in (first, second)):
             differences.append(_other_value(name, first, second))
     return Outcome(Sort.FILE, differences=differences, outside=outside)
+
+
+def compare_adapter_scales(name: str, ours: SideFile, theirs: SideFile) -> Sequence[Difference]:
+    if ours.keys is None or theirs.keys is None:
+        return ()
+    return _judge_keys(name, ours.keys, theirs.keys).differences
 
 
 def unread_file(name: str, note: str = "") -> Unchecked:
@@ -226,14 +232,17 @@ def unread_file(name: str, note: str = "") -> Unchecked:
 def judge_files(comparison: Comparison) -> Iterator[Outcome]:
     ours = comparison.expected.manifest._files
     theirs = comparison.actual.manifest._files
-    for name in sorted(ours.keys() | theirs.keys()):
+    our_waiting, their_waiting = comparison.waiting[Sort.FILE]
+    for name in sorted(our_waiting | their_waiting):
         first = ours.get(name, SideFile())
         second = theirs.get(name, SideFile())
-        if first.keys is not None and second.keys is not None:
+        if first.is_same(second):
+            outcome = Outcome(Sort.FILE)
+        elif first.keys is not None and second.keys is not None:
             outcome = _judge_keys(name, first.keys, second.keys)
         else:
             outcome = Outcome(Sort.FILE, outside=[unread_file(name, first.note or second.note)])
-        yield outcome._replace(ours=ours.keys() & {name}, theirs=theirs.keys() & {name})
+        yield outcome._replace(ours=our_waiting & {name}, theirs=their_waiting & {name})
 
 
 def judge_metadata(comparison: Comparison) -> Iterator[Outcome]:

@@ -84,9 +84,9 @@ class Comparison:
         }
         if not self.is_match:
             self.items[Sort.TENSOR] = (list(expected.names), list(actual.names))
-        #: The names of the tensors that no judge has taken yet.
-        self.our_waiting = set(self.items[Sort.TENSOR][0])
-        self.their_waiting = set(self.items[Sort.TENSOR][1])
+        #: The items that no judge has taken yet, and among them the names of the tensors.
+        self.waiting = {sort: (set(ours), set(theirs)) for sort, (ours, theirs) in self.items.items()}
+        self.our_waiting, self.their_waiting = self.waiting[Sort.TENSOR]
         #: A merge changes what is expected: these values of config.json by their dotted keys, and these files.
         self.revised_config: dict[str, object] = {}
         self.revised_files: dict[str, SideFile] = {}
@@ -96,13 +96,14 @@ class Comparison:
         self.notes: list[str] = []
         self.remarks: list[str] = []
         self.followed = ""
+        self.compared_settings = False
 
     def hear(self, judge: Judge) -> None:
         for outcome in judge(self):
             self.outcomes.append(outcome)
-            if outcome.sort is Sort.TENSOR:
-                self.our_waiting.difference_update(outcome.ours)
-                self.their_waiting.difference_update(outcome.theirs)
+            ours, theirs = self.waiting[outcome.sort]
+            ours.difference_update(outcome.ours)
+            theirs.difference_update(outcome.theirs)
 
     @cached_property
     def pairing(self) -> Pairing:

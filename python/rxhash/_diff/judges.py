@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from .._base.text import quoted
-from .._manifest import has_values, stateless_optimizers
+from .._manifest import has_values, is_whole, stateless_optimizers
 from . import beside, ties
 from .comparison import Comparison, Judge, Request
 from .converted.recognition import judge_block_types
@@ -13,6 +13,7 @@ from .findings import Difference
 from .fine_tune import measure_movement
 from .not_finite import judge_overflows, with_flaws
 from .quantized.search import judge_quantized
+from .settings import judge_settings
 from .sides import Side
 from .summary import Context
 from .verdict import ALL_TENSORS, Evidence, Ledger, Outcome, Sort
@@ -59,6 +60,7 @@ TENSOR_JUDGES: tuple[Judge, ...] = (
 OTHER_JUDGES: tuple[Judge, ...] = (
     beside.judge_buffers,
     beside.judge_values,
+    judge_settings,
     beside.judge_files,
     beside.judge_metadata,
     beside.judge_placeholders,
@@ -99,6 +101,8 @@ def hear(comparison: Comparison, first: Sequence[Judge] = ()) -> Evidence:
     ledger = Ledger(comparison.items, with_flaws(comparison, comparison.outcomes))
     context = context_of(expected, actual, request)
     context = context._replace(followed=comparison.followed, notes=tuple(comparison.notes))
+    if not is_whole(expected.manifest):
+        context = context._replace(compared_settings=comparison.compared_settings)
     differences = ledger.differences
     if differences:
         context = context._replace(

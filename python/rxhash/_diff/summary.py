@@ -74,6 +74,8 @@ class Context(NamedTuple):
     #: It is measured only with `values=True`, and only where most tensors differ.
     movement: Movement | None = None
     signature: SignatureFacts | None = None
+    #: Whether a config or another setting was compared. None where the verdict says its scope in another way.
+    compared_settings: bool | None = None
 
 
 class Summary(NamedTuple):

@@ -85,7 +85,7 @@ def hear_stored(signed: Manifest, source: Source, digester: Digester, in_folder:
         raise FormatError("The source is a manifest, which anyone can write. Give the weights themselves.")
     actual = digester.read(source).manifest
     digester.transforms.check_matched()
-    evidence = hear_sources(signed, actual, Request(is_signed=True))
+    evidence = hear_sources(signed, actual, Request(tensors_only=True, is_signed=True))
     (ledger,) = evidence.ledgers
     files = [*signed._files.items(), *actual._files.items()]
     of_the_weights = {name for name, file in files if _is_of_the_weights(name, file)}
@@ -143,4 +143,9 @@ def evidence_of(statement: Statement, key: str, checked: Checked) -> Evidence:
     facts = SignatureFacts(key, count, tuple(skipped), _scope(statement, checked, skipped))
     # The usual advice and remarks are about options that a signature refuses.
     notes = (*checked.advice, *context.notes)
-    return Evidence(ledgers, context._replace(advice=Advice.NONE, remarks=(), notes=notes, signature=facts))
+    return Evidence(
+        ledgers,
+        context._replace(
+            advice=Advice.NONE, remarks=(), notes=notes, signature=facts, compared_settings=None
+        ),
+    )

@@ -206,7 +206,14 @@ def report_body(summary: Summary, with_map: bool = False) -> list[str]:
     lines = _lines_of_files([each for each in summary.differences if each.is_file])
     lines += _options(summary.context.options)
     lines += _lines_of_differences(summary)
-    lines += unchecked_lines(summary.outside)
+    outside = summary.outside
+    if (
+        summary.context.compared_settings
+    ):  # Then the other files can't change the model, and are only counted.
+        outside = tuple(
+            each for each in outside if each.weight not in (Weight.STATE, Weight.OTHER, Weight.MINOR)
+        )
+    lines += unchecked_lines(outside)
     if with_map:
         lines += layer_map(summary)
     # The lines above look alike whether or not they are accepted, so a failing report says which fail.

@@ -103,6 +103,8 @@ def verdict(summary: Summary) -> str:
         facts = _with_outside(f"tensors and values compared: {summary.compared:,}", summary)
     else:
         facts = _with_outside(f"{counted(summary.compared, 'tensor')} compared", summary)
+    if summary.passes and context.compared_settings is False:
+        facts += "; tensors only"
     if summary.differences or not summary.passes:
         word = "ACCEPTED" if summary.passes else "DIFFERENT"
         return f"{word}: {counts(summary.differences) or 'nothing was proved'} {facts}"

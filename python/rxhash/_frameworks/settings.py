@@ -1,0 +1,260 @@
+"""Asks the real loaders what a folder's settings mean, so that rxhash needs no table of keys and defaults.
+
+A loader sees only a temporary copy of the settings, which holds no code and no weights, and it is kept offline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import inspect
+import json
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._base.libraries import is_instance
+from .._base.parsing import JsonObject
+from .._base.side_file import Role, json_values
+from .._base.text import first_line
+
+#: Loaders make a list with an item for each layer or label, so a damaged count must not reach them.
+_MAX_COUNT = 1 << 20
+_SENTENCE_CONFIG = "config_sentence_transformers.json"
+_TOKENIZER_ATTRIBUTES = (
+    *("chat_template", "response_template", "padding_side", "truncation_side"),
+    *("split_special_tokens", "clean_up_tokenization_spaces", "model_input_names"),
+)
+
+
+class LoaderMissing(Exception):
+    """A package that the loader needs is not installed. The text says which."""
+
+
+class Unloadable(Exception):
+    """The loader refuses the files. The text is its reason."""
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would give it back, so that a tuple equals a list, and an object's own address plays no part."""
+
+    def simpler(each: Any) -> object:
+        if isinstance(each, set | frozenset):
+            return sorted(each, key=str)
+        if hasattr(each, "to_dict") or hasattr(each, "tolist"):
+            return each.to_dict() if hasattr(each, "to_dict") else each.tolist()
+        return re.sub(r" at 0x\w+", "", str(each))
+
+    return json.loads(json.dumps(value, default=simpler))
+
+
+def _json(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def inner_model(module: Any) -> Any:
+    """The one transformers model that a module is or wraps, or None."""
+    found = []
+    waiting = [module]
+    while waiting:
+        each = waiting.pop()
+        if is_instance(each, "transformers.modeling_utils", "PreTrainedModel"):
+            found.append(each)
+        else:
+            waiting += each.children()
+    return found[0] if len(found) == 1 else None
+
+
+def _load_config(folder: Path, model: Any) -> Any:
+    import transformers
+
+    for name, value in json_values(_json(folder / "config.json")):
+        if re.search("layers?$|labels$", name) and isinstance(value, int) and value > _MAX_COUNT:
+            raise ValueError(f"{name} is {value:,}")
+    if model is not None:  # Its class is loaded already, even if that came with a download.
+        return type(model.config).from_pretrained(folder)
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def config_values(config: Any) -> JsonObject:
+    values: JsonObject = _plain(config.to_dict())
+    if values.get("quantization_config"):
+        from transformers.quantizers.auto import AutoQuantizationConfig
+
+        # A loaded model has the defaults filled in. The method may need a package that is not there.
+        with contextlib.suppress(Exception):
+            filled = AutoQuantizationConfig.from_dict(copy.deepcopy(values["quantization_config"]))
+            values["quantization_config"] = _plain(filled.to_dict())
+    return values
+
+
+def _config(folder: Path, model: Any) -> JsonObject:
+    return config_values(_load_config(folder, model))
+
+
+def _built_config(folder: Path, model: Any) -> JsonObject:
+    """Some classes fill in or overrule fields as they are built. On the meta device that takes no memory."""
+    import torch
+    import transformers
+
+    config = _load_config(folder, model)
+    kind: Any = type(model) if model is not None else getattr(transformers, config.architectures[0])
+    if not issubclass(kind, transformers.PreTrainedModel):
+        raise ValueError("its architecture is no model")
+    with torch.device("meta"):
+        return config_values(kind(config).config)
+
+
+def _generation(folder: Path, model: Any) -> JsonObject:
+    import transformers
+
+    kind: Any = transformers.GenerationConfig
+    if (folder / "generation_config.json").exists():
+        config = kind.from_pretrained(folder)
+    else:  # This is what a model falls back on.
+        config = kind.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+    values = {key: value for key, value in _plain(config.to_dict()).items() if value is not None}
+    if isinstance(values.get("eos_token_id"), int):
+        values["eos_token_id"] = [values["eos_token_id"]]
+    if isinstance(values.get("eos_token_id"), list):
+        values["eos_token_id"] = sorted(set(values["eos_token_id"]))
+    # transformers 5 leaves a default unset until it generates.
+    defaults: JsonObject = getattr(config, "_get_default_generation_params", dict)()
+    return defaults | values
+
+
+def _longest_input(folder: Path, tokenizer: Any) -> object:
+    """sentence-transformers sets this from its own config, and its later versions store it with the tokenizer."""
+    if not (folder / "modules.json").exists():
+        return tokenizer.model_max_length
+    for path in folder.glob("sentence_*_config.json"):
+        if _json(path).get("max_seq_length"):
+            return _json(path)["max_seq_length"]
+    positions = _json(folder / "config.json").get("max_position_embeddings", -1)
+    return min(tokenizer.model_max_length, positions) if positions > 0 else tokenizer.model_max_length
+
+
+def _tokenizer(folder: Path, model: Any) -> JsonObject:
+    import transformers
+
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if hasattr(tokenizer, "backend_tokenizer"):
+        values: JsonObject = json.loads(tokenizer.backend_tokenizer.to_str())
+    else:
+        values = {"class": type(tokenizer).__name__, "vocab": tokenizer.get_vocab()}
+        values["merges"] = list(getattr(tokenizer, "bpe_ranks", ()))
+        # What else such a tokenizer reads, and which of its arguments matter, is its own affair.
+        values["files"] = {path.name: path.read_bytes().hex() for path in folder.glob("*.[ms][op][dm]*")}
+        values["options"] = {key: each for key, each in vars(tokenizer).items() if isinstance(each, bool)}
+    # transformers sets these two anew at each call.
+    values |= {"truncation": None, "padding": None}
+    values |= {name: getattr(tokenizer, name, None) for name in _TOKENIZER_ATTRIBUTES}
+    values |= tokenizer.special_tokens_map
+    values["special_ids"] = sorted(set(tokenizer.all_special_ids) - {None})
+    values["model_max_length"] = _longest_input(folder, tokenizer)
+    plain: JsonObject = _plain(values)
+    return plain
+
+
+def _processor(folder: Path, model: Any) -> JsonObject:
+    import transformers
+
+    auto: Any = transformers.AutoProcessor
+    processor = auto.from_pretrained(folder, trust_remote_code=False)
+    if isinstance(processor, transformers.PreTrainedTokenizerBase):
+        raise ValueError("it finds no processor")
+    values: JsonObject = _plain(
+        processor.to_dict() | {"chat_template": getattr(processor, "chat_template", None)}
+    )
+    return values
+
+
+def _adapter(folder: Path, model: Any) -> JsonObject:
+    import peft
+
+    values: JsonObject = _plain(peft.PeftConfig.from_pretrained(str(folder)).to_dict())
+    return values
+
+
+def _sentence_module(folder: Path, entry: JsonObject) -> JsonObject:
+    from sentence_transformers.util import import_from_string
+
+    if not entry["type"].startswith("sentence_transformers.") or not re.fullmatch(r"[\w/-]*", entry["path"]):
+        raise ValueError("it names a module that is not sentence-transformers' own")
+    kind: Any = import_from_string(entry["type"])
+    parameters = inspect.signature(kind.__init__).parameters.values()
+    values = {each.name: each.default for each in parameters if each.default is not each.empty}
+    values |= kind.load_config(str(folder), subfolder=entry["path"].lstrip("/"), local_files_only=True)
+    values.pop("max_seq_length", None)  # It is among the tokenizer's values.
+    if "modality_config" in values:
+        values["modality_config"] = {str(key): each for key, each in values["modality_config"].items()}
+    if values.get("module_output_name", "") is None:
+        values["module_output_name"] = values.get("module_input_name")
+    return values | {"type": kind.__name__, "kwargs": entry.get("kwargs") or None}
+
+
+def _sentence_modules(folder: Path, model: Any) -> JsonObject:
+    entries = json.loads((folder / "modules.json").read_bytes())
+    values: JsonObject = {"model_type": "SentenceTransformer"} | _json(folder / _SENTENCE_CONFIG)
+    values["similarity_fn_name"] = values.get("similarity_fn_name") or "cosine"
+    values["prompts"] = {name: text for name, text in (values.get("prompts") or {}).items() if text}
+    values |= {f"module {at}": _sentence_module(folder, entry) for at, entry in enumerate(entries)}
+    plain: JsonObject = _plain(values)
+    return plain
+
+
+class Loader(NamedTuple):
+    package: str
+    #: It is given a folder, and the live model that the folder is compared with, if any.
+    read: Callable[[Path, Any], JsonObject]
+    #: The other files that decide what it makes of its own.
+    also_reads: tuple[Role, ...] = ()
+
+    @property
+    def name(self) -> str:
+        version = importlib.import_module(self.package.replace("-", "_")).__version__
+        return f"{self.package} {version}"
+
+    def meaning(self, folder: Path, model: Any = None) -> JsonObject:
+        """Raises `LoaderMissing` or `Unloadable`."""
+        try:
+            with _quietly_and_offline():
+                return self.read(folder, model)
+        except ImportError as error:
+            raise LoaderMissing(first_line(error)) from None
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # A loader raises anything, and one that is written in Rust may panic.
+            raise Unloadable(first_line(error).replace(f"{folder}/", "").replace(str(folder), ".")) from None
+
+
+@contextlib.contextmanager
+def _quietly_and_offline() -> Iterator[None]:
+    """A config may name another repository, which its loader would then look up."""
+    from huggingface_hub import constants
+
+    was_offline = constants.HF_HUB_OFFLINE
+    was_disabled = logging.root.manager.disable
+    constants.HF_HUB_OFFLINE = True
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+        logging.disable(was_disabled)
+
+
+LOADERS = {
+    Role.CONFIG: Loader("transformers", _config),
+    Role.GENERATION: Loader("transformers", _generation),
+    Role.TOKENIZER: Loader("transformers", _tokenizer, (Role.SENTENCE_MODULES,)),
+    Role.PROCESSOR: Loader("transformers", _processor),
+    Role.ADAPTER: Loader("peft", _adapter),
+    Role.SENTENCE_MODULES: Loader("sentence-transformers", _sentence_modules),
+}
+BUILT_CONFIG = Loader("transformers", _built_config)
