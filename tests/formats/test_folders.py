@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from support import python, save, save_sharded, weights
 
-from rxhash import FormatError, digest
+from rxhash import FormatError, diff, digest
 
 A, B = weights(), weights(seed=1)
 INDEX = "model.safetensors.index.json"
@@ -147,9 +148,67 @@ def test_more_shards_than_descriptors(tmp_path):
     assert done.stdout.strip() == str(digest(arrays)), done.stderr
 
 
-def test_weights_that_sentence_transformers_keeps_apart_are_pointed_out(tmp_path):
-    save(tmp_path / "model.safetensors", A)
-    save(tmp_path / "2_Dense" / "model.safetensors", B)
-    (tmp_path / "modules.json").write_text("[]")
-    with pytest.warns(UserWarning, match="'2_Dense' are not in this digest"):
-        assert digest(tmp_path) == digest(A)
+def list_modules(folder, **kinds):
+    entries = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(entries))
+
+
+def under(part, arrays):
+    return {f"{part}/{name}": array for name, array in arrays.items()}
+
+
+@pytest.fixture
+def sentence_folder(tmp_path):
+    folder = tmp_path / "model"
+    save(folder / "model.safetensors", A)
+    save(folder / "2_Dense" / "model.safetensors", B)
+    save(folder / "9_Unlisted" / "model.safetensors", B)
+    list_modules(folder, Transformer="", Dense="2_Dense", Normalize="3_Normalize")
+    return folder
+
+
+def test_the_modules_of_sentence_transformers_are_part_of_the_model(sentence_folder):
+    torch = pytest.importorskip("torch")
+    before = digest(sentence_folder)
+    assert before == digest(A | under("2_Dense", B))
+    (sentence_folder / "2_Dense/model.safetensors").unlink()
+    other = {name: torch.tensor(array) for name, array in A.items()}
+    torch.save(other, sentence_folder / "2_Dense/pytorch_model.bin")
+    assert digest(sentence_folder) == digest(A | under("2_Dense", A))
+    assert not diff(before, sentence_folder).passed
+
+
+def test_modules_in_an_archive_are_refused(sentence_folder, tmp_path):
+    archive = shutil.make_archive(tmp_path / "packed", "tar", sentence_folder)
+    with pytest.raises(FormatError, match=r"2_Dense.*Unpack"):
+        digest(archive)
+
+
+def test_a_dense_layer_alone_is_no_model(sentence_folder):
+    (sentence_folder / "model.safetensors").unlink()
+    with pytest.raises(FormatError, match="no weights file"):
+        digest(sentence_folder)
+    save(sentence_folder / "0_Transformer/model.safetensors", A)
+    list_modules(sentence_folder, Transformer="0_Transformer", Dense="./2_Dense/")
+    assert digest(sentence_folder) == digest(under("0_Transformer", A) | under("2_Dense", B))
+
+
+@pytest.mark.parametrize("text", ['[{"path": "2_De', "7", '[{"path": 2}]', '[{"path": "../model"}]'])
+def test_a_damaged_list_of_modules_skips_no_weights(sentence_folder, text):
+    (sentence_folder / "modules.json").write_text(text)
+    with pytest.raises(FormatError, match="module"):
+        digest(sentence_folder)
+    for file in sentence_folder.glob("*/model.safetensors"):
+        file.unlink()
+    assert digest(sentence_folder) == digest(A)
+
+
+def test_a_router_that_sentence_transformers_saved(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.base.modules import Dense, Router
+
+    router = Router.for_query_document([Dense(4, 2, bias=False)], [Dense(4, 2, bias=False)])
+    model = library.SentenceTransformer(modules=[router, Dense(2, 2, bias=False)], device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    parts = ["1_Dense", "document_0_Dense", "query_0_Dense"]
+    assert sorted(digest(tmp_path).tensors) == [f"{part}/linear.weight" for part in parts]

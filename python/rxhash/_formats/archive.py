@@ -85,7 +85,13 @@ class Archive(Source):
             raise needs_unpacking
         selection = choose(folder, self._reading, folder.only_subfolder())
         choices = selection.choices
-        if len(choices) != 1 or choices[0].prefix or not shards.keys() >= set(selection.files):
+        for choice in choices:
+            if choice.prefix:  # Its tensors have gone by already, under names without the prefix.
+                raise FormatError(
+                    f"{self.label}: the model has weights in the subfolder {quoted(choice.prefix)}, and such a "
+                    "model is not read in an archive. Unpack it."
+                )
+        if not choices or not shards.keys() >= set(selection.files):
             raise needs_unpacking
         names = {file: shards[file].names() for file in selection.files}
         overruled = superseded(folder, choices[0], names)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._base.parsing import parse_json
@@ -52,7 +52,7 @@ _NO_WEIGHTS_EXPECTED = re.compile("Tokenizer|Scheduler|Processor|Extractor|Guid|
 
 
 class Choice(NamedTuple):
-    """The files of one checkpoint, or of one component of a pipeline."""
+    """The files of one checkpoint, of a pipeline's component, or of a module of sentence-transformers."""
 
     files: list[str]
     index_file: str | None = None
@@ -335,6 +335,21 @@ def _named_as_archives(files: list[str]) -> list[_Name]:
     return names
 
 
+def _part(folder: Folder, base: str, part: str, files: list[str], variant: str | None) -> Choice | None:
+    """The weights in a subfolder that a loader reads as a part of the model. `files` are that subfolder's."""
+    inner = f"{base}{part}/"
+    choice = _named_by_config(folder, inner) if "config.json" in files else None
+    names = _weights(files, variant)
+    if choice is None and names:
+        # As in diffusers, a part that lacks the variant falls back to its default files.
+        choice = _pick(folder, inner, names, variant if _has_variant(files, variant) else None)
+    return choice._replace(prefix=f"{part}/") if choice else None
+
+
+def _has_variant(files: list[str], variant: str | None) -> bool:
+    return any(name.variant == variant for name in _weights(files, variant))
+
+
 def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -> list[Choice]:
     index, label = folder.json(base + "model_index.json"), folder.label(base)
     if not isinstance(index, dict):
@@ -346,14 +361,10 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
     choices, has_variant = [], False
     for part in sorted(parts if listed_parts else folders):
         files = folder.listing(f"{base}{part}/")[0] if part in folders else None
-        names = _weights(files or [], reading.variant)
-        if "config.json" in (files or ()) and (named := _named_by_config(folder, f"{base}{part}/")):
-            choices.append(named._replace(prefix=f"{part}/"))
-        elif names:
-            # As in diffusers, a component that lacks the variant falls back to its default files.
-            wanted = reading.variant if any(name.variant == reading.variant for name in names) else None
-            has_variant |= wanted is not None
-            choices.append(_pick(folder, f"{base}{part}/", names, wanted)._replace(prefix=f"{part}/"))
+        choice = _part(folder, base, part, files or [], reading.variant)
+        if choice:
+            choices.append(choice)
+            has_variant |= _has_variant(files or [], reading.variant)
         elif (files is None or "config.json" in files) and not _NO_WEIGHTS_EXPECTED.search(
             parts.get(part, "")
         ):
@@ -367,6 +378,86 @@ def _pipeline(folder: Folder, base: str, folders: list[str], reading: Reading) -
     if reading.variant and not has_variant:
         raise ChoiceError(f"{label}: no component has the variant {quoted(reading.variant)}. Check its name.")
     return choices
+
+
+# sentence-transformers keeps modules, such as a dense layer, in the subfolders that modules.json names.
+
+
+class _Module(NamedTuple):
+    #: Its subfolder, which is empty for the module in the folder itself.
+    path: str
+    #: The name of its class, with the package.
+    kind: str
+    files: list[str]
+
+
+def _module(folder: Folder, base: str, path: str, kind: str) -> _Module:
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if ".." in parts or re.search(r"[\\\0]|^/|^\w:", path):
+        raise FormatError(
+            f"{folder.label(base)}: the path of its module {quoted(path)} leaves the folder. Save the model again."
+        )
+    inner = base
+    for part in parts:
+        if part not in folder.listing(inner)[1]:  # A module with nothing to save often has no folder.
+            return _Module("/".join(parts), kind, [])
+        inner += f"{part}/"
+    return _Module("/".join(parts), kind, folder.listing(inner)[0])
+
+
+def _routed(folder: Folder, base: str, module: _Module) -> Iterator[_Module]:
+    """The module itself, or for a router the modules in the subfolders that its config names."""
+    configs = [name for name in ("router_config.json", "config.json") if name in module.files]
+    if not configs or not module.kind.endswith((".Router", ".Asym")):
+        yield module
+        return
+    prefix = f"{module.path}/" if module.path else ""
+    for name, kind in folder.json(base + prefix + configs[0])["types"].items():
+        inner = _module(folder, base, prefix + name, kind)
+        if inner.path != module.path:
+            yield from _routed(folder, base, inner)
+
+
+def _modules(folder: Folder, base: str) -> list[_Module]:
+    files, folders = folder.listing(base)
+    if "modules.json" not in files or not folders:
+        return []
+    modules: list[_Module] = []
+    try:
+        for entry in folder.json(base + "modules.json"):
+            modules += _routed(folder, base, _module(folder, base, entry["path"], entry.get("type", "")))
+    except TransferError:
+        raise
+    except (FormatError, OSError, KeyError, TypeError, AttributeError) as error:
+        # Where no weights can be skipped, a damaged list is left to the comparison of the settings.
+        if not any(_weights(folder.listing(f"{base}{name}/")[0], None) for name in folders):
+            return []
+        if isinstance(error, FormatError | OSError):
+            raise
+        raise FormatError(
+            f"{folder.label(base)}: its modules.json or its router's config does not say where the modules are, "
+            "so it is unknown which subfolders hold the model's weights. Download it again."
+        ) from None
+    return modules
+
+
+def _weights_of(folder: Folder, base: str, modules: list[_Module], variant: str | None) -> list[Choice]:
+    """The weights of those modules that lie in subfolders."""
+    files = {module.path: module.files for module in modules if module.path}
+    choices = [_part(folder, base, path, files[path], variant) for path in sorted(files)]
+    return [choice for choice in choices if choice]
+
+
+def _all_in_subfolders(folder: Folder, base: str, variant: str | None) -> list[Choice]:
+    """For a folder with no weights of its own. A dense layer alone must not pass for the model."""
+    modules = _modules(folder, base)
+    for module in modules:
+        is_main = module is modules[0] or module.kind.endswith("Transformer")
+        if is_main and not (module.path and _weights(module.files, variant)):
+            return []
+    if variant and not any(_has_variant(module.files, variant) for module in modules):
+        return []
+    return _weights_of(folder, base, modules, variant)
 
 
 def snapshot(folder: Folder, base: str) -> str:
@@ -405,18 +496,12 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> FolderChoice:
     files, folders = folder.listing(base)
     if "model_index.json" in files:
         return FolderChoice(_pipeline(folder, base, folders, reading), base)
-    if "config.json" in files and (named := _named_by_config(folder, base)):
-        return FolderChoice([named], base)
+    own = _named_by_config(folder, base) if "config.json" in files else None
     names = _weights(files, reading.variant)
-    if names:
-        # sentence-transformers keeps its dense layers in subfolders, and loads them too.
-        apart = [name for name in folders if "modules.json" in files and name[0].isdigit()]
-        if apart := [name for name in apart if _weights(folder.listing(f"{base}{name}/")[0], None)]:
-            warn(
-                f"{folder.label(base)}: the weights in {listed(apart)} are not in this digest. Digest "
-                "them too."
-            )
-        return FolderChoice([_pick(folder, base, names, reading.variant)], base)
+    if own is None and names:
+        own = _pick(folder, base, names, reading.variant)
+    if own:
+        return FolderChoice([own, *_weights_of(folder, base, _modules(folder, base), reading.variant)], base)
     if "snapshots" in folders and not base:
         return choose(folder, reading, snapshot(folder, base))
     if parts := model_among(folder, base, files, reading):
@@ -424,6 +509,9 @@ def choose(folder: Folder, reading: Reading, base: str = "") -> FolderChoice:
     names = _named_as_archives(files)
     if names:
         return FolderChoice([_pick(folder, base, names, reading.variant)], base)
+    choices = _all_in_subfolders(folder, base, reading.variant)
+    if choices:
+        return FolderChoice(choices, base)
     if kind := foreign.by_listing(files):
         raise kind.error(folder.label(base), UnreadFolderError)
     unreadable = sorted(file for file in files if _UNRANKED.fullmatch(file) and not file.endswith(".pth.tar"))
