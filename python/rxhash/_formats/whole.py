@@ -74,11 +74,23 @@ def _of_shard(opened: Input, reading: Reading, is_alone: bool = False) -> _Whole
     return _WholeFile(with_metadata(shard.group(), metadata, opened.label))
 
 
+def _order_matters(patterns: object) -> bool:
+    """PEFT takes the first pattern that matches a module. Sorted ones keep the digest that has no order."""
+    if not isinstance(patterns, dict) or list(patterns) == sorted(patterns):
+        return False
+    if not all(re.fullmatch(r"[\w.-]+", each) for each in patterns):
+        return True  # Two regular expressions may match one name.
+    return any(each[at + 1 :] in patterns for each in patterns for at, char in enumerate(each) if char == ".")
+
+
 def json_group(data: object, opened: Input, reading: Reading) -> Group:
     if opened.name.endswith("adapter_config.json") and isinstance(data, dict):
         data = data | {
             key: sorted(data[key], key=str) for key in UNORDERED if isinstance(data.get(key), list)
         }
+        for key in "alpha_pattern", "rank_pattern":
+            if _order_matters(data.get(key)):
+                data[f"the order of {key}"] = list(data[key])
     return reading.walk(data, opened.label)
 
 
