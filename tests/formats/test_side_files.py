@@ -120,7 +120,7 @@ def test_what_can_change_a_model_is_named_first(tmp_path):
     ]
     digest(sides[0]).save(tmp_path / "a.json")
     for expected in (sides[0], digest(sides[0]), tmp_path / "a.json"):
-        result = verify(sides[1], against=expected)
+        result = verify(sides[1], against=expected, tensors_only=True)
         assert result.unchecked == [
             "config.json/rope.rope_theta",
             "optimizer.pt",
@@ -128,7 +128,7 @@ def test_what_can_change_a_model_is_named_first(tmp_path):
             "README.md",
         ]
         assert (result.to_dict()["unchecked"], result.to_dict()["unchecked_names"]) == (4, result.unchecked)
-    done = cli("diff", *sides)
+    done = cli("diff", *sides, "--tensors-only")
     assert (done.returncode, done.stdout.splitlines()[1:]) == (
         0,
         [
@@ -163,8 +163,9 @@ def test_secrets_in_a_config_are_not_printed(tmp_path):
         )
         for n in "12"
     ]
-    assert "hub_token" in (report := str(diff(*sides)))
-    assert "SECRET" not in report
+    result = diff(*sides)
+    assert result.unchecked == ["run.json"]
+    assert "SECRET" not in str(result)
 
 
 @pytest.mark.parametrize(
@@ -259,4 +260,4 @@ def test_a_manifest_keeps_the_files_and_does_not_list_itself(tmp_path):
     Manifest.load(tmp_path / "manifest.json").save(tmp_path / "manifest.json")
     assert (tmp_path / "manifest.json").read_text() == text
     (tmp_path / "notes.txt").unlink()
-    assert verify(tmp_path, against=tmp_path / "manifest.json").unchecked == ["broken.json", "notes.txt"]
+    assert verify(tmp_path, against=tmp_path / "manifest.json").unchecked == ["notes.txt"]

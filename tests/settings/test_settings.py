@@ -49,9 +49,11 @@ def test_a_healthy_copy_gets_one_line_and_imports_no_loader(tmp_path, llama):
         shutil.copytree(llama, tmp_path / name)
         (tmp_path / name / "README.md").write_text(name)
         (tmp_path / name / "optimizer.pt").write_text(name)
-    code = "import sys, rxhash; print(rxhash.verify('a', against='b')); print({'numpy', 'transformers'} & {*sys.modules})"
+    code = "import sys, rxhash; print(rxhash.verify('a', against='b'))"
+    code += "; print({'numpy', 'transformers'} & {*sys.modules})"
     report, imported = python("-c", code, cwd=tmp_path).stdout.splitlines()
-    assert report.startswith("IDENTICAL") and "tensors only" not in report
+    assert report.startswith("IDENTICAL")
+    assert "tensors only" not in report
     assert imported == "set()"
     assert diff(tmp_path / "a", tmp_path / "b").unchecked == ["optimizer.pt", "README.md"]
 

@@ -386,6 +386,15 @@ class _SettingsJudge:
         name = part.title
         return _of(*rest, *compare_adapter_scales(name, ours[name], theirs[name]), outside=outcome.outside)
 
+    def _credentials(self, names: Iterable[str]) -> Iterator[Unchecked]:
+        """A file's digest leaves them out, so two files with one digest may still differ there."""
+        for name in sorted(names):
+            ours = self._ours.files[name]
+            theirs = self._theirs.files[name]
+            has_equal_bytes = ours.data is not None and ours.data == theirs.data
+            if not has_equal_bytes and (ours.holds_credential or theirs.holds_credential):
+                yield Unchecked(name, Weight.MINOR, "a credential is not compared")
+
     def outcomes(self) -> Iterator[Outcome]:
         comparison = self._comparison
         parts = {*self._ours.parts, *self._theirs.parts}
@@ -400,6 +409,7 @@ class _SettingsJudge:
             outcome = self._judge(part)
             if outcome is not None:
                 comparison.compared_settings = True
+                outcome = _joined([outcome, _of(outside=self._credentials(ours & theirs))])
                 yield outcome._replace(ours=ours & our_waiting, theirs=theirs & their_waiting)
         if self._loaders:
             comparison.notes.append(f"Settings were compared as loaded by {' and '.join(self._loaders)}.")
