@@ -32,16 +32,21 @@ def test_the_tensors_alone_pass_and_the_verdict_says_so(signed, tmp_path):
         (signed.source / "model.safetensors").read_bytes(),
     )
     np.savez(tmp_path / "w.npz", **ARRAYS)
-    sources = ARRAYS, shards, shards / INDEX, tmp_path / "w.npz", Pipe(content), io.BytesIO(content)
+    sources = ARRAYS, shards / INDEX, tmp_path / "w.npz", Pipe(content), io.BytesIO(content)
     for source in (*sources, write_gguf(tmp_path / "w.gguf"), iter(ARRAYS.items())):
         result = signed.verify(source)
         assert verdict(result).endswith(TENSORS_ONLY)
         assert "config.json" in result.unchecked
         assert "config.json" in result.to_dict()["signature"]["files_unchecked"]
     wrong = ARRAYS | {"c": -ARRAYS["c"]}
-    for source in (wrong, reshard(shards, wrong), shards / INDEX):
+    for source in (wrong, reshard(shards, wrong) / INDEX):
         assert signed.failure(source).names == ["c"]
     assert signed.failure({"a": ARRAYS["a"]}).names == ["b", "c", "d"]
+
+
+def test_a_resharded_folder_needs_the_other_signed_files(signed, tmp_path):
+    failure = signed.failure(save_sharded(tmp_path / "shards", ARRAYS))
+    assert failure.names == ["config.json", "sub-b.txt", "sub/a.txt"]
 
 
 def test_resharded_beside_the_signed_files(signed):

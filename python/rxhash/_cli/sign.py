@@ -28,13 +28,19 @@ from .output import progress_bar
     help="Your private key, on the elliptic curve P-256, P-384 or P-521.",
 )
 @click.option("-o", "--output", required=True, metavar="MODEL.sig", help="Save the signature to this file.")
-def command(source: str, key: str, output: str) -> int:
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave files that may change, such as README.md, out of the signature. Repeat it for more.",
+)
+def command(source: str, key: str, output: str, ignore: tuple[str, ...]) -> int:
     """Sign a model's files and tensors with a private key.
 
     SOURCE is a folder or a file on this machine. The signature is an OpenSSF Model Signing bundle.
     An encrypted key's password is read from RXHASH_KEY_PASSWORD, or else asked for.
     """
     with progress_bar() as progress:
-        manifest = sign_with_progress(source, key, output, progress)
+        manifest = sign_with_progress(source, key, output, ignore, progress)
     print(f"{manifest}  {label_of(source)}")
     return 0

@@ -14,18 +14,19 @@ from typing import NamedTuple
 
 from .. import _native
 from .._base.text import StrPath, is_url, label_of, printable
-from .._errors import FormatError
+from .._errors import ChoiceError, FormatError
 from .._formats.checkpoint import Checkpoint
-from .._formats.choice import MAX_CONFIG, Choice, FolderChoice, choose, has_own_weights
+from .._formats.choice import MAX_CONFIG, Choice, FolderChoice, choose, has_own_weights, is_weights_name
 from .._formats.gguf import with_other_parts
 from .._formats.layouts import open_folder
+from .._formats.table import read_shard
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import hash_input
 from .._hashing.workers import Progress, Workers
 from .._io.folders import Folder, ListedFolder, LocalFolder, PathKind
 from .._io.inputs import STEP, Input, Reader, local_input
-from .._manifest import Manifest, Recorded
+from .._manifest import Manifest, Recorded, TensorDigest, build
 from .._sources import walk
 from .._tensor.source import Group, Reading, Source, Window
 
@@ -220,6 +221,32 @@ class Digests(NamedTuple):
     manifest: Manifest
     #: The files that the tensors came from, and their indexes.
     weights: frozenset[str]
+    #: False for several GGUF models. The manifest then has each of their files as one tensor of bytes.
+    has_tensors: bool = True
+
+
+def is_gguf(path: str) -> bool:
+    return path.lower().endswith(".gguf")
+
+
+def _has_only_gguf_models(paths: list[str]) -> bool:
+    others = [path for path in paths if "/" not in path and is_weights_name(path)]
+    return any(map(is_gguf, paths)) and not others and "model_index.json" not in paths
+
+
+def _by_bytes(folder: Folder, paths: list[str], workers: Workers) -> Digests:
+    """No one of several quantisations is the folder's model, so no tensors are signed."""
+    sizes = {}
+    for path in filter(is_gguf, paths):
+        # A model that lacks a part, is cut short or is only a pointer of git-lfs must not be signed.
+        with_other_parts(folder, path, Reading(walk))
+        with folder.open(path) as opened:
+            read_shard(opened, Reading(walk))
+            sizes[path] = opened.reader.size or 0
+    with hashing(folder, paths, workers) as wait:
+        files = wait()
+    tensors = [TensorDigest(path, "U8", (size,), size, files[path]) for path, size in sizes.items()]
+    return Digests(files, build("flat", tensors), frozenset(), has_tensors=False)
 
 
 def files_of(source: Source, folder: Folder, base: str) -> frozenset[str]:
@@ -255,7 +282,12 @@ def read_once(place: str, paths: list[str] | None, progress: Progress | None) ->
     paths = [lone_file] if lone_file else paths or []
     digester = _Digester(DigestOptions(progress=one_at_a_time(progress)))
     with _HashedFolder(root, paths) as folder, LocalFolder(root) as plain:
-        source = _open_file(folder, place, lone_file, digester) if lone_file else _open_folder(folder)
+        try:
+            source = _open_file(folder, place, lone_file, digester) if lone_file else _open_folder(folder)
+        except ChoiceError:
+            if lone_file or not _has_only_gguf_models(paths):
+                raise
+            return _by_bytes(plain, paths, digester.workers)
         weights = frozenset(paths) if lone_file else files_of(source, folder, "")
         if folder.streamed:
             source.parallel = folder.background, min(digester.workers.threads, MAX_AT_ONCE)

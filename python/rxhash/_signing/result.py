@@ -22,6 +22,7 @@ from .._formats.gguf import METADATA
 from .._hashing.digester import Digester
 from .._manifest import Manifest, Recorded
 from .._tensor.source import Source
+from .folder import is_gguf
 from .statement import Statement, in_signed_order, root_digest
 
 SignedDiff = Diff
@@ -57,7 +58,7 @@ def changed_file(name: str) -> Difference:
 
 
 def is_weights(path: str) -> bool:
-    return is_weights_name(path.rpartition("/")[2]) or path.lower().endswith(".gguf")
+    return is_weights_name(path.rpartition("/")[2]) or is_gguf(path)
 
 
 def _is_of_the_weights(name: str, file: SideFile) -> bool:
@@ -103,8 +104,10 @@ def hear_stored(signed: Manifest, source: Source, digester: Digester, in_folder:
 
 def _scope(statement: Statement, checked: Checked, names: Sequence[str]) -> str:
     """`names` are the signed files that were not checked."""
-    if not names or checked.tensors is None:
+    if not names:
         return ""
+    if checked.tensors is None:
+        return f"of the signed files, only {listed(checked.compared, 2)}" if checked.compared else ""
     if checked.compared and statement.weights.issuperset(names):
         return "the weights are in other files than the signed ones, so only their tensors were checked"
     first = min(names, key=lambda name: (name != "config.json", name in statement.weights, name))
@@ -133,7 +136,8 @@ def evidence_of(statement: Statement, key: str, checked: Checked) -> Evidence:
     )
     files = Ledger({Sort.FILE: (signed, present)}, [outcome])
     if checked.tensors is None:
-        digest = f"sha256:{root_digest(in_signed_order(statement.files).values())}"
+        covered = {name: statement.files[name] for name in signed.difference(skipped)}
+        digest = f"sha256:{root_digest(in_signed_order(covered).values())}"
         actual = "other files" if checked.differences else digest
         ledgers = [files]
         context = Context(digest, actual, {"expected": {}, "actual": {}})

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import posixpath
+import re
 
+from .._base.parsing import Globs, glob, strings
+from .._base.side_file import role_of, settings_among
 from .._base.text import StrPath, is_url, label_of, quoted
 from .._base.writing import (
     ResultKind,
@@ -20,6 +24,7 @@ from .._io.opening import locate
 from .._manifest import Manifest
 from .bundle import PrivateKey, bundle_text
 from .folder import Digests, FolderListing, list_folder, path_inside, read_once
+from .result import is_weights
 from .statement import GIT_PATHS, Statement, to_payload
 
 #: `hf download --local-dir` keeps its own records here, which differ from one download to the next.
@@ -67,6 +72,39 @@ def _check_listing(listing: FolderListing, root: str, key: StrPath) -> None:
             raise FormatError(f"{label_of(root)}: a signature can't hold the name {quoted(path)}. Rename it.")
 
 
+def _matches(pattern: str, files: list[str], root: str) -> list[str]:
+    """The files that one glob of `ignore` stands for. model-signing knows only plain paths."""
+    path = posixpath.normpath(pattern)
+    is_match = glob(path)
+    found = [file for file in files if is_match(file) or file.startswith(f"{path}/")]
+    if found:
+        return found
+    # A file may be added after signing. A name with no suffix might become a folder that a loader reads.
+    is_plain = path.isprintable() and not re.search(r"[*?[\\]|^/|^\.\./", path)
+    if is_plain and posixpath.splitext(path)[1] and not os.path.isdir(os.path.join(root, path)):
+        return [path]
+    raise FormatError(
+        f"ignore= (--ignore): no file in {label_of(root)} matches {quoted(pattern)}. Give its path from that "
+        "folder. For a file that is added later, give its exact name with its suffix, such as README.md."
+    )
+
+
+def _left_out(patterns: list[str], files: list[str], root: str) -> set[str]:
+    paths = set()
+    for pattern in patterns:
+        paths.update(_matches(pattern, files, root))
+    # On some file systems, a loader finds a file whatever the case of its name.
+    settings = set(settings_among({path.lower() for path in (*files, *paths)} | paths))
+    for path in sorted(paths):
+        is_setting = role_of(path.lower()) or path in settings or path.lower() in settings
+        if is_setting or is_weights(path) or has_weights_suffix(path):
+            raise FormatError(
+                f"ignore= (--ignore): {quoted(path)} can change what the model computes, so a signature must "
+                "cover it. Ignore only documentation and the like, or move the file out of the folder."
+            )
+    return paths
+
+
 def _read(path: str, files: list[str] | None, progress: Progress | None) -> Digests:
     try:
         return read_once(path, files, progress)
@@ -82,10 +120,16 @@ def _read(path: str, files: list[str] | None, progress: Progress | None) -> Dige
         ) from None
 
 
-def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Progress | None) -> Manifest:
-    path, private_key = _local_path(source), PrivateKey(key)
+def sign_with_progress(
+    source: StrPath, key: StrPath, out: StrPath, ignore: Globs, progress: Progress | None
+) -> Manifest:
+    path = _local_path(source)
+    private_key = PrivateKey(key)
+    patterns = strings(ignore, "ignore")
     _check_out(out, path, key)
-    ignored, files, has_links = set[str](), None, os.path.islink(path)
+    ignored: set[str] = set()
+    files = None
+    has_links = os.path.islink(path)
     if os.path.isdir(path):
         # If `out` is a link, the file that it leads to is written.
         own = (path_inside(path, each) for each in (out, os.path.realpath(out)))
@@ -93,7 +137,13 @@ def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Pr
         with LocalFolder(path) as folder:
             listing = list_folder(folder, "", ignored)
         _check_listing(listing, path, key)
-        files, has_links = listing.files, has_links or bool(listing.links)
+        ignored |= _left_out(patterns, listing.files, path)
+        files = [file for file in listing.files if file not in ignored]
+        has_links = has_links or bool(listing.links)
+    elif patterns:
+        raise FormatError(
+            f"{label_of(path)}: ignore= (--ignore) is for a folder, and this is one file. Leave it out."
+        )
     digests = _read(path, files, progress)
     statement = Statement(
         name=os.path.basename(os.path.abspath(path)),
@@ -101,22 +151,25 @@ def sign_with_progress(source: StrPath, key: StrPath, out: StrPath, progress: Pr
         is_lone_file=files is None,
         ignored=frozenset(ignored),
         allows_links=has_links,
-        manifest=digests.manifest,
+        manifest=digests.manifest if digests.has_tensors else None,
         weights=digests.weights,
     )
-    bundle = bundle_text(to_payload(statement, digests.manifest), private_key)
+    bundle = bundle_text(to_payload(statement), private_key)
     with atomic_file(out, kind=ResultKind.SIGNATURE) as file:
         file.write(bundle.encode())
     return digests.manifest
 
 
-def sign(source: StrPath, *, key: StrPath, out: StrPath) -> Manifest:
+def sign(source: StrPath, *, key: StrPath, out: StrPath, ignore: Globs = ()) -> Manifest:
     """Sign a model's files and its tensors, as an OpenSSF Model Signing bundle. Return the signed manifest.
+
+    A folder of several GGUF models is signed by its files alone. The manifest then lists the GGUF files.
 
     Args:
         source: A folder or a file on this machine.
         key: The file of a private key on P-256, P-384 or P-521. If it is encrypted, its password is taken
             from `RXHASH_KEY_PASSWORD`, or else asked for on a terminal.
         out: Where the signature goes. That may be inside the folder.
+        ignore: Globs for files of the folder that may change, such as a README. Weights and settings are refused.
     """
-    return sign_with_progress(source, key, out, None)
+    return sign_with_progress(source, key, out, ignore, None)

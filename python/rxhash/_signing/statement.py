@@ -34,7 +34,7 @@ class Statement(NamedTuple):
     #: The files and folders that the signer left out.
     ignored: frozenset[str]
     allows_links: bool
-    #: It is None in model-signing's own signatures.
+    #: It is None in model-signing's own signatures, and for a folder of several GGUF models.
     manifest: Manifest | None
     #: The files that the manifest's tensors came from, and their indexes.
     weights: frozenset[str]
@@ -48,7 +48,7 @@ def in_signed_order(files: Mapping[str, str]) -> dict[str, str]:
     return {name: files[name] for name in sorted(files, key=lambda name: name.split("/"))}
 
 
-def to_payload(statement: Statement, manifest: Manifest) -> bytes:
+def to_payload(statement: Statement) -> bytes:
     files = in_signed_order(statement.files)
     serialization = {
         "method": "files",
@@ -60,11 +60,10 @@ def to_payload(statement: Statement, manifest: Manifest) -> bytes:
         {"name": ITSELF if statement.is_lone_file else name, "algorithm": "sha256", "digest": digest}
         for name, digest in files.items()
     ]
-    subject = {
-        "name": statement.name,
-        "digest": {"sha256": root_digest(files.values())},
-        "annotations": {MANIFEST: _manifest.to_json(manifest), WEIGHTS: sorted(statement.weights)},
-    }
+    subject: dict[str, object] = {"name": statement.name, "digest": {"sha256": root_digest(files.values())}}
+    if statement.manifest is not None:
+        manifest = _manifest.to_json(statement.manifest)
+        subject["annotations"] = {MANIFEST: manifest, WEIGHTS: sorted(statement.weights)}
     content = {
         "_type": STATEMENT_TYPE,
         "subject": [subject],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
@@ -18,6 +19,7 @@ from .._diff.verdict import Evidence
 from .._errors import FormatError, NeedsOptionError, RxhashError
 from .._formats import torch_file
 from .._formats.choice import from_index
+from .._formats.gguf import with_other_parts
 from .._formats.layouts import open_folder
 from .._formats.table import format_of, is_archive, is_json
 from .._formats.unpickling.allow_list import plain_state_dict
@@ -33,7 +35,16 @@ from .._manifest import Manifest
 from .._sources import walk
 from .._tensor.source import Reading
 from .bundle import PublicKey, signed_payload
-from .folder import FolderListing, files_of, hashing, is_own_link, list_folder, one_at_a_time, path_inside
+from .folder import (
+    FolderListing,
+    files_of,
+    hashing,
+    is_gguf,
+    is_own_link,
+    list_folder,
+    one_at_a_time,
+    path_inside,
+)
 from .result import Checked, changed_file, evidence_of, hear_stored, is_weights, of_file
 from .statement import Statement, from_payload
 
@@ -76,8 +87,7 @@ def _code_findings(names: Iterable[str]) -> list[Difference]:
 # Checks a folder against a signature.
 #
 # Every file must be as signed, with one exception: other files of weights may take the place of the signed
-# ones, if they hold the signed tensors. That excuses no other file. Only a folder with nothing but such
-# weights, and so with no config or code to have been tampered with, may lack the other signed files.
+# ones, if they hold the signed tensors. That excuses no other file.
 
 
 def _is_index(path: str) -> bool:
@@ -114,6 +124,8 @@ class _FolderCheck:
         if any(each.name in self._statement.weights or has_weights_suffix(each.name) for each in findings):
             if self._statement.manifest is None:
                 checked.advice = ["This signature lists only files, so it can't tell which tensors differ."]
+                if any(each.kind == "missing" and is_gguf(each.name) for each in findings):
+                    checked.advice = ["To check one GGUF model of the signed folder, give its file."]
             else:
                 self._compare_tensors(self._statement.manifest, checked)
         if findings and self._is_signed_subfolder():
@@ -165,7 +177,7 @@ class _FolderCheck:
     def _excuse(self, weights: frozenset[str], checked: Checked) -> None:
         statement = self._statement
         excused = {
-            "missing": statement.files.keys() if weights == self._present else statement.weights,
+            "missing": statement.weights,
             "unexpected": weights,
             "changed": set(filter(_is_index, weights & statement.weights)),
         }
@@ -199,6 +211,12 @@ def _refuse_narrowing(request: Request) -> None:
     _refuse(given, "A signature vouches for a model just as it was signed, and no option narrows that check.")
 
 
+def _parts_of(name: str, paths: Iterable[str]) -> list[str]:
+    """The files among `paths` of the GGUF model that the file `name` is, or is a part of."""
+    number = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)", re.I)
+    return sorted(path for path in paths if number.sub("", path) == number.sub("", name))
+
+
 def _is_stored(source: object) -> bool:
     is_stream = not is_module(source) and (hasattr(source, "read") or hasattr(source, "readinto"))
     return (isinstance(source, str | os.PathLike) or is_stream) and not is_engine(source)
@@ -213,9 +231,12 @@ class _Check:
     def manifest(self) -> Manifest:
         if self._statement.manifest is None:
             what = "file" if self._statement.is_lone_file else "folder"
+            other_way = "have it signed with `rxhash sign`"
+            if not self._statement.is_lone_file and any(map(is_gguf, self._statement.files)):
+                other_way = "one of its GGUF files"
             raise FormatError(
                 f"{self._label}: the signature is good, but it lists only files and no tensors. Give the {what} "
-                "that was signed, or have it signed with `rxhash sign`."
+                f"that was signed, or {other_way}."
             )
         return self._statement.manifest
 
@@ -302,8 +323,39 @@ class _Check:
                 checked.advice = [_not_compared(error)]
         return checked
 
+    def _one_gguf_model(self, opened: Input, location: Location | None) -> Checked:
+        """Check one model of a folder that was signed by its files' bytes alone."""
+        signed = self._statement.files
+        name = os.path.basename(opened.name) or opened.label
+        digests = [hash_input(opened, self._digester.workers)]
+        # A file with a signed name must be that file, or one quantisation could pass for another.
+        namesakes = [path for path in signed if path.rpartition("/")[2] == name]
+        same = [path for path in namesakes or signed if signed[path] == digests[0]]
+        if not same and namesakes:
+            return Checked(compared=namesakes[:1], differences=[changed_file(namesakes[0])], excused=signed)
+        if not same:
+            unsigned = of_file("unexpected", name, "no signed file has its SHA-256")
+            return Checked([name], differences=[unsigned], excused=signed)
+        if location:  # llama.cpp also loads the other parts of a split model.
+            others = with_other_parts(location.folder, location.path, Reading(walk))[1:]
+            with hashing(location.folder, others, self._digester.workers) as wait:
+                digests += wait().values()
+        parts = _parts_of(same[0], signed)
+        if len(parts) != len(digests):
+            raise FormatError(
+                f"{opened.label}: it has the bytes of the signed {quoted(same[0])}, but that model's files are "
+                f"{listed(parts)}. Keep them together under those names, and give the path of the first."
+            )
+        changed = [
+            changed_file(path) for path, own in zip(parts, digests, strict=True) if signed[path] != own
+        ]
+        return Checked(compared=parts, differences=changed, excused=signed)
+
     def _file(self, source: object, opened: Input, location: Location | None) -> Checked:
-        statement, name = self._statement, os.path.basename(opened.name)
+        statement = self._statement
+        name = os.path.basename(opened.name)
+        if statement.manifest is None and not statement.is_lone_file and opened.start().startswith(b"GGUF"):
+            return self._one_gguf_model(opened, location)
         is_index, is_pickle = is_json(opened), _may_hold_code(opened)
         # A stream can be read only once, which is for its tensors unless the signature has none.
         if statement.is_lone_file and (opened.file is not None or statement.manifest is None):
