@@ -71,7 +71,7 @@ def test_the_map_is_shaded_also_where_the_terminal_has_only_ascii(monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
-    print_diff(result, False, None, "a", "b")
+    print_diff(result, False, None, None, "a", "b")
     terminal.seek(0)
     assert "  layers.*.attn.q    .124\n" in terminal.read().replace("3", "2")
 

@@ -14,21 +14,31 @@ from .._diff.report.layer_map import SHADES
 from .._diff.report.text import report_text
 from .._diff.result import Diff
 from .flags import (
+    CommandWithMarkdown,
     DigestFlags,
+    MarkdownFile,
     adapter_flag,
     allow_flag,
     check_page,
     digest_flags,
     examples,
     html_flag,
+    markdown_file,
+    markdown_flag,
     tensors_only_flag,
     values_flag,
 )
 from .output import MISMATCH, can_print, print_json, progress_bar
 
 
-def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, actual: str) -> int:
-    """Print the result, write its page if `html` names a file, and return the exit status."""
+def print_diff(
+    result: Diff, as_json: bool, html: str | None, summary: MarkdownFile | None, expected: str, actual: str
+) -> int:
+    """Print the result, write it to the files that were asked for, and return the exit status."""
+    if summary:
+        from .._diff.report.markdown import report_of
+
+        summary.append(report_of(result._summary))
     if as_json:
         print_json(result.to_dict())
     else:
@@ -43,6 +53,7 @@ def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, act
 
 @click.command(
     "diff",
+    cls=CommandWithMarkdown,
     epilog=examples(
         ("See which tensors a fine-tune changed, and by how much.", "rxhash diff base tuned --values"),
         (
@@ -58,6 +69,7 @@ def print_diff(result: Diff, as_json: bool, html: str | None, expected: str, act
 @adapter_flag
 @tensors_only_flag
 @html_flag
+@markdown_flag
 @digest_flags
 def command(
     expected: str,
@@ -67,6 +79,7 @@ def command(
     adapter: str | None,
     tensors_only: bool,
     html: str | None,
+    markdown: str | None,
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
@@ -78,16 +91,18 @@ def command(
     --rename and --split apply to ACTUAL, and --cast to EXPECTED. Exits with 1 for a difference
     that --allow does not accept.
     """
-    check_page(html, expected, actual, adapter)
-    with progress_bar() as progress:
-        result = diff(
-            expected,
-            actual,
-            values=values,
-            allow=allow,
-            adapter=adapter,
-            tensors_only=tensors_only,
-            progress=progress,
-            **options,
-        )
-    return print_diff(result, as_json, html, expected, actual)
+    inputs = {"Expected": expected, "Actual": actual}
+    with markdown_file(markdown, "diff", inputs, adapter, html) as summary:
+        check_page(html, expected, actual, adapter)
+        with progress_bar() as progress:
+            result = diff(
+                expected,
+                actual,
+                values=values,
+                allow=allow,
+                adapter=adapter,
+                tensors_only=tensors_only,
+                progress=progress,
+                **options,
+            )
+        return print_diff(result, as_json, html, summary, expected, actual)

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
-from collections.abc import Callable
-from typing import TypedDict, TypeVar
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 import click
 
 from .._base.parsing import JsonObject, parse_json
-from .._base.text import label_of
+from .._base.side_file import role_of
+from .._base.text import label_of, redacted
 from .._base.writing import ResultKind, check_folder, check_replaceable, has_weights_suffix, names_of
-from .._errors import FormatError
+from .._errors import FormatError, RxhashError
 from .._io.opening import read_json
 from .._manifest import SCHEMES
+from .output import describe, print_warning
+
+if TYPE_CHECKING:
+    from .._diff.report.markdown import Report
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -54,6 +62,135 @@ def check_page(path: str | None, *inputs: str | None) -> None:
     if path is not None:
         check_folder(path)
         check_output(path, ResultKind.PAGE, *inputs)
+
+
+# `--markdown` appends to a file that other programs write to as well, such as the summary of a CI job.
+
+markdown_flag = click.option(
+    "--markdown",
+    metavar="FILE",
+    help="Also append the report, or the error, to this file as Markdown, as for a CI job's summary.",
+)
+#: GitHub shows nothing of a summary that is larger.
+MAX_SUMMARY = 1 << 20
+MAX_REPORT = 64 << 10
+
+
+def _is_same_file(path: str, other: str) -> bool:
+    if os.path.exists(path) and os.path.exists(other):
+        return os.path.samefile(path, other)
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def _why_no_summary(path: str, others: list[str]) -> str | None:
+    """What the file is, if a report must not be appended to it. `others` are the command's other paths."""
+    from .._diff.report.markdown import MARKER
+
+    names = names_of(path)
+    if any(_is_same_file(path, other) for other in others):
+        return "a file that this command reads or writes"
+    if any(has_weights_suffix(name) or role_of(name) for name in names):
+        return "named as a model's weights or settings"
+    if not os.path.exists(path):
+        return None
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        return "a disk" if stat.S_ISBLK(mode) else None
+    if not mode & 0o222 or not os.access(path, os.W_OK):
+        return "read-only"
+    with open(path, "rb") as file:
+        start = file.read(MAX_REPORT)
+    if not start or start.lstrip().startswith(MARKER.encode()):
+        return None
+    if b"\0" in start:
+        return "no text file"
+    if _is_same_file(path, os.environ.get("GITHUB_STEP_SUMMARY", "")):  # Its name has no suffix.
+        return None
+    for other in others:
+        folder = os.path.join(os.path.realpath(other), "")
+        if os.path.realpath(path).startswith(folder):
+            return "a file of a folder that this command reads"
+    if not all(name.lower().endswith((".md", ".markdown")) for name in names):
+        return "not empty, and not named as Markdown"
+    return None
+
+
+class MarkdownFile:
+    """Where one command's report goes. `inputs` are what it checks, by their roles."""
+
+    def __init__(self, path: str, command: str, inputs: Mapping[str, str], *others: str | None) -> None:
+        if path in ("", "-"):
+            raise click.BadParameter("give the name of a file, such as summary.md.", param_hint="--markdown")
+        check_folder(path)
+        reason = _why_no_summary(path, [*filter(None, [*inputs.values(), *others])])
+        if reason:
+            raise FormatError(
+                f"{label_of(path)}: it is {reason}, so no report is appended to it. Give --markdown another "
+                "file, such as summary.md."
+            )
+        self._path = path
+        self._command = command
+        self._inputs = {role: label_of(each) for role, each in inputs.items()}
+
+    def append(self, report: Report) -> None:
+        from .._diff.report.markdown import markdown_of
+
+        with open(self._path, "ab") as file:
+            left = MAX_SUMMARY - os.fstat(file.fileno()).st_size
+            data = markdown_of(report, self._command, self._inputs, min(left, MAX_REPORT)).encode()
+            if len(data) > left:
+                print_warning(
+                    f"{label_of(self._path)}: the report would take it past 1 MiB, so it is left out."
+                )
+            else:
+                file.write(data)
+
+    def append_message(self, message: str, passed: bool | None) -> None:
+        from .._diff.report.markdown import Report
+
+        first, *rest = message.split("\n")
+        self.append(Report(passed, first, notes=rest))
+
+    def append_error(self, error: BaseException) -> None:
+        message = error.format_message() if isinstance(error, click.ClickException) else None
+        with contextlib.suppress(OSError):  # The first error is the one to tell of.
+            self.append_message(redacted(message or describe(error) or type(error).__name__), passed=None)
+
+
+@contextlib.contextmanager
+def markdown_file(
+    path: str | None, command: str, inputs: Mapping[str, str], *others: str | None
+) -> Iterator[MarkdownFile | None]:
+    """Refuse a wrong file before any long work, and append whatever error ends the block."""
+    if path is None:
+        yield None
+        return
+    summary = MarkdownFile(path, command, inputs, *others)
+    try:
+        yield summary
+    except BrokenPipeError:
+        raise
+    except BaseException as error:
+        summary.append_error(error)
+        raise
+
+
+class CommandWithMarkdown(click.Command):
+    """Also appends an error in its flags. click then gives no values, so `--markdown` is looked for here."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = []
+        for argument in args:
+            words += argument.split("=", 1) if argument.startswith("--") else [argument]
+        try:
+            return super().parse_args(ctx, args)
+        except (click.ClickException, RxhashError, OSError) as error:
+            if "--markdown" in words[:-1]:
+                path = words.pop(words.index("--markdown") + 1)
+                if not path.startswith("-"):
+                    with contextlib.suppress(click.ClickException, RxhashError, OSError):
+                        MarkdownFile(path, self.name or "", {}, *words).append_error(error)
+            raise
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> list[str] | None:

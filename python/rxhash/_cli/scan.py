@@ -4,13 +4,34 @@ from __future__ import annotations
 
 import click
 
+from .._diff.report.markdown import Report, Row, outside_notes
 from .._scan.api import scan
-from .flags import EXCLUDE_HELP, INCLUDE_HELP, examples, json_flag, lenient_flag, threads_flag, variant_flag
+from .._scan.result import Scan
+from .flags import (
+    EXCLUDE_HELP,
+    INCLUDE_HELP,
+    CommandWithMarkdown,
+    examples,
+    json_flag,
+    lenient_flag,
+    markdown_file,
+    markdown_flag,
+    threads_flag,
+    variant_flag,
+)
 from .output import MISMATCH, print_json, progress_bar
+
+
+def _report_of(result: Scan) -> Report:
+    rows = []
+    for each in (*result.problems, *result._notes):
+        rows.append(Row(not each.is_note, each.kind, each.name, each.other, each.detail))
+    return Report(result.healthy, result._verdict(), rows, outside_notes(result._unchecked))
 
 
 @click.command(
     "scan",
+    cls=CommandWithMarkdown,
     epilog=examples(
         ("Look for damage in a checkpoint.", "rxhash scan checkpoint-500"),
         ("Look at one layer only.", "rxhash scan checkpoint-500 --include '*.layers.0.*'"),
@@ -22,6 +43,7 @@ from .output import MISMATCH, print_json, progress_bar
 @variant_flag
 @lenient_flag
 @threads_flag
+@markdown_flag
 @json_flag
 def command(
     source: str,
@@ -30,6 +52,7 @@ def command(
     variant: str | None,
     lenient: bool,
     threads: int | None,
+    markdown: str | None,
     as_json: bool,
 ) -> int:
     """Look for damage in a model, with nothing to compare it with.
@@ -40,7 +63,7 @@ def command(
     Exits with 1 for a problem that no healthy model has. What a healthy model may also have is
     printed as a note, and does not fail the scan.
     """
-    with progress_bar() as progress:
+    with markdown_file(markdown, "scan", {"Source": source}) as summary, progress_bar() as progress:
         result = scan(
             source,
             include=include or None,
@@ -50,6 +73,8 @@ def command(
             threads=threads,
             progress=progress,
         )
+    if summary:
+        summary.append(_report_of(result))
     if as_json:
         print_json(result.to_dict())
     else:

@@ -13,6 +13,7 @@ from .._diff.result import Diff
 from .._errors import MismatchError
 from .diff import print_diff
 from .flags import (
+    CommandWithMarkdown,
     DigestFlags,
     adapter_flag,
     allow_flag,
@@ -20,6 +21,8 @@ from .flags import (
     digest_flags,
     examples,
     html_flag,
+    markdown_file,
+    markdown_flag,
     tensors_only_flag,
     values_flag,
 )
@@ -28,6 +31,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
 
 @click.command(
     "verify",
+    cls=CommandWithMarkdown,
     epilog=examples(
         (
             "Check a copy against a manifest that `rxhash hash -o` saved.",
@@ -53,6 +57,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
 @adapter_flag
 @tensors_only_flag
 @html_flag
+@markdown_flag
 @digest_flags
 def command(
     source: str,
@@ -63,6 +68,7 @@ def command(
     adapter: str | None,
     tensors_only: bool,
     html: str | None,
+    markdown: str | None,
     as_json: bool,
     **options: Unpack[DigestFlags],
 ) -> int:
@@ -75,29 +81,34 @@ def command(
     --rename and --split apply to SOURCE, and --cast to EXPECTED. Exits with 1 for a difference
     that --allow does not accept.
     """
-    check_page(html, source, against, adapter, key)
-    try:
-        with progress_bar() as progress:
-            result = verify(
-                source,
-                against=against,
-                key=key,
-                values=values,
-                allow=allow,
-                adapter=adapter,
-                tensors_only=tensors_only,
-                progress=progress,
-                **options,
-            )
-    except MismatchError as error:
-        if isinstance(error.diff, Diff):
-            return print_diff(error.diff, as_json, html, against, source)
-        if html:
-            from .._diff.report.page import mismatch_page
+    inputs = {"Expected": against, "Actual": source}
+    with markdown_file(markdown, "verify", inputs, adapter, key, html) as summary:
+        check_page(html, source, against, adapter, key)
+        try:
+            with progress_bar() as progress:
+                result = verify(
+                    source,
+                    against=against,
+                    key=key,
+                    values=values,
+                    allow=allow,
+                    adapter=adapter,
+                    tensors_only=tensors_only,
+                    progress=progress,
+                    **options,
+                )
+        except MismatchError as error:
+            if isinstance(error.diff, Diff):
+                return print_diff(error.diff, as_json, html, summary, against, source)
+            if summary:
+                summary.append_message(describe(error), passed=False)
+            if html:
+                from .._diff.report.page import mismatch_page
 
-            write_text(html, mismatch_page(describe(error), (label_of(against), label_of(source))))
-        if not as_json:
-            raise
-        print_json({"identical": False, "passed": False, "message": str(error)})
-        return MISMATCH
-    return print_diff(result, as_json, html, against, source)
+                write_text(html, mismatch_page(describe(error), (label_of(against), label_of(source))))
+            if as_json:
+                print_json({"identical": False, "passed": False, "message": str(error)})
+            else:
+                print(error)
+            return MISMATCH
+        return print_diff(result, as_json, html, summary, against, source)
