@@ -76,5 +76,8 @@ def test_the_same_inputs_give_the_json_of_the_second_release(tmp_path):
     today = results(tmp_path)
     # Training state is no longer read, so it is named as a file and not by its keys.
     assert today.pop("files").unchecked == ["trainer_state.json", "README.md"]
+    # A GGUF file's settings and tokenizer are now compared with the folder's.
+    compared = SHOWN["converted"]["json"] | {"unchecked": 0, "unchecked_names": []}
+    assert comparable(today.pop("converted").to_dict()) == comparable(compared)
     for name, result in today.items():
         assert comparable(result.to_dict()) == comparable(SHOWN[name]["json"]), name

@@ -6,8 +6,8 @@ mod values;
 use std::collections::{BTreeMap, HashSet};
 
 pub use types::TYPES;
-use values::Cursor;
 pub use values::Value;
+use values::{Cursor, MAX_ITEMS};
 
 use crate::error::quoted;
 use crate::safetensors::Entry;
@@ -21,6 +21,8 @@ pub const MAX_TENSORS: u64 = 1_000_000;
 /// ggml stops at 4, but files of video models have tensors with 5 axes.
 pub const MAX_AXES: u32 = 8;
 pub const MAX_ALIGNMENT: u64 = 1 << 24;
+/// Even on request, a longer array is only described. The largest vocabularies have a million merges.
+const MAX_LISTED: u64 = 1 << 22;
 
 const ALIGNMENT_KEY: &str = "general.alignment";
 const REMEDY: &str = "Download or convert the file again.";
@@ -29,6 +31,8 @@ pub struct Header {
     /// In the order of their data. Only padding lies between them.
     pub entries: Vec<Entry>,
     pub metadata: BTreeMap<String, Value>,
+    /// Where in the file each key's value starts.
+    value_starts: BTreeMap<String, usize>,
     pub data_start: u64,
     /// The file is at least as long as `end`, and as long as `padded_end` if its last tensor is padded.
     pub end: u64,
@@ -62,17 +66,6 @@ fn check_version(version: u32) -> std::result::Result<(), Stop> {
         ),
     };
     Err(Stop::Invalid(text))
-}
-
-fn read_metadata(cursor: &mut Cursor, count: u64) -> std::result::Result<BTreeMap<String, Value>, Stop> {
-    let mut metadata = BTreeMap::new();
-    for _ in 0..count {
-        let key = cursor.name()?;
-        if metadata.insert(key.to_owned(), cursor.value()?).is_some() {
-            return Err(damaged(format!("its metadata repeats the key {}", quoted(key))));
-        }
-    }
-    Ok(metadata)
 }
 
 fn alignment_of(metadata: &BTreeMap<String, Value>) -> std::result::Result<u64, Stop> {
@@ -125,7 +118,15 @@ fn read_header(bytes: &[u8]) -> std::result::Result<Header, Stop> {
             return Err(damaged(format!("its header counts {count} {what}, and the limit is {limit}")));
         }
     }
-    let metadata = read_metadata(&mut cursor, keys)?;
+    let mut metadata = BTreeMap::new();
+    let mut value_starts = BTreeMap::new();
+    for _ in 0..keys {
+        let key = cursor.name()?;
+        value_starts.insert(key.to_owned(), cursor.position);
+        if metadata.insert(key.to_owned(), cursor.value(MAX_ITEMS)?).is_some() {
+            return Err(damaged(format!("its metadata repeats the key {}", quoted(key))));
+        }
+    }
     let alignment = alignment_of(&metadata)?;
     let (mut entries, mut names, mut last, mut next) = (Vec::new(), HashSet::new(), 0, 0);
     for _ in 0..tensors {
@@ -150,7 +151,7 @@ fn read_header(bytes: &[u8]) -> std::result::Result<Header, Stop> {
     }
     let data_start = (cursor.position as u64).next_multiple_of(alignment);
     let end = if last == 0 { cursor.position as u64 } else { data_start + last };
-    Ok(Header { entries, metadata, data_start, end, padded_end: data_start + next })
+    Ok(Header { entries, metadata, value_starts, data_start, end, padded_end: data_start + next })
 }
 
 impl Header {
@@ -167,6 +168,11 @@ impl Header {
             Err(Stop::Invalid(text)) => Err(Error::Format(text)),
             Err(Stop::Unread(text)) => Err(Error::Refused(Cause::UnreadFormat, text)),
         }
+    }
+
+    /// A key's value with the items of a long array, from the bytes that this header was parsed from.
+    pub fn in_full(&self, start: &[u8], key: &str) -> Option<Value> {
+        Cursor::new(start.get(*self.value_starts.get(key)?..)?).value(MAX_LISTED).ok()
     }
 
     /// Fails if a file of this size is cut short. Otherwise gives the bytes that follow its padding.

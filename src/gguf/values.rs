@@ -5,7 +5,7 @@ use crate::scheme::hex;
 use crate::sha256::Stream;
 
 /// A longer array, such as a vocabulary, is kept only as a description with its digest.
-const MAX_ITEMS: u64 = 256;
+pub(super) const MAX_ITEMS: u64 = 256;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -80,10 +80,10 @@ impl<'a> Cursor<'a> {
         str::from_utf8(self.string()?).map_err(|_| damaged("a name in its header is not UTF-8"))
     }
 
-    /// A value with its type in front.
-    pub fn value(&mut self) -> Result<Value, Stop> {
+    /// A value with its type in front. An array of more than `max_items` is only described.
+    pub fn value(&mut self, max_items: u64) -> Result<Value, Stop> {
         match self.u32()? {
-            ARRAY => self.items(),
+            ARRAY => self.items(max_items),
             kind => self.single(kind),
         }
     }
@@ -107,7 +107,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    fn items(&mut self) -> Result<Value, Stop> {
+    fn items(&mut self, max_items: u64) -> Result<Value, Stop> {
         let start = self.position;
         let (kind, count) = (self.u32()?, self.u64()?);
         if kind == ARRAY {
@@ -115,7 +115,7 @@ impl<'a> Cursor<'a> {
                         Write the file again without that key.";
             return Err(Stop::Invalid(text.into()));
         }
-        if count <= MAX_ITEMS {
+        if count <= max_items {
             return (0..count).map(|_| self.single(kind)).collect::<Result<_, _>>().map(Value::Items);
         }
         if kind == STRING {

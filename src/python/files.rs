@@ -133,6 +133,10 @@ impl GgufHeader {
         self.0.metadata.clone()
     }
 
+    fn in_full(&self, start: &[u8], key: &str) -> Option<gguf::Value> {
+        self.0.in_full(start, key)
+    }
+
     fn entries<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         entry_list(py, &self.0.entries, self.0.data_start)
     }

@@ -49,6 +49,12 @@ def with_config(model, folder, **changes):
     return folder
 
 
+def with_keys(file, folder, keys):
+    edited = Editable(file)
+    edited.keys = {key: value for key, value in (edited.keys | keys).items() if value is not None}
+    return edited.save(folder / "edited.gguf")
+
+
 def failures(result):
     """The details of the findings that have no cause, by their names."""
     return {each.name: each.detail for each in result.findings if not each.cause}

@@ -6,16 +6,10 @@ import gguf
 import numpy as np
 import pytest
 import transformers
-from gguf_editing import VECTORS, Editable, failures, pair, with_config
+from gguf_editing import VECTORS, Editable, failures, pair, with_config, with_keys
 from safetensors.torch import load_file
 
 import rxhash
-
-
-def with_keys(file, folder, keys):
-    edited = Editable(file)
-    edited.keys = {key: value for key, value in (edited.keys | keys).items() if value is not None}
-    return edited.save(folder / "edited.gguf")
 
 
 @pytest.mark.parametrize(

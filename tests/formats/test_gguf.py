@@ -163,7 +163,7 @@ def test_a_folder_of_quantisations(tmp_path):
     assert digest(tmp_path) == digest(weights(seed=9))
 
 
-def test_metadata_is_named_where_it_differs_and_covered_by_whole(tmp_path):
+def test_metadata_is_compared_and_covered_by_whole(tmp_path):
     def model(name, base, last):
         def prepare(writer):
             writer.add_rope_freq_base(base)
@@ -173,9 +173,9 @@ def test_metadata_is_named_where_it_differs_and_covered_by_whole(tmp_path):
         return write(tmp_path / name, weights(), prepare)
 
     first, rope, tokens = model("a.gguf", 1e-5, "x"), model("b.gguf", 5e5, "x"), model("c.gguf", 1e-5, "y")
-    assert "test.rope.freq_base (1e-05 against 500000.0)" in str(rxhash.verify(rope, against=first))
+    assert "test.rope.freq_base (1e-05 against 500000.0)" in str(diff(first, rope, tensors_only=True))
     digest(first).save(tmp_path / "a.json")
-    assert diff(tmp_path / "a.json", tokens).unchecked == ["__metadata__/tokenizer.ggml.tokens"]
+    assert kinds(diff(tmp_path / "a.json", tokens)) == {"__metadata__/tokenizer.ggml.tokens": "setting"}
     assert kinds(diff(first, tokens, whole=True)) == {'__metadata__."tokenizer.ggml.tokens"': "extra"}
     assert digest(first, whole=True).extras["__metadata__.signed"] == rxhash.json_digest(-3)
 

@@ -118,6 +118,8 @@ def hear_conversion(sides: TwoSides, pair: tuple[Side, Side], place: int, reques
             "Change include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
     is_cast_at_fault = rules.cast and not all(each.cause for each in ledger.differences)
-    notes = (_NEEDS_NO_CAST,) if is_cast_at_fault else ()
+    notes = evidence.context.notes
+    if is_cast_at_fault:
+        notes += (_NEEDS_NO_CAST,)
     context = context_of(*pair, request)._replace(names=tuple(pair[EXPECTED].manifest.tensors), notes=notes)
     return Evidence([ledger], context._replace(compared_settings=evidence.context.compared_settings))

@@ -8,6 +8,7 @@ from .._base.text import quoted
 from .._manifest import has_values, is_whole, stateless_optimizers
 from . import beside, ties
 from .comparison import Comparison, Judge, Request
+from .converted.metadata import judge_metadata_of_gguf
 from .converted.recognition import judge_block_types
 from .findings import Difference
 from .fine_tune import measure_movement
@@ -61,6 +62,7 @@ OTHER_JUDGES: tuple[Judge, ...] = (
     beside.judge_buffers,
     beside.judge_values,
     judge_settings,
+    judge_metadata_of_gguf,
     beside.judge_files,
     beside.judge_metadata,
     beside.judge_placeholders,

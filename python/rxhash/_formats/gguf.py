@@ -20,13 +20,26 @@ from .format import Format, Shard
 _LENIENT = "The tensors are intact: pass lenient=True (--lenient) to digest them."
 
 
-def _header_of(opened: Input) -> _native.GgufHeader:
+class Metadata(dict[str, object]):
+    """A file's keys. A long array, such as a vocabulary, is only described, until it is asked for in full."""
+
+    def __init__(self, header: _native.GgufHeader, start: bytes) -> None:
+        super().__init__(header.metadata())
+        self._header = header
+        self._start = start
+
+    def in_full(self, key: str) -> object:
+        return self._header.in_full(self._start, key)
+
+
+def _header_of(opened: Input) -> tuple[_native.GgufHeader, Metadata]:
     """Nothing gives the header's length, so ever more of the file's start is tried, up to the core's limit."""
     file, length = opened.file if isinstance(opened.file, _native.File) else None, 1 << 17
     while True:
         start = file.read(0, min(length, file.size)) if file else opened.reader.peek(length)
-        if header := _native.GgufHeader.parse(start, len(start) < length, opened.label):
-            return header
+        header = _native.GgufHeader.parse(start, len(start) < length, opened.label)
+        if header:
+            return header, Metadata(header, start[: header.data_start])
         length *= 4
 
 
@@ -61,7 +74,7 @@ def _stream_of(opened: Input, header: _native.GgufHeader, lenient: bool) -> Stre
 
 
 def _read(opened: Input, reading: Reading) -> Shard:
-    header = _header_of(opened)
+    header, metadata = _header_of(opened)
     if opened.reader.size is not None:
         _check_size(header, opened.reader.size, opened.label, reading.lenient)
     if isinstance(opened.file, _native.File):
@@ -69,7 +82,7 @@ def _read(opened: Input, reading: Reading) -> Shard:
     else:
         stream = _stream_of(opened, header, reading.lenient)
         shard = Shard(Group(stream.tensors, stream=stream))
-    shard.gguf_metadata = header.metadata()
+    shard.gguf_metadata = metadata
     return shard
 
 

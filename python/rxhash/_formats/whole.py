@@ -70,7 +70,7 @@ def _of_shard(opened: Input, reading: Reading, is_alone: bool = False) -> _Whole
             f"{opened.label}: it is one of {count} parts of a model. With whole=True (--whole), give their "
             "folder."
         )
-    metadata = reading.walk({"__metadata__": shard.gguf_metadata}, opened.label)
+    metadata = reading.walk({"__metadata__": dict(shard.gguf_metadata)}, opened.label)
     return _WholeFile(with_metadata(shard.group(), metadata, opened.label))
 
 

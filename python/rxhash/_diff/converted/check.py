@@ -10,14 +10,17 @@ import gguf
 import numpy as np
 
 from ..._base.text import quoted
+from ..._formats.gguf import METADATA
 from ..._tensor.numbers import elements
 from ..comparison import Comparison
 from ..findings import Difference, Unchecked, Weight
 from ..sides import Side, are_equal
 from ..verdict import Outcome, Sort
+from .metadata import wants_settings
 from .proof import ConversionProof, Proof, RowRecipe, RowRun, Shape, row_count, squeezed
-from .recognition import is_weighted
+from .recognition import is_weighted, note_loose_bounds
 from .settings import Settings
+from .tokenizer import TokenizerCheck
 
 # Says which tensor of a model becomes which rows of a GGUF file, and what is left over on each side.
 
@@ -254,4 +257,26 @@ class ConversionJudge:
         ours, theirs = (in_file, in_model) if self._is_reversed else (in_model, in_file)
         differences = list(self._differences(links, comparison.request.values))
         yield Outcome(Sort.TENSOR, ours, theirs, differences, list(self._outside()), len(links), bool(links))
-        yield self._settings.compare()
+        if any(each.cause == "quantized" for each in differences):
+            note_loose_bounds(comparison, self._file)
+        yield self._judge_settings(comparison)
+
+    def _judge_settings(self, comparison: Comparison) -> Outcome:
+        settings = self._settings
+        in_full = wants_settings(comparison.request)
+        found = list(settings.compare(in_full, self._is_reversed))
+        covered: set[str] = set()
+        # Trainers set a live model's special ids, and a lone file of weights has no tokenizer.
+        if in_full and self._model.manifest._is_model_folder:
+            metadata = self._file.source.gguf_metadata or {}
+            files = self._model.manifest._files
+            check = TokenizerCheck(files, settings.config, metadata, settings.rows, self._is_reversed)
+            found += check.findings()
+            covered = check.covered
+        if in_full and settings.has_config:
+            comparison.compared_settings = True
+            covered |= {METADATA, "config.json"}
+        differences = [each for each in found if isinstance(each, Difference)]
+        outside = [each for each in found if isinstance(each, Unchecked)]
+        ours, theirs = comparison.waiting[Sort.FILE]
+        return Outcome(Sort.FILE, ours & covered, theirs & covered, differences, outside)

@@ -50,6 +50,10 @@ FAMILIES = {
 
 
 NEEDS_PACKAGE = "needs the gguf package: pip install 'rxhash[gguf]'"
+_LOOSE_BOUNDS = (
+    "The GGUF file records an importance matrix (imatrix), which lets llama-quantize clip elements, so its "
+    "quantised tensors were held to looser bounds."
+)
 _BLOCK_TYPE = re.compile(r"[IT]?Q\d_\w+|[A-Z]{2}FP4")
 _GGML_NAME = re.compile(r"token_embd\.|blk\.\d")
 
@@ -65,6 +69,12 @@ def has_ggml_names(names: Collection[str]) -> bool:
 def is_weighted(side: Side) -> bool:
     """Whether llama-quantize recorded that it used an importance matrix."""
     return any(key.startswith("quantize.imatrix.") for key in side.source.gguf_metadata or ())
+
+
+def note_loose_bounds(comparison: Comparison, side: Side) -> None:
+    """For a side of which a tensor has passed as quantised."""
+    if is_weighted(side) and _LOOSE_BOUNDS not in comparison.notes:
+        comparison.notes.append(_LOOSE_BOUNDS)
 
 
 def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference:
@@ -87,13 +97,15 @@ def _proved(comparison: Comparison, pair: Pair, plain: Difference) -> Difference
     # The side with fewer bytes is the one that was quantised.
     is_reversed = ours.entry.nbytes < theirs.entry.nbytes
     source, target = (theirs.data, ours.data) if is_reversed else (ours.data, theirs.data)
-    proof = Proof(source, target, is_weighted(comparison.expected if is_reversed else comparison.actual))
+    quantized = comparison.expected if is_reversed else comparison.actual
+    proof = Proof(source, target, is_weighted(quantized))
     recipe = RowRecipe((RowRun(0, 0, row_count(source.shape)),))
     statistics = proof.statistics(recipe, is_reversed) if comparison.request.values else None
     if not is_retyped:
         return plain._replace(values=statistics)
     verdict = proof.judge(recipe, may_be_converted=False)
     if verdict.cause:
+        note_loose_bounds(comparison, quantized)
         return plain._replace(note=verdict.detail, cause=verdict.cause, values=statistics, comes_with=())
     note = verdict.detail
     if _BLOCK_TYPE.fullmatch(source.dtype):

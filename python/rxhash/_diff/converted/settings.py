@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from ..._base.side_file import Role
 from ..._base.text import shortened
 from ..findings import Difference, Unchecked, Weight
-from ..verdict import Outcome, Sort
+from ..setting_values import setting_difference
+from .metadata import ARCHITECTURE, DEFAULTS, in_force, quotient, token_count
 from .recognition import FAMILIES
 
 #: Each GGUF key, without its architecture, with the config's keys for it. The first that is set counts.
@@ -41,18 +46,6 @@ _CONFIG_KEYS = {
     "rope.scaling.yarn_attn_factor": ("rope.attention_factor",),
     "rope.scaling.yarn_beta_fast": ("rope.beta_fast",),
     "rope.scaling.yarn_beta_slow": ("rope.beta_slow",),
-}
-#: What llama.cpp takes where a file has no such key.
-_DEFAULTS: dict[str, object] = {
-    "rope.freq_base": 10_000,
-    "rope.freq_base_swa": 10_000,
-    "rope.scaling.yarn_beta_fast": 32,
-    "rope.scaling.yarn_beta_slow": 1,
-}
-_GEMMA2_DEFAULTS = {
-    "attn_logit_softcapping": 50,
-    "final_logit_softcapping": 30,
-    "attention.sliding_window": 4096,
 }
 #: Keys that no config has, with the values at which llama.cpp computes what the model does.
 _NEUTRAL: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
@@ -107,11 +100,13 @@ class Settings:
     """`config` is the content of config.json, or None if the model came without one."""
 
     def __init__(self, config: object, metadata: Mapping[str, object]) -> None:
-        self.architecture = str(metadata["general.architecture"])
+        self.architecture = str(metadata[ARCHITECTURE])
         self.family = FAMILIES[self.architecture]
         self.has_config = config is not None
         self.config = _flattened(config or {})
+        self._whole_config = config
         self._metadata = metadata
+        self.tokens = token_count(metadata)
         self.rope_type = self._given("rope.scaling.type")
         self._layer_types = self.config.get("layer_types")
         if self._layer_types is None:
@@ -147,13 +142,10 @@ class Settings:
         return _count(self._given(key)) or _count(self._stored(key))
 
     @property
-    def tokens(self) -> int | None:
-        """The size of the file's vocabulary. The core gives only a description of a long array."""
-        tokens = self._metadata.get("tokenizer.ggml.tokens")
-        if isinstance(tokens, list):
-            return len(tokens)
-        found = re.search(r"(\d{1,20}) items", str(tokens))
-        return int(found[1]) if found else None
+    def rows(self) -> int | None:
+        """How many tokens a file must have at least, if the tokenizer has that many."""
+        counts = [_count(self._given("vocab_size")), self.family.tokens]
+        return min(filter(None, counts), default=None)
 
     def _in_config(self, key: str) -> object:
         value = self._given(key)
@@ -170,32 +162,17 @@ class Settings:
         if value is None and key == "attention.head_count_kv" and self.architecture == "llama":
             return self._given("attention.head_count")
         if value is None and _CONFIG_KEYS[key] == ("head_dim",) and not self.architecture.startswith("gemma"):
-            return _quotient(self._given("embedding_length"), self._given("attention.head_count"))
+            return quotient(self._given("embedding_length"), self._given("attention.head_count"))
         return value
-
-    def _in_gguf(self, key: str) -> object:
-        if (value := self._stored(key)) is not None:
-            return value
-        if key == "attention.head_count_kv":
-            return self._stored("attention.head_count")
-        if key == "rope.scaling.type":
-            factor = self._stored("rope.scaling.factor") or self._stored("rope.scale_linear")
-            return "none" if factor in (None, 0, 1) else "linear"  # llama.cpp applies a factor with no type.
-        if self.architecture == "gemma2" and key in _GEMMA2_DEFAULTS:
-            return _GEMMA2_DEFAULTS[key]
-        if key == "rope.dimension_count":
-            return self._in_gguf("attention.key_length")
-        if _CONFIG_KEYS[key] == ("head_dim",):
-            return _quotient(self._stored("embedding_length"), self._stored("attention.head_count"))
-        return self.tokens if key == "vocab_size" else _DEFAULTS.get(key)
 
     def _settings(self) -> Iterator[Setting]:
         for key in _CONFIG_KEYS:
             ours = self._in_config(key)
             # A vocabulary that was cut is judged with its embedding.
             if not (key == "vocab_size" and self.family.tokens):
-                theirs = self._stored(key) if ours is None and not self._is_off(key) else self._in_gguf(key)
-                yield Setting(f"{self.architecture}.{key}", ours, theirs)
+                name = f"{self.architecture}.{key}"
+                is_silent = ours is None and not self._is_off(key)
+                yield Setting(name, ours, self._stored(key) if is_silent else in_force(self._metadata, name))
         for key, value in self._metadata.items():
             family, _, rest = key.partition(".")
             is_pattern = rest == _PATTERN and self.family.window_period
@@ -214,37 +191,100 @@ class Settings:
             detail = "llama.cpp will use the sliding window in other layers than the config says"
             yield Difference("extra", key, note=detail)
 
-    def compare(self) -> Outcome:
-        found = list(self._compare())
-        differences = [each for each in found if isinstance(each, Difference)]
-        outside = [each for each in found if isinstance(each, Unchecked)]
-        return Outcome(Sort.VALUE, differences=differences, outside=outside)
+    def _is_idle(self, key: str) -> bool:
+        """Whether llama.cpp computes what the model does with a stored value that the config does not give."""
+        if key in ("context_length", "vocab_size"):
+            return True
+        if key.startswith("rope.scaling."):
+            scaling = in_force(self._metadata, f"{self.architecture}.rope.scaling.type")
+            return scaling == "none" or self._stored(key) == DEFAULTS.get(key)
+        has_windows = self.family.window_period and self._layer_types != self._windows(1)
+        return key in (_WINDOW, _PATTERN, "rope.freq_base_swa") and not has_windows
 
-    def _compare(self) -> Iterator[Difference | Unchecked]:
+    def _left_to_defaults(self, keys: list[str], is_reversed: bool) -> Iterator[Difference]:
+        """The file has these settings and config.json does not, so transformers is asked for its defaults."""
+        from ..._frameworks.settings import LOADERS, LoaderMissing, Unloadable
+
+        note = "the GGUF file sets it, and rxhash finds no such setting in the config"
+        loaded = {}
+        if "model_type" in self.config and any(key.partition(".")[2] in _CONFIG_KEYS for key in keys):
+            with tempfile.TemporaryDirectory(prefix="rxhash-") as folder:
+                Path(folder, Role.CONFIG.value).write_text(json.dumps(self._whole_config))
+                try:
+                    filled = Settings(LOADERS[Role.CONFIG].meaning(Path(folder)), self._metadata)
+                    loaded = {each.key: each.in_config for each in filled._settings()}
+                except LoaderMissing:
+                    note += ". Install transformers, which knows the defaults"
+                except Unloadable as error:
+                    note += f", which transformers can't load: {error}"
+        for key in keys:
+            ours = loaded.get(key)
+            theirs = self._metadata[key]
+            if ours is None:
+                yield Difference("unchecked", key, note=note)
+            elif not _are_equal(ours, theirs):
+                yield setting_difference(key, *((theirs, ours) if is_reversed else (ours, theirs)))
+
+    def _built_in(self, is_reversed: bool) -> Iterator[Difference | Unchecked]:
+        """No GGUF file has these settings, because llama.cpp has them built in for each architecture."""
+        is_gemma = self.architecture.startswith("gemma")
+        key = "hidden_activation" if self.config.get("hidden_activation") and is_gemma else "hidden_act"
+        ours = self.config.get(key)
+        # Gemma's first configs say "gelu" for the tanh form.
+        names = ("gelu_pytorch_tanh", "gelu_new", "gelu") if is_gemma else ("silu", "swish")
+        if ours is not None and ours not in names:
+            pair = (names[0], ours) if is_reversed else (ours, names[0])
+            yield setting_difference(f"config.json/{key}", *pair)
+        fixed: dict[str, object] = {}
+        if self.architecture in ("qwen2moe", "qwen3moe"):
+            fixed["norm_topk_prob"] = self.architecture == "qwen3moe"
+        if self.family.window_period:
+            width = quotient(self._given("embedding_length"), self._given("attention.head_count"))
+            is_27b = self.count("block_count") == (46 if self.architecture == "gemma2" else 62)
+            fixed["query_pre_attn_scalar"] = width if is_27b else self.count("attention.key_length")
+        elif self.config.get("use_sliding_window", True) and self.config.get("sliding_window"):
+            fixed["sliding_window"] = None
+        for key, theirs in fixed.items():
+            if self.config.get(key, theirs) != theirs:
+                detail = (
+                    f"{_text(self.config[key])} in the config, but llama.cpp always takes {_text(theirs)}"
+                )
+                yield Unchecked(f"config.json/{key}", Weight.SUSPECT, detail)
+
+    def compare(self, in_full: bool, is_reversed: bool) -> Iterator[Difference | Unchecked]:
+        """Without `in_full`, only a setting that both sides give can fail."""
         if not self.has_config:
             detail = "the model has none at hand, so head counts and other settings are taken on trust"
             yield Unchecked("config.json", Weight.SUSPECT, detail)
             return
         if (kind := self.config.get("model_type")) and kind not in self.family.model_types:
             detail = f"rxhash knows no conversion of the model type {_text(kind)} to {self.architecture}"
-            yield Difference("extra", "general.architecture", note=detail)
+            yield Difference("extra", ARCHITECTURE, note=detail)
         if self.family.window_period:
             yield from self._compare_windows()
         if self.rope_type == "dynamic":
             detail = "the converter drops the config's dynamic scaling, which acts beyond the context length"
             yield Unchecked(f"{self.architecture}.rope.scaling", Weight.SUSPECT, detail)
+        unsettled = []
         for key, ours, theirs in self._settings():
             is_off = ours is None and self._is_off(key.partition(".")[2])
             if _are_equal(ours, theirs) or (is_off and theirs == 0):
                 continue
             detail = f"{_text(ours, theirs)} in the config, {_text(theirs, ours)} in the GGUF file"
-            if ours is None and not is_off:
+            if ours is None and not is_off and not in_full:
                 yield Unchecked(key, Weight.SUSPECT, "rxhash finds no such setting in the config")
+            elif ours is None and not is_off:
+                if not self._is_idle(key.partition(".")[2]):
+                    unsettled.append(key)
             elif key.endswith(".context_length"):
                 # It is only llama.cpp's default for the size of its cache, and publishers often change it.
                 yield Unchecked(key, Weight.SUSPECT, detail)
             else:
                 yield Difference("extra", key, note=detail)
+        if unsettled:
+            yield from self._left_to_defaults(unsettled, is_reversed)
+        if in_full:
+            yield from self._built_in(is_reversed)
 
     def rope_factors(self) -> list[float] | None:
         """What Llama 3 divides each rotary frequency by. None if the config does not say."""
@@ -261,10 +301,6 @@ class Settings:
             kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
             factors.append(1 / (kept + (1 - kept) / factor))
         return factors
-
-
-def _quotient(width: object, heads: object) -> int | None:
-    return width // heads if isinstance(width, int) and isinstance(heads, int) and heads > 0 else None
 
 
 def _text(value: object, other: object = None) -> str:
