@@ -1,10 +1,10 @@
-"""A diff of two large checkpoints that differ in one tensor, against digesting both."""
+"""A diff of two large checkpoints that differ in one tensor, and a check of a whole folder."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from common import MODELS, ROUNDS, THREADS, model_folder, report, title
+from common import MODELS, ROUNDS, THREADS, model_folder, report, report_cost, title
 
 import rxhash
 from rxhash._bench import timing
@@ -31,7 +31,28 @@ def compare(original: str, copy: str, name: str, offset: int) -> None:
     report(name[-34:], times["diff"], times["both"], "digesting both", round(1 / 1.2, 3))
 
 
+def whole_folder(scratch: str) -> None:
+    original = model_folder(MODELS[0])
+    copy = Path(shutil.copytree(original, f"{scratch}/copy"))
+    digest = str(rxhash.digest(original))
+
+    def check(name: str, has_settings: bool) -> Contender:
+        return Contender(
+            lambda: rxhash.verify(copy / name, against=original / name, threads=THREADS),
+            lambda result: (
+                result.to_dict()["actual"] == digest
+                and result._summary.context.compared_settings == has_settings
+            ),
+        )
+
+    times = race({"weights": check("model.safetensors", False), "folder": check("", True)}, 3 * ROUNDS)
+    report_cost("verify of the folder", times["folder"], times["weights"], "its weights", 1.15)
+
+
 if __name__ == "__main__":
+    title(f"{MODELS[0]}, a copy with its config and tokenizer")
+    with tempfile.TemporaryDirectory() as scratch:
+        whole_folder(scratch)
     title(f"{MODELS[1]}, one bit flipped in its largest tensor or in a typical one")
     path = str(model_folder(MODELS[1]) / "model.safetensors")
     arrays = timing.mapped(path)

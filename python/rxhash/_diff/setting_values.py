@@ -104,8 +104,9 @@ def compare_digests(title: str, ours: Mapping[str, Extra], theirs: Mapping[str, 
         first = ours.get(key)
         second = theirs.get(key)
         if first and second and first.agrees_with(second):
-            continue
-        if is_provenance(name):
+            if first.leaves_credential_unchecked(second):
+                outside.append(Unchecked(name, Weight.MINOR))
+        elif is_provenance(name):
             outside.append(Unchecked(name, Weight.MINOR))
         elif first and second:
             texts = [each.text or "another value" for each in (first, second)]

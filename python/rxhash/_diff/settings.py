@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._base.dtypes import dtype_named
 from .._base.parsing import JsonObject, glob
 from .._base.side_file import TEMPLATES, Role, SideFile, json_keys, role_of, settings_among
+from .._base.text import listed
 from .beside import ADAPTER_SCALE, compare_adapter_scales, unread_file
 from .comparison import Comparison
 from .findings import Difference, Unchecked, Weight
@@ -279,9 +280,8 @@ class _SettingsJudge:
                 meanings.append(self._meaning(loader, part, side))
             except LoaderMissing as error:
                 remedy = f"Install {loader.package} and what it needs, or give --tensors-only"
-                why = (
-                    f"its bytes differ, and only its loader can tell whether that matters: {error}. {remedy}"
-                )
+                places = listed(each.name for each in plain.differences) or "its bytes"
+                why = f"only its loader can tell whether a change in {places} matters: {error}. {remedy}"
                 return _unproved(part.title, why)
             except Unloadable as error:
                 causes = [each.parse_error for each in side.of(part).values() if each.parse_error]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import hashlib
 import importlib
 import inspect
 import json
@@ -148,7 +149,8 @@ def _tokenizer(folder: Path, model: Any) -> JsonObject:
         values = {"class": type(tokenizer).__name__, "vocab": tokenizer.get_vocab()}
         values["merges"] = list(getattr(tokenizer, "bpe_ranks", ()))
         # What else such a tokenizer reads, and which of its arguments matter, is its own affair.
-        values["files"] = {path.name: path.read_bytes().hex() for path in folder.glob("*.[ms][op][dm]*")}
+        models = [*folder.glob("*.model*"), *folder.glob("*.spm"), *folder.glob("*.tiktoken")]
+        values["files"] = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in models}
         values["options"] = {key: each for key, each in vars(tokenizer).items() if isinstance(each, bool)}
     # transformers sets these two anew at each call.
     values |= {"truncation": None, "padding": None}
