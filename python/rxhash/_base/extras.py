@@ -110,10 +110,15 @@ def is_secret(text: str) -> bool:
     return bool(re.search(_SECRET, text))
 
 
-def _digest_of(text: str) -> str:
+def sha256_hex(data: bytes) -> str:
+    """By the core, since hashlib takes longer to import than a small digest takes."""
     state = _native.Sha256()
-    state.update(text.encode(errors="backslashreplace"))
+    state.update(data)
     return state.hexdigest()
+
+
+def _digest_of(text: str) -> str:
+    return sha256_hex(text.encode(errors="backslashreplace"))
 
 
 _MASK_DIGEST = _digest_of(MASK)

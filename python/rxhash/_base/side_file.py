@@ -7,14 +7,13 @@ Documentation, logs, hidden files, training state and other copies of the weight
 from __future__ import annotations
 
 import enum
-import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from .._errors import RxhashError
-from .extras import Extra, extra_of, extra_of_text
+from .extras import Extra, extra_of, extra_of_text, sha256_hex
 from .parsing import parse_json
 from .text import masked
 
@@ -86,7 +85,7 @@ def settings_among(paths: Collection[str]) -> list[str]:
             return True
         if "model_index.json" in paths:  # A diffusers pipeline.
             return parent.count("/") == 1 and not parent.startswith((".", "checkpoint-"))
-        return "modules.json" in paths and bool(re.match(r"(\d+|query_\d+|document_\d+)_", parent))
+        return "modules.json" in paths and bool(re.match(r"(\w+_)?\d+_", parent))
 
     return [path for path in paths if is_loaded(path[: path.rfind("/") + 1]) and may_be_setting(path)]
 
@@ -213,7 +212,7 @@ class SideFile:
         if self.data is None:
             return self._digest
         public = self._without_credentials
-        return hashlib.sha256(self.data if public is None else public.encode()).hexdigest()
+        return sha256_hex(self.data if public is None else public.encode())
 
     def is_same(self, other: SideFile) -> bool:
         """Whether the two are known to have the same bytes, apart from any credentials."""

@@ -392,7 +392,11 @@ class _SettingsJudge:
             ours = self._ours.files[name]
             theirs = self._theirs.files[name]
             has_equal_bytes = ours.data is not None and ours.data == theirs.data
-            if not has_equal_bytes and (ours.holds_credential or theirs.holds_credential):
+            if (
+                ours.is_same(theirs)
+                and not has_equal_bytes
+                and (ours.holds_credential or theirs.holds_credential)
+            ):
                 yield Unchecked(name, Weight.MINOR, "a credential is not compared")
 
     def outcomes(self) -> Iterator[Outcome]:

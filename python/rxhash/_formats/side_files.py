@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Collection, Iterable
 
 from .. import _manifest, _native
@@ -37,7 +36,7 @@ def _read(folder: Folder, base: str, name: str) -> SideFile | None:
             with folder.open(base + name) as opened:
                 if _manifest.FORMAT.encode() in opened.start():
                     return None
-                state = hashlib.sha256()
+                state = _native.Sha256()
                 opened.reader.drain(state.update)
             return SideFile(digest=state.hexdigest())
     except TransferError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import json
 import re
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from .. import _native
 from .._base.dtypes import BITS, FROM_LIBRARY, size_of
-from .._base.extras import UNREAD, Extra
+from .._base.extras import UNREAD, Extra, sha256_hex
 from .._base.parsing import JsonMapping, JsonObject, check_version, hex_digest, is_count
 from .._base.side_file import Role, SideFile, role_of
 from .._base.text import quoted, shown
@@ -324,7 +323,7 @@ def _files_from_json(data: JsonMapping, label: str) -> dict[str, SideFile]:
             else None
         )
         text = str(entry["text"]).encode(errors="replace") if "text" in entry else None
-        if text is not None and hashlib.sha256(text).hexdigest() != digest:
+        if text is not None and sha256_hex(text) != digest:
             raise damaged(label, f"the text of {quoted(name)} does not have its digest")
         note = str(entry.get("note", ""))
         files[name] = SideFile(
