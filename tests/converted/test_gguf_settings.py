@@ -179,8 +179,9 @@ def test_a_damaged_tokenizer_is_a_finding(name, text, found, bpe):
 def test_a_sentencepiece_model_that_is_not_read_fails(tmp_path, monkeypatch):
     model, file = pair("llama-bf16")
     folder = with_config(model, tmp_path / "model")
-    (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
-    assert failing(rxhash.diff(folder, file)) == {"tokenizer.model": "setting"}
+    for text in "version https://git-lfs.github.com/spec/v1", "":
+        (folder / "tokenizer.model").write_text(text)
+        assert failing(rxhash.diff(folder, file)) == {"tokenizer.model": "setting"}
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     assert failing(rxhash.diff(model, file)) == {"tokenizer.model": "unchecked"}
 
@@ -191,6 +192,16 @@ def test_what_can_not_be_compared_is_unproved(key, value, bpe, tmp_path):
     edited = with_keys(file, tmp_path, {key: value})
     assert failing(rxhash.diff(folder, edited)) == {key: "unchecked"}
     rxhash.verify(edited, against=folder, allow=f"unchecked:{key}")
+
+
+def test_a_lost_step_for_digits_fails_only_if_a_merge_has_one(bpe, tmp_path):
+    """transformers 5 saves SmolLM2's tokenizer without that step."""
+    folder, file = bpe
+    edited = with_keys(file, tmp_path, {f"{GGML}pre": "smollm"})
+    assert rxhash.verify(edited, against=folder).unchecked == [f"{GGML}pre"]
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    edit_json(folder / "tokenizer.json", model=model | {"merges": [["1", "2"]]})
+    assert failing(rxhash.diff(folder, edited))[f"{GGML}pre"] == "setting"
 
 
 def test_a_setting_that_the_config_leaves_out_has_the_default_of_transformers(tmp_path):

@@ -308,10 +308,16 @@ class TokenizerCheck:
             note = f"without {_SENTENCEPIECE} the converter stores no order of merges, so words may split otherwise"
             yield Unchecked(f"{GGML}scores", Weight.SUSPECT, note)
 
-    def _splitting(self, folder: _FolderTokenizer) -> Iterator[Difference]:
+    def _splitting(self, folder: _FolderTokenizer) -> Iterator[Difference | Unchecked]:
         stored = self._setting("pre")
         names = _SPLITTERS.get(folder.steps or (), ())
         if stored in names:
+            return
+        # transformers 5 drops SmolLM's step for digits when it loads or saves the tokenizer.
+        lost_digits = stored in _SPLITTERS.get(("Digits", *(folder.steps or ())), ())
+        if lost_digits and not any(re.search("[0-9]", merge) for merge in folder.merges):
+            note = "only llama.cpp splits off digits, which no merge has, so just the spaces before one may differ"
+            yield Unchecked(f"{GGML}pre", Weight.SUSPECT, note)
             return
         is_known = stored == "default" or any(stored in each for each in _SPLITTERS.values())
         if names and is_known:
