@@ -226,6 +226,13 @@ def test_a_wrapper_around_the_names_is_followed():
     assert_proved(PLAIN | norms, wrapped, "renamed")
 
 
+def test_a_scale_that_is_a_little_off_is_shown_with_enough_digits():
+    plain = W.float()
+    scale = plain.abs().max() / 127
+    made = {"l.weight": (plain / scale).round().to(torch.int8), SCALE: scale * 1.001}
+    assert_fails({"l.weight": plain}, made, "is 1.001 times")
+
+
 def test_digests_alone_prove_nothing():
     assert_fails(rxhash.digest(PLAIN), quantize(W), "digests alone")
 
@@ -235,7 +242,7 @@ def test_digests_alone_prove_nothing():
     [
         ("GPTQ", {"l.qweight": (torch.int32, 48, 320), "l.scales": (torch.float16, 3, 320)}),
         ("bitsandbytes", {"l.weight": (torch.uint8, 61440, 1), "l.weight.quant_map": (torch.float32, 16)}),
-        ("bitsandbytes", {"l.weight": (torch.int8, 320, 384), "l.SCB": (torch.float32, 320)}),
+        ("bitsandbytes", {"l.weight": (torch.int8, 320, 384), "l.SCB": (torch.float32, 384)}),
         ("don't fit", {"l.weight": (torch.int8, 320, 384), SCALE: (torch.float32, 7)}),
     ],
 )

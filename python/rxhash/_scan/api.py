@@ -100,6 +100,11 @@ def _take_inventory(source: Source, digester: Digester, with_digests: bool = Fal
         workers.abandoned = True
         raise
     entries = [entry for part in parts for origin, entry in part if origin not in source.dropped]
+    # For FSDP, bitsandbytes gives its 4-bit codes the dtype of floats, as which some of them look like NaN.
+    names = {entry.name for entry in entries}
+    packed = {each.name for each in entries if each.is_floating and f"{each.name}.quant_map" in names}
+    entries = [entry for entry in entries if entry.name not in packed]
+    unchecked += (Unchecked(name, Weight.SUSPECT, "it holds 4-bit codes") for name in sorted(packed))
     unchecked.extend(_other_files(source))
     unchecked.sort(key=lambda each: each.weight)
     return Inventory(source, entries, aliases, unchecked, digester.options.rules.filters, workers, quantized)

@@ -28,7 +28,8 @@ _TOKEN_EMBEDDING = re.compile(
 )
 #: A table that a formula gives, so that every layer has the same one and all its values are finite.
 _COMPUTED_TABLE = re.compile(
-    r"(inv_freq|(cos|sin)_cached?|freqs_cis|position_ids|relative_position_index|relative_coords_table)$"
+    r"(inv_freq|(cos|sin)_cached?|freqs_cis|position_ids|relative_position_index|relative_coords_table"
+    r"|quant_map)$"
 )
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Protocol, TypeAlias
 
+from ..._base.side_file import SideFile
+from ..._tensor.base import Tensor
 from ..sides import Side
 
 Shape: TypeAlias = tuple[int, ...]
@@ -22,6 +25,35 @@ PLAIN = ("F64", "F32", "F16", "BF16")
 #: Scales that are powers of two. Files that are older than the dtype hold the same bytes as U8.
 EXPONENTS = ("F8_E8M0", "U8")
 NEEDS_BYTES = "quantised, which digests alone can't prove: compare with the weights themselves"
+
+
+class Entry(Protocol):
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Stored(NamedTuple):
+    """What a format may look at. A side of a comparison has it, and so has a scan, which makes no digests."""
+
+    names: Collection[str]
+    entry: Callable[[str], Entry]
+    #: A tensor's bytes, if they can be read again.
+    data: Callable[[str], Tensor | None]
+    #: The digests of the plain values.
+    extras: Mapping[str, str | None]
+    model_type: object = None
+
+    @classmethod
+    def of(cls, side: Side) -> Stored:
+        config = side.manifest._files.get("config.json", SideFile()).content
+        model_type = getattr(getattr(side.module, "config", None), "model_type", None)
+        if isinstance(config, dict):
+            model_type = config.get("model_type")
+        return cls(
+            side.names, side.entry, lambda name: side.tensor(name).data, side.manifest.extras, model_type
+        )
 
 
 class Unknown(NamedTuple):
@@ -60,6 +92,8 @@ class Layout:
     is_transposed: bool = False
     #: A tensor that holds nothing but `shape`.
     shape_tensor: str | None = None
+    #: The weight's own shape, if its blocks run on from row to row. `shape` then has a row for each block.
+    unblocked_shape: Shape | None = None
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -70,6 +104,28 @@ class Layout:
     def block(self) -> Shape:
         """How many elements share a scale along each axis."""
         return tuple(map(block_length, self.shape, self.scale_shape))
+
+
+class NestedScales(NamedTuple):
+    """Scales that are quantised themselves. Each is `book[code] * scale + offset`."""
+
+    book: str
+    scale: str
+    block: int
+    offset: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AbsmaxLayout(Layout):
+    """A weight of bitsandbytes, in which a block's scale is by definition the size of its largest element."""
+
+    nested: NestedScales | None = None
+    #: The tensors that describe the format.
+    state: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.codes, self.scale, *self.state)
 
 
 Quantized: TypeAlias = Layout | Unknown
@@ -85,11 +141,11 @@ def block_length(length: int, count: int) -> int:
     return 0 if length % count else length // count
 
 
-def present(side: Side, *names: str) -> tuple[str, ...]:
+def present(side: Stored, *names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name in side.names)
 
 
-def optional(side: Side, *names: str) -> str | None:
+def optional(side: Stored, *names: str) -> str | None:
     return next(iter(present(side, *names)), None)
 
 
@@ -102,7 +158,7 @@ def scales_per_axis(shape: Shape, stored: Shape) -> Shape:
     return stored
 
 
-def checked(side: Side, layout: Layout) -> Quantized:
+def checked(side: Stored, layout: Layout) -> Quantized:
     """The layout, if all of its tensors have dtypes and shapes that fit it."""
     scale, problem = side.entry(layout.scale), ""
     if not layout.shape or 0 in layout.shape:
@@ -124,7 +180,7 @@ def checked(side: Side, layout: Layout) -> Quantized:
     return Unknown(layout.name, layout.parts, f"{layout.label} with {problem}") if problem else layout
 
 
-def _zero_points_fit(side: Side, layout: Layout, name: str) -> bool:
+def _zero_points_fit(side: Stored, layout: Layout, name: str) -> bool:
     entry, counts = side.entry(name), layout.scale_shape
     if entry.dtype == "I32" and layout.is_packed:
         return len(counts) == 2 and entry.shape == (-(-counts[0] * layout.bits // 32), counts[1])

@@ -13,8 +13,8 @@ import numpy as np
 from ..._tensor.numbers import ROUNDINGS, Array, row_ranges
 from ..findings import Statistics
 from ..sides import Side, are_equal, describe_dtype
-from .layout import NEEDS_BYTES, PLAIN, Layout, Quantized, Shape, Unknown
-from .reading import BlockMaxima, PlainWeight, QuantizedWeight, Rows
+from .layout import NEEDS_BYTES, PLAIN, AbsmaxLayout, Layout, Quantized, Shape, Unknown
+from .reading import AbsmaxWeight, BlockMaxima, PlainWeight, QuantizedWeight, Rows
 
 # Tests every element of two weights, at least one of them quantised, against the format's own bound.
 
@@ -138,6 +138,8 @@ class BoundCheck:
     first_outside: int = 0
     #: How many of the elements outside the bound have the last code, and lie beyond it.
     clipped: int = 0
+    #: How many of them are in a block whose absmax is wrong.
+    wrong_absmax: int = 0
     is_too_coarse: bool = False
     differing: int = 0
     largest: float = 0.0
@@ -186,16 +188,31 @@ def _clipped(weight: _Weight, own: Rows, other: Rows) -> Array | bool:
     return np.asarray((np.abs(own.code) >= weight.grid.top) & is_beyond)
 
 
+def _loosened(rows: Rows, ours: _Weight, theirs: _Weight) -> Rows:
+    """A plain weight has the very numbers that a writer saw. A quantised one has been through arithmetic."""
+    if rows.code is None:
+        return rows
+    return rows.widened()._replace(doubt=np.asarray(_arithmetic_error(ours, theirs))).widened()
+
+
 def _examine(ours: _Weight, theirs: _Weight) -> BoundCheck:
     outcome, columns = BoundCheck(), ours.shape[-1]
     coarseness = [_Coarseness(each) if isinstance(each, QuantizedWeight) else None for each in (ours, theirs)]
     for start, stop, first, second in _rows_of_both(ours, theirs):
+        if isinstance(ours, AbsmaxWeight):
+            first = ours.rows(start, stop, _loosened(second, ours, theirs))
+        if isinstance(theirs, AbsmaxWeight):
+            second = theirs.rows(start, stop, _loosened(first, ours, theirs))
         error = np.abs(first.value - second.value)
         outcome.measure(start * columns, first.value, second.value, error)
         if (outside := _outside_the_bound(ours, theirs, first, second)).any():
             if not outcome.outside:
                 outcome.first_outside = start * columns + int(outside.argmax())
             outcome.outside += int(np.count_nonzero(outside))
+            for weight, rows in (theirs, second), (ours, first):
+                if isinstance(weight, AbsmaxWeight):
+                    outcome.wrong_absmax += int(np.count_nonzero(np.isnan(rows.low)))
+                    break
             clipped = _clipped(ours, first, second) | _clipped(theirs, second, first)
             outcome.clipped += int(np.count_nonzero(outside & clipped))
         elif not outcome.outside:
@@ -205,6 +222,9 @@ def _examine(ours: _Weight, theirs: _Weight) -> BoundCheck:
                     each.add(start, stop, rows.scale, size, error)
     negligible = _NEGLIGIBLE * math.sqrt(outcome.squared_norm / math.prod(ours.shape))
     outcome.is_too_coarse = any(each.largest_error() > negligible for each in coarseness if each)
+    for weight in ours, theirs:
+        if isinstance(weight, AbsmaxWeight) and weight.has_coarse_scales():
+            outcome.is_too_coarse = True
     return outcome
 
 
@@ -260,18 +280,26 @@ def _factors(weight: QuantizedWeight, other: _Weight) -> _Factors | None:
     return factors if factors.add(maxima.rest) and factors.wrong else None
 
 
+def _ratio(ratio: float) -> str:
+    """With enough digits to show two of its distance from 1."""
+    distance = abs(ratio - 1) or 1.0
+    digits = max(3, 2 - math.floor(math.log10(distance)))
+    return f"{ratio:.{digits}g}"
+
+
 def _scale_fault(weight: QuantizedWeight, other: _Weight) -> str | None:
-    if _is_transposed(weight, other):
-        return "the scales are transposed"
-    if _fits_with(weight, other, lambda start, stop: 1 / weight.read_scales(start, stop)):
-        return "the scale is the reciprocal of what the codes need"
+    if not isinstance(weight, AbsmaxWeight):
+        if _is_transposed(weight, other):
+            return "the scales are transposed"
+        if _fits_with(weight, other, lambda start, stop: 1 / weight.read_scales(start, stop)):
+            return "the scale is the reciprocal of what the codes need"
     if (factors := _factors(weight, other)) is None:
         return None
     if 0 < factors.least <= factors.most < math.inf:
         middle = math.sqrt(factors.least * factors.most)
         power = 2.0 ** round(math.log2(middle))
         factor = power if factors.least <= power <= factors.most else middle
-        return f"the scale is {1 / factor:.3g} times what the codes need, so it is stale or wrong"
+        return f"the scale is {_ratio(1 / factor)} times what the codes need, so it is stale or wrong"
     count = math.prod(weight.layout.scale_shape)
     return f"the codes fit other scales: {factors.wrong:,} of {count:,} are stale or misplaced"
 
@@ -289,7 +317,7 @@ def _turned(shape: Shape, is_transposed: bool) -> Shape:
 def _label(side: Side, form: Layout | str) -> str:
     if isinstance(form, str):
         return describe_dtype(side.entry(form).dtype)
-    if form.code_type == "F4":
+    if form.code_type == "F4" or isinstance(form, AbsmaxLayout):
         return form.label
     block, shape = form.block, form.shape
     if block == shape:
@@ -307,12 +335,13 @@ def _obstacle(sides: list[tuple[Side, Layout | str]]) -> str | None:
             return f"the {which} side has no scale for its codes"
         if any(side.tensor(name).data is None for name in ([form] if isinstance(form, str) else form.parts)):
             return NEEDS_BYTES
-        shapes.append(
-            side.entry(form).shape if isinstance(form, str) else _turned(form.shape, form.is_transposed)
-        )
+        if isinstance(form, str):
+            shapes.append(side.entry(form).shape)
+        else:
+            shapes.append(_turned(form.unblocked_shape or form.shape, form.is_transposed))
     if shapes[0] != shapes[1]:
         return f"the weight's shape went from {list(shapes[0])} to {list(shapes[1])}"
-    if len({form.is_transposed for _, form in sides if isinstance(form, Layout)}) > 1:
+    if len({(form.is_transposed, form.shape) for _, form in sides if isinstance(form, Layout)}) > 1:
         return "the two are quantised along different axes, which rxhash can't compare"
     return None
 
@@ -329,10 +358,23 @@ def _fault(
         return fault
     if has_same_codes:
         return "the scale changed but the codes did not, so one of them is stale"
+    if outcome.wrong_absmax == outcome.outside:
+        return f"an absmax is not the size of its block's largest element, first in the block at {first}"
     count = f"{outcome.outside:,} of {math.prod(ours.shape):,} elements"
     verb = "is" if outcome.outside == 1 else "are"
     state = "clipped at the last code" if outcome.clipped == outcome.outside else "beyond the format's error"
     return f"{count} {verb} {state}, first at {first}"
+
+
+def _is_nested(layout: Layout) -> bool:
+    """Double quantisation changes the scales, and leaves the codes as they were."""
+    return isinstance(layout, AbsmaxLayout) and layout.nested is not None
+
+
+def _reader(side: Side, form: Layout | str, quantized: Layout) -> _Weight:
+    if isinstance(form, str):
+        return PlainWeight(side.data[side.names[form]], quantized.is_transposed, quantized.shape)
+    return AbsmaxWeight(side, form) if isinstance(form, AbsmaxLayout) else QuantizedWeight(side, form)
 
 
 def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | str) -> QuantizationProof:
@@ -345,25 +387,24 @@ def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | s
     change = f"{_label(expected, old)} to {_label(actual, new)}"
     if obstacle := _obstacle(sides):
         return QuantizationProof(False, f"{change}; {obstacle}")
-    is_transposed = any(isinstance(form, Layout) and form.is_transposed for form in (old, new))
-    ours, theirs = (
-        PlainWeight(side.data[side.names[form]], is_transposed)
-        if isinstance(form, str)
-        else QuantizedWeight(side, form)
-        for side, form in sides
-    )
+    layout = new if isinstance(old, str) else old
+    assert isinstance(layout, Layout)
+    shape = layout.unblocked_shape or layout.shape
+    ours = _reader(expected, old, layout)
+    theirs = _reader(actual, new, layout)
 
     def index_of(position: int) -> list[int]:
-        return list(_turned(tuple(map(int, np.unravel_index(position, ours.shape))), is_transposed))
+        return list(_turned(tuple(map(int, np.unravel_index(position, shape))), layout.is_transposed))
 
     # Scales of zero, infinity or NaN are data like any other here, and end as elements that are out of bound.
     with np.errstate(all="ignore"):
         outcome = _examine(ours, theirs)
         worst = None if outcome.worst is None else index_of(outcome.worst)
-        statistics = outcome.statistics(math.prod(ours.shape), worst)
+        statistics = outcome.statistics(math.prod(shape), worst)
         has_same_codes = (
             isinstance(old, Layout)
             and isinstance(new, Layout)
+            and _is_nested(old) == _is_nested(new)
             and bool(are_equal(expected, old.codes, actual, new.codes))
         )
         if outcome.is_proved and not (has_same_codes and outcome.differing):

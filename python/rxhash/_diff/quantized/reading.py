@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._tensor.base import Tensor
-from ..._tensor.numbers import ROUNDINGS, Array, Matrix, numbers, words
+from ..._tensor.numbers import ROUNDINGS, Array, Matrix, elements, numbers, words
 from ..sides import Side
-from .layout import EXPONENTS, PLAIN, Layout, Shape
+from .formats.bitsandbytes import BOOKS
+from .layout import EXPONENTS, PLAIN, AbsmaxLayout, Layout, NestedScales, Shape
 
 # The numbers that a format's codes stand for, and the range of numbers that round to each.
 
@@ -36,6 +37,8 @@ def _grid_of(code_type: str, bits: int, is_packed: bool) -> CodeGrid:
     codes = np.arange(256, dtype=np.uint8)
     if code_type == "F4":
         value = np.array([*_E2M1, *(-each for each in _E2M1)])
+    elif code_type in BOOKS:
+        value = np.array(BOOKS[code_type])
     elif code_type == "I8":
         half = 1 << (bits - 1)
         value = codes - float(half) if is_packed else codes.view(np.int8).astype(float)
@@ -96,18 +99,29 @@ def _unpacked(data: Array, bits: int, count: int) -> Array:
     return np.packbits(stream.reshape(len(data), count, bits), axis=2, bitorder="little")[..., 0]
 
 
-class PlainWeight:
-    """A weight that is not quantised. With `transposed`, its last two axes change places."""
+def _as_rows(flat: Array, width: int, filler: float) -> Array:
+    if flat.size % width:
+        flat = np.pad(flat, (0, -flat.size % width), constant_values=filler)
+    return flat.reshape(-1, width)
 
-    def __init__(self, tensor: Tensor, transposed: bool) -> None:
-        self._tensor, self.is_transposed, shape = tensor, transposed, tensor.shape
-        self.shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+class PlainWeight:
+    """A weight that is not quantised. With `transposed`, its last two axes change places.
+
+    It is read in the `shape` of the quantised weight, and filled up with zeros if that has more elements.
+    """
+
+    def __init__(self, tensor: Tensor, transposed: bool, shape: Shape) -> None:
+        self._tensor = tensor
+        self.is_transposed = transposed
+        self.shape = shape
         self.rounding = ROUNDINGS[tensor.dtype].relative
         self._matrix: tuple[int, Array] | None = None
 
     def rows(self, start: int, stop: int) -> Rows:
         if not self.is_transposed:
-            value = Matrix(self._tensor, math.prod(self.shape[:-1])).numbers(start, stop)
+            width = self.shape[-1]
+            value = _as_rows(elements(self._tensor, start * width, stop * width), width, 0.0)
             return Rows(value, value, value)
         number, first = divmod(start, self.shape[-2])
         if self._matrix is None or self._matrix[0] != number:
@@ -268,6 +282,94 @@ class QuantizedWeight:
     def block_maxima(self, values: Array) -> Array:
         """In each row, the largest value among the elements that share a scale."""
         return np.asarray(np.fmax.reduceat(values, np.arange(0, self.shape[-1], self.block[-1]), axis=1))
+
+
+#: On a CPU, bitsandbytes finds a nested scale's code in a table, after it has rounded the scale this far.
+_NESTED_LOOK_UP = 2.0**-14
+#: The book of nested scales has no wider step, and reaches to within half of one of -1 and 1.
+_NESTED_STEP = 0.0142
+
+
+class AbsmaxWeight(QuantizedWeight):
+    """Its codes were chosen under each block's exact absmax, of which the file may hold only a rounded one."""
+
+    def __init__(self, side: Side, layout: AbsmaxLayout) -> None:
+        super().__init__(side, layout)
+        self._nested = layout.nested
+        is_int8 = layout.code_type == "I8"
+        # A weight is cast to float16 on its way to int8. The 4-bit kernels have thresholds of six digits.
+        self.rounding = ROUNDINGS["F16"].relative if is_int8 else 2.0**-20
+        self._floor = ROUNDINGS["F16"].floor if is_int8 else 0.0
+
+    def _whole(self, name: str) -> Array:
+        tensor = self._tensors[name]
+        return elements(tensor, 0, math.prod(tensor.shape))
+
+    @functools.cached_property
+    def _absmax(self) -> Rows:
+        """For each block, the absmax that is decoded, and the range of those that are stored so."""
+        stored = self._whole(self.layout.scale).reshape(self.layout.scale_shape)
+        if self._nested is None:
+            return Rows(stored, stored, stored)
+        book = self._whole(self._nested.book)
+        edges = np.concatenate([[-1.0], (book[1:] + book[:-1]) / 2, [1.0]])
+        scale = self._whole(self._nested.scale)[np.arange(stored.size) // self._nested.block]
+        scale = scale.reshape(stored.shape)
+        offset = self._nested.offset
+        slack = _NESTED_LOOK_UP * scale + self.rounding * abs(offset)
+        low = edges[:-1][stored] * scale + offset - slack
+        high = edges[1:][stored] * scale + offset + slack
+        return Rows(book[stored] * scale + offset, np.maximum(low, 0.0), high)
+
+    def _are_fine_enough(self, nested: NestedScales) -> bool:
+        book = self._whole(nested.book)
+        steps = np.diff([-1 - _NESTED_STEP / 2, *book, 1 + _NESTED_STEP / 2])
+        codes = self._whole(self.layout.scale)
+        peaks = np.maximum.reduceat(np.abs(book[codes]), np.arange(0, codes.size, nested.block))
+        scales = self._whole(nested.scale)
+        is_filled = (peaks > 1 - _NESTED_STEP / 2) & (scales > 0)
+        return bool(
+            ((steps > 0) & (steps <= _NESTED_STEP)).all()
+            and (is_filled | (scales == 0)).all()
+            and self._absmax.low.mean() <= nested.offset <= self._absmax.high.mean()
+        )
+
+    def has_coarse_scales(self) -> bool:
+        """Nested scales are centred on their mean and fill their codes, or their error would have no bound."""
+        return self._nested is not None and not self._are_fine_enough(self._nested)
+
+    def _codes(self, start: int, stop: int) -> Array:
+        tensor = self._tensors[self.layout.codes]
+        if self.layout.code_type == "I8":
+            return Matrix(tensor, self.shape[0]).bytes(start, stop)
+        width = self.shape[-1]
+        end = min(stop * width, math.prod(self.layout.unblocked_shape or self.shape))
+        data = np.frombuffer(tensor.read(start * width // 2, -(-end // 2)), np.uint8)
+        codes = np.stack([data >> 4, data & 15], axis=-1).ravel()[: end - start * width]
+        return _as_rows(codes, width, BOOKS[self.layout.code_type].index(0.0))
+
+    def rows(self, start: int, stop: int, target: Rows | None = None) -> Rows:
+        """With a `target`, the ranges are under the absmax that it has, and NaN if another one is stored."""
+        grid = self.grid
+        least = self._absmax.low[start:stop]
+        most = self._absmax.high[start:stop]
+        if target is not None:
+            margin = 1 + self.rounding
+            nearest = np.maximum(np.maximum(target.low, -target.high), 0.0)
+            farthest = np.maximum(target.high, -target.low)
+            least = np.maximum(least, self.block_maxima(nearest) / margin - self._floor)
+            most = np.minimum(most, self.block_maxima(farthest) * margin + self._floor)
+            most = np.where(least <= most, most, np.nan)
+        least = self.spread(least / grid.top)
+        most = self.spread(most / grid.top)
+        index = self._codes(start, stop).astype(np.intp)
+        code = grid.value[index]
+        low = np.maximum(grid.low, -grid.top)[index]
+        high = np.minimum(grid.high, grid.top)[index]
+        low = np.minimum(low * least, low * most) - 2 * self._floor
+        high = np.maximum(high * least, high * most) + 2 * self._floor
+        scale = self.spread(self._absmax.value[start:stop] / grid.top)
+        return Rows(code * scale, low, high, code, scale)
 
 
 class BlockMaxima:

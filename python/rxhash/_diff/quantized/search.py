@@ -11,7 +11,7 @@ from ..pairing.pairs import Pair, Pairing
 from ..sides import Side
 from ..verdict import Outcome, Sort
 from .formats.torchao import CONTEXT, settled
-from .layout import Layout, Quantized, Shape
+from .layout import Layout, Quantized, Shape, Stored
 from .table import quantized_weights
 
 #: A quantised weight, or the name of a plain tensor.
@@ -61,7 +61,7 @@ def _joined(*notes: str) -> str:
     return "; ".join(filter(None, notes))
 
 
-class _Stored:
+class _Waiting:
     """The stored tensors that still wait, with what is known of them without any proof."""
 
     def __init__(self, comparison: Comparison) -> None:
@@ -101,7 +101,7 @@ class _Stored:
         )
 
 
-def _judge_weight(comparison: Comparison, stored: _Stored, old: Form, new: Form) -> Iterator[Outcome]:
+def _judge_weight(comparison: Comparison, stored: _Waiting, old: Form, new: Form) -> Iterator[Outcome]:
     outcome = stored.outcome(_parts(old), _parts(new))
     is_renamed = _name(old) != _name(new)
     # Within one weight, a part's new name belongs to the format. A new name for the weight does not.
@@ -170,7 +170,7 @@ def judge_quantized(comparison: Comparison) -> Iterator[Outcome]:
     theirs = quantized_weights(comparison.actual)
     if not (ours or theirs):
         return
-    stored = _Stored(comparison)
+    stored = _Waiting(comparison)
     for old, new in _counterparts(comparison.pairing, ours, theirs):
         yield from _judge_weight(comparison, stored, old, new)
     yield from _judge_activation_scales(comparison)
@@ -191,7 +191,9 @@ def _settled(
     for name, weight in weights.items():
         # Between weights that are stored alike, a setting may be the only difference, so it is compared.
         if isinstance(weight, Layout) and _storage(side, weight) not in stored:
-            yield from settled(side, weight, other.entry(name).dtype if name in other.names else None)
+            yield from settled(
+                Stored.of(side), weight, other.entry(name).dtype if name in other.names else None
+            )
 
 
 def format_settings(expected: Side, actual: Side) -> set[str]:

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from ...sides import Side
-from ..layout import Quantized, Unknown, present
+from ..layout import Quantized, Stored, Unknown, present
 
-_BITSANDBYTES = (
-    *("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"),
-    *(".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4"),
-)
 _PACKED = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_global_scale")
 #: By the ending that gives a format away: its name, the ending of the plain weight, and those of its parts.
 _FORMATS = {
     ".qweight": ("GPTQ's or AWQ's format", ".weight", (".qweight", ".qzeros", ".scales", ".g_idx")),
-    ".quant_map": ("bitsandbytes' 4-bit format", "", _BITSANDBYTES),
-    ".SCB": ("bitsandbytes' int8 format", ".weight", (".weight", ".SCB", ".weight_format")),
     "_g_idx": ("a format with reordered groups", "", _PACKED),
     "_packed": ("a packed format", "", _PACKED),
 }
 SUFFIXES = tuple(_FORMATS)
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     label, plain, endings = _FORMATS[suffix]
     parts = present(side, *(stem + ending for ending in endings))
     if len(parts) < 2:

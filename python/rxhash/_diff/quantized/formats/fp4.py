@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from ...sides import Side
-from ..layout import EXPONENTS, Layout, Quantized, Shape, checked, optional
+from ..layout import EXPONENTS, Layout, Quantized, Shape, Stored, checked, optional
 
 SUFFIXES = ("_scale",)
 #: For each dtype of the scales, the format's name and how many elements share a scale.
 VARIANTS = {"F8_E4M3": ("NVFP4", 16)} | dict.fromkeys(EXPONENTS, ("MXFP4", 32))
 
 
-def unpacked_shape(side: Side, codes: str) -> Shape | None:
+def unpacked_shape(side: Stored, codes: str) -> Shape | None:
     """The shape of a tensor's 4-bit codes, if its dtype can hold any."""
     entry = side.entry(codes)
     if not entry.shape or entry.dtype not in ("U8", "F4"):
@@ -18,7 +17,7 @@ def unpacked_shape(side: Side, codes: str) -> Shape | None:
     return entry.shape if entry.dtype == "F4" else (*entry.shape[:-1], 2 * entry.shape[-1])
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     codes, scale = optional(side, f"{stem}_packed", stem), side.entry(stem + suffix)
     if codes is None or scale.dtype not in VARIANTS or (shape := unpacked_shape(side, codes)) is None:
         return None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from ...sides import Side
-from ..layout import EXPONENTS, Layout, Quantized, checked
+from ..layout import EXPONENTS, Layout, Quantized, Stored, checked
 
 #: transformers' checkpoints have the first form, and OpenAI's original ones the second.
 SUFFIXES = ("_blocks", ".blocks")
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     if (name := f"{stem}{suffix[0]}scales") not in side.names:
         return None
     codes, scale = side.entry(stem + suffix), side.entry(name)

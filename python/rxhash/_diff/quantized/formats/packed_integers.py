@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import struct
 
-from ...sides import Side
-from ..layout import NEEDS_BYTES, Layout, Quantized, Unknown, checked, optional, present, scales_per_axis
+from ..layout import (
+    NEEDS_BYTES,
+    Layout,
+    Quantized,
+    Stored,
+    Unknown,
+    checked,
+    optional,
+    present,
+    scales_per_axis,
+)
 
 SUFFIXES = ("_packed",)
 _INTEGERS = {"I64": "q", "I32": "i"}
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     names = present(side, stem + suffix, f"{stem}_scale", f"{stem}_shape")
     if len(names) < 3:
         return None
-    codes, scale, (sizes, data) = side.entry(names[0]), side.entry(names[1]), side.tensor(names[2])
+    codes, scale, sizes = map(side.entry, names)
+    data = side.data(names[2])
     if codes.dtype != "I32" or sizes.dtype not in _INTEGERS or sizes.shape != (len(codes.shape),):
         return None
     zero_point = optional(side, f"{stem}_zero_point")

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from ...sides import Side
-from ..layout import BYTE_CODES, Layout, Quantized, Unknown, checked, optional, present, scales_per_axis
+from ..layout import (
+    BYTE_CODES,
+    Layout,
+    Quantized,
+    Stored,
+    Unknown,
+    checked,
+    optional,
+    present,
+    scales_per_axis,
+)
 
 #: Despite its name, `weight_scale_inv` multiplies the codes, just as `weight_scale` does.
 SUFFIXES = ("_scale", "_scale_inv")
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     if stem not in side.names or (codes := side.entry(stem)).dtype not in BYTE_CODES:
         return None
     scales = present(side, *(stem + each for each in SUFFIXES))

@@ -7,8 +7,17 @@ from collections.abc import Iterator
 
 from ...._base.dtypes import LIBRARY_NAME
 from ...._base.extras import extra_of, extra_of_text
-from ...sides import Side
-from ..layout import BYTE_CODES, Layout, Quantized, Unknown, checked, optional, present, scales_per_axis
+from ..layout import (
+    BYTE_CODES,
+    Layout,
+    Quantized,
+    Stored,
+    Unknown,
+    checked,
+    optional,
+    present,
+    scales_per_axis,
+)
 from .fp4 import VARIANTS, unpacked_shape
 
 # The plain values that a live torchao tensor keeps beside its inner tensors.
@@ -38,20 +47,20 @@ def _implied(layout: Layout) -> dict[str, str | None]:
     }
 
 
-def _contradiction(side: Side, layout: Layout) -> str | None:
+def _contradiction(side: Stored, layout: Layout) -> str | None:
     """A setting by which torchao would decode other values than the tensors' shapes and dtypes suggest."""
     for key, digest in _implied(layout).items():
-        if side.manifest.extras.get(layout.name + CONTEXT + key, digest) != digest:
+        if side.extras.get(layout.name + CONTEXT + key, digest) != digest:
             return key.partition(".")[0]
     return None
 
 
-def settled(side: Side, layout: Layout, plain_dtype: str | None) -> Iterator[str]:
+def settled(side: Stored, layout: Layout, plain_dtype: str | None) -> Iterator[str]:
     """The names of the settings that add nothing to a verdict on the weight."""
     wanted = _implied(layout) | dict.fromkeys(_ACTIVATIONS, extra_of(None).digest)
     if plain_dtype in _TORCH_NAMES:
         wanted |= dict.fromkeys(("dtype", "orig_dtype"), _dtype_digest(_TORCH_NAMES[plain_dtype]))
-    prefix, extras = layout.name + CONTEXT, side.manifest.extras
+    prefix, extras = layout.name + CONTEXT, side.extras
     yield from (prefix + key for key in _INERT)
     yield from (prefix + key for key, digest in wanted.items() if extras.get(prefix + key) == digest)
 
@@ -63,7 +72,7 @@ _FOREIGN = ("act_pre_scale", "sparse_metadata", "scale_and_zero", "group_scale",
 _NARROW = {extra_of_text(f"<torch.int{bits}>").digest: bits for bits in range(2, 8)}
 
 
-def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
+def recognize(side: Stored, stem: str, suffix: str) -> Quantized | None:
     prefix, name = stem + suffix[0], stem
     if suffix == "_qdata":
         module, dot, leaf = stem.rpartition(".")
@@ -79,7 +88,7 @@ def recognize(side: Side, stem: str, suffix: str) -> Quantized | None:
     return Unknown(name, parts, "quantised by torchao in a layout that rxhash doesn't know")
 
 
-def _layout(side: Side, name: str, prefix: str) -> Layout | None:
+def _layout(side: Stored, name: str, prefix: str) -> Layout | None:
     if f"{prefix}scale" not in side.names:
         return None
     codes, scale = side.entry(f"{prefix}qdata"), side.entry(f"{prefix}scale")
@@ -95,7 +104,7 @@ def _layout(side: Side, name: str, prefix: str) -> Layout | None:
         global_scale=optional(side, f"{prefix}per_tensor_scale"),
     )
     if scale.dtype not in VARIANTS:
-        if bits := _NARROW.get(side.manifest.extras.get(f"{prefix}__context__.target_dtype")):
+        if bits := _NARROW.get(side.extras.get(f"{prefix}__context__.target_dtype")):
             layout = dataclasses.replace(layout, label=f"int{bits}", bits=bits)
         return layout if codes.dtype in BYTE_CODES else None
     label, group = VARIANTS[scale.dtype]
