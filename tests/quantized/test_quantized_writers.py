@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from quantized_support import assert_fails, assert_proved, assert_real_error, weight
 from safetensors.torch import load_file, save_file
 
@@ -18,13 +19,15 @@ def linear(dtype=torch.bfloat16):
     return model
 
 
-def compress(model, scheme):
+def compress(model, scheme, folder=None, ignore=()):
     """Quantises in place, with the scales that the library computes from each block's extremes."""
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}))
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=list(ignore))
+    )
     for module in (each for each in model.modules() if hasattr(each, "weight_scale")):
         w, args, overall = module.weight.data, module.quantization_scheme.weights, None
         if hasattr(module, "weight_global_scale"):
@@ -38,7 +41,11 @@ def compress(model, scheme):
         for name, parameter in module.named_parameters():
             if name.startswith("input_") and name.endswith("scale"):
                 parameter.data.fill_(1)
-    library.ModelCompressor.from_pretrained_model(model).compress_model(model)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    if folder:
+        model.save_pretrained(folder)
+        compressor.update_config(folder)
     return model
 
 
@@ -192,3 +199,37 @@ def test_torchao_settings_that_matter_are_still_reported():
     wider = torchao_weight("int4")
     wider.target_dtype = torch.int8
     assert_fails({"w": torchao_weight("int4")}, {"w": wider}, "torch.int8")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    config = transformers.LlamaConfig(
+        vocab_size=128, hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_compressed_tensors_folder_is_held_to_its_config(base, scheme, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    compress(model, scheme, tmp_path, ignore=["lm_head", "re:.*o_proj$"])
+    assert rxhash.scan(tmp_path).problems == []
+    assert rxhash.diff(base, tmp_path, allow=["quantized", *ACTIVATIONS]).passed
+    text = (tmp_path / "config.json").read_text()
+    for old, new in ("o_proj", "v_proj"), ("o_proj", "other"), ('"num_bits": ', '"num_bits": 1'):
+        (tmp_path / "config.json").write_text(text.replace(old, new))
+        assert {each.kind for each in rxhash.scan(tmp_path).problems} == {"setting"}
+
+
+def test_a_torchao_folder_is_held_to_its_config(base, tmp_path):
+    ao = pytest.importorskip("torchao.quantization")
+    config = transformers.TorchAoConfig(ao.Int8WeightOnlyConfig(version=2))
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=config)
+    model.save_pretrained(tmp_path)
+    assert rxhash.scan(tmp_path).problems == []
+    assert rxhash.diff(base, tmp_path, allow="quantized").passed
+    (tmp_path / "config.json").write_text((base / "config.json").read_text())
+    assert not rxhash.scan(tmp_path).healthy
+    assert not rxhash.diff(base, tmp_path, allow="quantized").passed

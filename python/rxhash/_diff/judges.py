@@ -8,6 +8,7 @@ from .._base.text import quoted
 from .._manifest import has_values, is_whole, stateless_optimizers
 from . import beside, ties
 from .comparison import Comparison, Judge, Request
+from .contradictions import judge_contradictions
 from .converted.metadata import judge_metadata_of_gguf
 from .converted.recognition import judge_block_types
 from .findings import Difference
@@ -63,6 +64,7 @@ OTHER_JUDGES: tuple[Judge, ...] = (
     beside.judge_values,
     judge_settings,
     judge_metadata_of_gguf,
+    judge_contradictions,
     beside.judge_files,
     beside.judge_metadata,
     beside.judge_placeholders,

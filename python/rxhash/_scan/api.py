@@ -11,6 +11,7 @@ from .._base.parsing import Globs
 from .._base.text import first_line, listed
 from .._base.writing import has_weights_suffix
 from .._diff.findings import Unchecked, Weight
+from .._diff.quantized.layout import Entry
 from .._errors import FormatError
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
@@ -66,12 +67,14 @@ def _take_inventory(source: Source, digester: Digester, with_digests: bool = Fal
     workers = digester.workers
     aliases, unchecked = dict[str, str](), list[Unchecked]()
     quantized: list[Tensor] = []
+    uncounted: dict[str, Entry] = {}
 
     def announce(group: Group) -> Group:
         group = digester.transforms.apply(group)
         aliases.update(group.aliases or {})
         unchecked.extend(_passed_over(group))
         quantized.extend(each for each in group.tensors if _has_readable_scales(each, group))
+        uncounted.update({each.name: each for each in group.tensors if not can_survey(each.dtype)})
         saved, unsaved = (
             [each for each in own if can_survey(each.dtype)] for own in (group.tensors, group.buffers)
         )
@@ -102,12 +105,15 @@ def _take_inventory(source: Source, digester: Digester, with_digests: bool = Fal
     entries = [entry for part in parts for origin, entry in part if origin not in source.dropped]
     # For FSDP, bitsandbytes gives its 4-bit codes the dtype of floats, as which some of them look like NaN.
     names = {entry.name for entry in entries}
-    packed = {each.name for each in entries if each.is_floating and f"{each.name}.quant_map" in names}
+    packed = {each.name: each for each in entries if each.is_floating and f"{each.name}.quant_map" in names}
     entries = [entry for entry in entries if entry.name not in packed]
     unchecked += (Unchecked(name, Weight.SUSPECT, "it holds 4-bit codes") for name in sorted(packed))
+    uncounted |= packed
     unchecked.extend(_other_files(source))
     unchecked.sort(key=lambda each: each.weight)
-    return Inventory(source, entries, aliases, unchecked, digester.options.rules.filters, workers, quantized)
+    return Inventory(
+        source, entries, aliases, unchecked, digester.options.rules.filters, workers, quantized, uncounted
+    )
 
 
 def _require_values(inventory: Inventory) -> None:
@@ -181,7 +187,7 @@ def scan(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Scan:
-    """Look for NaN, infinity, matrices of zeros, copied tensors and files that fail their own checksums.
+    """Look for NaN, infinity, matrices of zeros, copied tensors, failed checksums and settings that don't fit.
 
     The source and the options are as for `digest`. A broken model is not an exception: look at `.healthy`.
     """

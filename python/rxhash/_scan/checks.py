@@ -1,6 +1,6 @@
 """The checks of a scan, which look for faults in what the pass over a source has learnt.
 
-To add one, write a module in this folder and give its `check` a line here. A check may read
+To add one, write a function and give it a line in `CHECKS`. A check may read
 `inventory.source`, and adds to `inventory.unchecked` whatever it could not look at.
 """
 
@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from .. import _native
+from .._diff.contradictions import TOKEN_EMBEDDING, Release
+from .._diff.quantized.layout import Entry, Stored
 from .._hashing.digests import hash_tensors
 from .._hashing.statistics import ValueCounts, survey
 from .._hashing.workers import Workers
@@ -22,10 +24,6 @@ from .values import CountedTensor, Inventory
 
 # What the usual names of tensors say about their roles, where several checks need to know.
 
-#: The table that turns token ids into vectors.
-_TOKEN_EMBEDDING = re.compile(
-    r"(^|\.)(embed_tokens|tok_embeddings|word_embeddings|wte|embed_in|shared)\.weight$"
-)
 #: A table that a formula gives, so that every layer has the same one and all its values are finite.
 _COMPUTED_TABLE = re.compile(
     r"(inv_freq|(cos|sin)_cached?|freqs_cis|position_ids|relative_position_index|relative_coords_table"
@@ -201,7 +199,7 @@ def _check_zeros(inventory: Inventory) -> Iterator[Problem]:
             )
         elif is_blank:
             is_note, detail = False, "as is every matrix of the source"
-        elif _TOKEN_EMBEDDING.search(name):
+        elif TOKEN_EMBEDDING.search(name):
             is_note, detail = False, "so the model can't tell tokens apart"
         elif name in dead:
             is_note, detail = False, "as is every matrix of its block, so it can't learn"
@@ -269,17 +267,42 @@ def _check_copies(inventory: Inventory) -> Iterator[Problem]:
     proved = (each for each in inventory.entries if each.name in digests)
     for group in _alike(proved, lambda each: (each.dtype, each.shape, digests[each.name])):
         first, *others = sorted(
-            (each.name for each in group), key=lambda name: not _TOKEN_EMBEDDING.search(name)
+            (each.name for each in group), key=lambda name: not TOKEN_EMBEDDING.search(name)
         )
         for name in others:
-            is_tied = _TOKEN_EMBEDDING.search(first) and (_TOKEN_EMBEDDING.search(name) or _HEAD.search(name))
+            is_tied = TOKEN_EMBEDDING.search(first) and (TOKEN_EMBEDDING.search(name) or _HEAD.search(name))
             detail = "as when a tied embedding is stored twice" if is_tied else ""
             yield Problem("copy", name, first, detail, is_note=True)
+
+
+# A folder's settings, which must load and must describe its weights.
+
+
+def _check_settings(inventory: Inventory) -> Iterator[Problem]:
+    if not inventory.source.is_model_folder:
+        return
+    counted = {entry.name: entry for entry in inventory.entries}
+    counted |= {alias: counted[name] for alias, name in inventory.aliases.items() if name in counted}
+    entries: dict[str, Entry] = {**inventory.uncounted, **counted}
+
+    def data(name: str) -> Tensor | None:
+        return counted[name].data if name in counted else None
+
+    def have_equal_digests(name: str, other: str) -> bool | None:
+        digests = {counted[name].digest, counted[other].digest}
+        return None if None in digests else len(digests) == 1
+
+    tensors = Stored(entries, entries.__getitem__, data, {})
+    workers = Workers(inventory.workers.threads)
+    release = Release(inventory.source.side_files, tensors, have_equal_digests, inventory.is_partial, workers)
+    for name, detail, is_note in release.contradictions():
+        yield Problem("setting", name, detail=detail, is_note=is_note)
 
 
 CHECKS: tuple[Callable[[Inventory], Iterable[Problem]], ...] = (
     _check_not_finite,
     _check_scales,
     _check_zeros,
+    _check_settings,
     _check_copies,
 )

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from .._diff.findings import Unchecked
+from .._diff.quantized.layout import Entry
 from .._hashing.statistics import ValueCounts
 from .._hashing.workers import Workers
 from .._tensor.base import Tensor
@@ -73,3 +74,5 @@ class Inventory(NamedTuple):
     workers: Workers
     #: The tensors of quantised blocks whose scales can be read. They have no entry.
     quantized: list[Tensor]
+    #: The dtype and shape of each tensor that holds codes of fewer than 8 bits, or blocks of them.
+    uncounted: dict[str, Entry]
