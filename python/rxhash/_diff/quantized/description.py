@@ -185,8 +185,8 @@ def misdescribed(
     if not (description.method or "quant_algo" in config):
         if weights:
             yield (
-                f"it is absent or names no method, so a loader takes the codes of {listed(weights, 2)} for plain weights. "
-                "Save the config that the quantiser wrote"
+                f"it is absent or names no method, so a loader takes the codes of {listed(weights, 2)} "
+                "for plain weights. Save the config that the quantiser wrote"
             )
         return
     if description.method not in _ENDINGS:
