@@ -120,6 +120,19 @@ def check(model, folder, flips=6):
             rxhash.verify(model, against=folder)
 
 
+def check_buffers(model, folder):
+    """A computed buffer is noticed if it is wrong. Returns the names of those that stay outside."""
+    outside = rxhash.verify(model, against=folder).unchecked
+    buffers = dict(model.named_non_persistent_buffers())
+    compared = [name for name, each in buffers.items() if name not in outside and each.numel()]
+    for name in compared[:1] + compared[1:][-1:]:
+        before = buffers[name].clone()
+        buffers[name].copy_(before == 0)
+        assert ("buffer", name) in [(each.kind, each.name) for each in rxhash.diff(folder, model).findings]
+        buffers[name].copy_(before)
+    return [name for name in buffers if name in outside]
+
+
 def sweep_one(model_type):
     """What became of one architecture: "passed", or the reason why not."""
     if (fresh := tiny(model_type)) is None:
@@ -133,6 +146,9 @@ def sweep_one(model_type):
         try:
             assert rxhash.digest(fresh, as_saved=True) == rxhash.digest(folder), "as_saved is not the folder"
             check(loaded, folder)
+            rxhash.verify(fresh, against=folder)
+            if outside := check_buffers(loaded, folder):
+                print(f"{model_type}: these buffers can't be computed again: {outside[:4]}", flush=True)
         except (Exception, pytest.fail.Exception) as error:
             return f"FAILED: {type(error).__name__}: {error}\nThe loader's own report: {report}"[:1200]
     return "passed"

@@ -43,6 +43,9 @@ def on_each_of_two_ranks(rank, folder):
             model.model.layers[0].mlp.experts.down_proj.detach().to_local()[-1, -1, -1] += 1
         (finding,) = diff(model, saved, cast="bf16").findings
         assert finding.name == "model.layers.0.block_sparse_moe.experts.3.w2.weight"
+    if rank == 1:
+        model.model.rotary_emb.inv_freq.zero_()
+    assert "buffer" in {each.kind for each in diff(model, saved, cast="bf16").findings}
     with pytest.raises(FileNotFoundError):  # One rank's error reaches all of them.
         verify(model, against=saved if rank else f"{folder}/absent")
 

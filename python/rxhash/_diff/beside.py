@@ -6,11 +6,13 @@ import itertools
 import math
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
 
 from .. import _native
 from .._base.dtypes import BITS
 from .._base.extras import UNREAD, Extra, extra_of, is_secret
 from .._base.side_file import SideFile
+from .._base.text import listed
 from .._formats.side_files import header_keys
 from .._manifest import Manifest, extras_of, is_whole
 from .._tensor.views import before_cast, cast_to
@@ -85,6 +87,34 @@ def _is_as_before_the_cast(expected: Side, ours: SideTensor, theirs: SideTensor)
     return expected.digest_as(uncast, ours.entry.name) == new.digest
 
 
+def judge_uncast(comparison: Comparison) -> Iterator[Outcome]:
+    """A model keeps a tensor in its original dtype because the low bits matter, so `cast` excuses no rounding."""
+    expected = comparison.expected
+    if not comparison.request.options.rules.cast:
+        return
+    kept = []
+    for pair in comparison.waiting_pairs():
+        ours = expected.tensor(pair.name)
+        theirs = comparison.actual.tensor(pair.other)
+        dtype = theirs.entry.dtype
+        if ours.data is None or dtype == ours.entry.dtype or dtype != before_cast(ours.data).dtype:
+            continue
+        if _is_as_before_the_cast(expected, ours, theirs):
+            kept.append(pair)
+            continue
+        detour = expected.digest_as(cast_to(ours.data, dtype), theirs.entry.name)
+        if (ours.entry.shape, detour) == (theirs.entry.shape, theirs.entry.digest):
+            narrow = describe_dtype(ours.entry.dtype)
+            note = f"it is still {describe_dtype(dtype)}, but was rounded to {narrow} on the way"
+            yield comparison.of_pairs([pair], [Difference("changed", pair.name, note=note)])
+    if kept:
+        comparison.followed = "each tensor is exactly as cast, or exactly as before"
+        comparison.notes.append(
+            f"Not cast, and equal to the original: {listed([each.name for each in kept])}."
+        )
+        yield comparison.of_pairs(kept)
+
+
 def _may_be_uncast(expected: Side, ours: SideTensor, theirs: SideTensor) -> bool:
     """Whether their buffer is wider than a manifest's, which `cast` has narrowed."""
     old = ours.entry
@@ -127,10 +157,52 @@ def _judge_buffer(comparison: Comparison, name: str, other: str) -> Outcome:
     return equal._replace(differences=[difference])
 
 
+def _judge_computed(live: Side, stored: Side, comparison: Comparison) -> Iterator[Outcome]:
+    from .._frameworks.settings import inner_model
+    from .._frameworks.torch.loaders.twin import check_buffers
+    from .._frameworks.torch.modules import survey_modules
+
+    model = inner_model(live.module)
+    rules = comparison.request.options.rules
+    # These are the rank's own, since a manifest of all ranks leaves out a buffer on which they disagree.
+    buffers: dict[str, Any] = survey_modules(live.module).unsaved
+    names = [name for name in buffers if rules.includes(name) and not rules.excludes(name)]
+    if model is None or not names:
+        return
+    checks = check_buffers(model, stored.manifest._files["config.json"].data)
+    for name in names:
+        buffer = buffers[name]
+        check = checks.get(id(buffer))
+        if check is None:
+            continue
+        items = [name] if name in live.manifest.buffers else []
+        outcome = (
+            Outcome(Sort.BUFFER, items) if live is comparison.expected else Outcome(Sort.BUFFER, (), items)
+        )
+        if not check.is_right:
+            note = "it is not what config.json gives" + ("" if buffer.any() else ", but all zeros")
+            flaw = Flaw(bool(buffer.isnan().any()), bool(buffer.isinf().any()))
+            outcome = outcome._replace(differences=[Difference("buffer", name, note=note, flaw=flaw)])
+        elif check.rows is not None:
+            note = f"it has grown for a long input, and only its first {check.rows:,} rows were compared"
+            outcome = outcome._replace(outside=[Unchecked(name, detail=note)])
+        yield outcome
+
+
+def judge_computed_buffers(comparison: Comparison) -> Iterator[Outcome]:
+    """No checkpoint holds a live model's computed buffers, but its config says what they should be."""
+    sides = comparison.expected, comparison.actual
+    for live, stored in sides, sides[::-1]:
+        has_config = "config.json" in stored.manifest._files and not stored.manifest.buffers
+        if live.module is not None and has_config and not comparison.request.tensors_only:
+            yield from _judge_computed(live, stored, comparison)
+
+
 def judge_buffers(comparison: Comparison) -> Iterator[Outcome]:
     """A checkpoint holds no non-persistent buffers, so one that only one side has is outside."""
-    unpaired = dict.fromkeys(comparison.actual.manifest.buffers)
-    for name in comparison.expected.manifest.buffers:
+    our_waiting, their_waiting = comparison.waiting[Sort.BUFFER]
+    unpaired = dict.fromkeys(name for name in comparison.actual.manifest.buffers if name in their_waiting)
+    for name in [name for name in comparison.expected.manifest.buffers if name in our_waiting]:
         other = _other_name(name, comparison.pairing.rules, unpaired)
         if other is None:
             yield Outcome(Sort.BUFFER, [name], outside=[Unchecked(name)])
@@ -165,11 +237,11 @@ def _is_excused(name: str, value: Extra, unread: set[str]) -> bool:
 
 def judge_values(comparison: Comparison) -> Iterator[Outcome]:
     ours = extras_of(comparison.expected.manifest)
-    listed = extras_of(comparison.actual.manifest)
+    given = extras_of(comparison.actual.manifest)
     if is_whole(comparison.expected.manifest):
-        yield _covered_values(ours, listed)
+        yield _covered_values(ours, given)
         return
-    theirs = dict(listed)
+    theirs = dict(given)
     unpaired = theirs.keys() - ours.keys()
     for name in sorted(ours.keys() - theirs.keys()):
         other = _other_name(name, comparison.pairing.rules, unpaired)
@@ -194,7 +266,7 @@ def judge_values(comparison: Comparison) -> Iterator[Outcome]:
             outside.append(Unchecked(name))
         else:
             differences.append(_other_value(name, first, second))
-    yield Outcome(Sort.VALUE, list(ours), list(listed), differences, outside)
+    yield Outcome(Sort.VALUE, list(ours), list(given), differences, outside)
 
 
 def _judge_keys(file: str, ours: Mapping[str, Extra], theirs: Mapping[str, Extra]) -> Outcome:

@@ -52,6 +52,7 @@ def _judge_unpaired(comparison: Comparison) -> Iterator[Outcome]:
 #: Each takes the items that it decides, so one that knows more comes before one that knows less.
 TENSOR_JUDGES: tuple[Judge, ...] = (
     _judge_equal,
+    beside.judge_uncast,
     judge_quantized,
     judge_block_types,
     _judge_by_causes,
@@ -60,6 +61,7 @@ TENSOR_JUDGES: tuple[Judge, ...] = (
     ties.judge_tied_names,
 )
 OTHER_JUDGES: tuple[Judge, ...] = (
+    beside.judge_computed_buffers,
     beside.judge_buffers,
     beside.judge_values,
     judge_settings,

@@ -9,10 +9,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from .. import _native
 from .._base.dtypes import BITS
 from .._base.side_file import SideFile
 from .._errors import FormatError
+from .._formats.side_files import header_texts
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import Fit, RulesUnavailable, checkpoint_views, fit_of
 from .._frameworks.torch.loaders.view import CheckpointView, Fault, Listing
@@ -29,7 +32,7 @@ from .verdict import Evidence, Outcome, Sort, conclude
 _CONFIG = "adapter_config.json"
 
 
-def _is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
+def is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
     """Whether the module's float32 tensor has exactly the values that the checkpoint stores."""
     if name not in module.names or name not in checkpoint.names:
         return False
@@ -44,7 +47,8 @@ def _is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
     digest = live.entry.digest if live_data in (None, live.data) else module.digest_as(live_data, name)
     if stored:
         return checkpoint.digest_as(stored if dtype == "F32" else cast_to(stored, "F32"), name) == digest
-    if not live_data or dtype == "F32":
+    # A manifest that was made with a cast has lost the low bits that the module should have.
+    if not live_data or dtype == "F32" or "cast" in checkpoint.manifest.options:
         return False
     # Narrowing must lose nothing, or it could hide a change in the low bits.
     narrowed = cast_to(live_data, dtype)
@@ -54,12 +58,23 @@ def _is_exactly_widened(name: str, module: Side, checkpoint: Side) -> bool:
     )
 
 
-def _listing(side: Side) -> Listing:
+def listing_of(side: Side) -> Listing:
     """The rules need the names that the options leave out too, or the module would seem to have more."""
     manifest = side.manifest
     shapes = {name: side.entry(name).shape for name in side.names}
     values = frozenset({*manifest.extras, *side.left_out})
-    return Listing(dict.fromkeys(side.left_out) | shapes, values, frozenset(manifest._files))
+    config = manifest._files.get("config.json", SideFile())
+    named = config.content.get("architectures") if isinstance(config.content, dict) else None
+    dtypes = {row.dtype for row in manifest.tensors.values()}
+    return Listing(
+        dict.fromkeys(side.left_out) | shapes,
+        values,
+        frozenset(manifest._files),
+        config.data,
+        str(named[0]) if named and isinstance(named, list) else "",
+        {key: text for key, text in header_texts(side.source.headers).items() if isinstance(text, str)},
+        torch.bfloat16 if "BF16" in dtypes else torch.float16 if "F16" in dtypes else None,
+    )
 
 
 class _Attempt(NamedTuple):
@@ -84,7 +99,7 @@ class ModuleCheck:
         self._rules = request.options.rules
         self._module: Any = sides.given[place]
         (self._other,) = sides.read(ACTUAL if place == EXPECTED else EXPECTED)
-        self._listing = _listing(self._other)
+        self._listing = listing_of(self._other)
         self._reshapes = place == ACTUAL and bool(self._rules.rename or self._rules.split)
         self._notes: tuple[str, ...] = ()
         #: What is wrong with the module under whichever names it is compared.
@@ -158,7 +173,7 @@ class ModuleCheck:
             pairs = [pair for pair in comparison.waiting_pairs() if pair.name == pair.other]
             wide = [pair for pair in pairs if is_kept_wide(pair.name)]
             yield comparison.of_pairs(
-                [pair for pair in wide if _is_exactly_widened(pair.name, module, loaded)]
+                [pair for pair in wide if is_exactly_widened(pair.name, module, loaded)]
             )
 
         def is_float32_by_the_loader(name: str) -> bool:

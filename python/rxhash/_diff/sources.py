@@ -11,6 +11,7 @@ from .._base.libraries import is_instance
 from .._frameworks.opening import is_module
 from .comparison import Comparison, Request
 from .conversion import gguf_place, hear_conversion, whole_remarks
+from .folders import by_the_loaders_rules
 from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .result import Diff
@@ -102,14 +103,18 @@ def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     if place is not None:
         return hear_conversion(sides, first, place, request)
     ranks = []
-    for pair in sides.paired(ours, theirs):
+    for stored in sides.paired(ours, theirs):
+        pair = stored
         # A merge decides for itself what becomes of a tie, and a signed model has no name but the signed ones.
         if pair[0].manifest != pair[1].manifest and not (options.whole or request.merge or request.is_signed):
             pair = with_tied_head(pair[0], pair[1]), with_tied_head(pair[1], pair[0])
         comparison = Comparison(*pair, request)
         if options.whole and not comparison.is_match:
             comparison.remarks += whole_remarks(pair)
-        ranks.append(hear(comparison))
+        evidence = hear(comparison)
+        if follows_rules and not request.is_signed:
+            evidence = by_the_loaders_rules(*stored, request, evidence)
+        ranks.append(evidence)
     return _over_ranks(ranks)
 
 

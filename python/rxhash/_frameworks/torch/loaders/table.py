@@ -14,11 +14,11 @@ from ...._base.libraries import is_instance
 from ...._base.text import first_line
 from ...._errors import FormatError, RxhashError, warn
 from ..modules import contents_of
-from . import lightning, peft, transformers
+from . import lightning, peft, sentence_transformers, transformers
 from .view import CheckpointView, Listing
 
 #: The first that knows a module and gives a view of it decides.
-_LIBRARIES = (peft, transformers)
+_LIBRARIES = (sentence_transformers, peft, transformers)
 
 
 class RulesUnavailable(Exception):
@@ -90,6 +90,18 @@ def checkpoint_views(module: torch.nn.Module, listing: Listing) -> list[Checkpoi
                 if views := library.views(model, live, listing):
                     return list(views)
     return []
+
+
+def folder_rules(
+    expected: Listing, actual: Listing
+) -> tuple[transformers.FolderRules, transformers.FolderRules] | None:
+    """How the class that the actual folder names would load each. None if transformers has no such class."""
+    try:
+        with _internals_of(transformers.LIBRARY):
+            name = actual.architecture
+            return transformers.folder_rules(name, expected), transformers.folder_rules(name, actual)
+    except RulesUnavailable:
+        return None
 
 
 def adapter_view(module: torch.nn.Module) -> CheckpointView | None:

@@ -7,20 +7,26 @@ transformers, and `table.py` deals with their absence.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import importlib
+import json
 import re
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ...._base.libraries import is_instance
 from ..tensors import from_torch
+from .twin import config_from, default_dtype, twin_of
 from .view import CheckpointView, Converter, Fault, Listing, rehearse, stand_in
 
 LIBRARY = "transformers"
+#: wav2vec 2.0 and its kin put this in the place of the frames that training masks. Their checkpoints often lack it.
+_TRAINING_MASK = "masked_spec_embed"
 
 
 def knows(module: torch.nn.Module) -> bool:
@@ -42,7 +48,10 @@ def _rules(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    rules = get_model_conversion_mapping(model, hf_quantizer=getattr(model, "hf_quantizer", None))
+    quantizer = getattr(model, "hf_quantizer", None)
+    if is_instance(quantizer, "transformers.quantizers.quantizer_torchao", "TorchAoHfQuantizer"):
+        quantizer = None  # Its rule has no reverse, so `_flattened` stands in for that.
+    rules = get_model_conversion_mapping(model, hf_quantizer=quantizer)
     # A `key_mapping` that was given to from_pretrained is known only from the rules that the model remembers.
     known = [rule.source_patterns for rule in rules]
     remembered = getattr(model, "_weight_conversions", None) or ()
@@ -142,6 +151,79 @@ def _ignored(model: Any, leftovers: list[_Route]) -> list[str]:
     ]
 
 
+def _parts_of_other_classes(model: Any, names: list[str]) -> set[str]:
+    """Such as BERT's pooler, in a checkpoint for BertForMaskedLM, which never builds one."""
+    from transformers.models.auto import modeling_auto
+
+    def loaded_by(kind: Any) -> set[str]:
+        twin = twin_of(kind, model.config)
+        state = twin.state_dict()
+        return {each.name for each in _routes(twin, state, names) if each.target in state}
+
+    parts: set[str] = set()
+    with contextlib.suppress(Exception):  # A class may need more than its config.
+        own = loaded_by(type(model))
+        for mapping in modeling_auto.MODEL_MAPPING, modeling_auto.MODEL_FOR_PRETRAINING_MAPPING:
+            if type(model.config) in mapping:
+                parts |= loaded_by(mapping[type(model.config)]) - own
+    return parts
+
+
+def _unused(model: Any, live: Mapping[str, Any], leftovers: list[_Route], listing: Listing) -> dict[str, str]:
+    """Those of the checkpoint's leftover names that the model is right not to have, with the reasons."""
+    owner = type(model).__name__
+    unused = dict.fromkeys(_ignored(model, leftovers), f"{owner} ignores it when it loads")
+    for route in leftovers:
+        norm, _, own = route.target.rpartition(".")
+        means = (f"{prefix}{norm}.running_mean" for prefix in ("", f"{model.base_model_prefix}."))
+        if own == "num_batches_tracked" and any(each in live for each in means):
+            unused[route.name] = f"{owner} has a frozen batch norm, which counts no batches"
+    rest = [each.name for each in leftovers if each.name not in unused]
+    if rest and listing.architecture == owner:
+        reason = f"it belongs to a part that {owner}, the checkpoint's own class, does not have"
+        unused |= dict.fromkeys(sorted(_parts_of_other_classes(model, rest)), reason)
+    return unused
+
+
+def _unneeded(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """The live names that a checkpoint may lack, with the reasons."""
+    never_saved = model._keys_to_ignore_on_save or ()
+    reasons = {}
+    for name in names:
+        if name in never_saved:
+            reasons[name] = f"{type(model).__name__} never saves it"
+        elif name.rpartition(".")[2] == _TRAINING_MASK:
+            reasons[name] = "only training uses it, and the loader makes one up if the checkpoint has none"
+    return reasons
+
+
+def _flattened(live: Mapping[str, Any], listing: Listing) -> tuple[dict[str, Any], list[Fault]]:
+    """Takes torchao's tensors apart if the checkpoint has them so, with their settings in its header."""
+    flat = dict(live)
+    faults = []
+    endings = {name.rpartition(".")[2] for name in listing.shapes}
+    for name, tensor in live.items():
+        if not hasattr(tensor, "tensor_data_names"):
+            continue
+        path, _, own = name.rpartition(".")
+        if f"_{own}_{tensor.tensor_data_names[0]}" not in endings:
+            continue
+        del flat[name]
+        for part in (*tensor.tensor_data_names, *getattr(tensor, "optional_tensor_data_names", ())):
+            if getattr(tensor, part) is not None:
+                flat[f"{path}._{own}_{part}"] = getattr(tensor, part)
+        if name in listing.metadata:
+            saving = importlib.import_module("torchao.prototype.safetensors.safetensors_utils")
+            found = json.loads(json.dumps(tensor, cls=saving.TensorSubclassAttributeJSONEncoder))
+            stored = json.loads(listing.metadata[name])
+            # A later torchao has more settings than the one that wrote the file.
+            differing = [key for key, each in stored["_data"].items() if found["_data"].get(key) != each]
+            if differing or found["_type"] != stored["_type"]:
+                what = ", ".join(differing) or "class"
+                faults.append(Fault("extra", name, f"the header of its file gives it another {what}"))
+    return flat, faults
+
+
 def _optional_zeros(model: Any, live: Mapping[str, Any], used: set[str]) -> list[str]:
     """Buffers such as BART's `final_logits_bias`. Any other tensor that may be missing would start at random."""
     names = sorted(set(model._keys_to_ignore_on_load_missing or ()) & live.keys() - used)
@@ -155,9 +237,9 @@ def _optional_zeros(model: Any, live: Mapping[str, Any], used: set[str]) -> list
 class _WideTensors:
     """Tells which live tensors the loader keeps in float32 in a model of 16-bit floats."""
 
-    def __init__(self, model: Any, live: Mapping[str, Any], targets: Mapping[str, str]) -> None:
-        self._model, self._targets = model, targets
-        dtypes = {getattr(each, "dtype", None) for each in live.values()}
+    def __init__(self, model: Any, dtypes: set[object], targets: Mapping[str, str]) -> None:
+        self._model = model
+        self._targets = targets
         self._dtype = next((each for each in (torch.bfloat16, torch.float16) if each in dtypes), None)
         declared = *(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())
         self._patterns = [each.replace("*", ".*") for each in declared]
@@ -166,8 +248,7 @@ class _WideTensors:
     def _built_wide(self) -> set[str]:
         """The loader also keeps the dtype of a tensor that the class itself creates in float32."""
         try:
-            with torch.device("meta"):
-                twin = self._model._from_config(copy.deepcopy(self._model.config), dtype=self._dtype)
+            twin = twin_of(type(self._model), self._model.config, default_dtype(self._dtype or torch.float32))
         except Exception:  # A class may need more than its config. Its wide tensors then stay findings.
             return set()
         return {
@@ -202,7 +283,16 @@ def _has_tensor(model: Any, name: str) -> bool:
     )
 
 
-def _view(model: Any, live: Mapping[str, Any], listing: Listing) -> CheckpointView:
+def _description(model: Any) -> str:
+    return f"as transformers loads a checkpoint into {type(model).__name__}"
+
+
+def _why_zeros(model: Any) -> str:
+    return f"{type(model).__name__} makes it of zeros if the checkpoint has none, and so it is"
+
+
+def _view(model: Any, whole: Mapping[str, Any], listing: Listing) -> CheckpointView:
+    live, faults = _flattened(whole, listing)
     routes = _routes(model, live, listing.shapes)
     plain = {each.name: each.target for each in routes if each.target in live and not each.converter}
     entries, used = {name: live[target] for name, target in plain.items()}, set(plain.values())
@@ -213,32 +303,37 @@ def _view(model: Any, live: Mapping[str, Any], listing: Listing) -> CheckpointVi
     converter = Converter(live)
     for group in by_target.values():
         parts, inputs = _converted(model, live, converter, group, listing)
-        entries |= {_free_name(name, entries): part for name, part in parts.items()}
+        entries |= {free_name(name, entries): part for name, part in parts.items()}
         used.update(inputs)
-    never_saved = set(model._keys_to_ignore_on_save or ()) & live.keys() - used
+    unneeded = _unneeded(model, sorted(live.keys() - used))
     optional = _optional_zeros(model, live, used)
     for name, value in live.items():
-        if name not in used and name not in never_saved and name not in optional:
-            entries[_free_name(name, entries)] = value
-    owner = type(model).__name__
+        if name not in used and name not in unneeded and name not in optional:
+            entries[free_name(name, entries)] = value
+    dtypes: set[object] = {getattr(each, "dtype", None) for each in live.values()}
     leftovers = [each for each in routes if each.target not in live and each.name not in entries]
     view = CheckpointView(
-        f"as transformers loads a checkpoint into {owner}",
+        _description(model),
         entries,
-        left_out=dict.fromkeys(sorted(never_saved), f"{owner} never saves it")
-        | dict.fromkeys(optional, f"{owner} makes it of zeros if the checkpoint has none, and so it is"),
-        ignored=dict.fromkeys(_ignored(model, leftovers), f"{owner} ignores it when it loads"),
-        is_kept_wide=_WideTensors(model, live, {each.name: each.target for each in routes}),
+        left_out=unneeded | dict.fromkeys(optional, _why_zeros(model)),
+        ignored=_unused(model, live, leftovers, listing),
+        is_kept_wide=_WideTensors(model, dtypes, {each.name: each.target for each in routes}),
+        faults=faults,
     )
+    if "modules.json" in listing.files:
+        reason = (
+            f"it belongs to a module of sentence-transformers, which {type(model).__name__} does not load"
+        )
+        view.ignored |= {each.name: reason for each in leftovers if "/" in each.name}
     _add_ties(view, model, plain, listing)
     is_untied = any(entries[name] is not entries[twin] for name, twin in view.ties.items())
-    view.is_plain = not is_untied and all(entries.get(name) is value for name, value in live.items())
+    view.is_plain = not is_untied and all(entries.get(name) is value for name, value in whole.items())
     return view
 
 
-def _free_name(name: str, taken: Mapping[str, object]) -> str:
+def free_name(name: str, taken: Mapping[str, object]) -> str:
     """A live name may be the checkpoint's name for another tensor, and neither may hide the other."""
-    return _free_name(f"{name} (in the model)", taken) if name in taken else name
+    return free_name(f"{name} (in the model)", taken) if name in taken else name
 
 
 def converts(model: Any, live: Mapping[str, Any], listing: Listing) -> bool:
@@ -248,6 +343,44 @@ def converts(model: Any, live: Mapping[str, Any], listing: Listing) -> bool:
 
 def views(model: Any, live: Mapping[str, Any], listing: Listing) -> list[CheckpointView]:
     return [_view(model, live, listing)]
+
+
+class FolderRules(NamedTuple):
+    """What loading makes of the names of one folder."""
+
+    description: str
+    #: For each name, a key of its own that equals the key of any tensor that is loaded in the same way.
+    places: dict[str, str]
+    #: The places that are tied to another.
+    ties: dict[str, str]
+    #: The names that the model can do without, and those that it can if they hold zeros, with the reasons.
+    spare: dict[str, str]
+    zeros: dict[str, str]
+    #: It is given a place.
+    is_kept_wide: Callable[[str], bool]
+
+
+def folder_rules(architecture: str, listing: Listing) -> FolderRules:
+    import transformers
+
+    kind = getattr(transformers, architecture)
+    config = config_from(listing.config or b"")
+    if not issubclass(kind, transformers.PreTrainedModel) or type(config) is not kind.config_class:
+        raise ValueError("its architecture is no model of its type")
+    model = twin_of(kind, config)
+    live = model.state_dict(keep_vars=True)
+    routes = _routes(model, live, listing.shapes)
+    places = {each.name: each.renamed if each.converter else each.target for each in routes}
+    if len(set(places.values())) < len(places):
+        raise ValueError("two of its tensors are loaded into one")
+    leftovers = [each for each in routes if each.target not in live]
+    unneeded = _unneeded(model, live)
+    spare = _unused(model, live, leftovers, listing)
+    spare |= {name: unneeded[place] for name, place in places.items() if place in unneeded}
+    optional = set(model._keys_to_ignore_on_load_missing or ()) & dict(model.named_buffers()).keys()
+    zeros = {name: _why_zeros(model) for name, place in places.items() if place in optional}
+    is_kept_wide = _WideTensors(model, {listing.half}, {places[each.name]: each.target for each in routes})
+    return FolderRules(_description(model), places, model.all_tied_weights_keys, spare, zeros, is_kept_wide)
 
 
 def _spare_names(model: Any, live: Mapping[str, Any]) -> set[str]:

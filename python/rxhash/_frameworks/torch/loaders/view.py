@@ -23,6 +23,13 @@ class Listing(NamedTuple):
     values: frozenset[str] = frozenset()
     #: The names of the other files of its folder.
     files: frozenset[str] = frozenset()
+    #: The text of its config.json, and the class that this names.
+    config: bytes | None = None
+    architecture: str = ""
+    #: The metadata in the headers of its safetensors files.
+    metadata: Mapping[str, str] = {}
+    #: Its 16-bit float dtype, if it has one.
+    half: torch.dtype | None = None
 
 
 class Fault(NamedTuple):
