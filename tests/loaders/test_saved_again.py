@@ -156,7 +156,10 @@ def test_a_tensor_that_keeps_its_dtype_under_a_cast_must_be_exact():
     engine = trainer | {"weight": trainer["weight"].bfloat16()}
     assert verify(engine, against=trainer, cast="bf16").identical
     engine["bias"] = trainer["bias"].bfloat16().float()
-    assert found(diff(trainer, engine, cast="bf16")) == [("changed", "bias")]
+    result = diff(trainer, engine, cast="bf16")
+    assert found(result) == [("widened", "bias")]
+    assert not result.passed
+    assert "--allow" not in str(result)
 
 
 def test_a_manifest_that_was_cast_vouches_for_no_rounded_router_bias(tmp_path):

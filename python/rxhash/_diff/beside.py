@@ -88,11 +88,12 @@ def _is_as_before_the_cast(expected: Side, ours: SideTensor, theirs: SideTensor)
 
 
 def judge_uncast(comparison: Comparison) -> Iterator[Outcome]:
-    """A model keeps a tensor in its original dtype because the low bits matter, so `cast` excuses no rounding."""
+    """A model keeps a tensor in its original dtype because the low bits matter, so it passes only if it is exact."""
     expected = comparison.expected
     if not comparison.request.options.rules.cast:
         return
     kept = []
+    rounded = []
     for pair in comparison.waiting_pairs():
         ours = expected.tensor(pair.name)
         theirs = comparison.actual.tensor(pair.other)
@@ -104,9 +105,9 @@ def judge_uncast(comparison: Comparison) -> Iterator[Outcome]:
             continue
         detour = expected.digest_as(cast_to(ours.data, dtype), theirs.entry.name)
         if (ours.entry.shape, detour) == (theirs.entry.shape, theirs.entry.digest):
-            narrow = describe_dtype(ours.entry.dtype)
-            note = f"it is still {describe_dtype(dtype)}, but was rounded to {narrow} on the way"
-            yield comparison.of_pairs([pair], [Difference("changed", pair.name, note=note)])
+            rounded.append(pair.name)
+    if rounded:  # They are left to the search for causes, whose usual advice is to allow a `widened` tensor.
+        comparison.remarks.append(f"In the original dtype, but rounded on the way: {listed(rounded)}.")
     if kept:
         comparison.followed = "each tensor is exactly as cast, or exactly as before"
         comparison.notes.append(
