@@ -20,6 +20,7 @@ from ._diff.sources import hear_sources
 from ._diff.summary import Advice
 from ._diff.verdict import Allow, Evidence, conclude
 from ._errors import FormatError, MismatchError, TransferError
+from ._frameworks.opening import is_module
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
 
@@ -47,7 +48,12 @@ def _hear_merged(expected: object, actual: object, request: Request) -> Evidence
             "Leave out one of them."
         )
     with open_adapter(request.adapter) as adapter:
-        return hear_sources(expected, actual, request._replace(merge=MergeJudge(adapter)))
+        is_own_base = expected is request.adapter and is_module(expected)
+        if is_own_base:
+            from ._adapters.live import without_adapter  # It loads torch.
+
+            expected = without_adapter(expected)
+        return hear_sources(expected, actual, request._replace(merge=MergeJudge(adapter, is_own_base)))
 
 
 def _hear_engine(expected: object, actual: object, request: Request) -> Evidence:

@@ -64,12 +64,6 @@ def _inspect_on_base(
     report = _report(contents, config, faults)
     shapes = {name: row.shape for name, row in report.manifest.tensors.items()}
     refuse_other_namings(contents.label, shapes, "Leave out --base.")
-    for name in shapes:
-        if (factor := factor_named(name)) and config.stacked_parameters(factor.module):
-            raise FormatError(
-                f"{contents.label}: its config sets target_parameters, whose factors rxhash can't fit to a "
-                "base. Leave out --base."
-            )
     if "layer_replication" in config.variants:
         raise FormatError(
             f"{contents.label}: its config sets layer_replication, so its layers are not numbered as the "
@@ -77,7 +71,7 @@ def _inspect_on_base(
         )
     weights = read_base(base, DigestOptions(threads=threads))
     fit = {
-        "unfit_factors": unfit_factors(shapes, weights, config.fan_in_fan_out),
+        "unfit_factors": unfit_factors(shapes, weights, config),
         "unadapted_weights": unadapted_weights(shapes, weights, config),
     }
     return dataclasses.replace(report, _facts=report._facts | fit)

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support import cli, extra_memory, python, save
 from torch_support import small_llama
 
@@ -15,6 +16,7 @@ from rxhash import FormatError, MismatchError, diff, digest, lora, verify
 from rxhash._adapters.gate import failures
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
+ADAPTER = "adapter_model.safetensors"
 Q = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -84,9 +86,8 @@ def test_a_right_merge_passes_and_a_wrong_one_gives_its_scale(dtype, autocast, s
         (False, {"modules_to_save": ["lm_head", "norm"], "bias": "all"}),
         (False, {"target_modules": ["q_proj"], "bias": "lora_only", "lora_bias": True}),
         (True, {}),
-        (True, {"target_modules": ["embed_tokens"]}),
-        (True, {"target_modules": ["lm_head"]}),
-        (True, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (False, {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}),
+        (True, {"modules_to_save": ["embed_tokens"]}),
         (True, {"modules_to_save": ["lm_head"]}),
         (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
@@ -291,10 +292,9 @@ def test_a_manifest_of_other_tensors_than_the_models_is_no_base(tmp_path, option
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"use_dora": True}, "DoRA"),
         ({"peft_type": "ADALORA"}, "ADALORA"),
         ({"init_lora_weights": "pissa"}, "rewrites the base"),
-        ({"target_parameters": ["experts.up"]}, "target_parameters"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
         ({"use_something_new": True}, "use_something_new"),
         ({"r": 3}, "factors have rank 2"),
         ({"lora_alpha": "4"}, "no valid lora_alpha"),
@@ -324,8 +324,22 @@ def test_sides_without_values_are_refused(tmp_path, store):
         diff(base, result, adapter=base)
 
 
-def test_memory_is_bounded(tmp_path):
-    base, adapter, result = map(str, by_hand(tmp_path, (4096, 4096)))
+@pytest.mark.parametrize("kind", ["lora", "dora", "experts"])
+def test_memory_is_bounded(tmp_path, kind):
+    if kind == "lora":
+        paths = by_hand(tmp_path, (4096, 4096))
+    else:
+        base = torch.nn.ModuleDict({"q": torch.nn.Embedding(4096, 4096)})
+        settings = {"target_modules": ["q"], "use_dora": True}
+        if kind == "experts":
+            base["q"].weight.data = base["q"].weight.data.view(2, 2048, 4096)
+            settings = {"target_modules": [], "target_parameters": ["q.weight"]}
+        model = adapted(base, **settings)
+        paths = tmp_path / "base.safetensors", tmp_path / "adapter", tmp_path / "merged.safetensors"
+        save_file(base.state_dict(), paths[0])
+        model.save_pretrained(paths[1])
+        save_file(model.merge_and_unload().state_dict(), paths[2])
+    base, adapter, result = map(str, paths)
     work = f"rxhash.verify({result!r}, against={base!r}, adapter={adapter!r}, threads=1)"
     assert extra_memory("import numpy, rxhash", work) < 60
 
@@ -388,6 +402,7 @@ def test_the_config_targets_what_peft_adapts(tmp_path, changes):
     }
     assert set(facts["unadapted_weights"]) == {f"{name}.weight" for name in wanted - layers(model)}
     assert bool(failures(facts, None, None)) == bool(changes)
+    assert diff(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "adapter").passed != bool(changes)
 
 
 def test_each_module_has_its_own_rank(tmp_path):
@@ -406,3 +421,194 @@ def test_replicated_layers_are_not_called_unfit(tmp_path):
     adapted(base, layer_replication=[[0, 2], [0, 1]]).save_pretrained(tmp_path / "adapter")
     with pytest.raises(FormatError, match="layer_replication"):
         on_base(tmp_path)
+
+
+def edit_weights(folder, change, file="model.safetensors"):
+    save_file(change(load_file(folder / file)), folder / file, {"format": "pt"})
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(torch.arange(16)[None]).logits
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_dora_of_each_kind_of_layer(dtype, autocast):
+    nn = torch.nn
+    torch.manual_seed(0)
+    plain = {"a": nn.Linear(300, 300), "b": nn.Embedding(3000, 40), "c": nn.Conv2d(3, 5, 3)}
+    for layers in (plain, {"a": transformers.Conv1D(24, 24)}):
+        base = nn.ModuleDict(layers).to(dtype)
+        model = adapted(base, 0.1, autocast, target_modules=list(layers), use_dora=True)
+        names = [f"{name}.weight" for name in layers]
+        for safe in (False, True):
+            result = verify(merged(model, safe_merge=safe), against=base, adapter=model, values=True)
+            assert [each.name for each in result.findings] == names
+        twice = adapted(merged(model), 0, autocast, target_modules=list(layers), use_dora=True)
+        peft.set_peft_model_state_dict(twice, peft.get_peft_model_state_dict(model))
+        one_off = merged(model)
+        for name in names:
+            weight = one_off.get_parameter(name).data
+            weight.view(-1)[weight.argmax()] *= 1.001 if dtype == torch.float32 else 1.06
+        for wrong in (base, merged(model, 0), merged(model, 2), merged(twice), one_off):
+            assert list(failing(diff(base, wrong, adapter=model))) == names
+
+
+def test_dora_needs_its_magnitudes_and_its_setting(tmp_path):
+    base, adapter, result = by_hand(tmp_path, use_dora=True)
+    assert len(failing(diff(base, result, adapter=adapter))) == 3
+    by_hand(tmp_path)
+    edit_weights(adapter, lambda old: old | {"q.lora_magnitude_vector": torch.ones(6)}, ADAPTER)
+    with pytest.raises(FormatError, match="lora_magnitude_vector"):
+        diff(base, result, adapter=adapter)
+
+
+def mixture(kind, width):
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": width}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    if kind == "qwen2_moe":
+        sizes |= {"num_experts": 3, "moe_intermediate_size": width, "shared_expert_intermediate_size": 8}
+    else:
+        sizes |= {"num_local_experts": 3, "head_dim": 8}
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "width", "parameters"),
+    [
+        ("mixtral", 24, None),
+        ("mixtral", 16, ["mlp.experts.down_proj"]),
+        ("qwen2_moe", 8, None),
+        ("gpt_oss", 16, ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
+        ("gpt_oss", 16, ["mlp.experts.down_proj"]),
+    ],
+    ids=str,
+)
+def test_stacked_experts(tmp_path, dtype, kind, width, parameters):
+    base = mixture(kind, width).to(dtype)
+    targets = ["q_proj"] if parameters else "all-linear"
+    model = adapted(base, 0.1, target_modules=targets, target_parameters=parameters)
+    folder, adapter, result = saved(tmp_path, base, model)
+    assert not failures(on_base(tmp_path), None, None)
+    for expected in (base, folder, model):
+        for actual in (merged(model), result):
+            verify(actual, against=expected, adapter=model if expected is model else adapter, values=True)
+    verify(result, against=folder, adapter=adapter, exclude="*.experts.[1g]*")
+    for times in (0, 2):
+        found = failing(diff(base, merged(model, times), adapter=adapter))
+        assert f"scale {2 * times} found" in found["model.layers.1.mlp.experts.down_proj"]
+    for spoil in ("expert", "value"):
+        wrong = merged(model)
+        weight = wrong.model.layers[1].mlp.experts.down_proj.data[2]
+        if spoil == "expert":
+            weight.copy_(base.model.layers[1].mlp.experts.down_proj[2])
+        else:
+            weight.view(-1)[weight.argmax()] *= 1.05
+        for expected in (base, folder):
+            assert len(failing(diff(expected, wrong, adapter=adapter))) == 1
+    lost = "1.mlp.experts.lora_"
+    edit_weights(adapter, lambda old: {name: old[name] for name in old if lost not in name}, ADAPTER)
+    unadapted = on_base(tmp_path)["unadapted_weights"]
+    assert unadapted
+    assert set(failing(diff(folder, result, adapter=adapter))) == set(unadapted)
+
+
+def test_an_adapter_that_has_lost_a_layer_fails(tmp_path):
+    base = small_llama()
+    folder, adapter, result = saved(tmp_path, base, adapted(base))
+    edit_weights(adapter, lambda old: {n: old[n] for n in old if "0.self_attn.q_" not in n}, ADAPTER)
+    edit_weights(result, lambda old: old | {Q: base.state_dict()[Q]})
+    assert list(failing(diff(folder, result, adapter=adapter))) == [Q]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_a_trainer_is_the_base_of_its_own_merge(tmp_path, dtype, settings):
+    base = small_llama().to(dtype)
+    trainer = adapted(base, 0.1, **settings)
+    before = digest(trainer)
+    merged(trainer).save_pretrained(tmp_path)
+    for actual in (merged(trainer), tmp_path):
+        verify(actual, against=trainer, adapter=trainer)
+    assert digest(trainer) == before
+    for wrong in (base, merged(trainer, 2)):
+        assert not diff(trainer, wrong, adapter=trainer).passed
+    trainer.merge_adapter()
+    with pytest.raises(FormatError, match="unmerge_adapter"):
+        diff(trainer, tmp_path, adapter=trainer)
+    trainer.unmerge_adapter()
+    verify(tmp_path, against=trainer, adapter=trainer)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("ensure_weight_tying", [False, True])
+@pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
+@pytest.mark.parametrize("modules", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids=str)
+def test_a_merge_of_tied_weights_passes_only_if_it_computes_the_same(
+    tmp_path, modules, setting, ensure_weight_tying
+):
+    base = small_llama(tie_word_embeddings=True)
+    settings = {"ensure_weight_tying": ensure_weight_tying, setting: modules}
+    # A model whose factors are tied can't be copied.
+    model, plain, untied = (adapted(base, 0.1, **copy.deepcopy(settings)) for _ in range(3))
+    folder, adapter, result = (tmp_path / name for name in ("base", "adapter", "merged"))
+    base.save_pretrained(folder)
+    model.save_pretrained(adapter)
+    plain = plain.merge_and_unload()
+    plain.save_pretrained(result)
+    if setting == "target_modules":
+        head = untied.get_output_embeddings()
+        head = getattr(head, "base_layer", head)
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    untied = untied.merge_and_unload()
+    untied.save_pretrained(tmp_path / "untied")
+    verdicts = []
+    for live, files in ((plain, result), (untied, tmp_path / "untied")):
+        verdicts.append(torch.allclose(logits(live), logits(model), atol=1e-4))
+        for expected in (base, folder, model):
+            for actual in (live, files):
+                report = diff(expected, actual, adapter=model if expected is model else adapter)
+                assert report.passed == verdicts[-1], report
+    assert verdicts == [setting == "modules_to_save", True]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("modules", [["embed_tokens"], ["embed_tokens", "lm_head"]], ids=str)
+def test_a_merge_that_lost_its_head_names_the_head(tmp_path, modules):
+    base = small_llama(tie_word_embeddings=True)
+    folder, adapter, result = saved(tmp_path, base, adapted(base, modules_to_save=modules))
+    edit_weights(result, lambda old: {name: old[name] for name in old if name != "lm_head.weight"})
+    assert "lm_head.weight" in failing(diff(folder, result, adapter=adapter, tensors_only=True))
+    base.config.save_pretrained(result)
+    assert list(failing(diff(folder, result, adapter=adapter))) == ["lm_head.weight"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_with_no_head_has_no_tie_to_keep(tmp_path):
+    base = small_llama(tie_word_embeddings=True).model
+    model = adapted(base, target_modules=["embed_tokens"])
+    folder, adapter, result = saved(tmp_path, base, model)
+    for actual in (result, merged(model)):
+        verify(actual, against=folder, adapter=adapter)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_brings_its_vocabulary_and_its_template(tmp_path, tied):
+    base = small_llama(tie_word_embeddings=tied)
+    base.save_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(104, mean_resizing=False)
+    model = adapted(base)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    merged(model).save_pretrained(tmp_path / "merged")
+    for name, template in (("base", "old"), ("adapter", "new"), ("merged", "new")):
+        (tmp_path / name / "chat_template.jinja").write_text(template)
+    verify(tmp_path / "merged", against=tmp_path / "base", adapter=tmp_path / "adapter")
+    (tmp_path / "merged/chat_template.jinja").write_text("old")
+    assert not diff(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "adapter").passed

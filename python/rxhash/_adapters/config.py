@@ -50,8 +50,8 @@ _NONZERO_INITS = ("pissa", "olora", "corda", "loftq", "orthogonal", "lora_ga")
 #: With these values of init_lora_weights, PEFT rewrites the base weights as it sets the adapter up.
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 #: Besides these, any `use_*` or `*_config` that is set and not known to be plain selects a variant of LoRA.
-_VARIANTS = ("target_parameters", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
-_PLAIN = ("use_rslora", "eva_config", "loftq_config", "megatron_config", "runtime_config")
+_VARIANTS = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_PLAIN = ("use_dora", "use_rslora", "eva_config", "loftq_config", "megatron_config", "runtime_config")
 
 
 def cannot_compute(label: str, cause: str) -> FormatError:
@@ -104,11 +104,12 @@ class AdapterConfig:
     alpha: Alpha | None = None
     alpha_pattern: dict[str, Alpha] = dataclasses.field(default_factory=dict)
     use_rslora: bool = False
+    use_dora: bool = False
     fan_in_fan_out: bool = False
     init_lora_weights: bool | str = True
     #: The parameters whose factors stack all experts.
     target_parameters: tuple[str, ...] = ()
-    #: The keys that are set and make it more than plain LoRA, such as `use_dora`.
+    #: The keys that are set and make it neither LoRA nor PEFT's DoRA, such as `use_qalora`.
     variants: tuple[str, ...] = ()
     #: Each of these two is a regular expression, or else the ends of modules' names.
     target_modules: str | tuple[str, ...] | None = None
@@ -182,6 +183,13 @@ class AdapterConfig:
             return None if may_be_tied else False
         return isinstance(targets, str) or module in targets or self._is_in_chosen_layer(module)
 
+    def targets_parameter(self, name: str) -> bool:
+        return self._names("target_parameters", self.target_parameters, name)
+
+    def saves_a_copy(self, name: str) -> bool:
+        """Whether PEFT trains a copy of this tensor's module, which leaves a tensor that was tied to it alone."""
+        return not self.ensure_weight_tying and any(f"{each}." in name for each in self.modules_to_save)
+
     def rank_of(self, name: str) -> int | None:
         """The rank for a module or a parameter, by its name in the base model."""
         key = self._first_match("rank_pattern", self.rank_pattern, name)
@@ -197,7 +205,7 @@ class AdapterConfig:
         found = []
         for target in self.target_parameters:
             owner, _, parameter = target.rpartition(".")
-            if module.endswith(owner or "experts"):
+            if f".{module}".endswith(f".{owner}" if owner else "experts"):
                 found.append(parameter)
         return found
 
@@ -241,7 +249,7 @@ class AdapterConfig:
             setting = "fine_tune_type" if self.is_mlx else "peft_type"
             raise cannot_compute(self.label, f"its {setting} is {quoted(self.peft_type)} and not LoRA")
         if "use_dora" in self.variants:
-            raise cannot_compute(self.label, "it is a DoRA adapter")
+            raise cannot_compute(self.label, "it is a DoRA adapter of MLX")
         if self.variants:
             raise cannot_compute(self.label, f"its config sets {quoted(self.variants[0])}")
         if self._starts_as(_REWRITES_BASE):
@@ -322,6 +330,7 @@ def _from_peft(label: str, file: str, content: dict[str, Any]) -> AdapterConfig:
         alpha=_alpha(content["lora_alpha"]) if "lora_alpha" in content else None,
         alpha_pattern={key: _alpha(value) for key, value in alphas.items()},
         use_rslora=bool(content.get("use_rslora")),
+        use_dora=bool(content.get("use_dora")),
         fan_in_fan_out=bool(content.get("fan_in_fan_out")),
         init_lora_weights=init if isinstance(init, bool | str) else True,
         target_parameters=tuple(map(str, targets)) if isinstance(targets, list) else (),

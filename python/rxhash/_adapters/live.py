@@ -1,4 +1,4 @@
-"""Reads the adapter of a live PEFT model, as the files that its `save_pretrained` would write."""
+"""Reads the adapter of a live PEFT model, as the files that its `save_pretrained` would write, and its base."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._errors import WrongTypeError
+from .._base.libraries import is_instance
+from .._errors import FormatError, WrongTypeError
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import adapter_view
 from .._hashing.workers import Workers
@@ -67,3 +68,34 @@ def read_live_adapter(model: Any, workers: Workers) -> tuple[AdapterContents, li
     openers = {name: lambda name=name: Input(name, Reader(files[name], _LABEL)) for name in files}
     problems = dict.fromkeys(fault.detail for fault in view.faults)
     return read_files(_LABEL, openers, workers)._replace(files={}), list(problems)
+
+
+#: The classes that wrap a module, each with the attribute that holds it.
+_WRAPPERS = (
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("peft.peft_model", "PeftModel", "base_model"),
+    ("peft.tuners.tuners_utils", "BaseTuner", "model"),
+    ("peft.tuners.tuners_utils", "BaseTunerLayer", "base_layer"),
+    ("peft.utils.other", "AuxiliaryTrainingWrapper", "original_module"),
+)
+
+
+def without_adapter(module: Any) -> Any:
+    """The base of a PEFT model. It shares the model's tensors, and the model is left as it is."""
+    if vars(module).get("merged_adapters"):
+        raise FormatError(
+            "The model's adapter is merged into its weights, so they are no longer the base's. Call "
+            "unmerge_adapter() first, or give the base's folder."
+        )
+    for library, kind, attribute in _WRAPPERS:
+        if is_instance(module, library, kind):
+            return without_adapter(getattr(module, attribute))
+    children = {}
+    for name, child in module._modules.items():
+        children[name] = None if child is None else without_adapter(child)
+    if children == module._modules:
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=children, _hf_peft_config_loaded=False)
+    return twin

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from .._base.dtypes import BITS
-from .._base.text import counted, listed, quoted
+from .._base.text import counted, quoted
 from .._diff.comparison import Comparison
 from .._diff.contents import same_bytes
 from .._diff.findings import Difference, Statistics
@@ -17,11 +18,10 @@ from .._diff.sides import Side, SideTensor, are_equal, cast_difference, describe
 from .._diff.verdict import Outcome, Sort
 from .._errors import FormatError
 from .._tensor.base import Tensor
-from .._tensor.numbers import pieces_of, summarize
-from .._tensor.views import Permuted, before_cast
+from .._tensor.views import before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
-from .config import cannot_compute
-from .factors import HEAD, Base, layout_of
+from .changes import Changes, require_computable, says_untied
+from .factors import HEAD
 from .opening import Adapter
 
 NEEDS_WEIGHTS = "Checking a merge needs the values of both the base and the merged model"
@@ -35,7 +35,7 @@ def _is_copy(copy: Tensor, original: Tensor) -> bool:
     if copy.shape != original.shape:
         return False
     if copy.nbytes and {copy.dtype, original.dtype} <= ROUNDING.keys():
-        return not Merge(original, (), copy.dtype).check(copy).outside
+        return not Merge(original, None, copy.dtype).check(copy).outside
     return copy.dtype == original.dtype and same_bytes(copy, original)
 
 
@@ -48,20 +48,18 @@ def _data(side: Side, name: str) -> Tensor:
     return data
 
 
-def _ways(start: Tensor, terms: tuple[Term, ...], dtype: str) -> list[Merge]:
+def _ways(start: Tensor, term: Term | None, dtype: str) -> list[Merge]:
     """The model may have been cast to the actual dtype before the merge or after it, and the factors too."""
     dtypes = list(dict.fromkeys((dtype, start.dtype)))
-    factors = {each for term in terms for each in term.dtypes}
+    factors = set(term.dtypes if term else ())
     narrow = [each for each in dtypes if BITS[each] < 32 and factors - {each}]
-    return [Merge(start, terms, each) for each in dtypes] + [
-        Merge(start, terms, each, True) for each in narrow
-    ]
+    return [Merge(start, term, each) for each in dtypes] + [Merge(start, term, each, True) for each in narrow]
 
 
 def _why_not(ways: list[Merge], actual: Tensor) -> str:
-    if not ways[0].terms:
+    if ways[0].term is None:
         return _NOT_AS_SAVED
-    scale = ways[0].terms[0].scale
+    scale = ways[0].term.scale
     expected = f"{scale:.4g} expected"
     if _is_copy(actual, ways[0].start):
         return f"not merged: scale 0 found, {expected}"
@@ -86,9 +84,9 @@ class _MergeProof(NamedTuple):
     merge: Merge | None = None
 
 
-def _examine(start: Tensor, terms: tuple[Term, ...], actual: Tensor) -> _MergeProof:
+def _examine(start: Tensor, term: Term | None, actual: Tensor, is_own_base: bool) -> _MergeProof:
     others = [each for each in (start, actual) if each.dtype not in ROUNDING]
-    if others and terms:
+    if others and term:
         raise FormatError(
             f"{quoted(others[0].name)} is {describe_dtype(others[0].dtype)}, and a merge into or out of "
             "quantised weights can't be checked. Compare the weights from before they were quantised."
@@ -97,43 +95,30 @@ def _examine(start: Tensor, terms: tuple[Term, ...], actual: Tensor) -> _MergePr
         return _MergeProof(f"{list(start.shape)} to {list(actual.shape)}")
     if others or not start.nbytes:
         return _MergeProof("" if _is_copy(actual, start) else _NOT_AS_SAVED)
-    ways = _ways(start, terms, actual.dtype)
+    ways = _ways(start, term, actual.dtype)
     for way in ways:
-        if not (outcome := way.check(actual)).outside:
+        outcome = way.check(actual)
+        if not outcome.outside:
             return _MergeProof("", outcome.is_telling, way)
+    if is_own_base and term and start.dtype == actual.dtype:
+        # A trainer that merges, sends and unmerges is left with the merge less the adapter, rounded again.
+        if term.magnitude:
+            outcome = dataclasses.replace(ways[0], was_unmerged=True).check(actual)
+        else:
+            outcome = Merge(actual, term._replace(scale=-term.scale), start.dtype).check(start)
+        if outcome.is_telling and not outcome.outside:
+            return _MergeProof("", True, ways[0])
     return _MergeProof(_why_not(ways, actual), merge=ways[0])
 
 
 class MergeJudge:
     """A judge. It refuses an adapter whose merge can't be computed as soon as it is made."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, is_own_base: bool = False) -> None:
+        """`is_own_base` says that the base is the live model that holds the adapter."""
         self.adapter = adapter
-        self.shapes = {name: tensor.shape for name, tensor in adapter.tensors.items()}
-        self.layout = layout = layout_of(self.shapes)
-        label, modules = adapter.label, layout.modules
-        if layout.unknown:
-            raise cannot_compute(label, f"it holds {listed(layout.unknown, 2)}, which plain LoRA does not")
-        if not modules:
-            raise FormatError(f"{label}: it has no lora_A or lora_B factors. Give a LoRA adapter.")
-        if any(module.is_mlx != adapter.settings.is_mlx for module in modules):
-            raise cannot_compute(
-                label, "its factors are not named as the tool that wrote its config names them"
-            )
-        if len({module.name for module in modules}) < len(modules):
-            raise FormatError(f"{label}: it holds several adapters. Save each by itself, and give one.")
-        for name in (name for each in modules for name in (*each.factors.values(), each.bias) if name):
-            if (dtype := adapter.tensors[name].dtype) not in ROUNDING:
-                raise cannot_compute(label, f"the factor {quoted(name)} is {describe_dtype(dtype)}")
-            if adapter.settings.is_mlx and BITS[dtype] < 32:
-                cause = f"MLX scales the {describe_dtype(dtype)} factor {quoted(name)} before the product"
-                raise cannot_compute(label, f"{cause}, which rounds it")
-            for _, piece in pieces_of(adapter.tensors[name]):
-                if flaw := summarize(dtype, piece).flaw:
-                    raise FormatError(
-                        f"{label}: {quoted(name)} holds {flaw}, so no merge of it is right. Give an adapter "
-                        "from before training diverged."
-                    )
+        self.is_own_base = is_own_base
+        require_computable(adapter)
 
     def __call__(self, comparison: Comparison) -> list[Outcome]:
         for side in (comparison.expected, comparison.actual):
@@ -148,70 +133,38 @@ class _MergeHearing:
 
     def __init__(self, check: MergeJudge, comparison: Comparison) -> None:
         self._comparison = comparison
-        self._expected = expected = comparison.expected
+        self._expected = comparison.expected
         self._actual = comparison.actual
-        #: What is wrong with the adapter itself, or with what it adds to the model.
-        self._faults: list[Difference] = []
-        #: What the adapter puts in the place of the base's tensors, and what it adds to them, by their names.
-        self._saved: dict[str, Tensor] = {}
-        self._terms: dict[str, list[Term]] = {}
+        self._is_own_base = check.is_own_base
+        self._changes = Changes(check.adapter, comparison)
+        self._faults = self._changes.faults
         #: How many tensors would have failed without the merge, and how many pass with it or without.
-        self._proofs = self._undecided = 0
-        base = Base({name: expected.entry(name).shape for name in expected.names}, expected.manifest._files)
-        #: Each name of the base, with the name that its tensor is listed under.
-        self._listed = dict(expected.names)
-        if base.tied_head and self._keeps(HEAD):
-            self._listed[HEAD] = expected.names[base.tied_head]
-        self._place_tensors(check, base)
+        self._proofs = 0
+        self._undecided = 0
 
-    def _keeps(self, name: str) -> bool:
-        rules = self._comparison.request.options.rules
-        return rules.includes(name) and not rules.excludes(name)
-
-    def _place_tensors(self, check: MergeJudge, base: Base) -> None:
-        tensors, settings = check.adapter.tensors, check.adapter.settings
-        for name, own in check.layout.saved.items():
-            if self._keeps(name := base.own_name(name)):
-                self._saved[name], base.shapes[name] = tensors[own], tensors[own].shape
-        for module in check.layout.modules:
-            if not self._keeps(base.weight_of(module)):
-                continue
-            fit = base.fit(module, check.shapes, settings.fan_in_fan_out)
-            if isinstance(fit, str):
-                for name in module.factors.values():
-                    self._faults.append(Difference("missing", name, note=f"fits no weight: {fit}"))
-                continue
-            a, b = (tensors[module.factors[side]] for side in "AB")
-            if module.is_mlx:
-                a, b = Permuted(a, (1, 0)), Permuted(b, (1, 0))
-            scale = settings.scale(module.name, a.shape[0])
-            self._terms.setdefault(fit.weight, []).append(Term(a, b, scale, fit.is_transposed))
-            if module.bias:
-                self._terms.setdefault(base.bias_of(module), []).append(
-                    Term(None, tensors[module.bias], scale)
-                )
+    def _tied_to(self, name: str) -> list[str]:
+        """All names that the base has for a tensor. An adapter may set them apart, so each is judged."""
+        return self._changes.ties.get(self._changes.listed.get(name, ""), [name])
 
     def run(self) -> list[Outcome]:
         pairing = self._comparison.pairing
-        touched, theirs = self._saved.keys() | self._terms.keys(), self._actual.names
-        ties: dict[str, list[str]] = {}
-        for name, listed_name in self._listed.items():
-            ties.setdefault(listed_name, []).append(name)
-        others = {pair.name: pair.other for pair in pairing.pairs}
+        changed = self._changes.saved.keys() | self._changes.terms.keys()
+        touched = {twin for name in changed for twin in self._tied_to(name)}
+        others = {pair.name: pair.other for pair in (*pairing.pairs, *pairing.repeats)}
         added = [Pair(name, name) for name in pairing.unexpected if name in touched and name not in others]
-
-        def is_tied(name: str, pair: Pair) -> bool:
-            """Whether the actual side still ties it to the pair. Checkpoints leave a tied name out."""
-            held = theirs.get(others.get(name, name))
-            return name in touched if held is None else held == theirs[pair.other]
-
+        #: The actual tensor for each name. A loader fills in a tied name that its checkpoint leaves out.
+        held = {name: self._actual.names.get(others.get(name, name)) for name in touched}
+        for group in self._changes.ties.values():
+            if len(group) > 1 and group[0] in touched:
+                self._follow_tie(group, held)
         covered: set[str] = set()
         outcomes = []
         for pair in (*pairing.pairs, *added):
-            group = ties.get(self._listed.get(pair.name, ""), [pair.name])
-            names = [name for name in group if is_tied(name, pair)]
-            if touched.isdisjoint(names):
+            if pair.name not in touched:
                 continue
+            names = [
+                name for name in self._tied_to(pair.name) if held[name] == self._actual.names[pair.other]
+            ]
             covered.update(names)
             differences = self._judge(pair, names)
             if pair.name in others:
@@ -219,10 +172,22 @@ class _MergeHearing:
             else:
                 outcomes.append(Outcome(Sort.TENSOR, (), [pair.other], differences))
         for name in sorted(touched - covered):
-            if self._listed.get(name) not in pairing.missing:
-                self._faults.append(Difference("missing", name, note="the adapter changes or adds it"))
+            is_lost = name in changed or held[name] is None
+            if is_lost and self._changes.listed.get(name) not in pairing.missing:
+                note = "the adapter changes or adds it" if name in changed else "the adapter unties it"
+                self._faults.append(Difference("missing", name, note=note))
         self._weigh_the_proof([each for outcome in outcomes for each in outcome.differences])
         return [*outcomes, Outcome(Sort.TENSOR, differences=self._faults)]
+
+    def _follow_tie(self, group: list[str], held: dict[str, str | None]) -> None:
+        stored = [tensor for tensor in dict.fromkeys(map(held.get, group)) if tensor]
+        is_untied = says_untied(self._actual)
+        digests = {self._actual.entry(tensor).digest for tensor in stored}
+        if len(stored) > 1 and (is_untied or len(digests) > 1):
+            self._comparison.revised_config["tie_word_embeddings"] = False
+        for name in group:
+            if stored and held[name] is None and not (is_untied and name.endswith(HEAD)):
+                held[name] = stored[0]
 
     def _weigh_the_proof(self, differences: list[Difference]) -> None:
         has_failed = self._faults or any(each.label == "changed" for each in differences)
@@ -239,32 +204,59 @@ class _MergeHearing:
         """`names` are those of the model that the pair's tensor stands for."""
         name = pair.name
         other = None if pair.other == name else pair.other
+        changes = self._changes
         actual = _data(self._actual, pair.other)
-        base = _data(self._expected, self._listed[name]) if name in self._listed else None
-        terms = tuple(term for each in names for term in self._terms.get(each, ()))
-        saved = [self._saved[each] for each in names if each in self._saved]
-        # One tensor under tied names must be right for each of them.
-        starts = saved if base is None or len(saved) == len(names) else [*saved, before_cast(base)]
-        verdict = max((_examine(start, terms, actual) for start in starts), key=lambda each: bool(each.fault))
-        statistics = self._statistics(pair, verdict)
-        if verdict.fault:
-            can_be_measured = verdict.merge is not None
-            return [
-                Difference("changed", name, other, verdict.fault, statistics, can_be_measured=can_be_measured)
-            ]
+        base = _data(self._expected, changes.listed[name]) if name in changes.listed else None
+        verdicts = {}
+        for each in names:
+            start = changes.saved.get(each) or (base and before_cast(base))
+            assert start is not None, "a tensor that the base lacks is one that the adapter saved"
+            verdicts[each] = _examine(start, changes.terms.get(each), actual, self._is_own_base)
+        statistics = self._statistics(pair, verdicts[name])
+        if any(verdict.fault for verdict in verdicts.values()):
+            return self._failures(pair, verdicts, statistics)
+        saved = [changes.saved[each] for each in names if each in changes.saved]
+        terms = [changes.terms[each] for each in names if each in changes.terms]
+        is_telling = any(verdict.is_telling for verdict in verdicts.values())
         is_replaced = base is None or not all(_is_copy(each, before_cast(base)) for each in saved)
-        self._proofs += verdict.is_telling or is_replaced
-        self._undecided += bool(terms) and not verdict.is_telling
+        self._proofs += is_telling or is_replaced
+        self._undecided += bool(terms) and not is_telling
         differences = []
         is_paired = name in self._expected.names
         if not (is_paired and are_equal(self._expected, name, self._actual, pair.other)):
             kind = "changed" if is_paired else "unexpected"
-            note = f"base plus adapter, at scale {terms[0].scale:.4g}" if terms else "as the adapter saved it"
+            note = "as the adapter saved it" if saved else "as the base has it"
+            if terms:
+                note = f"base plus adapter, at scale {terms[0].scale:.4g}"
             differences.append(Difference(kind, name, other, note, statistics, "merged"))
         # A merge does not excuse another dtype, which is allowed as it is for any other tensor.
         is_cast = base and all(each.dtype != actual.dtype for each in (base, *saved))
         if base and is_cast and not self._comparison.is_kept_wide(name):
             differences.append(cast_difference(name, other, base.dtype, actual.dtype))
+        return differences
+
+    def _failures(
+        self, pair: Pair, verdicts: dict[str, _MergeProof], statistics: Statistics | None
+    ) -> list[Difference]:
+        """One for each name of the pair's tensor that it is wrong for."""
+        right = [name for name, verdict in verdicts.items() if not verdict.fault]
+        differences = []
+        for name, verdict in verdicts.items():
+            if not verdict.fault:
+                continue
+            note = verdict.fault
+            if name not in self._changes.saved and name not in self._changes.terms:
+                note = "the adapter leaves it as the base has it"
+            if right:
+                note += f", but the result ties it to {quoted(right[0])}. Untie the two before the merge"
+            difference = Difference("changed", name, note=note)
+            if name == pair.name:
+                other = None if pair.other == name else pair.other
+                is_measurable = verdict.merge is not None
+                difference = Difference(
+                    "changed", name, other, note, statistics, can_be_measured=is_measurable
+                )
+            differences.append(difference)
         return differences
 
     def _statistics(self, pair: Pair, verdict: _MergeProof) -> Statistics | None:

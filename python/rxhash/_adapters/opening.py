@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._base.side_file import SideFile
 from .._base.text import label_of
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.opening import is_module
@@ -25,6 +26,8 @@ class Adapter(NamedTuple):
     label: str
     settings: AdapterConfig
     tensors: dict[str, Tensor]
+    #: The other files of its folder.
+    files: Mapping[str, SideFile]
 
 
 def _weights_of(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
@@ -81,7 +84,7 @@ def open_adapter(given: object) -> Iterator[Adapter]:
             configs = configs_at(given)
         config = find_config(label, [WEIGHTS], configs)
         config.require_mergeable()
-        yield Adapter(label, config, named)
+        yield Adapter(label, config, named, source.side_files)
         source.check_unchanged()
 
 
