@@ -584,7 +584,7 @@ def test_a_merge_that_lost_its_head_names_the_head(tmp_path, modules):
     base = small_llama(tie_word_embeddings=True)
     folder, adapter, result = saved(tmp_path, base, adapted(base, modules_to_save=modules))
     edit_weights(result, lambda old: {name: old[name] for name in old if name != "lm_head.weight"})
-    assert "lm_head.weight" in failing(diff(folder, result, adapter=adapter, tensors_only=True))
+    assert list(failing(diff(folder, result, adapter=adapter))) == ["lm_head.weight"]
     base.config.save_pretrained(result)
     assert list(failing(diff(folder, result, adapter=adapter))) == ["lm_head.weight"]
 

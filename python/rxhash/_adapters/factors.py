@@ -453,7 +453,7 @@ def unadapted_weights(adapter: Shapes, base: Base, config: AdapterConfig) -> lis
     if config.file is None or config.is_mlx:
         return []
     modules = []
-    parameters = set()
+    parameters: set[str] = set()
     for module in layout_of(adapter).modules:
         own = base.parameters_of(module, config)
         parameters.update(map(base.own_name, own[module.depth : module.depth + 1]))
@@ -468,9 +468,9 @@ def unadapted_weights(adapter: Shapes, base: Base, config: AdapterConfig) -> lis
     for name, shape in base.shapes.items():
         if name in adapted or len(shape) < 2 or not name.endswith(".weight"):
             continue
-        module = (base.name_in_model(name, roots) if is_renamed else name).removesuffix(".weight")
-        has_kin = _in_any_layer(module) in kinds
-        is_targeted = config.targets(module)
+        path = (base.name_in_model(name, roots) if is_renamed else name).removesuffix(".weight")
+        has_kin = _in_any_layer(path) in kinds
+        is_targeted = config.targets(path)
         if is_targeted is None:  # PEFT then goes by the module's class, which is the same in each layer.
             is_targeted = has_kin
         # transformers joins a checkpoint's experts into one parameter, which is then no module.

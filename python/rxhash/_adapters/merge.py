@@ -183,11 +183,12 @@ class _MergeHearing:
         stored = [tensor for tensor in dict.fromkeys(map(held.get, group)) if tensor]
         is_untied = says_untied(self._actual)
         digests = {self._actual.entry(tensor).digest for tensor in stored}
-        if len(stored) > 1 and (is_untied or len(digests) > 1):
-            self._comparison.revised_config["tie_word_embeddings"] = False
         for name in group:
             if stored and held[name] is None and not (is_untied and name.endswith(HEAD)):
                 held[name] = stored[0]
+        is_split = len({held[name] for name in group}) > 1
+        if is_split and (is_untied or len(digests) > 1):
+            self._comparison.revised_config["tie_word_embeddings"] = False
 
     def _weigh_the_proof(self, differences: list[Difference]) -> None:
         has_failed = self._faults or any(each.label == "changed" for each in differences)
