@@ -23,8 +23,8 @@ Q = "model.layers.0.self_attn.q_proj.weight"
 def adapted(base, size=0.02, autocast=True, **settings):
     """A copy of the base with an adapter whose every trainable tensor has moved."""
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": TARGETS} | settings)
-    model = peft.get_peft_model(copy.deepcopy(base), config, autocast_adapter_dtype=autocast)
     torch.manual_seed(1)
+    model = peft.get_peft_model(copy.deepcopy(base), config, autocast_adapter_dtype=autocast)
     for each in model.parameters():
         if each.requires_grad:
             each.data += size * torch.randn_like(each)
@@ -498,7 +498,7 @@ def test_stacked_experts(tmp_path, dtype, kind, width, parameters):
     for expected in (base, folder, model):
         for actual in (merged(model), result):
             verify(actual, against=expected, adapter=model if expected is model else adapter, values=True)
-    verify(result, against=folder, adapter=adapter, exclude="*.experts.[1g]*")
+    verify(result, against=folder, adapter=adapter, exclude="*.1.*")
     for times in (0, 2):
         found = failing(diff(base, merged(model, times), adapter=adapter))
         assert f"scale {2 * times} found" in found["model.layers.1.mlp.experts.down_proj"]
