@@ -27,10 +27,14 @@ def interleaved(rows, heads):
 
 
 @pytest.mark.parametrize("name", CONVERSIONS)
-def test_a_conversion_passes_with_no_options_from_either_side(name):
+def test_a_conversion_passes_from_either_side(name):
     model, file = pair(name)
-    for result in (rxhash.verify(file, against=model), rxhash.verify(model, against=file, values=True)):
-        assert {each.cause for each in result.findings} == {"converted"}
+    # Most of these folders come without their tokenizer, which the actual side may not lack.
+    lacks_tokenizer = not (model / "tokenizer.model").exists()
+    assert rxhash.diff(file, model).passed != lacks_tokenizer
+    backward = rxhash.verify(model, against=file, values=True, allow=["setting:tokenizer"] * lacks_tokenizer)
+    for result in (rxhash.verify(file, against=model), backward):
+        assert {each.cause for each in result.findings if each.name != "tokenizer"} == {"converted"}
         assert len(str(result).splitlines()) <= 20
         named = {each for finding in result.findings for each in (finding.name, finding.other)}
         assert named >= rxhash.digest(file).tensors.keys()

@@ -141,7 +141,7 @@ def test_the_end_token_must_be_one_that_the_source_stops_at(tmp_path):
     folder = with_config(model, tmp_path / "model")
     other = with_keys(file, tmp_path, {f"{GGML}eos_token_id": 7})
     assert failures(rxhash.diff(folder, other)) == {f"{GGML}eos_token_id": "2 against 7"}
-    assert failures(rxhash.diff(other, folder)) == {f"{GGML}eos_token_id": "7 against 2"}
+    assert failures(rxhash.diff(other, folder))[f"{GGML}eos_token_id"] == "7 against 2"
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     rxhash.verify(other, against=folder)
     assert failing(rxhash.diff(folder, file)) == {f"{GGML}eos_token_id": "setting"}

@@ -16,7 +16,8 @@ from .verdict import Outcome, Sort
 
 #: Where a file came from, and what changes only how fast the model runs.
 _PROVENANCE = re.compile(
-    r"(^|[./])(\w*_version|__version__(\..*)?|_?(base_model_)?name_or_path|_commit_hash|_from_model_config|revision"
+    r"(^|[./])((transformers|peft|_diffusers)_version|__version__(\..*)?|_?(base_model_)?name_or_path"
+    r"|_commit_hash|_from_model_config|revision"
     r"|auto_mapping(\..*)?|inference_mode|use_cache)$"
 )
 #: A value whose JSON is longer than this is shown only where it parts from the other.

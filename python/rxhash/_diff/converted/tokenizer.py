@@ -396,7 +396,9 @@ class TokenizerCheck:
     def _findings(self, folder: _FolderTokenizer) -> Iterator[Difference | Unchecked]:
         yield from self._special_ids(folder)
         if not self._tokenizer_files:
-            if f"{GGML}tokens" in self._metadata:
+            if f"{GGML}tokens" in self._metadata and self._is_reversed:
+                yield Difference("setting", "tokenizer", note="only the expected side has it")
+            elif f"{GGML}tokens" in self._metadata:
                 yield Unchecked(
                     "tokenizer", Weight.SUSPECT, "the folder has none to compare the GGUF file's with"
                 )
