@@ -7,6 +7,7 @@ or a renamed key is equal. What no loader knows is compared by key if it is JSON
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -124,23 +125,32 @@ def _without_loader(part: _Part, ours: Files, theirs: Files) -> Outcome:
     return _joined(outcomes)
 
 
-def _with_config(file: SideFile, values: Mapping[str, object]) -> SideFile:
-    """A config with other values for some dotted keys."""
-    config = json.loads(file.data or b"{}")
+def _with_values(config: JsonObject, values: Mapping[str, object]) -> JsonObject:
+    """A copy of a config, with other values for some dotted keys."""
+    config = copy.deepcopy(config)
     for name, value in values.items():
         *parents, key = name.split(".")
         owner = config
         for parent in parents:
-            owner = owner.setdefault(parent, {})
+            if not isinstance(owner.get(parent), dict):
+                owner[parent] = {}
+            owner = owner[parent]
         owner[key] = value
-    return SideFile(name=_CONFIG, data=json.dumps(config).encode())
+    return config
 
 
 class _Settings:
     """One side's settings. `model` is the transformers model that it holds, if it is live."""
 
     def __init__(self, side: Side, revised: Files) -> None:
-        files = {**side.manifest._files, **revised}
+        # A part is replaced as a whole, or a stale file would mix with the new ones.
+        replaced = set(map(role_of, revised)) - {None}
+        files = {
+            name: file
+            for name, file in side.manifest._files.items()
+            if not replaced or role_of(name) not in replaced
+        }
+        files.update(revised)
         self.files = {name: files[name] for name in settings_among(files)}
         self.is_folder = side.manifest._is_model_folder
         self.parts: dict[_Part, list[str]] = {}
@@ -162,7 +172,8 @@ class _SettingsJudge:
         self._theirs = _Settings(comparison.actual, {})
         config = self._ours.files.get(_CONFIG)
         if comparison.revised_config and config and isinstance(config.content, dict):
-            self._ours.files[_CONFIG] = _with_config(config, comparison.revised_config)
+            text = json.dumps(_with_values(config.content, comparison.revised_config))
+            self._ours.files[_CONFIG] = SideFile(name=_CONFIG, data=text.encode())
         every = {**self._theirs.files, **self._ours.files}
         names_code = any(name.endswith(".py") for name in every) and _names_code(self._ours.files)
         for side in self._ours, self._theirs:
@@ -199,7 +210,7 @@ class _SettingsJudge:
 
         if side.model is not None and part.role is Role.CONFIG:
             values = config_values(side.model.config)
-            return values | self._comparison.revised_config if side is self._ours else values
+            return _with_values(values, self._comparison.revised_config) if side is self._ours else values
         live = self._ours.model or self._theirs.model
         return loader.meaning(self._copy_of(side) / part.place, live)
 
