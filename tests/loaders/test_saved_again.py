@@ -134,6 +134,21 @@ def test_what_the_loader_adds_or_widens_must_be_exact(make, name, tmp_path):
     assert [each for _, each in found(diff(old, new)) + found(diff(new, old))] == [name, name]
 
 
+def test_a_tensor_that_is_never_saved_may_be_dropped_but_not_added(tmp_path):
+    tiny("marian", transformers.AutoModelForSeq2SeqLM).save_pretrained(tmp_path / "new")
+    name = "model.encoder.embed_positions.weight"
+    rewrite(shutil.copytree(tmp_path / "new", tmp_path / "old"), lambda old: old | {name: torch.ones(4, 4)})
+    assert name in verify(tmp_path / "new", against=tmp_path / "old").unchecked
+    assert ("unexpected", name) in found(diff(tmp_path / "new", tmp_path / "old"))
+
+
+def test_a_config_of_absurd_sizes_is_not_built(tmp_path):
+    _, old, new = saved_again(old_bert, tmp_path)
+    for folder in old, new:
+        transformers.BertConfig.from_pretrained(folder, num_hidden_layers=10**6).save_pretrained(folder)
+    assert not diff(old, new).passed
+
+
 def test_other_values_alone_import_no_loader(tmp_path):
     model = old_bert(tmp_path / "old")
     model.save_pretrained(tmp_path / "one")

@@ -119,6 +119,10 @@ def _hear_as_loaded(expected: Side, actual: Side, request: Request) -> Evidence 
     names = {name: every[place] for name, place in theirs.places.items()}
     our_spare = _spare(expected, ours, theirs)
     their_spare = _spare(actual, theirs, ours)
+    for (
+        name
+    ) in theirs.never_saved:  # Saving may drop one, but a new one would overrule what the class computes.
+        their_spare.pop(name, None)
     old = expected.rebuilt(our_spare, _tied(ours.places, ours.ties, every))
     new = _with_names(actual, names).rebuilt(their_spare, _tied(theirs.places, theirs.ties, every))
 

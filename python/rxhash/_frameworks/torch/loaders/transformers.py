@@ -356,6 +356,8 @@ class FolderRules(NamedTuple):
     #: The names that the model can do without, and those that it can if they hold zeros, with the reasons.
     spare: dict[str, str]
     zeros: dict[str, str]
+    #: Those of the spare names that the loader uses if a folder has them.
+    never_saved: frozenset[str]
     #: It is given a place.
     is_kept_wide: Callable[[str], bool]
 
@@ -380,7 +382,9 @@ def folder_rules(architecture: str, listing: Listing) -> FolderRules:
     optional = set(model._keys_to_ignore_on_load_missing or ()) & dict(model.named_buffers()).keys()
     zeros = {name: _why_zeros(model) for name, place in places.items() if place in optional}
     is_kept_wide = _WideTensors(model, {listing.half}, {places[each.name]: each.target for each in routes})
-    return FolderRules(_description(model), places, model.all_tied_weights_keys, spare, zeros, is_kept_wide)
+    never_saved = frozenset(name for name in spare if places[name] in (model._keys_to_ignore_on_save or ()))
+    ties = model.all_tied_weights_keys
+    return FolderRules(_description(model), places, ties, spare, zeros, never_saved, is_kept_wide)
 
 
 def _spare_names(model: Any, live: Mapping[str, Any]) -> set[str]:

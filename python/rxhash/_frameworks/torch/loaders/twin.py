@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...._base.side_file import json_values
 from ...settings import _load_config, _quietly_and_offline
 from ..modules import survey_modules
 
@@ -23,11 +25,17 @@ from ..modules import survey_modules
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 #: Devices disagree on the last bits of a power or a sine.
 _SLACK = 2.0**-20
+#: A damaged config may ask for any number of layers, and for buffers of any size.
+_MAX_MODULES = 4096
+_SPARE_ELEMENTS = 1 << 26
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def config_from(text: bytes, model: Any = None) -> Any:
     """As the class of `model` reads it, or else as a class of transformers' own does."""
+    for name, value in json_values(json.loads(text)):
+        if re.search("(layer|expert)s?$", name) and isinstance(value, int) and value > _MAX_MODULES:
+            raise ValueError(f"{name} is {value:,}")
     with tempfile.TemporaryDirectory(prefix="rxhash-") as folder, _quietly_and_offline():
         Path(folder, "config.json").write_bytes(text)
         return _load_config(Path(folder), model)
@@ -92,9 +100,11 @@ def _agreeing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
     return {name: each for name, each in second.items() if not each.is_meta and each.equal(first[name])}
 
 
-def _computed(kind: Any, config: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+def _computed(kind: Any, config: Any, most_elements: int) -> tuple[Any, dict[str, torch.Tensor]]:
     """A twin, and those of its computed buffers that the config decides."""
     twin = twin_of(kind, config)
+    if sum(each.numel() for each in _unsaved(twin).values()) > most_elements:
+        raise ValueError("its buffers are far larger than the model's")
     for weight in twin.state_dict(keep_vars=True).values():
         weight._is_hf_initialized = True
     with torch.random.fork_rng(devices=[]):
@@ -166,6 +176,7 @@ def check_buffers(model: Any, config_text: bytes | None) -> dict[int, BufferChec
     """By the `id` of each computed buffer that can be computed again. With no text, the model's config counts."""
     live = {_PEFT_WRAPPERS.sub("", name): each for name, each in _unsaved(model).items()}
     owners = {id(each): module for module in model.modules() for each in module._buffers.values()}
+    most_elements = sum(each.numel() for each in live.values()) + _SPARE_ELEMENTS
     checks: dict[int, BufferCheck] = {}
     try:
         config = model.config if config_text is None else config_from(config_text, model)
@@ -174,7 +185,7 @@ def check_buffers(model: Any, config_text: bytes | None) -> dict[int, BufferChec
     for dtype in _DTYPES:
         try:
             with default_dtype(dtype):
-                twin, values = _computed(type(model), config)
+                twin, values = _computed(type(model), config, most_elements)
         except Exception:  # A class may need more than its config.
             break
         wrong = {}
