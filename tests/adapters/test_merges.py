@@ -108,6 +108,7 @@ def test_each_setting_from_folders_and_models(tmp_path, dtype, tied, settings):
 @pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["attn.c_proj", "lm_head"]])
 def test_gpt2s_transposed_weights(tmp_path, targets):
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=50, tie_word_embeddings=False)
+    config.bos_token_id = config.eos_token_id = 0
     torch.manual_seed(0)
     base = transformers.GPT2LMHeadModel(config)
     base, adapter, result = saved(tmp_path, base, adapted(base, target_modules=targets))
@@ -584,7 +585,9 @@ def test_a_merge_that_lost_its_head_names_the_head(tmp_path, modules):
     base = small_llama(tie_word_embeddings=True)
     folder, adapter, result = saved(tmp_path, base, adapted(base, modules_to_save=modules))
     edit_weights(result, lambda old: {name: old[name] for name in old if name != "lm_head.weight"})
-    assert list(failing(diff(folder, result, adapter=adapter))) == ["lm_head.weight"]
+    # PEFT may have untied the config, which then contradicts the weights too.
+    found = set(failing(diff(folder, result, adapter=adapter)))
+    assert found - {"config.json/tie_word_embeddings"} == {"lm_head.weight"}
     base.config.save_pretrained(result)
     assert list(failing(diff(folder, result, adapter=adapter))) == ["lm_head.weight"]
 

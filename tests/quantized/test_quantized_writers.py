@@ -218,7 +218,12 @@ def test_a_compressed_tensors_folder_is_held_to_its_config(base, scheme, tmp_pat
     assert rxhash.scan(tmp_path).problems == []
     assert rxhash.diff(base, tmp_path, allow=["quantized", *ACTIVATIONS]).passed
     text = (tmp_path / "config.json").read_text()
-    for old, new in ("o_proj", "v_proj"), ("o_proj", "other"), ('"num_bits": ', '"num_bits": 1'):
+    for old, new in (
+        ("o_proj", "v_proj"),
+        ("o_proj", "other"),
+        ("lm_head", "other"),
+        ('"num_bits": ', '"num_bits": 1'),
+    ):
         (tmp_path / "config.json").write_text(text.replace(old, new))
         assert {each.kind for each in rxhash.scan(tmp_path).problems} == {"setting"}
 

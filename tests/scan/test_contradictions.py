@@ -78,6 +78,10 @@ FLAWS = {
     "a list": ("generation_config.json", lambda f: (f / "generation_config.json").write_text("[]")),
     "no model in the tokenizer": ("tokenizer.json", lambda f: update(f, "tokenizer.json", model={})),
     "unequal tie": (TIE, lambda f: update(f, tie_word_embeddings=True)),
+    "T5's tie": (
+        TIE,
+        lambda f: update(f, model_type="t5", tie_word_embeddings=True, transformers_version="4.57"),
+    ),
     "no head": (TIE, lambda f: rewrite(f, lambda weights: weights.pop(HEAD))),
     "end id": ("config.json/eos_token_id", lambda f: update(f, eos_token_id=[2, 64])),
     "added pad token": ("tokenizer/pad_token", lambda f: update(f, "tokenizer_config.json", pad_token="69")),

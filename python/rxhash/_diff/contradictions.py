@@ -187,7 +187,9 @@ class Release:
         key = "tie_word_embeddings"
         said = {config[key] for config in self._configs if isinstance(config.get(key), bool)}
         names = self._tensors.names
-        if said == {True} and self._config.get("model_type") not in _ALWAYS_SAID_TIED:
+        is_from_version_4 = str(self._config.get("transformers_version")).startswith("4.")
+        is_meant = is_from_version_4 or self._config.get("model_type") not in _ALWAYS_SAID_TIED
+        if said == {True} and is_meant:
             for head in filter(_TIED_HEAD.search, names):
                 shape = self._tensors.entry(head).shape
                 twins = [name for name, own in self._embeddings.items() if own == shape]

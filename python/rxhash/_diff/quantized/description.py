@@ -32,6 +32,7 @@ _OWN_CHOICES = ("dynamic", "modules_in_block_to_quantize", "modules_to_convert")
 _LINEAR = re.compile(
     r"\.((q|k|v|o|qkv|gate|up|down|gate_up)_proj|query|key|value|query_key_value|fc[12]|c_attn|c_proj|c_fc)$"
 )
+_HEAD = "lm_head"
 _NUMBER = re.compile(r"\.\d+\.")
 
 
@@ -115,7 +116,9 @@ class _Description:
         if any(_may_name(pattern, module) for pattern in self._skipped):
             return False
         if self.method != "compressed-tensors":
-            return True
+            return module != _HEAD  # The other methods leave it alone unasked.
+        if module == _HEAD and any(_HEAD in pattern for pattern in self._skipped):
+            return False
         # At any other stage, the weights are stored as floats.
         if self._config.get("quantization_status") != "compressed" or self._config.get("format") == "dense":
             return False
@@ -159,6 +162,9 @@ def _without_scales(tensors: Stored, weights: Collection[Quantized]) -> Iterator
     kinds = {_NUMBER.sub(".", weight.name) for weight in weights}
     stacks = {_NUMBER.split(weight.name)[0] for weight in weights}
     parts = {part for weight in weights for part in weight.parts}
+    head = f"{_HEAD}.weight"
+    if head in tensors.names and head not in parts:
+        yield _HEAD
     for name in tensors.names:
         module = name.removesuffix(".weight")
         if name == module or name in parts or not _NUMBER.search(name):
