@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _CONFIG = Role.CONFIG.value
 _DTYPE = re.compile(r"[./](torch_)?dtype$")
 #: Trainers set a live model's special ids, and its class stands for its architecture.
-_NOT_LIVE = re.compile(r"(_token_ids?|[./]architectures)$")
+_NOT_LIVE = re.compile(r"(_token_ids?|[./]architectures|/sbert_ce_default_activation_function)$")
 _QUANTIZATION = ("quantization_config", "compression_config")
 #: The parts of tokenizer.json that transformers may replace with its own.
 _SECTIONS = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")

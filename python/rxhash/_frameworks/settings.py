@@ -24,7 +24,7 @@ from .._base.side_file import Role, json_values
 from .._base.text import first_line
 
 #: Loaders make a list with an item for each layer or label, so a damaged count must not reach them.
-_MAX_COUNT = 1 << 20
+_MAX_COUNTS = {"layers?$": 4096, "labels$": 1 << 20}
 _SENTENCE_CONFIG = "config_sentence_transformers.json"
 _TOKENIZER_ATTRIBUTES = (
     *("chat_template", "response_template", "padding_side", "truncation_side"),
@@ -70,12 +70,13 @@ def inner_model(module: Any) -> Any:
     return found[0] if len(found) == 1 else None
 
 
-def _load_config(folder: Path, model: Any) -> Any:
+def load_config(folder: Path, model: Any) -> Any:
     import transformers
 
     for name, value in json_values(_json(folder / "config.json")):
-        if re.search("layers?$|labels$", name) and isinstance(value, int) and value > _MAX_COUNT:
-            raise ValueError(f"{name} is {value:,}")
+        for ending, most in _MAX_COUNTS.items():
+            if re.search(ending, name) and isinstance(value, int) and value > most:
+                raise ValueError(f"{name} is {value:,}")
     if model is not None:  # Its class is loaded already, even if that came with a download.
         return type(model.config).from_pretrained(folder)
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -94,7 +95,7 @@ def config_values(config: Any) -> JsonObject:
 
 
 def _config(folder: Path, model: Any) -> JsonObject:
-    return config_values(_load_config(folder, model))
+    return config_values(load_config(folder, model))
 
 
 def _built_config(folder: Path, model: Any) -> JsonObject:
@@ -102,7 +103,7 @@ def _built_config(folder: Path, model: Any) -> JsonObject:
     import torch
     import transformers
 
-    config = _load_config(folder, model)
+    config = load_config(folder, model)
     kind: Any = type(model) if model is not None else getattr(transformers, config.architectures[0])
     if not issubclass(kind, transformers.PreTrainedModel):
         raise ValueError("its architecture is no model")
@@ -224,7 +225,7 @@ class Loader(NamedTuple):
     def meaning(self, folder: Path, model: Any = None) -> JsonObject:
         """Raises `LoaderMissing` or `Unloadable`."""
         try:
-            with _quietly_and_offline():
+            with quietly_and_offline():
                 return self.read(folder, model)
         except ImportError as error:
             raise LoaderMissing(first_line(error)) from None
@@ -235,7 +236,7 @@ class Loader(NamedTuple):
 
 
 @contextlib.contextmanager
-def _quietly_and_offline() -> Iterator[None]:
+def quietly_and_offline() -> Iterator[None]:
     """A config may name another repository, which its loader would then look up."""
     from huggingface_hub import constants
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._base.side_file import json_values
-from ...settings import _load_config, _quietly_and_offline
+from ...settings import load_config, quietly_and_offline
 from ..modules import survey_modules
 
 #: A model may have been built in any of these, or have been cast to one.
@@ -36,13 +36,13 @@ def config_from(text: bytes, model: Any = None) -> Any:
     for name, value in json_values(json.loads(text)):
         if re.search("(layer|expert)s?$", name) and isinstance(value, int) and value > _MAX_MODULES:
             raise ValueError(f"{name} is {value:,}")
-    with tempfile.TemporaryDirectory(prefix="rxhash-") as folder, _quietly_and_offline():
+    with tempfile.TemporaryDirectory(prefix="rxhash-") as folder, quietly_and_offline():
         Path(folder, "config.json").write_bytes(text)
-        return _load_config(Path(folder), model)
+        return load_config(Path(folder), model)
 
 
 def twin_of(kind: Any, config: Any, *modes: Any) -> Any:
-    with _quietly_and_offline(), contextlib.ExitStack() as stack:
+    with quietly_and_offline(), contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.device("meta"))
         for each in modes:
@@ -90,7 +90,7 @@ def _filled(twin: Any, start: int) -> dict[str, Any]:
     for name, buffer in _unsaved(twin).items():
         path, _, own = name.rpartition(".")
         setattr(twin.get_submodule(path), own, torch.full_like(buffer, start, device="cpu"))
-    with _quietly_and_offline(), torch.no_grad(), torch.device("cpu"):
+    with quietly_and_offline(), torch.no_grad(), torch.device("cpu"):
         _initialize(twin, twin)
     return _unsaved(twin)
 
