@@ -117,7 +117,8 @@ def test_a_wider_reference_needs_cast(serve):
     assert "--cast bf16" in str(diff(master, ADDRESS))
     assert found(master, cast="bf16") == []  # The router has all of float32's bits.
     serve({name: each.bfloat16() for name, each in master.items()})
-    assert found(master, cast="bf16") == []
+    assert [each[:2] for each in found(master, cast="bf16")] == [("widened", "router.bias")]
+    verify(ADDRESS, against=master, cast="bf16", allow="widened")
 
 
 def test_planning_leaves_the_servers_generator_alone(serve):

@@ -49,7 +49,7 @@ def _dtype(reference: Reference, piece: Slice) -> str:
 def _with_parts(
     reference: Reference, ranks: Sequence[RankAnswer]
 ) -> Iterator[tuple[RankAnswer, Slice, list[ReferenceBox]]]:
-    """Each slice, with what it may equal.
+    """Each slice, with what it may equal. The last is what it should equal.
 
     A 16-bit engine keeps a few tensors in float32, and the caller's `cast` need not have reached those.
     """
@@ -99,6 +99,8 @@ class _Seen(NamedTuple):
     rank: RankAnswer
     piece: Slice
     is_equal: bool
+    #: The engine keeps it in float32, and it has only the bits that the caller's `cast` leaves.
+    is_rounded: bool
 
 
 def _on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> Difference:
@@ -177,9 +179,9 @@ class _EngineJudge:
 
     def _note(self, rank: RankAnswer, piece: Slice, parts: list[ReferenceBox]) -> None:
         is_equal = any(self._digests.get(part) == piece.digest for part in parts)
-        self._seen.setdefault(self._reference.listing[piece.tensor].name, []).append(
-            _Seen(rank, piece, is_equal)
-        )
+        is_rounded = is_equal and self._digests.get(parts[-1]) != piece.digest
+        seen = _Seen(rank, piece, is_equal, is_rounded)
+        self._seen.setdefault(self._reference.listing[piece.tensor].name, []).append(seen)
         self._boxes.setdefault(parts[0].name, []).append(piece.box)
         self._filled_in_part.add(rank.answer["parameters"][piece.parameter][0])
         if is_equal:
@@ -282,6 +284,11 @@ class _EngineJudge:
                 )
             elif losses:
                 yield cast_difference(name, None, old, min(new for _, new in losses))
+            elif any(each.is_rounded for each in self._seen.get(name, ())):
+                note = (
+                    f"the engine keeps it in float32, but it was rounded to {describe_dtype(old)} on the way"
+                )
+                yield Difference("widened", name, note=note, dtype="F32")
 
 
 #: An engine's label, and the answers of its ranks.
