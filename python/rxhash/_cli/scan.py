@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from .._diff.report.markdown import Report, Row, outside_notes
+from .._diff.report.markdown import Report, TableRow, outside_notes
 from .._scan.api import scan
 from .._scan.result import Scan
 from .flags import (
@@ -25,7 +25,7 @@ from .output import MISMATCH, print_json, progress_bar
 def _report_of(result: Scan) -> Report:
     rows = []
     for each in (*result.problems, *result._notes):
-        rows.append(Row(not each.is_note, each.kind, each.name, each.other, each.detail))
+        rows.append(TableRow(not each.is_note, each.kind, each.name, each.other, each.detail))
     return Report(result.healthy, result._verdict(), rows, outside_notes(result._unchecked))
 
 

@@ -8,14 +8,14 @@ from .._base.text import quoted
 from .._manifest import has_values, is_whole, stateless_optimizers
 from . import beside, ties
 from .comparison import Comparison, Judge, Request
-from .contradictions import judge_contradictions
 from .converted.metadata import judge_metadata_of_gguf
 from .converted.recognition import judge_block_types
 from .findings import Difference
 from .fine_tune import measure_movement
 from .not_finite import judge_overflows, with_flaws
 from .quantized.search import judge_quantized
-from .settings import judge_settings
+from .settings.contradictions import judge_contradictions
+from .settings.judge import judge_settings
 from .sides import Side
 from .summary import Context
 from .verdict import ALL_TENSORS, Evidence, Ledger, Outcome, Sort

@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from .. import _native
-from .._diff.contradictions import TOKEN_EMBEDDING, Release
 from .._diff.quantized.layout import Entry, Stored
+from .._diff.settings.contradictions import TOKEN_EMBEDDING, Release
 from .._hashing.digests import hash_tensors
 from .._hashing.statistics import ValueCounts, survey
 from .._hashing.workers import Workers

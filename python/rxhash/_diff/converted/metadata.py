@@ -11,7 +11,7 @@ from ..._formats.gguf import METADATA, Metadata
 from ..._manifest import is_whole
 from ..comparison import Comparison, Request
 from ..findings import Difference, Unchecked, Weight
-from ..setting_values import setting_difference
+from ..settings.values import setting_difference
 from ..sides import Side
 from ..verdict import Outcome, Sort
 from .recognition import FAMILIES

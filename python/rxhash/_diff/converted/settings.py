@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..._base.side_file import Role
 from ..._base.text import shortened
 from ..findings import Difference, Unchecked, Weight
-from ..setting_values import setting_difference
+from ..settings.values import setting_difference
 from .metadata import ARCHITECTURE, DEFAULTS, in_force, quotient, token_count
 from .recognition import FAMILIES
 

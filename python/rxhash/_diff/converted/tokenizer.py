@@ -13,7 +13,7 @@ from gguf import TokenType
 from ..._base.side_file import TEMPLATES, Role, SideFile, role_of, settings_among
 from ..._base.text import first_line, quoted
 from ..findings import Difference, Unchecked, Weight
-from ..setting_values import setting_difference
+from ..settings.values import setting_difference
 from .metadata import GGML, in_force, in_full, item_difference, value_difference
 
 _SENTENCEPIECE = "tokenizer.model"
@@ -47,7 +47,7 @@ class _Unreadable(Exception):
     """It carries the finding about a file of the folder that can't be read."""
 
 
-class _Token(NamedTuple):
+class _VocabularyEntry(NamedTuple):
     text: str
     #: The types with which llama.cpp treats it as the folder's tokenizer does. The converter's comes first.
     types: tuple[int, ...]
@@ -137,7 +137,7 @@ class _FolderTokenizer:
             raise _Unreadable(Difference("setting", name, note=file.parse_error or "it is no JSON object"))
         return file.content
 
-    def _added(self) -> Iterator[tuple[int, _Token]]:
+    def _added(self) -> Iterator[tuple[int, _VocabularyEntry]]:
         entries = [{"id": at, "content": text} for text, at in self.json("added_tokens.json").items()]
         entries += self._tokenizer.get("added_tokens", ())
         entries += [each | {"id": at} for at, each in self._config.get("added_tokens_decoder", {}).items()]
@@ -145,15 +145,15 @@ class _FolderTokenizer:
             types: tuple[int, ...] = (TokenType.CONTROL, *_WHOLE)
             if not each.get("special"):  # The converter leaves it as it is, if sentencepiece has it too.
                 types = (TokenType.USER_DEFINED, *_WHOLE, TokenType.NORMAL)
-            yield int(each["id"]), _Token(str(each["content"]), types, is_added=True)
+            yield int(each["id"]), _VocabularyEntry(str(each["content"]), types, is_added=True)
 
-    def _vocabulary(self) -> dict[int, _Token]:
+    def _vocabulary(self) -> dict[int, _VocabularyEntry]:
         vocabulary = self._tokenizer["model"]["vocab"] if self._tokenizer else self.json("vocab.json")
         if isinstance(vocabulary, list):  # A unigram model lists its pieces with their scores.
-            return {at: _Token(str(text), _PIECES) for at, (text, _) in enumerate(vocabulary)}
-        return {int(at): _Token(text, _PIECES) for text, at in vocabulary.items()}
+            return {at: _VocabularyEntry(str(text), _PIECES) for at, (text, _) in enumerate(vocabulary)}
+        return {int(at): _VocabularyEntry(text, _PIECES) for text, at in vocabulary.items()}
 
-    def sentencepiece(self) -> dict[int, _Token]:
+    def sentencepiece(self) -> dict[int, _VocabularyEntry]:
         if _SENTENCEPIECE not in self._files:
             return {}
         try:
@@ -176,7 +176,7 @@ class _FolderTokenizer:
         pieces = {}
         for at in range(model.GetPieceSize()):
             kind = next((kind for is_kind, kind in tests if is_kind(at)), TokenType.NORMAL)
-            pieces[at] = _Token(model.IdToPiece(at), (kind,), model.GetScore(at))
+            pieces[at] = _VocabularyEntry(model.IdToPiece(at), (kind,), model.GetScore(at))
         return pieces
 
     def _merges(self) -> list[str]:
@@ -263,7 +263,7 @@ class TokenizerCheck:
         items = in_full(self._metadata, GGML + key)
         return items if isinstance(items, list) else []
 
-    def _faults(self, tokens: Mapping[int, _Token]) -> Iterator[tuple[str, int, object, object]]:
+    def _faults(self, tokens: Mapping[int, _VocabularyEntry]) -> Iterator[tuple[str, int, object, object]]:
         """Each is an array's key, a place in it, and what the folder and the file have there."""
         texts = self._array("tokens")
         types = self._array("token_type") or [TokenType.NORMAL.value] * len(texts)
@@ -283,7 +283,9 @@ class TokenizerCheck:
             if at >= len(texts) and (self._rows is None or at < self._rows):
                 yield "tokens", at, token.text, None
 
-    def _tokens(self, folder: _FolderTokenizer, pieces: Mapping[int, _Token]) -> Iterator[Difference]:
+    def _tokens(
+        self, folder: _FolderTokenizer, pieces: Mapping[int, _VocabularyEntry]
+    ) -> Iterator[Difference]:
         """A folder may have two vocabularies. The converter reads sentencepiece's, and transformers the other."""
         tokens = dict(folder.tokens)
         for at, piece in pieces.items():

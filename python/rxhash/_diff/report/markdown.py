@@ -27,7 +27,7 @@ MAX_TEXT = 600
 _RESERVE = 200
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """One finding of a comparison, or one problem of a scan."""
 
     fails: bool
@@ -42,7 +42,7 @@ class Report(NamedTuple):
     #: None if an error left the check with no verdict.
     passed: bool | None
     verdict: str
-    rows: Sequence[Row] = ()
+    rows: Sequence[TableRow] = ()
     #: The lines that follow the table.
     notes: Sequence[str] = ()
 
@@ -56,7 +56,7 @@ def report_of(summary: Summary) -> Report:
     rows = []
     for each in summary.differences:
         rows.append(
-            Row(not each.is_accepted, each.label, shown_name(each, context), each.other, detail(each))
+            TableRow(not each.is_accepted, each.label, shown_name(each, context), each.other, detail(each))
         )
     notes = [*advice_lines(summary), *context.notes]
     for side, options in context.options.items():
@@ -79,16 +79,16 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}"
 
 
-def _folded(rows: Iterable[Row]) -> list[list[Row]]:
+def _folded(rows: Iterable[TableRow]) -> list[list[TableRow]]:
     """Rows that differ only in the numbers of their names share a line. Those that fail come first."""
-    groups: dict[Hashable, list[Row]] = {}
+    groups: dict[Hashable, list[TableRow]] = {}
     for row in rows:
         key = row.fails, row.kind, template(row.name).text, template(row.other or "").text, row.detail
         groups.setdefault(key, []).append(row)
     return sorted(groups.values(), key=lambda group: not group[0].fails)
 
 
-def _table_line(group: Sequence[Row]) -> str:
+def _table_line(group: Sequence[TableRow]) -> str:
     first = group[0]
     names = _code(fold(row.name for row in group))
     if first.other is not None and first.other != first.name:
@@ -100,7 +100,7 @@ def _table_line(group: Sequence[Row]) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
 
 
-def _table(rows: Sequence[Row], room: int) -> str:
+def _table(rows: Sequence[TableRow], room: int) -> str:
     if not rows:
         return ""
     text = "| Fails | Kind | Name | Detail |\n|---|---|---|---|\n"

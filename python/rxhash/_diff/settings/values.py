@@ -8,11 +8,11 @@ import os
 import re
 from collections.abc import Mapping
 
-from .._base.extras import Extra
-from .._base.side_file import extra_of_json, json_values
-from .._base.text import MASK, quoted
-from .findings import Difference, Unchecked, Weight
-from .verdict import Outcome, Sort
+from ..._base.extras import Extra
+from ..._base.side_file import extra_of_json, json_values
+from ..._base.text import MASK, quoted
+from ..findings import Difference, Unchecked, Weight
+from ..verdict import Outcome, Sort
 
 #: Where a file came from, and what changes only how fast the model runs.
 _PROVENANCE = re.compile(

@@ -13,17 +13,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .._base.parsing import JsonObject
-from .._base.side_file import Role, SideFile, role_of, settings_among
-from .._base.text import first_line, listed, quoted
-from .._hashing.statistics import compare
-from .._hashing.workers import Workers
-from .comparison import Comparison
-from .findings import Difference
-from .quantized.description import misdescribed
-from .quantized.layout import PLAIN, Stored
-from .sides import are_equal
-from .verdict import Outcome, Sort
+from ..._base.parsing import JsonObject
+from ..._base.side_file import Role, SideFile, role_of, settings_among
+from ..._base.text import first_line, listed, quoted
+from ..._hashing.statistics import compare
+from ..._hashing.workers import Workers
+from ..comparison import Comparison
+from ..findings import Difference
+from ..quantized.description import misdescribed
+from ..quantized.layout import PLAIN, Stored
+from ..sides import are_equal
+from ..verdict import Outcome, Sort
 
 _CONFIG = Role.CONFIG.value
 _GENERATION = Role.GENERATION.value

@@ -14,19 +14,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._base.dtypes import dtype_named
-from .._base.parsing import JsonObject, glob
-from .._base.side_file import TEMPLATES, Role, SideFile, json_keys, role_of, settings_among
-from .._base.text import listed
-from .beside import ADAPTER_SCALE, compare_adapter_scales, unread_file
-from .comparison import Comparison
-from .findings import Difference, Unchecked, Weight
-from .setting_values import compare_digests, compare_values, setting_difference
-from .sides import Side
-from .verdict import Outcome, Sort
+from ..._base.dtypes import dtype_named
+from ..._base.parsing import JsonObject, glob
+from ..._base.side_file import TEMPLATES, Role, SideFile, json_keys, role_of, settings_among
+from ..._base.text import listed
+from ..beside import ADAPTER_SCALE, compare_adapter_scales, unread_file
+from ..comparison import Comparison
+from ..findings import Difference, Unchecked, Weight
+from ..sides import Side
+from ..verdict import Outcome, Sort
+from .values import compare_digests, compare_values, setting_difference
 
 if TYPE_CHECKING:
-    from .._frameworks.settings import Loader
+    from ..._frameworks.settings import Loader
 
 _CONFIG = Role.CONFIG.value
 _DTYPE = re.compile(r"[./](torch_)?dtype$")
@@ -39,7 +39,7 @@ _SECTIONS = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_proce
 Files = Mapping[str, SideFile]
 
 
-class _Part(NamedTuple):
+class _Group(NamedTuple):
     """The files of one folder that one loader reads together, or a file that none knows."""
 
     role: Role | None
@@ -57,17 +57,17 @@ def _names_code(files: Files) -> bool:
     return any(key.startswith("auto_map") for file in configs for key in file.keys or ())
 
 
-def _part_of(name: str, files: Files, names_code: bool) -> _Part:
+def _part_of(name: str, files: Files, names_code: bool) -> _Group:
     role = role_of(name)
     place = name[: name.rfind("/") + 1]
     if place == TEMPLATES:
-        return _Part(Role.TOKENIZER, "")
+        return _Group(Role.TOKENIZER, "")
     is_module = place and "modules.json" in files and f"{place}tokenizer_config.json" not in files
     if role is Role.CONFIG and is_module:
-        return _Part(Role.SENTENCE_MODULES, "")
+        return _Group(Role.SENTENCE_MODULES, "")
     if role is None or (role is Role.CODE and not names_code):
-        return _Part(None, name)
-    return _Part(role, place)
+        return _Group(None, name)
+    return _Group(role, place)
 
 
 def _of(*differences: Difference, outside: Iterable[Unchecked] = ()) -> Outcome:
@@ -111,7 +111,7 @@ def _compare_file(name: str, ours: SideFile, theirs: SideFile) -> Outcome:
     )
 
 
-def _without_loader(part: _Part, ours: Files, theirs: Files) -> Outcome:
+def _without_loader(part: _Group, ours: Files, theirs: Files) -> Outcome:
     outcomes = []
     for name in sorted(ours.keys() | theirs.keys()):
         if name in ours and name in theirs:
@@ -153,14 +153,14 @@ class _Settings:
         files.update(revised)
         self.files = {name: files[name] for name in settings_among(files)}
         self.is_folder = side.manifest._is_model_folder
-        self.parts: dict[_Part, list[str]] = {}
+        self.parts: dict[_Group, list[str]] = {}
         self.model: Any = None
         if side.module is not None:
-            from .._frameworks.settings import inner_model
+            from ..._frameworks.settings import inner_model
 
             self.model = inner_model(side.module)
 
-    def of(self, *parts: _Part) -> dict[str, SideFile]:
+    def of(self, *parts: _Group) -> dict[str, SideFile]:
         return {name: self.files[name] for part in parts for name in self.parts.get(part, ())}
 
 
@@ -205,8 +205,8 @@ class _SettingsJudge:
             self._copies[side] = root
         return self._copies[side]
 
-    def _meaning(self, loader: Loader, part: _Part, side: _Settings) -> JsonObject:
-        from .._frameworks.settings import config_values
+    def _meaning(self, loader: Loader, part: _Group, side: _Settings) -> JsonObject:
+        from ..._frameworks.settings import config_values
 
         if side.model is not None and part.role is Role.CONFIG:
             values = config_values(side.model.config)
@@ -250,8 +250,8 @@ class _SettingsJudge:
                 differences.append(difference)
         return _of(*differences, outside=outside)
 
-    def _compare_configs(self, part: _Part, old: JsonObject, new: JsonObject) -> Outcome:
-        from .._frameworks.settings import BUILT_CONFIG, LoaderMissing, Unloadable
+    def _compare_configs(self, part: _Group, old: JsonObject, new: JsonObject) -> Outcome:
+        from ..._frameworks.settings import BUILT_CONFIG, LoaderMissing, Unloadable
 
         whole = []
         for key in _QUANTIZATION:  # Each is one difference, however many keys it has.
@@ -269,7 +269,7 @@ class _SettingsJudge:
                 )
         return _joined([outcome, self._of_config(_of(*whole))])
 
-    def _replaced_sections(self, part: _Part, loaded: JsonObject) -> Iterator[Unchecked]:
+    def _replaced_sections(self, part: _Group, loaded: JsonObject) -> Iterator[Unchecked]:
         """transformers does not use all of tokenizer.json, but other programs do."""
         name = f"{part.place}tokenizer.json"
         ours = self._ours.files.get(name, SideFile()).content
@@ -280,9 +280,9 @@ class _SettingsJudge:
                     note = "it differs, and transformers does not use it, but the tokenizers package does"
                     yield Unchecked(f"{name}/{key}", Weight.SUSPECT, note)
 
-    def _ask_the_loader(self, part: _Part, loader: Loader, plain: Outcome) -> Outcome:
+    def _ask_the_loader(self, part: _Group, loader: Loader, plain: Outcome) -> Outcome:
         """`plain` is what the files show with no loader."""
-        from .._frameworks.settings import LoaderMissing, Unloadable
+        from ..._frameworks.settings import LoaderMissing, Unloadable
 
         meanings = []
         refusals = []
@@ -312,19 +312,19 @@ class _SettingsJudge:
             self._loaders[loader.name] = None
         return outcome
 
-    def _is_for_a_loader(self, part: _Part) -> bool:
+    def _is_for_a_loader(self, part: _Group) -> bool:
         """A config or a template that names no model and no class is no loader's."""
         if part.role is Role.SENTENCE_MODULES or part.role is Role.GENERATION:
             return True
         telling = {"model_type", "tokenizer_class", "peft_type", "processor_class", "image_processor_type"}
         for side in self._ours, self._theirs:
-            for file in side.of(part, _Part(Role.CONFIG, part.place)).values():
+            for file in side.of(part, _Group(Role.CONFIG, part.place)).values():
                 if not telling.isdisjoint(file.keys or ()):
                     return True
         return False
 
-    def _judge_files(self, part: _Part, ours: Files, theirs: Files) -> Outcome:
-        from .._frameworks.settings import LOADERS
+    def _judge_files(self, part: _Group, ours: Files, theirs: Files) -> Outcome:
+        from ..._frameworks.settings import LOADERS
 
         plain = _without_loader(part, ours, theirs)
         if part.role is Role.CONFIG:
@@ -332,18 +332,18 @@ class _SettingsJudge:
         if part.role not in LOADERS or not self._is_for_a_loader(part):
             return plain
         loader = LOADERS[part.role]
-        others = [_Part(role, part.place) for role in loader.also_reads]
+        others = [_Group(role, part.place) for role in loader.also_reads]
         if not plain.differences and _are_same(self._ours.of(*others), self._theirs.of(*others)):
             return plain
-        needed = [part, *others, _Part(Role.CONFIG, part.place)]
+        needed = [part, *others, _Group(Role.CONFIG, part.place)]
         for side in self._ours, self._theirs:
             if any(self._bytes_of(name, side) is None for name in side.of(*needed)):
                 return _as_far_as_recorded(part, plain, [*ours.values(), *theirs.values()])
         return self._ask_the_loader(part, loader, plain)
 
-    def _judge_live(self, part: _Part, stored: Files) -> Outcome:
+    def _judge_live(self, part: _Group, stored: Files) -> Outcome:
         """A config, of which at least one side is a model in memory."""
-        from .._frameworks.settings import LOADERS, config_values
+        from ..._frameworks.settings import LOADERS, config_values
 
         file = stored.get(_CONFIG)
         if file is None or file.data is not None:
@@ -358,11 +358,11 @@ class _SettingsJudge:
         ]
         return _joined([self._of_config(compare_digests(_CONFIG, *pair)), _of(outside=rest)])
 
-    def _judge(self, part: _Part) -> Outcome | None:
+    def _judge(self, part: _Group) -> Outcome | None:
         """None if the part is outside, as it is where a side has no such thing by its nature."""
         ours = self._ours.of(part)
         theirs = self._theirs.of(part)
-        is_config = part == _Part(Role.CONFIG, "")
+        is_config = part == _Group(Role.CONFIG, "")
         has_ours = bool(ours) or (is_config and self._ours.model is not None)
         has_theirs = bool(theirs) or (is_config and self._theirs.model is not None)
         if not has_ours:
@@ -414,7 +414,7 @@ class _SettingsJudge:
         comparison = self._comparison
         parts = {*self._ours.parts, *self._theirs.parts}
         if self._ours.model is not None or self._theirs.model is not None:
-            parts.add(_Part(Role.CONFIG, ""))
+            parts.add(_Group(Role.CONFIG, ""))
         our_waiting, their_waiting = comparison.waiting[Sort.FILE]
         for part in sorted(parts, key=lambda each: each.title):
             ours = self._ours.of(part).keys()
@@ -434,7 +434,7 @@ def _are_same(ours: Files, theirs: Files) -> bool:
     return ours.keys() == theirs.keys() and all(file.is_same(theirs[name]) for name, file in ours.items())
 
 
-def _as_far_as_recorded(part: _Part, plain: Outcome, files: list[SideFile]) -> Outcome:
+def _as_far_as_recorded(part: _Group, plain: Outcome, files: list[SideFile]) -> Outcome:
     """A manifest holds too little for the loader, so all that the files show is unproved but a changed value."""
     is_old = any(each.digest is None for each in files)
     if not plain.differences or (is_old and all(each.name != part.title for each in plain.differences)):

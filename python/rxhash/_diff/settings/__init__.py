@@ -1,0 +1,1 @@
+"""Compares what two models have beside their tensors, and finds where one contradicts itself."""
