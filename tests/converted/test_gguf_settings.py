@@ -219,6 +219,8 @@ def test_an_activation_that_llama_cpp_does_not_use_fails(tmp_path):
     model, file = pair("llama-bf16")
     folder = with_config(model, tmp_path / "model", hidden_act="relu")
     assert failing(rxhash.diff(folder, file)) == {"config.json/hidden_act": "setting"}
+    folder = with_config(model, tmp_path / "both ways", is_causal=False)
+    assert list(failing(rxhash.diff(folder, file))) == ["llama.attention.causal"]
 
 
 @pytest.mark.parametrize(

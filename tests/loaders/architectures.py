@@ -44,6 +44,7 @@ SPECIAL = {
     "Gemma3nConfig": {"vision_config": None, "audio_config": None},
     "Kolibri1_1Config": {"index_num_heads": 1},
     "Lfm2MoeConfig": {"layer_types": ["conv", "full_attention"] * 2},
+    "MoshiDepthConfig": {"input_size": 64},  # The loader sets it to the outer model's width.
     "ReformerConfig": {"is_decoder": True, "axial_pos_embds_dim": (32, 32)},
 }
 

@@ -209,6 +209,46 @@ def test_a_model_of_sentence_transformers(kind, tmp_path):
     assert len(diff(folder, model).findings) == 1
 
 
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda model: setattr(model[1], "pooling_mode", "cls"), "module 1.pooling_mode"),
+        (lambda model: setattr(model, "max_seq_length", 8), "max_seq_length"),
+        (lambda model: setattr(model, "prompts", {"query": "q: "}), "prompts.query"),
+    ],
+)
+def test_the_modules_of_a_live_sentence_transformer_count(tmp_path, change, name):
+    from sentence_transformers import SentenceTransformer
+
+    transformers.BertModel(transformers.BertConfig(**BERT)).save_pretrained(plain := tmp_path / "bert")
+    transformers.BertTokenizer().save_pretrained(plain)
+    model = SentenceTransformer(str(plain), device="cpu")
+    assert diff(plain, model).passed
+    assert diff(model, plain).passed
+    model.save(str(folder := tmp_path / "saved"), create_model_card=False)
+    change(model)
+    for other in folder, digest(folder), SentenceTransformer(str(folder), device="cpu"):
+        assert found(diff(other, model)) == [("setting", f"modules.json/{name}")]
+
+
+def test_a_cross_encoders_activation_counts_wherever_it_is_stored(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    identity = "torch.nn.modules.linear.Identity"
+    config = transformers.BertConfig(**BERT, num_labels=1, sbert_ce_default_activation_function=identity)
+    transformers.BertForSequenceClassification(config).save_pretrained(old := tmp_path / "old")
+    transformers.BertTokenizer(model_max_length=512).save_pretrained(old)
+    model = CrossEncoder(str(old), device="cpu")
+    model.save(str(saved := tmp_path / "saved"), create_model_card=False)
+    plain = transformers.BertForSequenceClassification.from_pretrained(saved)
+    for actual in model, saved, plain:
+        assert diff(old, actual).passed
+    model.activation_fn = torch.nn.Sigmoid()
+    model.save(str(saved), create_model_card=False)
+    for actual in model, saved:
+        assert found(diff(old, actual)) == [("setting", "config.json/cross_encoder_activation")]
+
+
 def test_a_torchao_model(tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig
 

@@ -144,3 +144,12 @@ def test_two_forms_of_one_weight_agree_and_those_of_two_weights_do_not():
     nested, _ = four_bits(plain, compress_statistics=True)
     assert passes(four_bits(plain)[0], nested)
     assert_fails(four_bits(weight(64, 256, seed=1))[0], nested)
+
+
+@pytest.mark.parametrize("skipped", [[], ["vision_tower"], ["lm_head", "model.layers.0"]])
+def test_a_list_of_skipped_layers_must_fit_the_weights(folders, skipped, tmp_path):
+    folder = shutil.copytree(folders / "nf4", tmp_path / "copy")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["llm_int8_skip_modules"] = skipped
+    (folder / "config.json").write_text(json.dumps(config))
+    assert [each.name for each in rxhash.scan(folder).problems] == ["config.json/quantization_config"]

@@ -130,7 +130,7 @@ HARMLESS = {
     "T5 as transformers saves it": lambda f: update(f, model_type="t5", tie_word_embeddings=True),
     "repeated key": lambda f: (f / "generation_config.json").write_text('{"top_k": 1, "top_k": 1}'),
     "odd values": lambda f: update(
-        f, architectures=3, text_config=[], eos_token_id={}, quantization_config=1
+        f, model_type="new", architectures=3, text_config=[], eos_token_id={}, quantization_config=1
     ),
     "fp8": to_fp8,
     "listed layer": lambda f: to_fp8(f, [UP], modules_to_not_convert=["model.layers.0.mlp.up_proj"]),
@@ -198,6 +198,21 @@ def test_an_adapter_is_not_held_to_its_base_models_config(original, folder):
     assert problems(folder) == {"adapter_config.json"}
 
 
-def test_a_scan_imports_nothing_heavy(original):
+@pytest.mark.parametrize(
+    ("file", "values", "name"),
+    [
+        ("config.json", {"num_hidden_layers": "two"}, "config.json"),
+        ("tokenizer_config.json", {"padding_side": "up"}, "tokenizer"),
+    ],
+)
+def test_valid_json_that_transformers_refuses_is_a_problem(folder, file, values, name):
+    update(folder, file, **values)
+    assert problems(folder) == {name}
+    update(folder, transformers_version="99.0")
+    assert not problems(folder)
+
+
+def test_a_scan_of_a_weights_file_imports_nothing_heavy(original):
     code = "import rxhash, sys; rxhash.scan(sys.argv[1]); print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code, original], text=True) == "set()\n"
+    weights = original / "model.safetensors"
+    assert subprocess.check_output([sys.executable, "-c", code, weights], text=True) == "set()\n"

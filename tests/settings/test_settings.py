@@ -127,6 +127,44 @@ def test_only_the_subfolders_that_a_loader_reads_count(tmp_path):
     assert diff(folder(tmp_path / "a", files(1)), folder(tmp_path / "b", files(2))).passed
 
 
+def test_code_for_generation_counts_although_no_config_names_it(tmp_path):
+    files = {"config.json": {}, "custom_generate/generate.py": "one"}
+    original = folder(tmp_path / "original", files)
+    assert not diff(
+        original, folder(tmp_path / "edited", files | {"custom_generate/generate.py": "two"})
+    ).passed
+    assert not diff(original, folder(tmp_path / "lost", {"config.json": {}})).passed
+
+
+def test_an_added_generation_config_is_compared_with_what_the_config_gives(tmp_path, llama):
+    without = shutil.copytree(llama, tmp_path / "without", ignore=shutil.ignore_patterns("generation*"))
+    assert diff(without, llama).passed
+    added = shutil.copytree(llama, tmp_path / "added")
+    config = json.loads((added / "generation_config.json").read_text())
+    (added / "generation_config.json").write_text(json.dumps(config | {"eos_token_id": 13}))
+    assert [each.name for each in diff(without, added).findings] == ["generation_config.json/eos_token_id"]
+
+
+def test_an_architecture_may_be_filled_in_but_not_lost(tmp_path, llama):
+    unnamed = edited(llama, tmp_path / "unnamed", architectures=None)
+    assert diff(unnamed, llama).passed
+    assert not diff(llama, unnamed).passed
+
+
+def test_only_the_line_break_that_jinja_drops_may_end_a_template(tmp_path):
+    for count in range(3):
+        tokenizer = transformers.BertTokenizer(chat_template="{{ messages }}" + "\n" * count)
+        tokenizer.save_pretrained(folder(tmp_path / str(count), {}))
+    assert diff(tmp_path / "0", tmp_path / "1").passed
+    assert not diff(tmp_path / "1", tmp_path / "2").passed
+
+
+def test_a_rotary_table_that_was_rounded_gets_a_remark(llama):
+    loaded = transformers.LlamaForCausalLM.from_pretrained(llama, dtype=torch.bfloat16)
+    assert "inv_freq" not in str(verify(loaded, against=llama, cast="bf16"))
+    assert "inv_freq" in str(verify(loaded.bfloat16(), against=llama, cast="bf16"))
+
+
 def test_a_setting_that_cannot_be_read_or_asked_about_is_unproved(tmp_path, llama, monkeypatch):
     broken = shutil.copytree(llama, tmp_path / "broken")
     (broken / "generation_config.json").unlink()

@@ -59,6 +59,10 @@ _NO_SETTING = (
     r"|.*\.index(\.[\w-]+)?\.json"
 )
 TEMPLATES = "additional_chat_templates/"
+#: transformers runs the code in here although no config names it.
+GENERATION_CODE = "custom_generate/"
+#: What a report calls the function that a cross-encoder applies to its scores, wherever it is stored.
+ACTIVATION = "cross_encoder_activation"
 
 
 def role_of(path: str) -> Role | None:
@@ -81,7 +85,7 @@ def settings_among(paths: Collection[str]) -> list[str]:
     """The paths that are settings. A subfolder has some only if a loader reads it as a part of this model."""
 
     def is_loaded(parent: str) -> bool:
-        if parent in ("", TEMPLATES):
+        if parent in ("", TEMPLATES, GENERATION_CODE):
             return True
         if "model_index.json" in paths:  # A diffusers pipeline.
             return parent.count("/") == 1 and not parent.startswith((".", "checkpoint-"))

@@ -187,6 +187,11 @@ def _judge_computed(live: Side, stored: Side, comparison: Comparison) -> Iterato
         elif check.rows is not None:
             note = f"it has grown for a long input, and only its first {check.rows:,} rows were compared"
             outcome = outcome._replace(outside=[Unchecked(name, detail=note)])
+        elif name.endswith(".inv_freq") and buffer.element_size() < 4:
+            comparison.notes.append(
+                f"{listed([name])} is rounded to 16 bits, as `model.to(dtype)` leaves it, which shifts the "
+                "outputs for long inputs. `from_pretrained(dtype=...)` keeps it in float32."
+            )
         yield outcome
 
 

@@ -12,15 +12,18 @@ import importlib
 import inspect
 import json
 import logging
+import math
 import re
+import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._base.libraries import is_instance
 from .._base.parsing import JsonObject
-from .._base.side_file import Role, json_values
+from .._base.side_file import ACTIVATION, Role, json_values, role_of
 from .._base.text import first_line
 
 #: Loaders make a list with an item for each layer or label, so a damaged count must not reach them.
@@ -55,6 +58,32 @@ def _plain(value: Any) -> Any:
 
 def _json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+@contextlib.contextmanager
+def copy_for_loaders(files: Mapping[str, bytes | None]) -> Iterator[Path]:
+    """A temporary folder with those of the files that a loader reads, and no code."""
+    with tempfile.TemporaryDirectory(prefix="rxhash-") as folder:
+        for name, data in files.items():
+            is_inside = ".." not in name.split("/") and "\\" not in name and "\0" not in name
+            if data is not None and is_inside and role_of(name) not in (None, Role.CODE):
+                path = Path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+        yield Path(folder)
+
+
+def is_known_to_transformers(config: JsonObject) -> bool:
+    """Whether the installed version has the model's class, and is no older than the one that saved the config."""
+    try:
+        import transformers
+        from packaging.version import InvalidVersion, Version
+    except ImportError:
+        return False
+    with contextlib.suppress(InvalidVersion):
+        if Version(str(config.get("transformers_version"))) > Version(transformers.__version__):
+            return False
+    return str(config.get("model_type")) in transformers.CONFIG_MAPPING
 
 
 def inner_model(module: Any) -> Any:
@@ -94,8 +123,19 @@ def config_values(config: Any) -> JsonObject:
     return values
 
 
+def with_activation(values: JsonObject, folder: Path) -> JsonObject:
+    """sentence-transformers has kept a cross-encoder's last function in three places. This gives it one."""
+    oldest = values.pop("sbert_ce_default_activation_function", None)
+    older = (values.pop("sentence_transformers", None) or {}).get("activation_fn")
+    named = str(_json(folder / _SENTENCE_CONFIG).get("activation_fn") or older or oldest or "")
+    default = ".Sigmoid" if len(values.get("id2label") or ()) == 1 else ".Identity"
+    is_default = not named or named.endswith(default)
+    values[ACTIVATION] = "the default" if is_default else named.rpartition(".")[2]
+    return values
+
+
 def _config(folder: Path, model: Any) -> JsonObject:
-    return config_values(load_config(folder, model))
+    return with_activation(config_values(load_config(folder, model)), folder)
 
 
 def _built_config(folder: Path, model: Any) -> JsonObject:
@@ -108,7 +148,7 @@ def _built_config(folder: Path, model: Any) -> JsonObject:
     if not issubclass(kind, transformers.PreTrainedModel):
         raise ValueError("its architecture is no model")
     with torch.device("meta"):
-        return config_values(kind(config).config)
+        return with_activation(config_values(kind(config).config), folder)
 
 
 def _generation(folder: Path, model: Any) -> JsonObject:
@@ -126,18 +166,18 @@ def _generation(folder: Path, model: Any) -> JsonObject:
         values["eos_token_id"] = sorted(set(values["eos_token_id"]))
     # transformers 5 leaves a default unset until it generates.
     defaults: JsonObject = getattr(config, "_get_default_generation_params", dict)()
-    return defaults | values
+    return {"output_attentions": False, "output_hidden_states": False} | defaults | values
 
 
-def _longest_input(folder: Path, tokenizer: Any) -> object:
+def _longest_input(folder: Path, of_tokenizer: float) -> object:
     """sentence-transformers sets this from its own config, and its later versions store it with the tokenizer."""
     if not (folder / "modules.json").exists():
-        return tokenizer.model_max_length
+        return of_tokenizer
     for path in folder.glob("sentence_*_config.json"):
         if _json(path).get("max_seq_length"):
             return _json(path)["max_seq_length"]
     positions = _json(folder / "config.json").get("max_position_embeddings", -1)
-    return min(tokenizer.model_max_length, positions) if positions > 0 else tokenizer.model_max_length
+    return min(of_tokenizer, positions) if positions > 0 else of_tokenizer
 
 
 def _tokenizer(folder: Path, model: Any) -> JsonObject:
@@ -156,9 +196,11 @@ def _tokenizer(folder: Path, model: Any) -> JsonObject:
     # transformers sets these two anew at each call.
     values |= {"truncation": None, "padding": None}
     values |= {name: getattr(tokenizer, name, None) for name in _TOKENIZER_ATTRIBUTES}
+    if isinstance(values["chat_template"], str):  # Jinja drops one last line break.
+        values["chat_template"] = values["chat_template"].removesuffix("\n")
     values |= tokenizer.special_tokens_map
     values["special_ids"] = sorted(set(tokenizer.all_special_ids) - {None})
-    values["model_max_length"] = _longest_input(folder, tokenizer)
+    values["model_max_length"] = _longest_input(folder, tokenizer.model_max_length)
     plain: JsonObject = _plain(values)
     return plain
 
@@ -205,9 +247,36 @@ def _sentence_modules(folder: Path, model: Any) -> JsonObject:
     values: JsonObject = {"model_type": "SentenceTransformer"} | _json(folder / _SENTENCE_CONFIG)
     values["similarity_fn_name"] = values.get("similarity_fn_name") or "cosine"
     values["prompts"] = {name: text for name, text in (values.get("prompts") or {}).items() if text}
+    values.pop("activation_fn", None)  # It is among the config's values.
+    if model is not None:  # A live model's tokenizer is not compared, so its limit is compared here.
+        of_tokenizer = _json(folder / "tokenizer_config.json").get("model_max_length", math.inf)
+        values["max_seq_length"] = _longest_input(folder, of_tokenizer)
     values |= {f"module {at}": _sentence_module(folder, entry) for at, entry in enumerate(entries)}
     plain: JsonObject = _plain(values)
     return plain
+
+
+def sentence_files(model: Any) -> dict[str, bytes]:
+    """The settings that a live sentence-transformers model would save. Any other model has none."""
+    if not hasattr(model, "_get_model_config") or "sentence_transformers" not in sys.modules:
+        return {}
+    entries = []
+    files = {_SENTENCE_CONFIG: model._get_model_config()}
+    for at, (name, module) in enumerate(model.named_children()):
+        kind = type(module)
+        if not kind.__module__.startswith("sentence_transformers.") or not hasattr(module, "load_config"):
+            return {}
+        config = module.get_config_dict()
+        path = "" if at == 0 and module.save_in_root else f"{at}_{kind.__name__}/"
+        if not path:
+            config = config | {"max_seq_length": model.max_seq_length}
+        files[path + module.config_file_name] = config
+        kwargs = (model.module_kwargs or {}).get(name)
+        entries.append(
+            {"path": path.rstrip("/"), "type": f"{kind.__module__}.{kind.__name__}", "kwargs": kwargs}
+        )
+    files["modules.json"] = entries
+    return {name: json.dumps(_plain(content)).encode() for name, content in files.items()}
 
 
 class Loader(NamedTuple):
@@ -253,7 +322,7 @@ def quietly_and_offline() -> Iterator[None]:
 
 
 LOADERS = {
-    Role.CONFIG: Loader("transformers", _config),
+    Role.CONFIG: Loader("transformers", _config, (Role.SENTENCE_MODULES,)),
     Role.GENERATION: Loader("transformers", _generation),
     Role.TOKENIZER: Loader("transformers", _tokenizer, (Role.SENTENCE_MODULES,)),
     Role.PROCESSOR: Loader("transformers", _processor),

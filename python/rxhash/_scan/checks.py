@@ -295,7 +295,7 @@ def _check_settings(inventory: Inventory) -> Iterator[Problem]:
     tensors = Stored(entries, entries.__getitem__, data, {})
     workers = Workers(inventory.workers.threads)
     release = Release(inventory.source.side_files, tensors, have_equal_digests, inventory.is_partial, workers)
-    for name, detail, is_note in release.contradictions():
+    for name, detail, is_note in itertools.chain(release.contradictions(), release.refusals()):
         yield Problem("setting", name, detail=detail, is_note=is_note)
 
 

@@ -48,7 +48,7 @@ _CONFIG_KEYS = {
     "rope.scaling.yarn_beta_slow": ("rope.beta_slow",),
 }
 #: Keys that no config has, with the values at which llama.cpp computes what the model does.
-_NEUTRAL: dict[str, object] = {"attention.causal": True, "rope.scaling.attn_factor": 1}
+_NEUTRAL: dict[str, object] = {"rope.scaling.attn_factor": 1}
 #: Keys that switch a feature on, which a config without the setting does not have.
 _SWITCHES = ("expert_count", "expert_used_count", "attn_logit_softcapping", "final_logit_softcapping")
 #: The rope base that transformers takes where a config has none, if it is not llama.cpp's 10,000.
@@ -173,12 +173,16 @@ class Settings:
                 name = f"{self.architecture}.{key}"
                 is_silent = ours is None and not self._is_off(key)
                 yield Setting(name, ours, self._stored(key) if is_silent else in_force(self._metadata, name))
+        is_causal = self.config.get("is_causal") is not False and not self.config.get(
+            "use_bidirectional_attention"
+        )
+        causal = f"{self.architecture}.attention.causal"
+        yield Setting(causal, is_causal, self._metadata.get(causal, True))
         for key, value in self._metadata.items():
             family, _, rest = key.partition(".")
             is_pattern = rest == _PATTERN and self.family.window_period
-            if family == self.architecture and rest not in _CONFIG_KEYS and not is_pattern:
-                is_given = rest == "attention.causal" and self.config.get("use_bidirectional_attention")
-                yield Setting(key, False if is_given else _NEUTRAL.get(rest), value)
+            if family == self.architecture and rest not in _CONFIG_KEYS and not is_pattern and key != causal:
+                yield Setting(key, _NEUTRAL.get(rest), value)
 
     def _compare_windows(self) -> Iterator[Difference]:
         pattern, key = self._stored(_PATTERN), f"{self.architecture}.{_PATTERN}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -83,8 +84,11 @@ class _Description:
     def _skips(self, module: str) -> bool:
         if module in self._skipped:
             return True
-        if self.method != "compressed-tensors" and module.rpartition(".")[2] in self._skipped:
-            return True
+        if self.method != "compressed-tensors":
+            steps = module.split(".")
+            parents = itertools.accumulate(steps, "{}.{}".format)
+            if steps[-1] in self._skipped or not self._skipped.isdisjoint(parents):
+                return True
         return any(each and each.match(module[-200:]) for each in self._expressions)
 
     def _fits(self, layout: Layout) -> bool:
@@ -115,6 +119,8 @@ class _Description:
             return False
         if any(_may_name(pattern, module) for pattern in self._skipped):
             return False
+        if self.method == "bitsandbytes" and self._config.get("llm_int8_skip_modules") is not None:
+            return True  # The list replaces the default one, which has the head.
         if self.method != "compressed-tensors":
             return module != _HEAD  # The other methods leave it alone unasked.
         if module == _HEAD and any(_HEAD in pattern for pattern in self._skipped):

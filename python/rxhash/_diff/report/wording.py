@@ -86,9 +86,10 @@ def _signed_verdict(summary: Summary, signature: SignatureFacts) -> str:
         ending += f"; {signature.scope}"
     if summary.passes:
         return f"{'ACCEPTED' if summary.differences else 'IDENTICAL'}: {ending}"
-    at_fault: dict[str, set[str]] = {"file": set(), "tensor": set(), "other value": set()}
+    at_fault: dict[str, set[str]] = {"file": set(), "tensor": set(), "other value": set(), "setting": set()}
+    nouns = {"extra": "other value", "setting": "setting"}
     for each in summary.differences:
-        noun = "file" if each.is_file else "other value" if each.kind == "extra" else "tensor"
+        noun = "file" if each.is_file else nouns.get(each.kind, "tensor")
         at_fault[noun].add(each.name)
     faults = [counted(len(names), noun) for noun, names in at_fault.items() if names]
     return f"DIFFERENT: {' and '.join(faults) or 'it is'} not {ending}"

@@ -1,7 +1,7 @@
 """Finds where a release contradicts itself: its settings can't be loaded, or don't describe its weights.
 
-`scan` reports these, and they fail the check of a conversion. All are known from the files alone, without
-transformers. So a key that is not set is never a contradiction, since only the model's class knows its default.
+`scan` reports these, and they fail the check of a conversion. They are known from the files alone, so a key that
+is not set is never a contradiction: only the model's class knows its default.
 """
 
 from __future__ import annotations
@@ -144,6 +144,28 @@ class Release:
             fault = self._file_fault(name, file) if role_of(name) else ""
             if fault:
                 yield Contradiction(name, fault)
+
+    def refusals(self) -> Iterator[Contradiction]:
+        """What transformers can't load although it parses. A comparison has asked it already, where that matters."""
+        if "model_type" not in self._config or "auto_map" in self._config or any(self._unloadable()):
+            return
+        from ..._frameworks import settings
+
+        if not settings.is_known_to_transformers(self._config):
+            return
+        roles = [Role.CONFIG]
+        # Any other kind of tokenizer may fail for want of a package.
+        if "tokenizer.json" in self._files and "auto_map" not in self._json("tokenizer_config.json"):
+            roles.append(Role.TOKENIZER)
+        with settings.copy_for_loaders({name: file.data for name, file in self._files.items()}) as folder:
+            for role in roles:
+                loader = settings.LOADERS[role]
+                try:
+                    with contextlib.suppress(settings.LoaderMissing):
+                        loader.meaning(folder)
+                except settings.Unloadable as error:
+                    yield Contradiction(role.value, f"{loader.name} can't load it: {quoted(str(error))}")
+                    return
 
     # The tie of the output head to the embedding.
 

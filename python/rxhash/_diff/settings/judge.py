@@ -16,7 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._base.dtypes import dtype_named
 from ..._base.parsing import JsonObject, glob
-from ..._base.side_file import TEMPLATES, Role, SideFile, json_keys, role_of, settings_among
+from ..._base.side_file import (
+    ACTIVATION,
+    GENERATION_CODE,
+    TEMPLATES,
+    Role,
+    SideFile,
+    json_keys,
+    role_of,
+    settings_among,
+)
 from ..._base.text import listed
 from ..beside import ADAPTER_SCALE, compare_adapter_scales, unread_file
 from ..comparison import Comparison
@@ -31,7 +40,8 @@ if TYPE_CHECKING:
 _CONFIG = Role.CONFIG.value
 _DTYPE = re.compile(r"[./](torch_)?dtype$")
 #: Trainers set a live model's special ids, and its class stands for its architecture.
-_NOT_LIVE = re.compile(r"(_token_ids?|[./]architectures|/sbert_ce_default_activation_function)$")
+_NOT_LIVE = re.compile(r"(_token_ids?|[./]architectures)$")
+_ACTIVATION = f"{_CONFIG}/{ACTIVATION}"
 _QUANTIZATION = ("quantization_config", "compression_config")
 #: The parts of tokenizer.json that transformers may replace with its own.
 _SECTIONS = ("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -65,7 +75,7 @@ def _part_of(name: str, files: Files, names_code: bool) -> _Group:
     is_module = place and "modules.json" in files and f"{place}tokenizer_config.json" not in files
     if role is Role.CONFIG and is_module:
         return _Group(Role.SENTENCE_MODULES, "")
-    if role is None or (role is Role.CODE and not names_code):
+    if role is None or (role is Role.CODE and not names_code and place != GENERATION_CODE):
         return _Group(None, name)
     return _Group(role, place)
 
@@ -156,9 +166,12 @@ class _Settings:
         self.parts: dict[_Group, list[str]] = {}
         self.model: Any = None
         if side.module is not None:
-            from ..._frameworks.settings import inner_model
+            from ..._frameworks.settings import inner_model, sentence_files
 
             self.model = inner_model(side.module)
+            if self.model is not None:
+                for name, data in sentence_files(side.module).items():
+                    self.files[name] = SideFile(name=name, data=data)
 
     def of(self, *parts: _Group) -> dict[str, SideFile]:
         return {name: self.files[name] for part in parts for name in self.parts.get(part, ())}
@@ -193,23 +206,17 @@ class _SettingsJudge:
 
     def _copy_of(self, side: _Settings) -> Path:
         if side not in self._copies:
-            import tempfile
+            from ..._frameworks.settings import copy_for_loaders
 
-            root = Path(self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="rxhash-")))
-            for name in side.files:
-                data = self._bytes_of(name, side)
-                is_inside = ".." not in name.split("/") and "\\" not in name and "\0" not in name
-                if data is not None and is_inside and role_of(name) not in (None, Role.CODE):
-                    (root / name).parent.mkdir(parents=True, exist_ok=True)
-                    (root / name).write_bytes(data)
-            self._copies[side] = root
+            files = {name: self._bytes_of(name, side) for name in side.files}
+            self._copies[side] = self._scratch.enter_context(copy_for_loaders(files))
         return self._copies[side]
 
     def _meaning(self, loader: Loader, part: _Group, side: _Settings) -> JsonObject:
-        from ..._frameworks.settings import config_values
+        from ..._frameworks.settings import config_values, with_activation
 
         if side.model is not None and part.role is Role.CONFIG:
-            values = config_values(side.model.config)
+            values = with_activation(config_values(side.model.config), self._copy_of(side))
             return _with_values(values, self._comparison.revised_config) if side is self._ours else values
         live = self._ours.model or self._theirs.model
         return loader.meaning(self._copy_of(side) / part.place, live)
@@ -225,9 +232,14 @@ class _SettingsJudge:
                 return False
         return rules.includes(name) and not rules.excludes(name)
 
-    def _is_about_dtype_or_ids(self, difference: Difference) -> bool:
-        if self._ours.model is not None or self._theirs.model is not None:
+    def _is_harmless(self, difference: Difference) -> bool:
+        live = [side for side in (self._ours, self._theirs) if side.model is not None]
+        if live and difference.name == _ACTIVATION:  # Only a `CrossEncoder` applies it.
+            return not all(side.files for side in live)
+        if live:
             return bool(_DTYPE.search(difference.name) or _NOT_LIVE.search(difference.name))
+        if difference.name == f"{_CONFIG}/architectures":  # Saving a model fills it in.
+            return difference.both_values is not None and difference.both_values[0] is None
         if not _DTYPE.search(difference.name):
             return False
         # The loader casts the weights to it, so it is harmless only if it is unset, or is what they have.
@@ -242,7 +254,7 @@ class _SettingsJudge:
         differences = []
         outside = list(outcome.outside)
         for difference in outcome.differences:
-            if self._is_about_dtype_or_ids(difference):
+            if self._is_harmless(difference):
                 outside.append(Unchecked(difference.name, Weight.MINOR))
             elif is_quantized and any(f"/{key}" in difference.name for key in _QUANTIZATION):
                 differences.append(difference._replace(cause="quantized"))
@@ -365,7 +377,11 @@ class _SettingsJudge:
         is_config = part == _Group(Role.CONFIG, "")
         has_ours = bool(ours) or (is_config and self._ours.model is not None)
         has_theirs = bool(theirs) or (is_config and self._theirs.model is not None)
-        if not has_ours:
+        # With no file of its own, a folder's generation config is what its config gives.
+        is_implied = part.role is Role.GENERATION and all(
+            side.is_folder and _CONFIG in side.files for side in (self._ours, self._theirs)
+        )
+        if not has_ours and not is_implied:
             is_stray_adapter = (
                 part.role is Role.ADAPTER and self._ours.is_folder and _CONFIG in self._theirs.files
             )
@@ -381,9 +397,11 @@ class _SettingsJudge:
         if not has_theirs:
             # An adapter is saved without its model's config.
             is_adapter = Role.ADAPTER.value in self._theirs.files and not ours
-            if not self._theirs.is_folder or part.role is None or is_adapter:
+            # sentence-transformers makes up the modules of a model that it loads from a folder with none.
+            is_made_up = part.role is Role.SENTENCE_MODULES and self._ours.model is not None
+            if not self._theirs.is_folder or part.role is None or is_adapter or is_made_up:
                 return None
-            if part.role is not Role.GENERATION or _CONFIG not in self._theirs.files:
+            if not is_implied:
                 return _lacking(part.title)
         if is_config and not (ours and theirs):
             return self._judge_live(part, ours or theirs)
