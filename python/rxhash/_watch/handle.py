@@ -450,6 +450,9 @@ class Watch:
 
     def close(self) -> None:
         """Finish the pending record, read the model a last time, and stop watching."""
+        self._close(reads_model=True)
+
+    def _close(self, reads_model: bool) -> None:
         for hook in self._hooks:
             hook.remove()
         if self._tracer:
@@ -462,7 +465,7 @@ class Watch:
             self._capture = None
             if self._worker is not None:
                 self._worker.shutdown()
-            if capture:
+            if capture and reads_model:
                 self._see_before_closing(capture)
 
     def __enter__(self) -> Self:

@@ -110,7 +110,7 @@ class WatchedRun:
         self, training: Training, folder: str, rank: int, resumed: CheckpointRecord | None, step: int
     ) -> None:
         """Count the last optimizer's steps, from the checkpoint's record or else from `step`."""
-        self.stop()
+        self.stop(is_left_over=True)
         model = training.model
         refuse_sharded(training)
         if not training.optimizers:
@@ -149,10 +149,11 @@ class WatchedRun:
         if self._watch:
             self._watch.wait()
 
-    def stop(self) -> None:
+    def stop(self, is_left_over: bool = False) -> None:
+        """A run that is left over from a crash gets no closing record: the model now holds the next run's weights."""
         while self._hooks:
             self._hooks.pop().remove()
         watching, self._watch = self._watch, None
         if watching:
-            watching.close()
+            watching._close(reads_model=not is_left_over)
             self._last_logged = self._logged(watching)

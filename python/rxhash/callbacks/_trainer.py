@@ -122,7 +122,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._undo: list[Callable[[], None]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop()  # The Trainer does not tell its callbacks when an error ends a run.
+        self._stop(is_left_over=True)  # The Trainer does not tell its callbacks when an error ends a run.
         call = _current_call()
         trainer = call.trainer
         _refuse_sharded(trainer)
@@ -172,11 +172,11 @@ class TrainerCallback(transformers.TrainerCallback):
         setattr(trainer, name, followed)
         self._undo.append(undo)
 
-    def _stop(self) -> None:
+    def _stop(self, is_left_over: bool = False) -> None:
         self._unchecked_rng = self._trainable = None
         while self._undo:
             self._undo.pop()()
-        self._run.stop()
+        self._run.stop(is_left_over)
 
     def _save(self, trainer: Any, folder: str) -> None:
         """Each rank writes its own files, because not all ranks need get here at the same step."""
