@@ -6,9 +6,7 @@ import contextlib
 import json
 import math
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from ..._base.side_file import Role
@@ -207,15 +205,14 @@ class Settings:
 
     def _left_to_defaults(self, keys: list[str], is_reversed: bool) -> Iterator[Difference]:
         """The file has these settings and config.json does not, so transformers is asked for its defaults."""
-        from ..._frameworks.settings import LOADERS, LoaderMissing, Unloadable
+        from ..._frameworks.settings import LOADERS, LoaderMissing, Unloadable, copy_for_loaders
 
         note = "the GGUF file sets it, and rxhash finds no such setting in the config"
         loaded = {}
         if "model_type" in self.config and any(key.partition(".")[2] in _CONFIG_KEYS for key in keys):
-            with tempfile.TemporaryDirectory(prefix="rxhash-") as folder:
-                Path(folder, Role.CONFIG.value).write_text(json.dumps(self._whole_config))
+            with copy_for_loaders({Role.CONFIG.value: json.dumps(self._whole_config).encode()}) as folder:
                 try:
-                    filled = Settings(LOADERS[Role.CONFIG].meaning(Path(folder)), self._metadata)
+                    filled = Settings(LOADERS[Role.CONFIG].meaning(folder), self._metadata)
                     loaded = {each.key: each.in_config for each in filled._settings()}
                 except LoaderMissing:
                     note += ". Install transformers, which knows the defaults"

@@ -10,15 +10,13 @@ import contextlib
 import copy
 import json
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ...._base.side_file import json_values
-from ...settings import load_config, quietly_and_offline
+from ...settings import copy_for_loaders, load_config, quietly_and_offline
 from ..modules import survey_modules
 
 #: A model may have been built in any of these, or have been cast to one.
@@ -36,9 +34,8 @@ def config_from(text: bytes, model: Any = None) -> Any:
     for name, value in json_values(json.loads(text)):
         if re.search("(layer|expert)s?$", name) and isinstance(value, int) and value > _MAX_MODULES:
             raise ValueError(f"{name} is {value:,}")
-    with tempfile.TemporaryDirectory(prefix="rxhash-") as folder, quietly_and_offline():
-        Path(folder, "config.json").write_bytes(text)
-        return load_config(Path(folder), model)
+    with copy_for_loaders({"config.json": text}) as folder, quietly_and_offline():
+        return load_config(folder, model)
 
 
 def twin_of(kind: Any, config: Any, *modes: Any) -> Any:
