@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench sweep fuzz test-engines test-tinker test-cross test-packages setup-demo setup-dev setup-s3 setup-llama setup-engines
+.PHONY: demo test lint format bench sweep fuzz test-stacks test-engines test-tinker test-cross test-packages setup-demo setup-dev setup-s3 setup-llama setup-engines
 
 demo: setup-demo
 	$(BIN)/python examples/demo.py
@@ -54,6 +54,10 @@ fuzz:
 	cp tests/vectors/adapter/*.safetensors fuzz/corpus/header
 	cp tests/vectors/gguf/*.gguf fuzz/corpus/gguf
 	for target in header gguf; do cargo fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; done
+
+# Every training stack on real ranks, with LoRA, accumulation and mixed precision. `make test` has a sample.
+test-stacks: setup-dev
+	$(BIN)/pytest -m matrix
 
 # Real vLLM and SGLang servers on this CPU. ONLY picks tests by name, as pytest's -k does.
 export RXHASH_TEST_ENGINES := $(CACHE)/engines

@@ -14,6 +14,7 @@ os.environ.update(
     # The count of threads changes the order of torch's sums, so runs in different processes must share it.
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
+    DS_ACCELERATOR="cpu",
     TINKER_TELEMETRY="0",
     TINKER_API_KEY="tml-dummy",
     # Loopback, so that nothing can fall back to the public service.
