@@ -234,6 +234,25 @@ def an_error_on_one_rank_is_raised_on_all(rank, size, folder):
 
 
 @scenario
+def whole_covers_plain_values(rank, size, folder):
+    state = {"model": fully_shard(Net(), mesh=line()), "position": 5, f"seed{rank}": rank}
+    seeds = {f"seed{each}": each for each in range(size)}
+    expected = rxhash.digest({"model": Net(), "position": 5, **seeds}, whole=True)
+    found = distributed.digest(state, whole=True)
+    assert (found, found.extras, found.options) == (expected, expected.extras, {"whole": True})
+    for odd in (6, torch.tensor(5)):
+        with pytest.raises(MismatchError) as caught:
+            distributed.digest(state | {"position": odd if rank == 1 else 5}, whole=True)
+        assert caught.value.names == ["position"]
+        if size > 2 and type(odd) is int:
+            assert caught.value.ranks == [1]
+    with pytest.raises(FormatError, match="different options"):
+        distributed.digest({"w": torch.ones(2)}, whole=rank == 1)
+    stored = folder.parent / "stored"
+    assert distributed.digest(stored, whole=True) == rxhash.digest(stored, whole=True)
+
+
+@scenario
 def a_subgroup(rank, size, folder):
     group = dist.new_group(list(range(1, size)))
     if rank:

@@ -28,6 +28,7 @@ def digest(
     *,
     group: ProcessGroup | None = None,
     shards: Mapping[str, int | None] | None = None,
+    whole: bool = False,
     as_saved: bool = False,
     scheme: str = "tree",
     rename: Rename = None,
@@ -50,8 +51,10 @@ def digest(
             checkpoint that all ranks can read, whose bytes they share out.
         shards: For plain tensors that are shards: a glob, on the names after `split`, to the axis on
             which they join in rank order. Other plain tensors count as replicas.
+        whole: Cover buffers and plain values too. Ranks that have the same name must have the same value, so
+            put what is each rank's own, such as its random state, under a key that has the rank in it.
 
-    The options from `as_saved` on are those of `rxhash.digest`.
+    The options from `whole` on are those of `rxhash.digest`.
     """
     options = DigestOptions.among(locals())
     return digest_on_all_ranks(Ranks(group), source, shards, options)

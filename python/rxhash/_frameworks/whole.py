@@ -168,6 +168,8 @@ def _array_attributes(value: object, walk: Walk) -> list[str]:
     """The names of the attributes that count beside an array's own values."""
     if _is_own_array(value):
         return list(attributes_of(value))
+    if is_instance(value, "torch.distributed.tensor", "DTensor"):  # Its one attribute is this rank's shard.
+        return []
     # The layers of bitsandbytes put what hangs on their weights into the state dict.
     is_subclass = is_instance(value, "torch", "Tensor") and not type(value).__module__.startswith(
         "bitsandbytes"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import NamedTuple, TypeAlias
 
 from .. import _manifest, _native
@@ -55,6 +55,21 @@ def _finish_reading(opened: RankSource, rows: list[_native.Row], replicas: _Repl
     return _RankDigests(rows, replicas, buffers, opened.group.extras)
 
 
+def _claims_on_values(
+    results: list[_RankDigests], tensors: Container[str]
+) -> list[tuple[str, dict[int, Hashable]]]:
+    """Each plain value's name, with what the ranks have under it. Some of them may have a tensor there."""
+    by_name: dict[str, dict[int, Hashable]] = {}
+    for rank, result in enumerate(results):
+        for name, extra in result.extras.items():
+            by_name.setdefault(name, {})[rank] = extra
+    for name, found in by_name.items():
+        if name in tensors:
+            for rank in range(len(results)):
+                found.setdefault(rank, "a tensor")
+    return list(by_name.items())
+
+
 def _merge(
     ranks: Ranks, opened: RankSource, results: list[_RankDigests], aliases: dict[str, str]
 ) -> Manifest:
@@ -63,8 +78,13 @@ def _merge(
     for rank, result in enumerate(results):
         for part, digest in result.replicas.items():
             by_part.setdefault(part, {})[rank] = digest
-    require_agreement([(name, found) for (name, _), found in by_part.items()], ranks.global_ranks)
+    claims = [(name, found) for (name, _), found in by_part.items()]
     rows = {row[0]: row for result in results for row in result.rows}
+    options = opened.digester.options.rules.record()
+    if opened.digester.options.whole:
+        options["whole"] = True
+        claims += _claims_on_values(results, rows)
+    require_agreement(claims, ranks.global_ranks)
     buffers: dict[str, _native.Row] = {}
     extras, disputed = dict[str, Extra](), set[str]()
     for result in results:
@@ -83,7 +103,7 @@ def _merge(
         aliases,
         [row for name, row in buffers.items() if name not in disputed],
         extras | dict.fromkeys(disputed, UNREAD),
-        opened.digester.options.rules.record(),
+        options,
         opened.source.side_files,
         opened.source.is_model_folder,
     )

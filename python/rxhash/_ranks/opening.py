@@ -351,7 +351,12 @@ def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
         opened.group.tensors,
         opened.group.aliases or {},
     )
-    request = opened.digester.scheme, transforms.rules.record(), dict(shards or {})
+    request = (
+        opened.digester.scheme,
+        opened.digester.options.whole,
+        transforms.rules.record(),
+        dict(shards or {}),
+    )
     if opened.is_stored:
         listing = json_digest([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
         return RankReport((request, listing), transforms.matched, {}, aliases)
