@@ -194,7 +194,7 @@ def a_plain_digest_never_takes_a_shard_for_the_whole(rank, size, folder):
             rxhash.digest(fully_shard(Net(), mesh=line()), scheme=scheme)
         for keeps_names in (False, True):
             old = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=keeps_names)
-            with pytest.raises(FormatError, match="FSDP1"):
+            with pytest.raises(FormatError, match=r"rxhash\.distributed\.digest"):
                 rxhash.digest(old, scheme=scheme)
 
 

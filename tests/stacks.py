@@ -26,14 +26,24 @@ _FORKS.set_forkserver_preload(
 )
 
 
+def _raise_if_ours(warning, *place):
+    """What rxhash says unasked is a failure, but the stacks warn of much in their own code.
+
+    A filter can't tell them apart, since rxhash's warnings point at its caller, which may be a stack.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "rxhash._errors":
+            raise warning
+
+
 def _rank(rank, size, folder, job, arguments):
     import torch.distributed as dist
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     # Libraries insist on an address, but the ranks meet through a file, so nothing listens there.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="9")
-    # What rxhash says unasked is a failure, but the stacks warn of much in their own code.
-    warnings.filterwarnings("error", category=UserWarning, module=r"rxhash|" + job.__module__)
+    warnings.simplefilter("always", UserWarning)
+    warnings.showwarning = _raise_if_ours
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     try:
         result = job(rank, *arguments)

@@ -49,4 +49,5 @@ def entries_and_unread(module: torch.nn.Module) -> tuple[list[tuple[str, object]
     """The results of `checker_entries` and of `unread_by_checker`."""
     survey = survey_modules(module)
     unread = survey.unread(survey.entries) + survey.extra_states
-    return _entries(module, survey) or checker_entries(module), unread
+    entries = _entries(module, survey) if survey.root is module else None
+    return entries or checker_entries(module), unread

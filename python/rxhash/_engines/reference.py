@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .._base.closing import Closing
-from .._base.libraries import is_instance
 from .._errors import FormatError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
@@ -36,7 +35,11 @@ class ReferenceBox(NamedTuple):
 
 
 def _is_shard(tensor: Tensor) -> bool:
-    return isinstance(tensor, Refused) and is_instance(tensor.value, "torch.distributed.tensor", "DTensor")
+    if not isinstance(tensor, Refused) or tensor.value is None:
+        return False
+    from .._frameworks.torch.stacks.table import needs_all_ranks
+
+    return needs_all_ranks(tensor)
 
 
 class Reference(Closing):

@@ -131,14 +131,27 @@ def holds_arrays(value: object, seen: set[int], depth: int = 8) -> bool:
     return next(arrays_in(value, seen, depth), None) is not None
 
 
+#: An optimizer's parameters belong to its model. DeepSpeed and Megatron hang their own copies on a parameter.
+_HELD_FOR_OTHERS = frozenset(
+    {
+        "param_groups",
+        "_hp_mapping",
+        "_z3_optimizer",
+        "_zero_optimizer",
+        "grad_accum",
+        "main_grad",
+        "main_param",
+    }
+)
+
+
 def hidden_arrays(holder: object, walked: _Children) -> list[str]:
     """The names of the attributes that hold arrays which are not among what was walked."""
-    # An optimizer's parameters belong to its model, and so do those of whatever wraps an optimizer.
-    attributes = {
-        key: each
-        for key, each in attributes_of(holder).items()
-        if type(each) not in SCALARS and key != "param_groups" and not hasattr(each, "param_groups")
-    }
+    attributes = {}
+    for key, each in attributes_of(holder).items():
+        is_for_others = key in _HELD_FOR_OTHERS or key.startswith("ds_") or hasattr(each, "param_groups")
+        if type(each) not in SCALARS and not is_for_others:
+            attributes[key] = each
     if not attributes:
         return []
     names, values = (walked, walked.values()) if isinstance(walked, Mapping) else ((), walked)

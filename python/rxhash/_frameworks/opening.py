@@ -155,6 +155,8 @@ def open_object(given: Any, reading: Reading) -> Source | None:
         )
         return Source(f"the {kind}", reading.walk(given, f"The {kind}"))
     if isinstance(given, list | tuple | deque) and not hasattr(given, "_fields"):
+        if given and all(map(is_module, given)):  # They are the stages of a pipeline.
+            return Source("the list", flatten(given, "The list"))
         # A list that holds its tensors can be read again, which explains differences better.
         has_only_tensors = bool(given) and all(walk.tensor("", each) for each in given)
         if has_only_tensors:

@@ -11,7 +11,7 @@ from .._base.extras import UNREAD, Extra
 from .._base.json_digest import json_digest
 from .._base.text import listed
 from .._errors import FormatError, warn
-from .._frameworks.torch.framework import has_dtensors
+from .._frameworks.torch.stacks.table import is_sharded
 from .._hashing.digester import Digested, Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
@@ -251,7 +251,7 @@ def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
     contents: dict[str, Hashable] = {}
 
     def summary() -> tuple[str, list[str]] | None:
-        if has_dtensors(model):
+        if is_sharded(model):
             return None
         found.append(manifest := Digester(options).digest(model))
         contents.update(

@@ -8,9 +8,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
-
-import torch
+from typing import NamedTuple, TypeAlias
 
 from .._base.dtypes import BITS
 from .._base.json_digest import json_digest
@@ -18,7 +16,8 @@ from .._base.parsing import glob
 from .._base.text import listed, quoted, shown
 from .._errors import FormatError, MismatchError, WrongTypeError
 from .._frameworks.torch.loaders.view import PartOfSharded
-from .._frameworks.torch.tensors import from_torch, is_dtensor
+from .._frameworks.torch.stacks.stack import Shard
+from .._frameworks.torch.tensors import DTYPE_NAMES, from_torch
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
@@ -26,10 +25,6 @@ from .._tensor.mosaic import Tile, tiles_exactly
 from .._tensor.source import Group, Source
 from .._tensor.views import Outline, cast_to, cut_out, part_of
 from .collectives import Ranks
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
-
 
 # Works out the whole model from what each rank holds, and checks that replicas agree.
 
@@ -157,10 +152,7 @@ def require_agreement(claims: Sequence[tuple[str, Mapping[int, Hashable]]], glob
         raise MismatchError("\n".join(["The replicas disagree.", *lines]), names=names, ranks=sorted(blamed))
 
 
-# Describes a DTensor as a global tensor, of which this rank holds some rectangular tiles.
-
-#: The indices that this rank holds under each layout seen so far. Most tensors of a model share a few layouts.
-_LayoutCache: TypeAlias = dict[Hashable, list[tuple[int, int]]]
+# Reads the `Shard`s of every stack as global tensors, of which this rank holds some rectangular tiles.
 
 
 class _Sharded(Outline):
@@ -173,7 +165,7 @@ class _Sharded(Outline):
     ) -> None:
         super().__init__(name, dtype, shape, math.prod(shape) * bits // 8)
         self.tiles = [(tile, tensor) for tile, tensor in tiles if tensor.nbytes]
-        #: Tied DTensors have equal values here, even on a rank whose shard is empty.
+        #: Tied tensors have equal values here, even on a rank whose shard is empty.
         self.tie: Hashable | None = None
 
     def identity(self) -> Hashable | None:
@@ -200,67 +192,28 @@ def _part_of_each_tile(whole: _Sharded, name: str, axis: int, start: int, size: 
             tiles.append((Tile(changed(offsets, low - start), changed(sizes, high - low)), own))
     bits = 8 * whole.nbytes // (math.prod(whole.shape) or 1)
     part = _Sharded(name, whole.dtype, changed(whole.shape, size or 0), bits, tiles)
-    part.tie = whole.tie, axis, start, size
+    if whole.tie is not None:
+        part.tie = whole.tie, axis, start, size
     return part
 
 
-def _local_indices(dtensor: DTensor, axis: int, layouts: _LayoutCache) -> list[tuple[int, int]]:
-    """The start and length of each run of an axis's indices that this rank holds, in their local order."""
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    size, mesh = dtensor.shape[axis], dtensor.device_mesh
-    placements = tuple(
-        each if getattr(each, "dim", None) in (axis, axis - dtensor.ndim) else Replicate()
-        for each in dtensor.placements
-    )
-    if all(each.is_replicate() for each in placements):
-        return [(0, size)]
-    key = mesh, placements, size, axis, dtensor.ndim
-    if key not in layouts:
-        # Letting torch shard the indices themselves covers every layout, and needs no communication.
-        indices = torch.arange(size).view([size if each == axis else 1 for each in range(dtensor.ndim)])
-        held = distribute_tensor(indices, mesh, placements, src_data_rank=None).to_local().flatten().tolist()
-        runs = (list(run) for _, run in itertools.groupby(enumerate(held), lambda each: each[1] - each[0]))
-        layouts[key] = [(run[0][1], len(run)) for run in runs]
-    return layouts[key]
-
-
-def _from_dtensor(name: str, dtensor: DTensor, layouts: _LayoutCache) -> Tensor:
-    """The DTensor as a `_Sharded`, or as a `Refused` that says why it can't be read."""
-    if any(placement.is_partial() for placement in dtensor.placements):
-        return Refused(name, "is a partial DTensor, whose values are not yet summed. Redistribute it first.")
-    with torch.no_grad():
-        shard = dtensor.to_local()
-    shard = shard.wait() if hasattr(shard, "wait") else shard
-    local = from_torch(name, shard)
-    if isinstance(local, Refused):
-        return local
-    if local.dtype == "F4":
-        return Refused(name, "is a DTensor of packed F4. View it as uint8.")
-    tiles: list[tuple[Tile, Tensor]] = []
-    if dtensor.device_mesh.get_coordinate() is not None:
-        runs = [_local_indices(dtensor, axis, layouts) for axis in range(dtensor.ndim)]
-        lengths = tuple(sum(length for _, length in each) for each in runs)
-        if lengths != local.shape and (local.nbytes or 0 not in lengths):
-            return Refused(
-                name,
-                f"has a shard of shape {list(local.shape)} where its placements give {list(lengths)}. "
-                "Shard it as torch.chunk does.",
-            )
-        for choice in itertools.product(*(list(enumerate(each)) for each in runs)):
-            own = local
-            for axis, (number, (_, length)) in enumerate(choice):
-                if len(runs[axis]) > 1:
-                    own = part_of(own, name, axis, sum(each for _, each in runs[axis][:number]), length)
-            tiles.append((Tile(tuple(run[0] for _, run in choice), own.shape), own))
-    whole = _Sharded(name, local.dtype, tuple(dtensor.shape), 8 * shard.itemsize, tiles)
-    whole.tie = (
-        shard.untyped_storage()._cdata,
-        shard.storage_offset(),
-        local.identity(),
-        whole.shape,
-        dtensor.placements,
-    )
+def _from_shard(name: str, shard: Shard) -> Tensor:
+    """The shard as a `_Sharded`, or as a `Refused` that says why it can't be read."""
+    if shard.refusal:
+        return Refused(name, shard.refusal)
+    dtype = DTYPE_NAMES.get(shard.dtype)
+    if dtype in (None, "F4"):
+        return Refused(name, f"is a sharded tensor of {shard.dtype}. View it as uint8.")
+    tiles = []
+    for offsets, values in shard.pieces:
+        if not values.numel():
+            continue
+        local = from_torch(name, values)
+        if isinstance(local, Refused):
+            return Refused(name, local.cause)
+        tiles.append((Tile(offsets, local.shape), local))
+    whole = _Sharded(name, DTYPE_NAMES[shard.dtype], tuple(shard.shape), 8 * shard.itemsize, tiles)
+    whole.tie = shard.tie
     return whole
 
 
@@ -297,18 +250,18 @@ def tiles_of(tensor: Tensor) -> list[tuple[Tile, Tensor]]:
     return [(Tile((0,) * len(tensor.shape), tensor.shape), tensor)] if tensor.nbytes else []
 
 
-def _with_shards(tensor: Tensor, layouts: _LayoutCache) -> Tensor:
-    """A DTensor, which one process refuses to read, becomes a tensor of which this rank has tiles."""
-    if not (isinstance(tensor, Refused) and is_dtensor(tensor.value)):
+def _with_shards(tensor: Tensor) -> Tensor:
+    """A shard, which one process refuses to read, becomes a tensor of which this rank has tiles."""
+    if not (isinstance(tensor, Refused) and isinstance(tensor.value, Shard)):
         return tensor
-    whole = _from_dtensor(tensor.name, cast("DTensor", tensor.value), layouts)
-    is_part = isinstance(tensor, PartOfSharded) and isinstance(whole, _Sharded)
-    return cut_out(whole, tensor.name, cast(PartOfSharded, tensor).cut) if is_part else whole
+    whole = _from_shard(tensor.name, tensor.value)
+    if isinstance(tensor, PartOfSharded) and isinstance(whole, _Sharded):
+        return cut_out(whole, tensor.name, tensor.cut)
+    return whole
 
 
 def with_shards(tensors: list[Tensor]) -> list[Tensor]:
-    layouts = _LayoutCache()
-    return [_with_shards(each, layouts) for each in tensors]
+    return [_with_shards(each) for each in tensors]
 
 
 def _tensors(digester: Digester, source: Source) -> Group:

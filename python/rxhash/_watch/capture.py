@@ -12,7 +12,7 @@ import torch
 from .._base.text import listed
 from .._errors import StateError
 from .._frameworks.torch.devices import after_queued_work, reading
-from .._frameworks.torch.framework import has_dtensors
+from .._frameworks.torch.stacks.table import is_sharded
 from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
 from .._hashing import statistics
 from .._hashing.digester import Digester
@@ -150,7 +150,7 @@ class Capture:
         self._model, self.options, self._shards = model, options, shards
         self.workers = Workers(options.threads)
         self._group = None if group is ... else group
-        self.is_collective = group is not ... or shards is not None or has_dtensors(model)
+        self.is_collective = group is not ... or shards is not None or is_sharded(model)
         # The ranks of a sharded model all get the same record, so one log is enough.
         self.writes_log = not self.is_collective or torch.distributed.get_rank(self._group) == 0
 

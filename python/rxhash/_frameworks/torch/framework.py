@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..._base.extras import UNREAD
-from ..._tensor.base import Refused, Tensor
+from ..._tensor.base import Tensor
 from ..._tensor.source import Group, Reading, Source
 from ..._tensor.views import renamed
 from ..framework import Contents, Contiguous, Framework, pytree_node
-from ..walk import Walk, checker_entries, checker_group, flatten
+from ..walk import Walk, checker_entries, checker_group
 from .modules import contents_of, unread_by_checker
+from .stacks.table import contents_by_stack
 from .tensors import (
     PLAIN,
     SIMPLE_DTYPES,
     are_harmless,
     from_torch,
     inner_tensors,
-    is_dtensor,
     split_off_simple,
 )
 
@@ -51,7 +50,9 @@ class _Torch(Framework):
             return contents_of(value)
         if isinstance(value, torch.Generator):
             return Contents({"state": value.get_state()})
-        inner = inner_tensors(value) if isinstance(value, torch.Tensor) else None
+        if not isinstance(value, torch.Tensor):
+            return contents_by_stack(value)
+        inner = inner_tensors(value)
         return None if inner is None else Contents(inner)
 
     def tensor(self, name: str, value: object) -> Tensor | None:
@@ -128,10 +129,3 @@ class ModuleSource(Source):
             yield self._as_viewed(self._view)
         else:
             yield self._as_checker(in_bulk) if self._reading.as_checker else self._as_state_dict(in_bulk)
-
-
-def has_dtensors(source: object) -> bool:
-    if "torch.distributed.tensor" not in sys.modules or not isinstance(source, torch.nn.Module | Mapping):
-        return False
-    tensors = flatten(source, "The model").tensors
-    return any(isinstance(each, Refused) and is_dtensor(each.value) for each in tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import filterfalse
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 from ..._base.libraries import is_instance
 from ..._errors import FormatError
 from ..framework import SCALARS, Contents, holds_arrays
-from .tensors import FSDP1
+from .stacks.stack import Substitute
+from .stacks.table import contents_by_stack, stacks, world_size, wrapped_by_stack
 
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 #: What every module has in its `__dict__`.
@@ -29,9 +30,62 @@ def _wrapped_child(module: torch.nn.Module) -> tuple[str, bool] | None:
         return "_orig_mod", True
     if is_instance(module, _ACTIVATION, "ActivationWrapper"):
         return "_checkpoint_wrapped_module", False
-    if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        raise FormatError(f"The model is wrapped in FSDP1, so this rank holds only a shard of it. {FSDP1}")
     return None
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside the wrappers of torch and of every stack."""
+    inner = wrapped_by_stack(module)
+    if inner is not None:
+        return unwrapped(inner)
+    wrapper = _wrapped_child(module)
+    return unwrapped(module.get_submodule(wrapper[0])) if wrapper else module
+
+
+def _without_stacks(root: torch.nn.Module) -> torch.nn.Module:
+    """The module as it was before a stack took it over, with a `Shard` in place of each sharded parameter.
+
+    The modules that must change are shallow copies, so the live model is untouched, and `state_dict` runs
+    the model's own hooks but not those of a wrapper, which would gather.
+    """
+    known = stacks()
+    substitutes: dict[int, list[Substitute]] = {}
+
+    def rebuilt(module: torch.nn.Module) -> torch.nn.Module:
+        if isinstance(module, torch.jit.ScriptModule) and id(module) not in substitutes:
+            return module
+        for stack in known:
+            for substitute in stack.substitutes(module):
+                substitutes.setdefault(id(substitute.owner), []).append(substitute)
+            inner = stack.wrapped(module)
+            if inner is not None:
+                return rebuilt(inner)
+        children = {}
+        for name, child in module._modules.items():
+            stand_in = child if child is None else rebuilt(child)
+            if stand_in is not child:
+                children[name] = stand_in
+        if not children and id(module) not in substitutes:
+            return module
+        return _copy_with(module, children, substitutes.get(id(module), []))
+
+    # Every stack needs a process group, so most programs are spared the walk.
+    return rebuilt(root) if world_size() or wrapped_by_stack(root) is not None else root
+
+
+def _copy_with(
+    module: torch.nn.Module, children: Mapping[str, object], substitutes: list[Substitute]
+) -> torch.nn.Module:
+    twin = object.__new__(type(module))
+    own = twin.__dict__
+    own.update(module.__dict__)
+    own["_modules"] = {**module._modules, **children}
+    own["_parameters"] = dict(module._parameters.items())
+    own["_buffers"] = dict(module._buffers.items())
+    for _, name, value in substitutes:
+        own.pop(name, None)  # FSDP1 leaves views of its flat parameter as plain attributes.
+        own["_buffers" if name in own["_buffers"] else "_parameters"][name] = value
+    return twin
 
 
 def _saves_as_usual(kind: type) -> bool:
@@ -51,6 +105,7 @@ class Survey:
     """One walk over a module's tree."""
 
     def __init__(self, root: torch.nn.Module) -> None:
+        self.root = root
         #: The prefixes that wrappers lengthen, each with its plain form.
         self.prefixes: dict[str, str] = {}
         self.unsaved: dict[str, object] = {}
@@ -115,12 +170,12 @@ class Survey:
             elif child is not None:
                 self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
 
-    def unread(self, saved: Mapping[str, object]) -> list[str]:
-        """The names that hold tensors which are neither among `saved` nor buffers."""
+    def unread(self, saved: Mapping[str, object], replaced: Iterable[object] = ()) -> list[str]:
+        """The names that hold tensors which are neither among `saved` nor buffers, nor `replaced` by those."""
         candidates = self.attributes | (self.entries if saved is not self.entries else {})
         if not candidates:
             return []
-        seen = set(map(id, (*saved.values(), *self.unsaved.values(), *self.modules)))
+        seen = set(map(id, (*saved.values(), *self.unsaved.values(), *self.modules, *replaced)))
         return [
             name
             for name, value in candidates.items()
@@ -135,9 +190,13 @@ def _can_keep_vars(method: Callable[..., object]) -> bool:
 
 
 def contents_of(module: torch.nn.Module) -> Contents:
+    described = contents_by_stack(module)
+    if described is not None:
+        return described
     survey = survey_modules(module)
-    saved = _state_dict(module, survey.prefixes) if survey.is_custom else survey.entries
-    unread = survey.unread(saved)
+    saved = _state_dict(survey.root, survey.prefixes) if survey.is_custom else survey.entries
+    replaced = () if survey.root is module else (*module.modules(), *module.parameters())
+    unread = survey.unread(saved, replaced)
     return Contents(
         saved | survey.settings if survey.settings else saved,
         survey.unsaved,
@@ -154,13 +213,13 @@ def unread_by_checker(module: torch.nn.Module) -> list[str]:
 
 def survey_modules(module: torch.nn.Module) -> Survey:
     try:
-        return Survey(module)
+        return Survey(_without_stacks(module))
     except RecursionError:
         raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
 
 
 def _state_dict(module: torch.nn.Module, prefixes: Mapping[str, str]) -> dict[str, Any]:
-    # The parameters themselves, as detached ones lose the marks that ZeRO-3 and FSDP1 put on them.
+    # The parameters themselves, as detached ones lose the marks that say that they are shards.
     state = (
         module.state_dict(keep_vars=True) if _can_keep_vars(type(module).state_dict) else module.state_dict()
     )

@@ -19,6 +19,8 @@ from ..._tensor.base import Access, Placement, Refused, Tensor
 from ..._tensor.source import MemoryBulk
 from ..._tensor.views import boxes, part_of
 from .devices import is_unmapped, reading
+from .stacks.stack import Shard
+from .stacks.table import SHARD_MARKS, described
 
 DTYPE_NAMES: dict[torch.dtype, str] = {
     getattr(torch, library): name
@@ -31,7 +33,6 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ON_THE_HOST = Access(is_borrowed=True)
 
 SHARDED = "Call rxhash.distributed.digest(model) on every rank."
-FSDP1 = "Shard the model with fully_shard (FSDP2) and call rxhash.distributed.digest, or digest its full state dict."
 
 
 class TorchTensor(Tensor):
@@ -166,10 +167,6 @@ def is_dtensor(value: object) -> bool:
 def _odd_type(tensor: torch.Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialised yet. Run a forward pass or load weights first."
-    if is_dtensor(tensor):
-        return f"is a DTensor, of which this rank may hold only a shard. {SHARDED}"
-    if is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
-        return f"is a ShardedTensor, of which this rank holds only a shard. {FSDP1}"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, which doesn't show its data. Convert it to a plain tensor."
     return None
@@ -181,20 +178,19 @@ def _odd_content(tensor: torch.Tensor) -> str | None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")
         return f"is a {kind} tensor, not a dense one. Convert it with .to_dense() or .unbind()."
-    if marks := tensor.__dict__:
-        if "ds_id" in marks and (
-            not tensor.numel() or tensor.numel() != marks.get("ds_numel", tensor.numel())
-        ):
-            return "is a ZeRO-3 placeholder (it has ds_id). Digest inside deepspeed.zero.GatheredParameters."
-        if marks.get("_is_flat_param") or marks.get("_fsdp_flattened"):
-            return f"is part of an FSDP1 flat parameter, of which this rank holds only a shard. {FSDP1}"
     return None
 
 
 def from_torch(name: str, tensor: torch.Tensor) -> Tensor:
     is_plain = type(tensor) in PLAIN
-    if cause := (None if is_plain else _odd_type(tensor)) or _odd_content(tensor):
+    if not is_plain or tensor.__dict__ or not tensor.numel():
+        tensor = described(tensor)
+    if isinstance(tensor, Shard):
+        cause = tensor.refusal or f"is sharded, so this rank may hold only a part of it. {SHARDED}"
         return Refused(name, cause, value=tensor)
+    oddity = (None if is_plain else _odd_type(tensor)) or _odd_content(tensor)
+    if oddity:
+        return Refused(name, oddity, value=tensor)
     dtype = DTYPE_NAMES.get(tensor.dtype)
     if dtype is None and tensor.is_quantized:
         return Refused(
@@ -223,7 +219,6 @@ SIMPLE_DTYPES = {
     for dtype, name in DTYPE_NAMES.items()
     if not (dtype.is_complex or name == "F4" or name in RAW_TORCH)
 }
-_SHARD_MARKS = frozenset({"ds_id", "_is_flat_param", "_fsdp_flattened"})
 _INERT = frozenset({bool, int, float, str, type(None), types.FunctionType, types.MethodType})
 #: From this many tensors on, their number costs more time than their bytes may.
 MANY_TENSORS = 1000
@@ -241,7 +236,7 @@ def _keep(passed: Iterable[object], *columns: list[Any]) -> None:
 def are_harmless(attributes: Mapping[str, object]) -> bool:
     """Whether a tensor's attributes neither mark it as a shard nor could hold further tensors."""
     return not attributes or (
-        _SHARD_MARKS.isdisjoint(attributes) and _INERT.issuperset(map(type, attributes.values()))
+        SHARD_MARKS.isdisjoint(attributes) and _INERT.issuperset(map(type, attributes.values()))
     )
 
 

@@ -15,7 +15,7 @@ import torch
 from ...._base.libraries import is_instance
 from ...._base.text import counted, listed, quoted
 from ...._errors import FormatError
-from ..tensors import is_dtensor
+from ..stacks.table import is_shard
 from . import transformers
 from .view import CheckpointView, Fault, Listing, stand_in
 
@@ -43,7 +43,7 @@ def _saved(model: Any, live: Mapping[str, Any], adapter: str, embeddings: bool) 
 
     # PEFT would gather a DTensor from all ranks, so it is shown a stand-in.
     tensors = {name: each for name, each in live.items() if torch.is_tensor(each)}
-    shown = {name: stand_in(each) if is_dtensor(each) else each for name, each in tensors.items()}
+    shown = {name: stand_in(each) if is_shard(each) else each for name, each in tensors.items()}
     real = {id(each): live[name] for name, each in shown.items()}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         saved = get_peft_model_state_dict(model, shown, adapter, save_embedding_layers=embeddings)

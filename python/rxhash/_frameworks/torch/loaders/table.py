@@ -10,10 +10,9 @@ from typing import Any, cast
 
 import torch
 
-from ...._base.libraries import is_instance
 from ...._base.text import first_line
 from ...._errors import FormatError, RxhashError, warn
-from ..modules import contents_of
+from ..modules import contents_of, unwrapped
 from . import lightning, peft, sentence_transformers, transformers
 from .view import CheckpointView, Listing
 
@@ -39,14 +38,6 @@ def _internals_of(library: str) -> Iterator[None]:
         ) from error
 
 
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _unwrapped(module.module)
-    if is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule"):
-        return _unwrapped(module.get_submodule("_orig_mod"))
-    return module
-
-
 def _entries(module: torch.nn.Module) -> dict[str, Any]:
     return dict(cast("Mapping[str, Any]", contents_of(module).children))
 
@@ -62,7 +53,7 @@ class Fit(enum.Enum):
 
 
 def fit_of(module: torch.nn.Module, listing: Listing) -> Fit:
-    model = _unwrapped(module)
+    model = unwrapped(module)
     if not (lightning.wrote(listing) or any(each.knows(model) for each in _LIBRARIES)):
         return Fit.AS_IT_IS
     live = _entries(module)
@@ -82,7 +73,7 @@ def checkpoint_views(module: torch.nn.Module, listing: Listing) -> list[Checkpoi
     """The ways in which this checkpoint may hold the module. There are none for an ordinary module."""
     if lightning.wrote(listing):
         return [lightning.view(_entries(module), listing)]
-    model = _unwrapped(module)
+    model = unwrapped(module)
     for library in _LIBRARIES:
         if library.knows(model):
             live = _entries(module)
@@ -106,7 +97,7 @@ def folder_rules(
 
 def adapter_view(module: torch.nn.Module) -> CheckpointView | None:
     """The module's active adapter as PEFT would save it, if it has one."""
-    if not peft.knows(model := _unwrapped(module)):
+    if not peft.knows(model := unwrapped(module)):
         return None
     try:
         with _internals_of(peft.LIBRARY):
@@ -120,7 +111,7 @@ def adapter_view(module: torch.nn.Module) -> CheckpointView | None:
 
 def saved_view(module: torch.nn.Module) -> CheckpointView | None:
     """The module as its `save_pretrained` would write it, if it has one."""
-    model = _unwrapped(module)
+    model = unwrapped(module)
     if library := next((each for each in _LIBRARIES if each.knows(model)), None):
         live = _entries(module)
         try:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
 from ...._tensor.base import Refused, Tensor
 from ...._tensor.views import Cut, cut_of
-from ..tensors import DTYPE_NAMES, SHARDED, from_torch, is_dtensor
+from ..stacks.stack import Shard
+from ..stacks.table import described, is_shard
+from ..tensors import DTYPE_NAMES, SHARDED, from_torch
 
 
 class Listing(NamedTuple):
@@ -87,8 +89,8 @@ class _WithoutCopies(torch.overrides.TorchFunctionMode):
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with no storage and the same layout. For a DTensor it has that of the whole tensor."""
-    if is_dtensor(tensor):
+    """A tensor with no storage and the same layout. For a sharded tensor it has that of the whole tensor."""
+    if is_shard(tensor):
         return torch.empty(tuple(tensor.shape), dtype=tensor.dtype, device="meta")
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -99,18 +101,19 @@ def rehearse(conversion: Conversion, stand_ins: Mapping[str, torch.Tensor]) -> d
 
 
 class PartOfSharded(Refused):
-    """A box of a DTensor, which only all ranks together can read."""
+    """A box of a sharded tensor, which only all ranks together can read."""
 
     __slots__ = ("cut",)
 
-    def __init__(self, name: str, dtensor: torch.Tensor, cut: Cut) -> None:
-        # Permuting a DTensor moves no data between ranks, and leaves a box with its axes in order.
-        order = [axis for axis in range(dtensor.ndim) if axis not in cut.axes] + list(cut.axes)
+    def __init__(self, name: str, tensor: torch.Tensor, cut: Cut) -> None:
+        shard = cast(Shard, described(tensor))
+        # Permuting a sharded tensor moves no data between ranks, and leaves a box with its axes in order.
+        order = [axis for axis in range(shard.ndim) if axis not in cut.axes] + list(cut.axes)
         if list(cut.axes) != sorted(cut.axes):
-            dtensor = dtensor.detach().permute(order)
+            shard = shard.with_axes(order)
             starts, sizes = (tuple(each[axis] for axis in order) for each in (cut.starts, cut.sizes))
             cut = Cut(starts, sizes, tuple(range(len(order) - len(cut.axes), len(order))))
-        super().__init__(name, f"is part of a DTensor. {SHARDED}", value=dtensor)
+        super().__init__(name, f"is part of a sharded tensor. {SHARDED}", value=shard)
         self.cut = cut
 
 
@@ -145,17 +148,17 @@ class Converter:
         outlines = rehearse(conversion, stand_ins)
         if sum(each.numel() for each in outlines.values()) < sum(each.numel() for each in live.values()):
             return {}
-        refused = (from_torch(name, each) for name, each in live.items() if not is_dtensor(each))
+        refused = (from_torch(name, each) for name, each in live.items() if not is_shard(each))
         if unreadable := next((each for each in refused if isinstance(each, Refused)), None):
             return {name: Refused(name, unreadable.cause) for name in outlines}
-        is_sharded = any(map(is_dtensor, live.values()))
+        is_sharded = any(map(is_shard, live.values()))
 
         def result(name: str, outline: torch.Tensor) -> torch.Tensor | Tensor:
             owner = owners.get(outline.untyped_storage()._cdata)
             place = outline.shape, outline.stride(), int(outline.storage_offset())
             if owner is None and not is_sharded:
                 return _Computed(name, outline, lambda: self._compute(conversion, inputs)[name])
-            if owner is not None and not is_dtensor(owner):
+            if owner is not None and not is_shard(owner):
                 return owner.detach().as_strided(*place[:2], owner.storage_offset() + place[2])
             if owner is not None and (cut := cut_of(owner.shape, *place)):
                 return PartOfSharded(name, owner, cut)

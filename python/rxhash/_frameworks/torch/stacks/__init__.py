@@ -1,0 +1,1 @@
+"""The libraries that spread a model over ranks, each in one file."""

@@ -1,0 +1,117 @@
+"""What a file must give to add a library that shards models: a `Stack`, which describes tensors as `Shard`s.
+
+A stack only looks at what this rank holds. It never communicates, and it changes nothing in the model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...._tensor.views import boxes
+from ...framework import Contents
+
+
+class Piece(NamedTuple):
+    """A rectangle of a global tensor. `values` has as many axes as that tensor."""
+
+    offsets: tuple[int, ...]
+    values: torch.Tensor
+
+
+class Shard(torch.Tensor):
+    """A global tensor, of which this rank holds some pieces. Ranks that hold the same piece are replicas.
+
+    It is a meta tensor of the global shape and dtype, so it can stand where a parameter stood, and nothing
+    can take it for the values.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    pieces: list[Piece]
+    #: Tied tensors have equal values here, even on a rank that holds nothing of them.
+    tie: Hashable | None
+    #: Why not even all ranks together can read it, as the rest of a sentence that starts with its name.
+    refusal: str | None
+
+    def detach(self) -> Shard:
+        return self
+
+    def with_axes(self, order: Sequence[int]) -> Shard:
+        """The same tensor with its axes in another order, as `permute` would give it."""
+        pieces = []
+        for offsets, values in self.pieces:
+            pieces.append(Piece(tuple(offsets[axis] for axis in order), values.permute(*order)))
+        tie = None if self.tie is None else (self.tie, tuple(order))
+        permuted = shard_of([self.shape[axis] for axis in order], self.dtype, pieces, tie)
+        permuted.refusal = self.refusal
+        return permuted
+
+
+def shard_of(
+    shape: Sequence[int], dtype: torch.dtype, pieces: Iterable[Piece], tie: Hashable | None = None
+) -> Shard:
+    shard = torch.empty(tuple(shape), dtype=dtype, device="meta").as_subclass(Shard)
+    shard.pieces = list(pieces)
+    shard.tie = tie
+    shard.refusal = None
+    return shard
+
+
+def unreadable(like: torch.Tensor, refusal: str) -> Shard:
+    """A shard whose layout is unknown. That is an error only if the options don't leave it out."""
+    shard = shard_of(like.shape, like.dtype, [])
+    shard.refusal = refusal
+    return shard
+
+
+def flat_shard(shape: Sequence[int], start: int, values: torch.Tensor, tie: Hashable | None = None) -> Shard:
+    """`values` are the row-major elements from `start` on. Any that lie past the tensor's end are padding."""
+    values = values.detach()
+    if values.untyped_storage().nbytes() < values.nbytes:
+        return unreadable(values, "has had its storage freed or offloaded. Bring it back first.")
+    stop = min(start + values.numel(), math.prod(shape))
+    pieces = []
+    taken = 0
+    for box in boxes(shape, start, stop):
+        offsets = [each.start for each in box] + [0] * (len(shape) - len(box))
+        sizes = [each.stop - each.start for each in box] + list(shape[len(box) :])
+        count = math.prod(sizes)
+        pieces.append(Piece(tuple(offsets), values[taken : taken + count].view(sizes)))
+        taken += count
+    return shard_of(shape, values.dtype, pieces, tie)
+
+
+class Substitute(NamedTuple):
+    """What one parameter or buffer of a module would be, if the stack had left it alone."""
+
+    owner: torch.nn.Module
+    name: str
+    #: A `Shard`, or an ordinary tensor if this rank holds all of it. None for what the stack has added.
+    value: torch.Tensor | None
+
+
+class Stack:
+    """Each method returns None, or nothing, for what it does not know."""
+
+    def wrapped(self, module: torch.nn.Module) -> torch.nn.Module | None:
+        """What one of the library's wrappers holds. The wrapper is no part of the model, nor of its names."""
+        return None
+
+    def tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A tensor that says by itself what it is part of, as a `Shard`, or as an ordinary one if it is whole."""
+        return None
+
+    def substitutes(self, module: torch.nn.Module) -> Iterable[Substitute]:
+        """The tensors that this module keeps in another form, for itself or for the modules within it."""
+        return ()
+
+    def contents(self, value: Any) -> Contents | None:
+        """What the library describes as a whole, under names of its own, with a `Shard` for each global tensor.
+
+        The value is a module, or any container: a list of pipeline stages, or a dict of the library's shards.
+        """
+        return None
