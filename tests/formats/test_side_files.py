@@ -221,7 +221,7 @@ def test_zero_3_placeholders(tmp_path):
         lambda: diff(empty, empty),
         lambda: verify(empty, against=str(digest(empty))),
     ):
-        with pytest.raises(FormatError, match=r"ZeRO-3.*zero_to_fp32\.py"):
+        with pytest.raises(FormatError, match=r"ZeRO-3.*the folder"):
             check()
     assert kinds(diff(empty | A, empty | A)) == dict.fromkeys(empty, "unchecked")
     with pytest.raises(MismatchError, match="ZeRO-3"):

@@ -3,10 +3,12 @@
 import argparse
 import io
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support import VECTORS, save, tar_of, weights
 
 from rxhash import FormatError, diff, digest, verify
@@ -68,7 +70,7 @@ def test_a_lone_file_of_model_states_keeps_its_digest(tmp_path):
 @pytest.mark.parametrize(
     ("name", "lost", "says"),
     [
-        ("zero3", None, "ZeRO-3.*Join them with the zero_to_fp32.py"),
+        ("zero3", "*rank_1_*", "lacks .zero_pp_rank_1_mp_rank_00_model_states.pt.*Copy"),
         ("zero3", "*rank_1_*optim_states.pt", "lacks .zero_pp_rank_1_mp_rank_00_optim_states.pt.*Copy"),
         ("moe", None, "split.*expert_0"),
         ("moe", "layer_*", "split.*experts"),
@@ -82,6 +84,58 @@ def test_a_part_of_a_deepspeed_model_is_refused(tmp_path, name, lost, says):
     shutil.copytree(DEEPSPEED / name, tmp_path / "m", ignore=shutil.ignore_patterns(*(lost or "").split()))
     with pytest.raises(FormatError, match=says):
         digest(tmp_path / "m")
+
+
+def test_zero_3_is_joined_as_deepspeed_joins_it():
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    joined = get_fp32_state_dict_from_zero_checkpoint(DEEPSPEED / "zero3")
+    result = verify(DEEPSPEED / "zero3", against=joined, cast="bf16")
+    assert result.identical
+    assert digest(DEEPSPEED / "zero3").aliases == {"head.weight": "embed.weight"}
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("zero_pp_rank_1_mp_rank_00_model", lambda saved: saved.update(global_steps=2)),
+        ("zero_pp_rank_0_mp_rank_00_model", lambda saved: saved["frozen_param_shapes"].popitem()),
+        ("zero_pp_rank_0_mp_rank_00_model", lambda saved: saved.update(frozen_param_shapes=None)),
+        ("zero_pp_rank_0_mp_rank_00_model", lambda saved: saved.update(dp_world_size=1)),
+        ("zero_pp_rank_0_mp_rank_00_model", lambda saved: saved.update(mp_world_size=2)),
+        (
+            "bf16_zero_pp_rank_1_mp_rank_00_optim",
+            lambda saved: saved["optimizer_state_dict"]["fp32_flat_groups"].append(torch.ones(2)),
+        ),
+        (
+            "bf16_zero_pp_rank_1_mp_rank_00_optim",
+            lambda saved: saved["optimizer_state_dict"].update(fp32_flat_groups=[torch.ones(2)]),
+        ),
+    ],
+)
+def test_zero_3_files_that_do_not_add_up_are_refused(copy, file, change):
+    folder = copy(DEEPSPEED / "zero3")
+    path = folder / f"global_step1/{file}_states.pt"
+    saved = torch.load(path, weights_only=False)
+    change(saved)
+    torch.save(saved, path)
+    with pytest.raises(FormatError, match="global_step1"):
+        digest(folder)
+
+
+def test_accelerates_sharded_folder_is_its_model(tmp_path):
+    def save_sharded(name, state):
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(state, checkpoint_id=tmp_path / name, no_dist=True)
+
+    save_sharded("pytorch_model_fsdp_0", {"model": STATE})
+    save_sharded("optimizer_0", {"optimizer": {"step": torch.ones(1)}})
+    torch.save({"epoch": 1}, tmp_path / "sampler.bin")
+    assert digest(tmp_path) == digest(STATE)
+    assert digest(tmp_path / "pytorch_model_fsdp_0") == digest({"model": STATE})
+    save_sharded("pytorch_model_fsdp_1", {"model": STATE})
+    with pytest.raises(FormatError, match="more than one model"):
+        digest(tmp_path)
 
 
 def test_the_advice_for_a_part_works(copy):

@@ -1,13 +1,17 @@
-"""A Lightning checkpoint against its module, and the names of an optimizer's entries."""
+"""A checkpoint with a run's state against its module, and the names of an optimizer's entries."""
 
 import copy
+import warnings
 
 import lightning
+import pytest
 import torch
-from architectures import flipped
+import torch.distributed.checkpoint as dcp
+from architectures import flipped, tiny
+from safetensors.torch import load_file
 from torch_support import small_net
 
-from rxhash import diff, verify
+from rxhash import diff, digest, verify
 
 
 class Regression(lightning.LightningModule):
@@ -35,6 +39,83 @@ def test_a_lightning_checkpoint_verifies_against_its_module(tmp_path):
         assert [each.name for each in diff(file, module).findings] == ["state_dict.net.2.weight"]
     module.extra = torch.nn.Parameter(trainer.optimizers[0].state[module.net[0].weight]["exp_avg"].clone())
     assert [each.kind for each in diff(file, module).findings] == ["unexpected"]
+
+
+def stepped(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(each.sum() for each in model.parameters()).backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+def save_dcp(state, path):
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(state, checkpoint_id=path, no_dist=True)
+
+
+LAYOUTS = {
+    "nested": lambda model, optimizer: {
+        "model": model,
+        "optimizer": optimizer,
+        "rng": torch.ones(2),
+        "note": "a",
+    },
+    "deeper": lambda model, optimizer: {"app": {"net": model, "opt": optimizer}},
+    "beside": lambda model, optimizer: {
+        **model,
+        "optimizer": optimizer,
+        "train_state": {"step": torch.ones(1)},
+    },
+    "averaged": lambda model, optimizer: {"model": model, "ema": copy.deepcopy(model), "optim": optimizer},
+}
+
+
+@pytest.mark.parametrize("write", [torch.save, save_dcp])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_model_verifies_against_a_checkpoint_that_has_its_training_state(tmp_path, layout, write):
+    net = small_net()
+    optimizer = stepped(net)
+    state = LAYOUTS[layout](net.state_dict(), optimizer)
+    write(state, tmp_path / "saved")
+    for saved in (tmp_path / "saved", digest(tmp_path / "saved")):
+        assert verify(net, against=saved).unchecked
+        assert verify(saved, against=net, exclude="0.bias").identical
+        with flipped(net[2].weight):
+            assert [each.name for each in diff(saved, net).findings] == ["2.weight"]
+        lost = diff(saved, net[:2]).findings
+        assert {(each.kind, each.name) for each in lost} >= {("missing", "2.weight"), ("missing", "2.bias")}
+
+
+def test_only_what_is_plainly_training_state_is_outside(tmp_path):
+    net = small_net()
+    optimizer = stepped(net)
+    model = net.state_dict()
+    path = tmp_path / "saved.pt"
+    for state in (
+        {"model": model, "optimizer": optimizer, "critic": {"weight": torch.ones(2)}},
+        {"model": model | {"scheduler.table": torch.ones(2)}, "optimizer": optimizer},
+        {"ema": model, "optimizer": optimizer},
+        {**model, "optimizer": optimizer, "step.weight": torch.ones(2)},
+        {**model, "optimizer.weight": torch.ones(2)},
+        {f"module.{name}": each for name, each in model.items()},
+    ):
+        torch.save(state, path)
+        assert not diff(path, net).passed
+    torch.save({"model": model, "optimizer": optimizer}, path)
+    assert verify(model, against=path).unchecked == ["optimizer"]
+    assert verify(net, against=path, rename={"^": "model."}, include="model.*").identical
+    assert not diff(path, {"model": model}).passed
+    assert not diff(path, optimizer).passed
+
+
+def test_the_loaders_rules_apply_to_a_model_beside_its_optimizer(tmp_path):
+    model = tiny("mixtral")
+    optimizer = stepped(model)
+    model.save_pretrained(tmp_path)
+    torch.save(
+        {"model": load_file(tmp_path / "model.safetensors"), "optimizer": optimizer}, tmp_path / "a.pt"
+    )
+    assert verify(model, against=tmp_path / "a.pt").identical
 
 
 def test_optimizer_findings_name_the_parameter(tmp_path):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from .._base.closing import Closing
@@ -116,6 +117,19 @@ class TwoSides(Closing):
         digester = Digester(self.options, self._workers)
         return self.resources.enter_context(digester.open(self.given[side], side == EXPECTED))
 
+    def source(self, side: int) -> Source:
+        """It needs no other rank."""
+        return self._sources[side] or self._open(side)
+
+    @contextlib.contextmanager
+    def replacing(self, side: int, source: Source) -> Iterator[None]:
+        original = self._sources[side]
+        self._sources[side] = source
+        try:
+            yield
+        finally:
+            self._sources[side] = original
+
     def together(self, step: Callable[[], T]) -> T:
         """Take a step that needs no other rank. If it fails on one, it fails on all, so that none waits."""
         return step() if self._ranks is None else self._ranks.keep_and_gather(lambda: (step(), None))[0]
@@ -133,7 +147,7 @@ class TwoSides(Closing):
 
     def read(self, side: int, source: Source | None = None) -> list[Side]:
         """The side, digested. A weight checker's reply for ranks that differ gives one for each rank."""
-        source = source or self._sources[side] or self.together(lambda: self._open(side))
+        source = source or self.together(lambda: self.source(side))
         parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
         return [self._digest(side, part, self._asked.rules) for part in parts]
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._base.libraries import is_instance
-from .._frameworks.opening import is_module
+from .._errors import FormatError
+from .._formats.training_state import Nesting, model_within, nesting_of
+from .._frameworks.opening import is_model, is_module
 from .comparison import Comparison, Request
 from .conversion import gguf_place, hear_conversion, whole_remarks
+from .findings import Unchecked, Weight
 from .folders import by_the_loaders_rules
 from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .result import Diff
 from .summary import OptimizerEntry
 from .ties import with_tied_head
-from .verdict import Evidence, conclude
+from .verdict import Evidence, Outcome, Sort, conclude
 
 # Names the parameter that each entry of an optimizer's state belongs to, which torch gives only a number.
 
@@ -85,11 +91,15 @@ def _over_ranks(ranks: list[Evidence]) -> Evidence:
     return Evidence(ledgers, (differing or ranks)[0].context._replace(movement=None))
 
 
+def _follows_rules(sides: TwoSides) -> bool:
+    """A strict digest and a whole one are of the module as it is, by their definitions."""
+    return sides.options.scheme != "strict" and not sides.options.whole and not sides.has_gguf
+
+
 def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     options = sides.options
     expected, actual = sides.given
-    # A strict digest and a whole one are of the module as it is, by their definitions.
-    follows_rules = options.scheme != "strict" and not options.whole and not sides.has_gguf
+    follows_rules = _follows_rules(sides)
     if is_module(expected) != is_module(actual) and follows_rules:
         from .loaded import ModuleCheck  # It loads torch.
 
@@ -118,10 +128,53 @@ def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     return _over_ranks(ranks)
 
 
+def _nested_side(sides: TwoSides) -> tuple[int, Nesting] | None:
+    """If one side is a model, and the other holds one among a run's state: that other side, and where."""
+    for model, other in (EXPECTED, ACTUAL), (ACTUAL, EXPECTED):
+        is_state_dict = isinstance(sides.given[model], Mapping) and isinstance(
+            sides.given[other], str | os.PathLike
+        )
+        if is_model(sides.given[other]) or not (is_state_dict or is_model(sides.given[model])):
+            continue
+        nesting = nesting_of(sides.source(other), functools.partial(sides.source, model), is_state_dict)
+        return None if nesting is None else (other, nesting)
+    return None
+
+
+def _hear_within(sides: TwoSides, side: int, nesting: Nesting, request: Request) -> Evidence:
+    with sides.replacing(side, model_within(sides.source(side), nesting)):
+        evidence = _hear_opened(sides, request)
+    state = [Unchecked(key, Weight.STATE) for key in dict.fromkeys(nesting.state.values())]
+    first, *others = evidence.ledgers
+    outcomes = [*first.outcomes, Outcome(Sort.TENSOR, outside=state)]
+    return evidence._replace(ledgers=[first._replace(outcomes=outcomes), *others])
+
+
+def _hear_checkpoint(sides: TwoSides, request: Request) -> Evidence:
+    nested = None
+    if _follows_rules(sides) and not request.is_signed:
+        nested = sides.together(lambda: _nested_side(sides))
+    if not all(sides.on_each_rank(lambda: nested is not None)) or nested is None:
+        return _hear_opened(sides, request)
+    if not (request.options.rules.record() or request.allow.rules):
+        return _hear_within(sides, *nested, request)
+    # The caller's patterns may be written for the names that the checkpoint itself has.
+    try:
+        within = _hear_within(sides, *nested, request)
+    except FormatError:
+        return _hear_opened(sides, request)
+    if not conclude(within, request.allow).passes:
+        with contextlib.suppress(FormatError):
+            plain = _hear_opened(sides, request)
+            if conclude(plain, request.allow).passes:
+                return plain
+    return within
+
+
 def hear_sources(expected: object, actual: object, request: Request) -> Evidence:
     with TwoSides(expected, actual, request.options) as sides:
         sides.open()
-        evidence = _hear_opened(sides, request)
+        evidence = _hear_checkpoint(sides, request)
     names = [difference.name for ledger in evidence.ledgers for difference in ledger.differences]
     entries = _optimizer_entries(names, sides.given)
     return evidence._replace(context=evidence.context._replace(optimizer_entries=entries))

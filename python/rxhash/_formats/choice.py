@@ -122,9 +122,11 @@ def has_own_weights(folder: Folder, base: str, files: list[str]) -> bool:
 def is_distributed_checkpoint(folder: Folder, base: str, files: list[str]) -> bool:
     if not any(file.endswith(".distcp") for file in files) and not {METADATA, "common.pt"} <= set(files):
         return False
-    # Megatron keeps its arguments in common.pt.
+    # Megatron keeps its arguments in common.pt, and Lightning its progress in meta.pt.
     names = [
-        name for name in _weights(files, None) if name.file != "common.pt" and not name.file.endswith(".npy")
+        name
+        for name in _weights(files, None)
+        if name.file not in ("common.pt", "meta.pt") and not name.file.endswith(".npy")
     ]
     if names and not any(map(_is_main, names)):
         raise _compete(folder.label(base), [METADATA, *(name.file for name in names)])
@@ -219,6 +221,8 @@ def _refuse_stand_in(folder: Folder, base: str, winner: _Name, names: list[_Name
     rivals = [
         name.file for name in names if name.stem != winner.stem and not name.file.lower().endswith(".npy")
     ]
+    if winner.stem == "adapter_model":  # Under FSDP the Trainer saves the adapter a second time.
+        rivals = [file for file in rivals if file != "pytorch_model_fsdp.bin"]
     for file in sorted(files):
         match = _UNRANKED.fullmatch(file)
         if match is None or (file.endswith(".pth.tar") and _NOT_WEIGHTS.fullmatch(match["stem"])):

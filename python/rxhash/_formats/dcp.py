@@ -219,8 +219,13 @@ def _unflattened(stored: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 class DistributedCheckpoint(Source):
-    def __init__(self, folder: Folder, base: str, reading: Reading, root: str | None = None) -> None:
-        """`root` is the folder that the user gave, if the checkpoint lies in a subfolder of it."""
+    def __init__(
+        self, folder: Folder, base: str, reading: Reading, root: str | None = None, prefix: str = ""
+    ) -> None:
+        """`root` is the folder that the user gave, if the checkpoint lies in a subfolder of it.
+
+        `prefix` is what its writer puts before every name of the model.
+        """
         super().__init__(folder.label(base))
         self._folder, self._base, self._walk = folder, base, reading.walk
         self._whole = reading.whole
@@ -235,7 +240,12 @@ class DistributedCheckpoint(Source):
             with _diagnosed(label):
                 self._note(rank, unpickle(metadata.read(0, metadata.size)).state)
         with _diagnosed(folder.label(base + METADATA) if names == [METADATA] else self.label):
-            self._groups = (self._read(),)
+            group = self._read()
+        if not all(name.startswith(prefix) for name in self._entries):
+            raise FormatError(f"{self.label}: it holds more than a model. Give this folder itself.")
+        group.tensors = [renamed(each, each.name.removeprefix(prefix)) for each in group.tensors]
+        group.extras = {name.removeprefix(prefix): each for name, each in group.extras.items()}
+        self._groups = (group,)
         if not reading.whole:
             used = {base + name for name in self._files}
             self.side_files = side_files(folder, base if root is None else root, used)

@@ -20,6 +20,9 @@ _MAX_POINTER = 4096
 #: What torch's HuggingFaceStorageWriter and verl call the file of one rank.
 _HF_SLICES = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _FSDP_SLICES = re.compile(r"model_world_size_\d+_rank_\d+\.pt")
+#: What accelerate, and so the Trainer, calls a model's sharded state dict, and the files that it may put beside it.
+_FSDP_MODEL = re.compile(r"pytorch_model_fsdp_\d+")
+_DATA_POSITION = re.compile(r"(sampler|dl_state_dict)(_\d+)?\.bin")
 
 
 def is_nemo(name: str) -> bool:
@@ -84,6 +87,17 @@ def _refuse_unread_parts(label: str, files: list[str], weights: list[str]) -> No
         )
 
 
+def _fsdp_model(folder: Folder, root: str, base: str, names: list[str], reading: Reading) -> Source:
+    from .dcp import DistributedCheckpoint
+
+    if len(names) > 1:
+        raise ChoiceError(
+            f"{folder.label(base)}: it holds more than one model: {listed(names, 8)}. "
+            "Give the folder of the one that you mean."
+        )
+    return DistributedCheckpoint(folder, f"{base}{names[0]}/", reading, root, prefix="model.")
+
+
 def _in_layout(folder: Folder, root: str, base: str, reading: Reading) -> Source | None:
     """None for a folder whose files' names tell its checkpoint. The user gave `root`, which `base` lies in."""
     files, folders = folder.listing(base)
@@ -102,6 +116,10 @@ def _in_layout(folder: Folder, root: str, base: str, reading: Reading) -> Source
         )
     if weights and not is_lone_file and all(map(rank_files.is_deepspeed_file, weights)):
         return rank_files.deepspeed(folder, root, base, reading)
+    sharded = sorted(filter(_FSDP_MODEL.fullmatch, folders))
+    others = [name for name in files if not _DATA_POSITION.fullmatch(name)]
+    if sharded and not has_own_weights(folder, base, others):
+        return _fsdp_model(folder, root, base, sharded, reading)
     if has_own_weights(folder, base, files):
         return None
     if any(map(rank_files.is_rank_folder, folders)):

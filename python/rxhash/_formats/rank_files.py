@@ -1,20 +1,19 @@
 """Training checkpoints that have a torch file for each model-parallel rank: DeepSpeed's, and Megatron's older ones.
 
 Such a file holds the model under one key. It is the whole model only if there was one such rank, and the
-files don't say how the ranks' slices join, so anything else is refused.
+files don't say how the ranks' slices join, so anything else is refused. ZeRO-3's do say so: see `zero_3`.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from .._base.extras import Extra, extra_of
+from .._base.extras import extra_of
 from .._base.side_file import SideFile
 from .._base.text import listed
 from .._errors import FormatError, NeedsOptionError, warn
 from .._io.folders import Folder
-from .._tensor.base import ZERO_3
 from .._tensor.source import Group, Reading, Source
 from .._tensor.views import renamed
 from .side_files import side_files
@@ -82,29 +81,11 @@ class _ModelInFile(Source):
         self._input.check_unchanged()
 
 
-def _check_frozen(settings: dict[str, Extra], label: str, lenient: bool) -> None:
-    """ZeRO-2 lists the frozen parameters, even if there are none, unless it was told to leave them out."""
-    is_stage_2 = settings.get("ds_config.zero_optimization.stage") == extra_of(2)
-    if is_stage_2 and settings.get("frozen_param_shapes") == extra_of(None):
-        cause = (
-            f"{label}: it was saved with exclude_frozen_parameters, so it may hold only part of the model."
-        )
-        if not lenient:
-            raise NeedsOptionError(f"{cause} Pass lenient=True (--lenient) to digest the part that it holds.")
-        warn(cause)
-
-
-def _zero_3_remedy(models: list[str], files: Iterable[str]) -> str:
-    """zero_to_fp32.py reads the weights from the optimizer's files, and needs that of every rank."""
-    present = {name.removeprefix("bf16_") for name in files}
-    needed = (name.replace("model_states", "optim_states") for name in models)
-    if absent := [name for name in needed if name not in present]:
-        return (
-            "DeepSpeed's ZeRO-3 keeps the values in one *_optim_states.pt file for each rank, and the folder "
-            f"lacks {listed(absent)} (with bf16_ in front, if it was trained in bf16). The weights can't be "
-            "rebuilt without them. Copy them from the machines that saved them, and then run zero_to_fp32.py."
-        )
-    return ZERO_3
+def _refuse_without_frozen(label: str, lenient: bool) -> None:
+    cause = f"{label}: it was saved with exclude_frozen_parameters, so it may hold only part of the model."
+    if not lenient:
+        raise NeedsOptionError(f"{cause} Pass lenient=True (--lenient) to digest the part that it holds.")
+    warn(cause)
 
 
 def deepspeed(folder: Folder, root: str, base: str, reading: Reading) -> Source:
@@ -112,9 +93,13 @@ def deepspeed(folder: Folder, root: str, base: str, reading: Reading) -> Source:
     label = folder.label(base)
     files = folder.listing(base)[0]
     models = sorted(name for name in files if name.endswith("model_states.pt"))
-    if ranks := [name for name in models if name.startswith("zero_pp_rank_")]:
-        remedy = _zero_3_remedy(ranks, files)
-        raise FormatError(f"{label}: its *_model_states.pt files hold only empty parameters. {remedy}")
+    if models and all(re.fullmatch(r"zero_pp_rank_\d+_mp_rank_00_model_states\.pt", name) for name in models):
+        from .zero_3 import Zero3Checkpoint  # It loads NumPy.
+
+        joined = Zero3Checkpoint(folder, root, base, reading)
+        if joined.lacks_frozen:
+            _refuse_without_frozen(label, reading.lenient)
+        return joined
     if not models:
         raise FormatError(
             f"{label}: this DeepSpeed checkpoint lacks {DEEPSPEED_MODEL}, which holds the model. "
@@ -130,7 +115,10 @@ def deepspeed(folder: Folder, root: str, base: str, reading: Reading) -> Source:
         raise _split_error(label, "its experts have files of their own")
     if not source.model.tensors:
         raise _split_error(label, f"{DEEPSPEED_MODEL} has no layers, as with a pipeline")
-    _check_frozen(source.settings, label, reading.lenient)
+    # ZeRO-2 lists the frozen parameters, even if there are none, unless it was told to leave them out.
+    is_stage_2 = source.settings.get("ds_config.zero_optimization.stage") == extra_of(2)
+    if is_stage_2 and source.settings.get("frozen_param_shapes") == extra_of(None):
+        _refuse_without_frozen(label, reading.lenient)
     return source
 
 

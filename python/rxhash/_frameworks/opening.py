@@ -119,6 +119,13 @@ def is_module(value: object) -> bool:
     return is_instance(value, "torch.nn", "Module")
 
 
+def is_model(value: object) -> bool:
+    """A module, or a list of them, as the stages of a pipeline are."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_module, value))
+    return is_module(value)
+
+
 def _holds_tensors_too(result: Mapping[str, object]) -> bool:
     """A checkpoint may keep a manifest's keys beside its weights, and is then no manifest."""
     listings = ("tensors", "checksums", "tensor_metadata", "rank_results")

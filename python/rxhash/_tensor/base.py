@@ -14,9 +14,8 @@ from .._io.inputs import Background, ByteRanges
 #: How much of a tensor is held in memory at a time when its values are looked at.
 PIECE = 4 << 20
 ZERO_3 = (
-    "DeepSpeed's ZeRO-3 leaves such placeholders where it has sharded the parameters. The values are in the "
-    "*_optim_states.pt files of its checkpoint. Join them with the zero_to_fp32.py that DeepSpeed saves "
-    "there, and give the result."
+    "DeepSpeed's ZeRO-3 leaves such placeholders where it has sharded the parameters. Give the model itself, or "
+    "the folder of DeepSpeed's checkpoint, whose *_optim_states.pt files hold the values."
 )
 
 
