@@ -8,6 +8,7 @@ import json
 import math
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ class Run:
 
 def traces(path):
     with log_module.opened(path) as file:
-        return [notes.traces for _, notes in log_module.noted_records(file, "log")]
+        return [each.notes.traces for each in log_module.records(file, "log")]
 
 
 def nudged(tensor):
@@ -210,7 +211,8 @@ def looped(log, step, seed=0, **options):
     net = nn.Linear(2, 2)
     optimizer = torch.optim.SGD([net.weight], lr=0.1)
     torch.manual_seed(seed)
-    with watch(net, optimizer, log=log, trace=True, **options):
+    with watch(net, optimizer, log=log, trace=True, **options), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No optimizer holds")  # Some tests step the bias themselves.
         for number in range(1, 4):
             net.zero_grad()
             step(net, number)

@@ -36,7 +36,7 @@ def logged(path):
 
 def records_in(path):
     with log_module.read(path) as records:
-        return list(records)
+        return [(each.run, each.step, each.contents.manifest()) for each in records]
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -183,7 +183,7 @@ def test_a_log_reads_and_grows_after_a_kill_at_any_byte(tmp_path):
 
 def test_damage_inside_a_run_and_other_files_are_refused(tmp_path):
     lines = run(tmp_path / "log").read_text().splitlines()
-    for middle in (lines[1][99:], lines[1].replace("[8]", "[9]"), "[]", lines[2]):
+    for middle in (lines[1][99:], lines[1].replace("2.bias", "0.bias"), "[]", lines[2]):
         (tmp_path / "bad").write_text("\n".join([lines[0], middle, *lines[2:]]))
         assert cli("log", tmp_path / "log", tmp_path / "bad").returncode == 2
     (tmp_path / "bad").write_text("\n".join([*lines[:-1], lines[-1][:-1] + ",}"]))
@@ -370,7 +370,7 @@ def test_a_line_that_was_torn_inside_a_run_is_skipped(tmp_path):
     for cut in range(1, len(second)):
         with pytest.warns(UserWarning, match="line 2"):
             records = list(log_module.records(io.BytesIO(b"\n".join([first, second[:cut], third])), "log"))
-        assert [step for _, step, _ in records] == [0, 2]
+        assert [each.step for each in records] == [0, 2]
 
 
 def test_a_log_is_never_appended_to_weights(tmp_path):

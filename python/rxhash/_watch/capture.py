@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import time
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -26,11 +27,14 @@ from .._tensor.base import Tensor
 from .._tensor.numbers import INFINITY, NAN, has_numbers
 from .._tensor.source import Group
 from .._tensor.views import before_cast
-from .events import Trace
 
 if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
     from torch.distributed.tensor import DTensor
 
+T = TypeVar("T")
+#: How many seconds a rank that closes its watch waits for the others to close theirs.
+CLOSING = 10.0
 
 # Finds out for `watch` what digests can't tell: which tensors are buffers, and which are not finite.
 
@@ -153,6 +157,35 @@ class Capture:
         self.is_collective = group is not ... or shards is not None or is_sharded(model)
         # The ranks of a sharded model all get the same record, so one log is enough.
         self.writes_log = not self.is_collective or torch.distributed.get_rank(self._group) == 0
+        #: Tells this watch from the others that the same ranks have started.
+        self._number = 0
+        if self.is_collective:
+            self._number = self._store().add(f"rxhash/watches/{Ranks(self._group).rank}", 1)
+
+    def _store(self) -> Store:
+        group = self._group or cast("torch.distributed.ProcessGroup", torch.distributed.group.WORLD)
+        return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+    def all_ranks_close(self, step: int, reads_model: bool, is_failing: bool) -> bool:
+        """Whether to read the model a last time. The ranks settle that in their store, where none can hang."""
+        if not self.is_collective:
+            return reads_model
+        key = f"rxhash/closing/{self._number}/{step}"
+        # The group may have been destroyed by now, or the rank that keeps the store may have left.
+        try:
+            store = self._store()
+            answer = "no"
+            if reads_model and not is_failing:
+                if store.add(f"{key}/ranks", 1) == torch.distributed.get_world_size(self._group):
+                    answer = "yes"
+                else:
+                    deadline = time.monotonic() + CLOSING
+                    while not store.check([key]) and time.monotonic() < deadline:
+                        time.sleep(0.01)
+            # The first answer holds for all ranks.
+            return bool(store.compare_set(key, "", answer) == b"yes")
+        except (RuntimeError, ValueError, KeyError):
+            return False
 
     def now(self) -> Manifest:
         if not self.is_collective:
@@ -180,8 +213,8 @@ class Capture:
             {name for each in found for name in each.buffers}, {flaw for each in found for flaw in each.flaws}
         )
 
-    def traces(self, own: Callable[[], Trace]) -> list[Trace]:
-        """The trace of each rank that shares this record."""
+    def on_each_rank(self, own: Callable[[], T]) -> list[T]:
+        """The result of each rank that shares the records."""
         return Ranks(self._group).gather(own) if self.is_collective else [own()]
 
     def begin(

@@ -383,6 +383,25 @@ class _Walk:
         return _cause(first, weights, len(a.traces)) if first or not weights.identical else None
 
 
+_Summaries = tuple[RecordSummary, RecordSummary]
+
+
+def _worth_reading(places: list[_Summaries]) -> dict[int, _Summaries]:
+    """Two equal records without traces give the same result as the first two that had their layout."""
+    needed = {}
+    layouts = set()
+    for number, (ours, theirs) in enumerate(places):
+        if (
+            ours.contents != theirs.contents
+            or (ours.is_traced and theirs.is_traced)
+            or ours.layout not in layouts
+        ):
+            needed[number] = ours, theirs
+        if ours.contents == theirs.contents:
+            layouts.add(ours.layout)
+    return needed
+
+
 def _compare(a: Log, b: Log) -> LogComparison:
     logs, by_run = {"a": a, "b": b}, len(a.runs) == len(b.runs)
     if not by_run:
@@ -390,20 +409,27 @@ def _compare(a: Log, b: Log) -> LogComparison:
     numbers = [(run, run) for run in a.runs] if by_run else [(len(a.runs), len(b.runs))]
     pairs = [_Pair(each, a.runs[each[0]], b.runs[each[1]]) for each in numbers]
     aligned = [found for pair in pairs if (found := _align(pair, logs))]
-    places = [(pair, step) for pair in pairs for step, _, _ in pair.records()]
-    of_a = a.records([ours for pair in pairs for _, ours, _ in pair.records()])
-    of_b = b.records([theirs for pair in pairs for _, _, theirs in pair.records()])
+    places = [(pair, *each) for pair in pairs for each in pair.records()]
+    needed = _worth_reading([(ours, theirs) for _, _, ours, theirs in places])
+    of_a = a.records([ours for ours, _ in needed.values()])
+    of_b = b.records([theirs for _, theirs in needed.values()])
     walk, run, parted, last_equal = _Walk(), len(pairs), None, None
     compared = set()
     weights, cause, could_align = None, None, list[Aligned]()
-    for (pair, step), (ours, our_notes), (theirs, their_notes) in zip(places, of_a, of_b, strict=True):
-        result = compare_records(ours, theirs)
-        cause = walk.cause(step, result, our_notes, their_notes)
+    for number, (pair, step, ours, theirs) in enumerate(places):
         compared.add((pair.numbers, step))
-        is_start = step in (pair.a.first, pair.b.first) or our_notes.resumed or their_notes.resumed
-        is_closing = our_notes.closing or their_notes.closing
-        if bool(our_notes.traces) != bool(their_notes.traces) and not (is_start or is_closing):
+        is_start = step in (pair.a.first, pair.b.first)
+        if ours.is_traced != theirs.is_traced and not (
+            is_start or ours.is_untraceable or theirs.is_untraceable
+        ):
             walk.unchecked["the trace that only one log has"] = None
+        if number not in needed:
+            last_equal = step
+            continue
+        our_record = next(of_a)
+        their_record = next(of_b)
+        result = compare_records(our_record.contents.manifest(), their_record.contents.manifest())
+        cause = walk.cause(step, result, our_record.notes, their_record.notes)
         if cause or not result.identical:
             run, parted, weights = pair.numbers[0] if by_run else 1, step, result
             last_equal = max((each for each in pair.shared() if each < step), default=None)

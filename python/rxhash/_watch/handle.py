@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
-import sys
 import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .._base.parsing import Globs, is_count
 from .._base.parsing import glob as compile_glob
@@ -23,15 +20,15 @@ from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
 from .._tensor.numbers import INFINITY, NAN
-from .log import Notes, append, check_appendable, read
+from .log import LogWriter, Notes, read
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from torch.optim import Optimizer
 
     from .capture import Capture
     from .events import Trace
-    from .tracer import Arguments, StepTracer
+    from .stepping import Stepping
+    from .tracer import StepTracer
 
 #: How many records `find` remembers besides step 0, at 40 bytes each.
 HISTORY = 16_384
@@ -60,11 +57,14 @@ def watch(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Watch:
-    """Digest `model` now, as step `start`, and again at each `optimizer.step()` that `every` divides.
+    """Digest `model` now, as step `start`, and again once each step that `every` divides is done.
 
-    A warning names the first step and the tensors at which a NaN appears.
+    Warnings name the trainable parameters that no optimizer holds, and the first step at which a NaN appears.
 
     Args:
+        model: A model, or a list of them such as the stages of a pipeline.
+        optimizer: An optimizer, a training stack's wrapper or engine, or a list of them. With a list, a step
+            is done once each has stepped.
         start: The number of steps that the run had taken at the checkpoint from which it resumes.
         trace: Also log the batch, the RNG states, each module's output, each gradient and the optimizer's
             settings and state, so that `rxhash log` can name the first thing that differs.
@@ -72,7 +72,7 @@ def watch(
         background: Hash the parameters during the next forward and backward pass. Call `.wait()`
             before anything but the optimizer changes, frees or offloads them.
         group, shards: As for `distributed.digest`. Giving either makes every record a collective, which
-            a model of DTensors is anyway.
+            a sharded model's is anyway.
 
     The options from `scheme` on are those of `digest`.
     """
@@ -83,36 +83,30 @@ def watch(
             start = operator.index(start)
     if not is_count(start) or start >= 1 << 63:
         raise FormatError(f"start is {shown(start)}. Give the number of steps taken so far, 0 or more.")
-    while hasattr(optimizer, "optimizer"):  # Accelerate, Lightning and DeepSpeed wrap the real one.
-        optimizer = optimizer.optimizer
-    if not hasattr(optimizer, "register_step_post_hook"):
-        raise WrongTypeError(
-            f"A {type(optimizer).__name__} is not an optimizer. Pass a torch.optim.Optimizer."
-        )
     options = DigestOptions.among(locals())
-    from .capture import Capture  # It imports torch.
+    from .capture import Capture  # They import torch.
+    from .stepping import Stepping
 
-    capture, stepped = Capture(model, options, group, shards), typing.cast("Optimizer", optimizer)
+    stepping = Stepping(model, optimizer)
+    capture = Capture(model, options, group, shards)
     tracer = None
     if trace:
         if log is None and not capture.is_collective:
             raise FormatError("A trace is kept only in the log. Give log= a file, or leave out trace=True.")
         from .tracer import StepTracer
 
-        tracer = StepTracer(model, stepped, capture.workers)
-    return Watch(capture, stepped, every, log, background, start, tracer)
+        tracer = StepTracer(model, stepping.traced(), capture.workers)
+    return Watch(capture, stepping, every, log, background, start, tracer)
 
 
-def is_inside_another_step(optimizer: Optimizer) -> bool:
-    """Whether a subclass's `step` has called its parent's, which runs the hooks twice for one step."""
-    frame, steps = sys._getframe(), 0
-    while caller := frame.f_back:
-        frame = caller
-        is_torch = (
-            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        )
-        steps += is_torch and frame.f_locals.get("self") is optimizer
-    return steps > 1
+@contextlib.contextmanager
+def _naming(step: int) -> Iterator[None]:
+    """Replicas that have drifted apart are found by the digest, which knows nothing of steps."""
+    try:
+        yield
+    except MismatchError as error:
+        error.args = (f"At step {step}: {error}",)
+        raise
 
 
 def _weights(manifest: Manifest) -> dict[str, object]:
@@ -150,24 +144,22 @@ class Watch:
     def __init__(
         self,
         capture: Capture,
-        optimizer: Optimizer,
+        stepping: Stepping,
         every: int,
         log: StrPath | None,
         background: bool,
         start: int = 0,
         tracer: StepTracer | None = None,
     ) -> None:
-        import torch
-
+        self._stepping = stepping
         self._capture: Capture | None = capture
         self._filters = capture.options.rules.only_filters()
         self._every, self._start, self._step, self._tracer = every, start, start, tracer
-        self._log = os.path.abspath(log) if log is not None and self._capture.writes_log else None
-        if self._log:
-            check_appendable(self._log)
+        self._log = LogWriter(log) if log is not None and capture.writes_log else None
         self._history, self._forgotten = bytearray(), 0
         self._pending: Future[None] | None = None
-        self._first = self._latest = self._capture.now()
+        with _naming(start):
+            self._first = self._latest = self._capture.now()
         if not any(tensor.nbytes for tensor in self._first.tensors.values()):
             raise FormatError(
                 "Every tensor of the model is empty, and a check of nothing never passes. Load or gather "
@@ -185,36 +177,69 @@ class Watch:
         self._nan_at: dict[str, int] = {}
         self._record(start, self._first, self._at_start.flaws)
         self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
-        untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
-        self._hooks = [
-            optimizer.register_step_pre_hook(untraced(self._before_step)),
-            optimizer.register_step_post_hook(untraced(lambda stepped, *_: self._after_step(stepped))),
-        ]
+        #: The trainable parameters that no optimizer held at the first step.
+        self._unheld: list[str] = []
+        #: Whether the loop itself writes the weights after the optimizer, so that a record waits for the next pass.
+        self._waits_for_loop = False
+        #: The traces of a step whose record is waiting for that.
+        self._due: list[Trace] | None = None
+        stepping.follow(self.wait, self._end_step)
         if tracer:
             tracer.begin_step((start + 1) % every == 0)
 
-    def _before_step(self, optimizer: Optimizer, *arguments: Any) -> Arguments | None:
-        self.wait()
-        if self._tracer is None or is_inside_another_step(optimizer):
-            return None
-        return self._tracer.before_update(*arguments)
-
-    def _after_step(self, optimizer: Optimizer) -> None:
-        if self._capture is None or is_inside_another_step(optimizer):
+    def _end_step(self, step: int | None = None) -> None:
+        """A caller that gave `watch` its optimizers as `Driven` calls this, with its own number for the step."""
+        capture = self._capture
+        if capture is None:
             return
-        self._step += 1
+        self.wait()
+        if self._step == self._start and not self._stepping.is_driven:
+            self._check_optimizers(capture)
+        self._step = self._step + 1 if step is None else step
         try:
             if self._step % self._every == 0:
-                self._take(self._step, self._capture)
+                self._due = capture.on_each_rank(self._tracer.end_step) if self._tracer else []
+                if not self._waits_for_loop:
+                    self._take_due()
         finally:
             if self._tracer:
                 self._tracer.begin_step((self._step + 1) % self._every == 0)
+        if self._step == self._start + 1 and self._unheld:
+            from .stepping import unheld_message
 
-    def _take(self, step: int, capture: Capture) -> None:
-        traces = capture.traces(self._tracer.end_step) if self._tracer else []
+            warn(
+                f"{unheld_message(self._unheld)} If another optimizer trains them, give watch a list of all."
+            )
+
+    def _check_optimizers(self, capture: Capture) -> None:
+        found = capture.on_each_rank(self._stepping.holdings)
+        names = dict.fromkeys(name for each in found for name in each.unheld)
+        self._unheld = [
+            name for name in names if self._filters.includes(name) and not self._filters.excludes(name)
+        ]
+        has_masters = any(each.has_masters for each in found)
+        if not capture.is_collective:
+            self._waits_for_loop = has_masters or found[0].is_apart
+        elif has_masters and not self._stepping.is_wrapped:
+            # The ranks don't start their next pass together, as in a pipeline, so no collective can wait for it.
+            raise StateError(
+                "The optimizer holds copies of the model's parameters, so watch can't tell when all ranks have "
+                "written the weights. Give watch an object whose step() steps its .optimizer and then writes them."
+            )
+        if self._waits_for_loop:
+            self._stepping.before_each_pass(self._take_due)
+
+    def _take_due(self) -> None:
+        traces = self._due
+        capture = self._capture
+        if traces is None or capture is None:
+            return
+        self._due = None
+        step = self._step
         # A collective on another thread would interleave with the training loop's own.
         if capture.is_collective or self._worker is None:
-            manifest = capture.now()
+            with _naming(step):
+                manifest = capture.now()
             self._record(step, manifest, self._flaws(capture, self._differences(manifest)), traces)
         else:
             finish = capture.begin(step, self._differences)
@@ -233,7 +258,7 @@ class Watch:
         notes = self._see(step, manifest, flaws)
         # The log comes after `_see`, so that a full disk does not hide the step from the assertions.
         if self._log:
-            append(self._log, step, manifest, notes._replace(resumed=0 < step == self._start, traces=traces))
+            self._log.append(step, manifest, notes._replace(resumed=0 < step == self._start, traces=traces))
         self._warn_of_first_nan(step, max(step - self._every, self._start))
 
     def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> Notes:
@@ -270,11 +295,18 @@ class Watch:
     @property
     def latest(self) -> Manifest:
         """The manifest of the last recorded step."""
-        self.wait()
-        return self._latest
+        self._join()
+        return self._latest if self._due is None else self._current()
 
     def wait(self) -> None:
-        """Wait for a record that is being taken in the background, and raise its error if it has one."""
+        """Finish the last step's record, and raise its error if it has one.
+
+        The record may be under way in the background, or waiting for the loop to copy its master weights.
+        """
+        self._take_due()
+        self._join()
+
+    def _join(self) -> None:
         if self._pending is not None:
             self._pending.exception()  # If Ctrl-C ends this wait, the next one must still block.
             pending, self._pending = self._pending, None
@@ -289,7 +321,7 @@ class Watch:
 
     def _current(self) -> Manifest:
         """The model after the last step that it has taken."""
-        self.wait()
+        self._join()
         if self._reachable:
             return self._reachable.now()
         if self._step == self._start:
@@ -300,7 +332,7 @@ class Watch:
         if self._last_seen.step == self._step:
             return self._last_seen.manifest
         cause = "a sharded model is read only for a record"
-        remedy = "Assert after a step that every= divides, or give every=1"
+        remedy = "Assert after a step that every= divides, or after all ranks have closed the watch"
         if self._unreadable is not None:
             cause = f"close() could not read the model ({self._unreadable})"
             remedy = "Close the watch before the model is freed"
@@ -340,7 +372,8 @@ class Watch:
     def assert_moved(self, glob: str = "*") -> None:
         """Raise `MismatchError` unless a matching tensor has moved, and none to NaN or infinity.
 
-        Buffers move without training, so they count only if the pattern matches nothing else.
+        Buffers move without training, so they count only if the pattern matches nothing else. A matching
+        parameter that is trainable, in no optimizer and unmoved fails it too.
         """
         current, matched, _ = self._look(glob)
         names = matched & (_weights(self._first).keys() | _weights(current).keys())
@@ -371,6 +404,11 @@ class Watch:
                 "gradients and are in the optimizer.",
                 names=sorted(names),
             )
+        idle = sorted(set(filter(compile_glob(glob), self._unheld)) - moved)
+        if idle:
+            from .stepping import unheld_message
+
+            raise MismatchError(unheld_message(idle), names=idle)
 
     @without_our_frames
     def assert_frozen(self, glob: str) -> None:
@@ -396,7 +434,7 @@ class Watch:
 
         The last step is found even if it has no record. Step 0 is a hit too, so test the result with `is None`.
         """
-        self.wait()
+        self._join()
         scheme, digest = bare_digest(manifest) or (self._first.scheme, None)
         if scheme != self._first.scheme:
             raise FormatError(
@@ -425,9 +463,12 @@ class Watch:
             return int.from_bytes(self._history[at + 32 : at + 40], "little")
         if self._forgotten and self._log:
             found = None
-            with read(self._log) as records:
-                for _, step, recorded in records:  # Step 0 starts a new run, and only the last run counts.
-                    found = step if recorded.digest == digest else found if step else None
+            with read(self._log.path) as records:
+                for record in records:
+                    if record.contents.digest == digest:
+                        found = record.step
+                    elif record.step == 0:  # It starts a new run, and only the last run counts.
+                        found = None
             return found
         return self._start if digest == self._first.digest else None
 
@@ -435,8 +476,11 @@ class Watch:
         """Read the model once more, since more than the optimizer can change it, and end the log with that."""
         seen = self._last_seen
         try:
-            manifest = capture.now()
+            with _naming(self._step):
+                manifest = capture.now()
             flaws = self._flaws(capture, self._differences(manifest))
+        except MismatchError:
+            raise
         except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.
             self._unreadable = first_line(error)
             return
@@ -444,7 +488,7 @@ class Watch:
         notes = self._see(self._step, manifest, flaws)
         is_recorded = seen.step == self._step and _contents(manifest) == _contents(seen.manifest)
         if self._log and not is_recorded:
-            append(self._log, self._step, manifest, notes._replace(closing=True))
+            self._log.append(self._step, manifest, notes._replace(closing=True, traces=self._due or ()))
         if len(self._nan_at) > nans_before:
             self._warn_of_first_nan(self._step, seen.step)
 
@@ -452,24 +496,25 @@ class Watch:
         """Finish the pending record, read the model a last time, and stop watching."""
         self._close(reads_model=True)
 
-    def _close(self, reads_model: bool) -> None:
-        for hook in self._hooks:
-            hook.remove()
+    def _close(self, reads_model: bool, is_failing: bool = False) -> None:
+        self._stepping.close()
         if self._tracer:
             self._tracer.close()
             self._tracer = None
+        capture = self._capture
+        self._capture = None
         try:
-            self.wait()
+            self._join()
         finally:
-            capture = self._reachable
-            self._capture = None
             if self._worker is not None:
                 self._worker.shutdown()
-            if capture and reads_model:
+            if capture and capture.all_ranks_close(self._step, reads_model, is_failing):
                 self._see_before_closing(capture)
+            self._latest = self._latest if self._due is None else self._last_seen.manifest
+            self._due = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._close(reads_model=True, is_failing=kind is not None)

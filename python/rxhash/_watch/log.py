@@ -1,4 +1,8 @@
-"""Writes and reads the log of `watch`. It is JSON Lines, and each line is a whole manifest with its step."""
+"""Writes and reads the log of `watch`. It is JSON Lines, with one record on each line.
+
+A whole record is a manifest with its step. Each watch starts with one, so that nothing that an earlier process
+left behind can spoil it. The others list only the digests that changed, and their overall digest proves the rest.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,11 @@ import os
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
-from .. import _manifest
+from .. import _manifest, _native
+from .._base.extras import Extra
 from .._base.json_digest import json_digest
 from .._base.parsing import (
     MAX_TEXT,
@@ -34,18 +39,10 @@ from .._manifest import Manifest, to_json
 from . import events
 
 FORMAT = "rxhash-watch-log"
-VERSION = 2
+VERSION = 3
 _OPENING = f'{{"format": "{FORMAT}"'.encode()
 #: How much of a file is read to tell whether it is a log.
 _PROBE = 4096
-
-
-class _LogRecord(NamedTuple):
-    """One line of a log. Training runs are counted from 1, and a new one starts at each step 0."""
-
-    run: int
-    step: int
-    manifest: Manifest
 
 
 class Notes(NamedTuple):
@@ -61,6 +58,86 @@ class Notes(NamedTuple):
     infinite: Sequence[str] = ()
     #: Whether it was taken as the watch closed. Anything may have changed the model since its step.
     closing: bool = False
+
+
+class Contents(NamedTuple):
+    """What a record says of the model. Making a manifest of each would take most of the time of reading a log."""
+
+    digest: str
+    #: An earlier manifest that differs from this one only in digests, and a digest of its JSON.
+    base: Manifest
+    layout: str
+    rows: dict[str, _native.Row]
+    #: The digests of the buffers and of the plain values that differ from the base's.
+    buffers: dict[str, str]
+    extras: dict[str, str]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Contents:
+        layout = json_digest(_layout(to_json(manifest)), canonical=False)
+        return cls(manifest.digest, manifest, layout, dict(manifest.tensors), {}, {})
+
+    def manifest(self) -> Manifest:
+        base = self.base
+        buffers = [
+            row._replace(digest=self.buffers.get(name, row.digest)) for name, row in base.buffers.items()
+        ]
+        extras = _manifest.extras_of(base) | {name: Extra(digest) for name, digest in self.extras.items()}
+        return _manifest.build(
+            base.scheme,
+            self.rows.values(),
+            base.aliases,
+            buffers,
+            extras,
+            base.options,
+            base._files,
+            base._is_model_folder,
+        )
+
+    def fingerprint(self) -> str:
+        """A digest of the whole manifest, which also covers the buffers and values outside `digest`."""
+        buffers = {name: row.digest for name, row in self.base.buffers.items()} | self.buffers
+        return json_digest(
+            [self.digest, self.layout, buffers, self.base.extras | self.extras], canonical=False
+        )
+
+
+class LogRecord(NamedTuple):
+    """One line of a log. Training runs are counted from 1, and a new one starts at each step 0."""
+
+    run: int
+    step: int
+    contents: Contents
+    notes: Notes
+
+
+def _layout(data: JsonObject) -> list[object]:
+    """All that a manifest's JSON says besides digests."""
+    entries = [*data["tensors"].items(), *data.get("buffers", {}).items()]
+    return [
+        len(data["tensors"]),
+        [(name, entry["dtype"], entry["shape"], entry.get("nbytes")) for name, entry in entries],
+        [(name, digest is None) for name, digest in data.get("extras", {}).items()],
+        [data.get(key) for key in ("scheme", "aliases", "options", "files", "folder")],
+    ]
+
+
+def _new_digests(old: JsonObject, new: JsonObject, section: str) -> dict[str, str]:
+    """For two manifests' JSON with one layout."""
+    if section == "extras":
+        return {name: digest for name, digest in new.get(section, {}).items() if digest != old[section][name]}
+    digests = ((name, entry["digest"]) for name, entry in new.get(section, {}).items())
+    return {name: digest for name, digest in digests if digest != old[section][name]["digest"]}
+
+
+def _changes(whole: JsonObject, last: JsonObject, new: JsonObject) -> JsonObject:
+    """No digest proves the buffers and plain values, so those go by the last whole record, and survive a lost line."""
+    sections = {
+        "tensors": _new_digests(last, new, "tensors"),
+        "buffers": _new_digests(whole, new, "buffers"),
+        "extras": _new_digests(whole, new, "extras"),
+    }
+    return {key: digests for key, digests in sections.items() if digests}
 
 
 def _is_start_of_record(line: bytes) -> bool:
@@ -88,39 +165,82 @@ def _require_log(start: bytes, path: StrPath) -> None:
             raise FormatError(f"{label_of(path)}: this file is not a watch log. Give log= another name.")
 
 
-def check_appendable(path: StrPath) -> None:
-    refuse_address(path)
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            _require_log(file.read(_PROBE), path)
-    elif os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode):
-        raise FormatError(f"{label_of(path)}: a watch log can't be written to a pipe. Give log= a file.")
+class LogWriter:
+    """Appends the records of one watch."""
+
+    def __init__(self, path: StrPath) -> None:
+        refuse_address(path)
+        self.path = os.path.abspath(path)
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                _require_log(file.read(_PROBE), self.path)
+        elif os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode):
+            raise FormatError(f"{label_of(path)}: a watch log can't be written to a pipe. Give log= a file.")
+        #: The JSON of the last manifest that was written whole, and of the last of all.
+        self._whole: JsonObject = {}
+        self._last: JsonObject = {}
+        #: The file and its size after the last record. If either differs, that record may not be there to build on.
+        self._end: tuple[int, int] | None = None
+
+    def append(self, step: int, manifest: Manifest, notes: Notes) -> None:
+        """If the write fails, the log is left as it was."""
+        data = to_json(manifest)
+        # With a buffer, closing the file would write the rest of a line that had been taken back.
+        with open(self.path, "a+b", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            size = status.st_size
+            is_whole = (status.st_ino, size) != self._end or _layout(data) != _layout(self._whole)
+            body = (
+                data
+                if is_whole
+                else {"digest": manifest.digest, "changed": _changes(self._whole, self._last, data)}
+            )
+            line = _line(step, body, notes)
+            if size:
+                file.seek(0)
+                _require_log(file.read(_PROBE), self.path)  # A checkpoint may have been saved over it since.
+                file.seek(size - 1)
+                if file.read(1) != b"\n":  # A kill cut the last line short.
+                    line = b"\n" + line
+            end = status.st_ino, size + len(line)
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    file.truncate(size)
+                raise OSError(error.errno, error.strerror, self.path) from None
+        self._end = end
+        self._last = data
+        if is_whole:
+            self._whole = data
 
 
-def append(path: StrPath, step: int, manifest: Manifest, notes: Notes) -> None:
-    """Add a whole record. If the write fails, the log is left as it was."""
+def _line(step: int, body: JsonObject, notes: Notes) -> bytes:
     head = {"format": FORMAT, "version": VERSION, "step": step}
     said = {key: value for key, value in notes._asdict().items() if value and key != "traces"}
-    text = json.dumps(head | said | _manifest.to_json(manifest) | head)
+    text = json.dumps(head | said | body | head)
     if notes.traces:  # A trace has thousands of short items, so it is written without spaces.
         traces = json.dumps(list(map(events.to_json, notes.traces)), separators=(",", ":"))
         text = f'{text[:-1]}, "trace": {traces}}}'
-    line = text.encode() + b"\n"
-    # With a buffer, closing the file would write the rest of a line that had been taken back.
-    with open(path, "a+b", buffering=0) as file:
-        if size := os.fstat(file.fileno()).st_size:
-            file.seek(0)
-            _require_log(file.read(_PROBE), path)  # A checkpoint may have been saved over it since.
-            file.seek(size - 1)
-            if file.read(1) != b"\n":  # A kill cut the last line short.
-                line = b"\n" + line
-        try:
-            while line:
-                line = line[file.write(line) :]
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                file.truncate(size)
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    return text.encode() + b"\n"
+
+
+def is_log(given: object) -> bool:
+    """A local file is known by its start. What can be read only once, or at a cost, is known by its name."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    if not os.path.isfile(given):
+        return os.fspath(given).partition("?")[0].endswith(".jsonl") and not os.path.isdir(given)
+    with open(given, "rb") as file:
+        start = file.read(_PROBE)
+    lines = start.decode(encoding_of(start), errors="replace").encode().splitlines()
+    for line in lines:
+        if line.strip().startswith(_OPENING):
+            return True
+        if not _is_start_of_record(line.strip()):
+            break
+    return False
 
 
 def _lines(file: IO[bytes], label: str) -> Iterator[bytes]:
@@ -131,13 +251,66 @@ def _lines(file: IO[bytes], label: str) -> Iterator[bytes]:
             yield line.strip().strip("\0").encode()
 
 
-def _manifest_of(data: object, label: str) -> tuple[int, Manifest]:
-    if not isinstance(data, dict) or data.get("format") != FORMAT or not is_count(data.get("step")):
-        raise FormatError(
-            f"{label}: this is not a record of a watch log. Give a file that watch(log=...) wrote."
-        )
-    check_version(data, VERSION, label)
-    return data["step"], _manifest.from_json(data | {"format": _manifest.FORMAT, "version": 1}, label)
+def _damaged(label: str) -> FormatError:
+    return FormatError(
+        f"{label}: the record is damaged, or one before it is lost. Restore the log, or cut it there."
+    )
+
+
+class _Rebuilder:
+    """Gives the contents of each record, from those of the records before it."""
+
+    def __init__(self) -> None:
+        self._last: Contents | None = None
+        #: The JSON and the layout of the manifest that the records build on.
+        self._base: JsonObject = {}
+        self._layout: list[object] = []
+
+    def contents(self, data: JsonObject, label: str) -> Contents | None:
+        """None if the record's digest is not that of its tensors, which is so once a record is lost."""
+        if "changed" in data:
+            try:
+                return self._changed(data)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                raise _damaged(label) from None
+        # Older logs have only whole records. Nearly all of those differ from the first in their digests alone.
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            if data["version"] < 3 and _layout(data) == self._layout:
+                changed = {key: _new_digests(self._base, data, key) for key in ("buffers", "extras")}
+                changed["tensors"] = {name: entry["digest"] for name, entry in data["tensors"].items()}
+                contents = self._changed({"digest": data["digest"], "changed": changed})
+                if contents:
+                    return contents
+        manifest = _manifest.from_json(data | {"format": _manifest.FORMAT, "version": 1}, label)
+        self._base = to_json(manifest)
+        self._layout = _layout(self._base)
+        self._last = Contents.of(manifest)
+        return self._last
+
+    def _changed(self, data: JsonObject) -> Contents | None:
+        last = self._last
+        if last is None:
+            return None
+        changed = data["changed"]
+        tensors = changed.get("tensors", {})
+        buffers = changed.get("buffers", {})
+        extras = changed.get("extras", {})
+        digests = [data["digest"], *tensors.values(), *buffers.values(), *extras.values()]
+        if set(map(len, digests)) != {64} or "".join(digests).encode().translate(None, b"0123456789abcdef"):
+            raise ValueError
+        base = last.base
+        if not (buffers.keys() <= base.buffers.keys() and extras.keys() <= base.extras.keys()):
+            return None
+        rows = last.rows.copy()
+        for name, digest in tensors.items():
+            if name not in rows:
+                return None
+            _, dtype, shape, nbytes, _ = rows[name]
+            rows[name] = name, dtype, shape, nbytes, digest
+        self._last = Contents(data["digest"], base, last.layout, rows, buffers, extras)
+        if _native.Table(base.scheme, list(rows.values())).aggregate() != data["digest"]:
+            return None
+        return self._last
 
 
 def _notes_of(data: JsonObject, label: str) -> Notes:
@@ -147,18 +320,21 @@ def _notes_of(data: JsonObject, label: str) -> Notes:
     infinite = data.get("infinite", [])
     are_flags = isinstance(resumed, bool) and isinstance(closing, bool)
     if not (are_flags and events.is_texts(nan) and events.is_texts(infinite)):
-        raise FormatError(f"{label}: the record is damaged. Restore the log, or delete that line.")
+        raise _damaged(label)
     return Notes(resumed, nan, events.from_json(data.get("trace", []), label), infinite, closing)
 
 
-def noted_records(
-    file: IO[bytes], label: str, copy: IO[bytes] | None = None
-) -> Iterator[tuple[_LogRecord, Notes]]:
-    """Parse an open log. Each record is also written to `copy`, so that a pipe can be read a second time."""
-    run, last = 0, -1
+def records(file: IO[bytes], label: str, copy: IO[bytes] | None = None) -> Iterator[LogRecord]:
+    """Parse an open log. Each line is also written to `copy`, so that a pipe can be read a second time."""
+    rebuilder = _Rebuilder()
+    run = 0
+    last = -1
+    has_lost_a_record = False
     for number, line in enumerate(_lines(file, label), 1):
         if not line:
             continue
+        if copy is not None:
+            copy.write(line + b"\n")
         where = f"{label}, line {number}"
         try:
             data = parse_json(line, where)
@@ -166,8 +342,21 @@ def noted_records(
             if not _is_cut_short(line):
                 raise
             warn(f"{where}: the record is cut short, as by a kill or a full disk, and is ignored.")
+            has_lost_a_record = True
             continue
-        step, manifest = _manifest_of(data, where)
+        if not isinstance(data, dict) or data.get("format") != FORMAT or not is_count(data.get("step")):
+            raise FormatError(
+                f"{where}: this is not a record of a watch log. Give a file that watch(log=...) wrote."
+            )
+        check_version(data, VERSION, where)
+        step = data["step"]
+        contents = rebuilder.contents(data, where)
+        if contents is None and not has_lost_a_record:
+            raise _damaged(where)
+        if contents is None:
+            warn(f"{label}: the records that build on one that is cut short are ignored too.")
+            continue
+        has_lost_a_record = False
         notes = _notes_of(data, where)
         is_out_of_order = step < last if notes.closing else 0 < step <= last
         if is_out_of_order and not notes.resumed:
@@ -177,15 +366,9 @@ def noted_records(
         if last < 0 or (step == 0 and not notes.closing):
             run += 1
         last = step
-        if copy is not None:
-            copy.write(line + b"\n")
-        yield _LogRecord(run, step, manifest), notes
+        yield LogRecord(run, step, contents, notes)
     if last < 0:
         raise FormatError(f"{label}: the log has no complete record. Give a file that watch(log=...) wrote.")
-
-
-def records(file: IO[bytes], label: str) -> Iterator[_LogRecord]:
-    return (record for record, _ in noted_records(file, label))
 
 
 @contextlib.contextmanager
@@ -200,10 +383,24 @@ def opened(path: StrPath) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def read(path: StrPath) -> Iterator[Iterator[_LogRecord]]:
+def read(path: StrPath) -> Iterator[Iterator[LogRecord]]:
     """Give a log's `records` for the length of a `with` block."""
     with opened(path) as file:
         yield records(file, label_of(path))
+
+
+def logged_at(path: StrPath, step: int) -> Manifest | None:
+    """The last record that the log's last run wrote at that step. A closing record does not count."""
+    found = None
+    with read(path) as logged:
+        for record in logged:
+            if record.notes.closing:
+                continue
+            if record.step == step:
+                found = record
+            elif record.step == 0:
+                found = None
+    return found.contents.manifest() if found else None
 
 
 # Reads a log as training runs, each of which may have been resumed.
@@ -215,8 +412,12 @@ class RecordSummary(NamedTuple):
     #: Counts the log's records from 0.
     position: int
     digest: str
-    #: A digest of the whole manifest, which also covers the buffers and values outside `digest`.
+    #: As `Contents.fingerprint` and `Contents.layout`.
     contents: str
+    layout: str
+    is_traced: bool
+    #: Whether it is a resume's first record or a closing one, which need no trace.
+    is_untraceable: bool
 
 
 class FirstFlaw(NamedTuple):
@@ -319,35 +520,53 @@ class LoggedRun:
 class Log:
     """A log that has been read once for its runs and steps, and can be read again for its records."""
 
-    def __init__(self, path: StrPath, cleanup: contextlib.ExitStack) -> None:
-        self._path, self._cleanup, self._copy = path, cleanup, None
+    def __init__(
+        self, path: StrPath, cleanup: contextlib.ExitStack, see: Callable[[LogRecord], None] | None = None
+    ) -> None:
+        """`see` is called with each record as it is first read."""
+        self._path = path
+        self._cleanup = cleanup
+        self._copy = None
         self.label = label_of(path)
         if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
             self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self.runs: dict[int, LoggedRun] = {}
         with opened(path) as file:
-            for position, (record, notes) in enumerate(noted_records(file, self.label, self._copy)):
-                contents = json_digest(to_json(record.manifest), canonical=False)
-                summary = RecordSummary(position, record.manifest.digest, contents)
-                self.runs.setdefault(record.run, LoggedRun()).add(record.step, summary, notes)
+            for position, record in enumerate(records(file, self.label, self._copy)):
+                contents = record.contents
+                notes = record.notes
+                summary = RecordSummary(
+                    position,
+                    contents.digest,
+                    contents.fingerprint(),
+                    contents.layout,
+                    bool(notes.traces),
+                    notes.resumed or notes.closing,
+                )
+                if record.run not in self.runs:
+                    self.runs[record.run] = LoggedRun()
+                self.runs[record.run].add(record.step, summary, notes)
+                if see:
+                    see(record)
 
-    def records(self, wanted: list[RecordSummary]) -> Iterator[tuple[Manifest, Notes]]:
+    def records(self, wanted: list[RecordSummary]) -> Iterator[LogRecord]:
         """Those records, in the order of the file. The log is closed even if the caller stops early."""
-        found = self._cleanup.enter_context(contextlib.closing(self._read_again(wanted)))
-        return ((record.manifest, notes) for record, notes in found)
+        return self._cleanup.enter_context(contextlib.closing(self._read_again(wanted)))
 
-    def _read_again(self, wanted: list[RecordSummary]) -> Generator[tuple[_LogRecord, Notes], None, None]:
+    def _read_again(self, wanted: list[RecordSummary]) -> Generator[LogRecord, None, None]:
         digests = {each.position: each.digest for each in wanted}
         times = Counter(each.position for each in wanted)
         with contextlib.ExitStack() as resources:
             if self._copy is not None:
                 self._copy.seek(0)
             file = self._copy or resources.enter_context(opened(self._path))
-            for position, (record, notes) in enumerate(noted_records(file, self.label)):
+            for position, record in enumerate(records(file, self.label)):
                 if position in digests:
-                    if digests[position] != record.manifest.digest:
+                    if digests[position] != record.contents.digest:
                         break
                     del digests[position]
-                    yield from [(record, notes)] * times[position]
+                    yield from [record] * times[position]
+                if not digests:
+                    break
         if digests:
             raise FormatError(f"{self.label}: the log changed while it was read. Run this again.")

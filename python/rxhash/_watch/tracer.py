@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Iterator, MutableMapping
+from typing import Any, Protocol
 
 import torch
 from torch.nn import Module
@@ -21,6 +21,15 @@ from .._hashing.workers import Workers
 from . import recorder
 from .events import Trace
 from .recorder import PendingEvent, Recorder, leaves
+from .stepping import (
+    WRAPPED,
+    Arguments,
+    ModuleHook,
+    is_inside_another_step,
+    joined,
+    named_modules,
+    uncompiled,
+)
 
 # Tells listeners of every optimizer's step, without keeping them or their models alive.
 
@@ -52,48 +61,9 @@ def _leave(listener: Listener) -> None:
         _hooks.pop().remove()
 
 
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
-
 _COMPILED = "the outputs inside compiled modules"
 _NO_PASS = "the batch, the RNG states and the modules' outputs"
 _TRANSFORMED = "the calls under torch.func transforms"
-#: The attributes in which torch's wrappers keep the real module.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_uncompiled: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
-
-
-class _Hook:
-    """A module's hook. It does nothing in compiled code, and nothing in a copy or a pickle of the module."""
-
-    def __init__(self, call: Callable[..., None] | None = None) -> None:
-        self._call = call and _uncompiled(call)
-
-    def __call__(self, *arguments: Any) -> None:
-        # Leaving the compiled graph would change how it is fused, and so the bits that it computes.
-        if not torch.compiler.is_compiling() and self._call is not None:
-            self._call(*arguments)
-
-    def __reduce__(self) -> tuple[type[_Hook], tuple[()]]:
-        return _Hook, ()
-
-
-def _joined(prefix: str, name: object) -> str:
-    return f"{prefix}.{name}" if prefix else str(name)
-
-
-def _named_modules(
-    value: object, name: str = "", is_wrapped: bool = False
-) -> Iterator[tuple[str, Module, bool]]:
-    """Each module, its name without wrappers, and whether a wrapper stands for it under that name."""
-    if isinstance(value, Module):
-        yield name, value, is_wrapped
-        is_parallel = isinstance(value, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
-        for key, child in value.named_children():
-            wraps = key in _WRAPPED or (is_parallel and key == "module")
-            yield from _named_modules(child, name if wraps else _joined(name, key), wraps)
-    elif isinstance(value, Mapping | list | tuple):
-        for label, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named_modules(each, _joined(name, label))
 
 
 def _is_compiled(module: Module) -> bool:
@@ -118,7 +88,7 @@ def _may_train() -> bool:
 
 def _by_name(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call, so that it makes no difference whether they were given by position."""
-    while inner := next((each for key, each in module.named_children() if key in _WRAPPED), None):
+    while inner := next((each for key, each in module.named_children() if key in WRAPPED), None):
         module = inner
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return _by_name(module.module, args, kwargs)
@@ -151,7 +121,7 @@ class StepTracer:
     def __init__(self, model: object, optimizer: torch.optim.Optimizer, workers: Workers) -> None:
         # A module that is used in several places goes by its first name.
         self._modules: dict[int, tuple[str, Module, bool]] = {}
-        for found in _named_modules(model):
+        for found in named_modules(model):
             self._modules.setdefault(id(found[1]), found)
         if not self._modules:
             raise WrongTypeError(
@@ -174,11 +144,14 @@ class StepTracer:
         #: The generators' states when they were last looked at.
         self._states: dict[str, str] = {}
         self._saw_transform = False
+        self._update_hook: RemovableHandle | None = None
 
     def begin_step(self, is_recorded: bool) -> None:
         self._is_on, self._pass, self._passes, self._update_generators = is_recorded, None, [], []
         self._recorder.finish([])  # A step that failed may have left entries behind.
         self._saw_transform = False
+        if self._update_hook is None:
+            self._update_hook = self._optimizer.register_step_pre_hook(uncompiled(self._before_update))
         if not self._module_hooks:
             _listen(self)
             for _, module, _ in self._modules.values():
@@ -194,8 +167,8 @@ class StepTracer:
         name, _, is_wrapped = self._modules[id(module)]
         # TorchScript takes no hooks.
         if id(module) not in self._module_hooks and not isinstance(module, torch.jit.ScriptModule):
-            before = _Hook(functools.partial(self._before_forward, name))
-            after = _Hook(functools.partial(self._after_forward, name, is_wrapped))
+            before = ModuleHook(functools.partial(self._before_forward, name))
+            after = ModuleHook(functools.partial(self._after_forward, name, is_wrapped))
             self._module_hooks[id(module)] = [
                 module.register_forward_pre_hook(before, with_kwargs=True),
                 module.register_forward_hook(after, always_call=True),
@@ -219,14 +192,14 @@ class StepTracer:
                 and parameter not in self._gradient_hooks
                 and not torch.nn.parameter.is_lazy(parameter)
             ):
-                record = _uncompiled(functools.partial(self._on_gradient, _joined(name, key)))
+                record = uncompiled(functools.partial(self._on_gradient, joined(name, key)))
                 self._gradient_hooks[parameter] = parameter.register_hook(record)  # type: ignore[no-untyped-call]
 
     def _names(self) -> dict[int, str]:
         names: dict[int, str] = {}
         for name, module, _ in self._modules.values():
             for key, parameter in module.named_parameters(recurse=False):
-                names.setdefault(id(parameter), _joined(name, key))
+                names.setdefault(id(parameter), joined(name, key))
         return names
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -297,7 +270,7 @@ class StepTracer:
                 current.entries += self._recorder.add("output", name, path, value)
                 if not current.depth and value.grad_fn is not None:
                     record = functools.partial(self._on_output_gradient, current, name, path)
-                    value.register_hook(_uncompiled(record))  # type: ignore[no-untyped-call]
+                    value.register_hook(uncompiled(record))  # type: ignore[no-untyped-call]
         if not current.depth:
             self._mark_drawn(current.generators)
 
@@ -310,9 +283,11 @@ class StepTracer:
         if self._is_on and gradient is not None and not self._skips_transform():
             self._recorder.add("gradient", name, "", gradient)
 
-    def before_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def _before_update(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
         """Take the arguments of `optimizer.step`, and return others if its closure has to be followed."""
-        if not self._is_on:
+        if not self._is_on or is_inside_another_step(optimizer):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -322,7 +297,7 @@ class StepTracer:
         def followed(*own: Any, **named: Any) -> object:
             """Lightning runs the passes in here, so the gradients exist only afterwards."""
             loss = closure(*own, **named)
-            _uncompiled(self._add_update)()
+            uncompiled(self._add_update)()
             return loss
 
         return (
@@ -383,6 +358,8 @@ class StepTracer:
 
     def close(self) -> None:
         _leave(self)
+        if self._update_hook:
+            self._update_hook.remove()
         self._is_on = False
         for hooks in (*self._module_hooks.values(), list(self._gradient_hooks.values())):
             for hook in hooks:

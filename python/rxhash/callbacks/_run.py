@@ -15,7 +15,8 @@ from .._base.text import StrPath, is_url, label_of, shown
 from .._digest import digest
 from .._errors import FormatError, WrongTypeError, warn
 from .._manifest import Manifest
-from .._watch.handle import Watch, is_inside_another_step, watch
+from .._watch.handle import Watch, watch
+from .._watch.stepping import is_inside_another_step
 from ._resume import CheckpointRecord, Training, frozen_in, refuse_sharded, state_of, unwrapped
 
 LOG = "rxhash.jsonl"
