@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from stacks import deepspeed_on_cpu, on_ranks, tiny_llama, zero_config
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -39,7 +42,7 @@ def under_zero(model, stage, optimizer=None, zero=(), **config):
 
 def assert_reads_as(sharded, expected):
     found = rxhash.distributed.digest(sharded)
-    assert found.digest == expected.digest
+    assert found.digest == expected.digest, str(rxhash.diff(expected, found))
     assert (found.aliases, found.extras) == (expected.aliases, expected.extras)
 
 
@@ -94,3 +97,50 @@ def zero_through_a_step(rank, stage, options):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_zero_has_the_unsharded_digest_throughout_a_step(stage):
     on_ranks(2, zero_through_a_step, stage, {})
+
+
+def adamw(model, in_groups):
+    parameters = list(model.parameters())
+    if not in_groups:
+        return torch.optim.AdamW(parameters)
+    norms = [each for name, each in model.named_parameters() if "norm" in name]
+    others = [each for name, each in model.named_parameters() if "norm" not in name]
+    return torch.optim.AdamW([{"params": others}, {"params": norms, "weight_decay": 0.0}])
+
+
+def trained(stack, in_groups=True, **options):
+    """Every rank has the same batch, so on two ranks the mean of the gradients is exactly each one's own."""
+    model = llama().to(torch.bfloat16 if "bf16" in options else torch.float32)
+    if stack == "fsdp1":
+        model = under_fsdp1(model, **options)
+    elif stack == "fsdp2":
+        fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    optimizer = adamw(model, in_groups)
+    if stack.startswith("zero"):
+        model = under_zero(model, int(stack[-1]), optimizer, gradient_clipping=0, **options)
+        model.backward(loss_of(model))
+        model.step()
+        return {"optimizer": model.optimizer, "model": model}
+    loss_of(model).backward()
+    optimizer.step()
+    return {"optimizer": optimizer, "model": model}
+
+
+def optimizer_is_the_unsharded_one(rank, stack, options):
+    unsharded = trained("none", options.get("in_groups", True))
+    state = trained(stack, **options)
+    assert_reads_as(state, rxhash.digest(unsharded))
+    assert rxhash.distributed.digest(state, whole=True) == rxhash.digest(unsharded, whole=True)
+
+
+@pytest.mark.parametrize(
+    ("stack", "options"),
+    [
+        ("fsdp1", {"use_orig_params": True}),
+        ("fsdp1", {"in_groups": False}),
+        ("fsdp2", {}),
+        ("zero2", {}),
+    ],
+)
+def test_a_sharded_optimizer_has_the_unsharded_digest(stack, options):
+    on_ranks(2, optimizer_is_the_unsharded_one, stack, options)

@@ -50,6 +50,8 @@ class Extra(NamedTuple):
 
 
 UNREAD = Extra(None)
+#: Ends the name of the value that says to which parameter an entry of a live optimizer's state belongs.
+BOUND_TO = ".<parameter>"
 
 
 def uncovered(cause: str) -> Extra:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._base.extras import UNREAD, Extra, extra_of, is_secret
+from .._base.extras import BOUND_TO, UNREAD, Extra, extra_of, is_secret
 from .._base.side_file import SideFile
 from .._base.text import listed
 from .._formats.side_files import header_keys
@@ -254,6 +254,7 @@ def judge_values(comparison: Comparison) -> Iterator[Outcome]:
         if other is not None:
             unpaired.remove(other)
             theirs[name] = theirs.pop(other)
+    has_other_names = bool(comparison.pairing.rules or comparison.request.options.rules.rename)
     # A side with no values at all, such as a safetensors file, can't be expected to have any of them.
     both_record = all(any(each.digest for each in side.values()) for side in (ours, theirs))
     unread = {name for side in (ours, theirs) for name, each in side.items() if each.digest is None}
@@ -266,6 +267,11 @@ def judge_values(comparison: Comparison) -> Iterator[Outcome]:
         second = theirs.get(name)
         if first and second and first.agrees_with(second):
             outside += _credential(name, first, second)
+            continue
+        if name.endswith(BOUND_TO) and not (first and second):
+            continue  # Only a live optimizer beside its model knows its parameters. A file has their positions.
+        if name.endswith(BOUND_TO) and has_other_names:
+            outside.append(Unchecked(name))
             continue
         is_excused = not (first and second) and _is_excused(name, first or second or UNREAD, unread)
         if name in unread or not both_record or is_excused:

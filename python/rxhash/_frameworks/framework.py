@@ -35,6 +35,8 @@ class Contents(NamedTuple):
     may_hide_arrays: bool = False
     #: The values of what is `unread`, for `whole=True`.
     attributes: Mapping[str, object] = types.MappingProxyType({})
+    #: For each entry of an optimizer's state, the name of its parameter. No digest covers these.
+    bindings: Mapping[str, str] = types.MappingProxyType({})
 
 
 class Framework:
@@ -49,6 +51,10 @@ class Framework:
 
     def contents(self, value: Any) -> Contents | None:
         """What one of the library's own containers holds."""
+        return None
+
+    def contents_within(self, value: Any, root: object) -> Contents | None:
+        """The same for what depends on other parts of the source, as an optimizer does on its model."""
         return None
 
     def tensor(self, name: str, value: Any) -> Tensor | None:

@@ -15,7 +15,7 @@ from .._tensor.base import BytesTensor, Tensor
 from .framework import Contents, Framework, attributes_of
 
 
-def _state_of(value: Any) -> Mapping[Any, object]:
+def state_of(value: Any) -> Mapping[Any, object]:
     try:
         state = value.state_dict()
     except Exception as error:  # It is the user's code, which may raise anything.
@@ -30,7 +30,7 @@ class _Python(Framework):
         if isinstance(value, Mapping | list | tuple | deque):
             return Contents(value, may_hide_arrays=True)
         if callable(getattr(type(value), "state_dict", None)):
-            return Contents(_state_of(value), may_hide_arrays=True)
+            return Contents(state_of(value), may_hide_arrays=True)
         if is_instance(value, "random", "Random") and not is_instance(value, "random", "SystemRandom"):
             return Contents({"state": value.getstate()})
         if dataclasses.is_dataclass(value) and not hasattr(type(value), "__array__"):

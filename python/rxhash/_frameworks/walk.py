@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from .._base.extras import UNREAD, add_extra, extra_of_text, is_numpy_scalar
+from .._base.extras import BOUND_TO, UNREAD, add_extra, extra_of, extra_of_text, is_numpy_scalar
 from .._base.text import masked_name, quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Refused, Tensor
@@ -45,6 +45,8 @@ class Walk:
         self._names: set[str] = set()
         self._visited: dict[int, object] = {}
         self._revisits = 0
+        #: The outermost container, which is the first that a walk asks about.
+        self._root: object = None
 
     def contents(self, value: object) -> Contents | None:
         """What a container holds, or None if the value is no container."""
@@ -53,7 +55,11 @@ class Walk:
             return None
         if isinstance(value, Inert | Named | PickledTensor):
             return None
-        found = _first(each.contents(value) for each in self._frameworks)
+        if self._root is None:
+            self._root = value
+        found = _first(
+            each.contents_within(value, self._root) or each.contents(value) for each in self._frameworks
+        )
         if found is None and not hasattr(type(value), "__array__"):
             return _first(each.pytree(value) for each in self._frameworks)
         return found
@@ -87,6 +93,7 @@ class Walk:
         found, self.group = self.group, Group()
         self._names.clear()
         self._visited.clear()
+        self._root = None
         return found
 
     def add(self, name: str, value: object, depth: int) -> None:
@@ -131,6 +138,8 @@ class Walk:
         if contents.buffers:
             buffers = {prefix + name: value for name, value in contents.buffers.items()}
             self.group.buffers += flatten(buffers, self.label).tensors
+        for entry, parameter in contents.bindings.items():
+            add_extra(self.group.extras, prefix + entry + BOUND_TO, extra_of(parameter))
         self._add_unread(prefix, contents.unread)
         if contents.may_hide_arrays:
             self._add_unread(prefix, hidden_arrays(container, children))

@@ -20,7 +20,7 @@ from .._base.extras import Extra, canonical_text, extra_of_text, is_numpy_scalar
 from .._base.libraries import is_instance
 from .._base.text import first_line, masked_name
 from .._errors import FormatError, WrongTypeError
-from .._tensor.base import Tensor
+from .._tensor.base import Refused, Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor, full_name
 from .._tensor.source import Group
 from .framework import SCALARS, Contents, attributes_of, hidden_arrays, slots_of
@@ -174,6 +174,8 @@ def _array_attributes(value: object, walk: Walk) -> list[str]:
     is_subclass = is_instance(value, "torch", "Tensor") and not type(value).__module__.startswith(
         "bitsandbytes"
     )
+    if isinstance(walk.tensor("", value), Refused):  # What hangs on a shard is only this rank's part of it.
+        return []
     return hidden_arrays(value, ()) if is_subclass or walk.is_plain_tensor(value) else []
 
 

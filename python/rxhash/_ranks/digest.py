@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable
 from typing import NamedTuple, TypeAlias
 
 from .. import _manifest, _native
-from .._base.extras import UNREAD, Extra
+from .._base.extras import UNREAD, Extra, extra_of
 from .._base.json_digest import json_digest
 from .._base.text import listed
 from .._errors import FormatError, warn
@@ -92,6 +92,10 @@ def _merge(
         disputed.update(
             name for name, extra in result.extras.items() if extras.setdefault(name, extra) != extra
         )
+    for name in [name for name, extra in extras.items() if extra == extra_of({})]:
+        # A rank that holds no part of any parameter has an optimizer with no state.
+        if any(each.startswith(f"{name}.") for each in rows):
+            del extras[name]
     if disputed:
         warn(
             f"The ranks disagree on {listed(sorted(disputed))}, which lie outside the digest and are "

@@ -13,7 +13,8 @@ from ..._tensor.source import Group, Reading, Source
 from ..._tensor.views import renamed
 from ..framework import Contents, Contiguous, Framework, pytree_node
 from ..walk import Walk, checker_entries, checker_group
-from .modules import contents_of, unread_by_checker
+from .modules import contents_of, unread_by_checker, without_stacks
+from .optimizers import is_optimizer, models_in, optimizer_contents
 from .stacks.table import contents_by_stack
 from .tensors import (
     PLAIN,
@@ -54,6 +55,9 @@ class _Torch(Framework):
             return contents_by_stack(value)
         inner = inner_tensors(value)
         return None if inner is None else Contents(inner)
+
+    def contents_within(self, value: object, root: object) -> Contents | None:
+        return optimizer_contents(value, list(models_in(root))) if is_optimizer(value) else None
 
     def tensor(self, name: str, value: object) -> Tensor | None:
         return from_torch(name, value) if isinstance(value, torch.Tensor) else None
@@ -110,7 +114,8 @@ class ModuleSource(Source):
         return walk.group
 
     def _as_checker(self, in_bulk: bool) -> Group:
-        module, entries = self._module, checker_entries(self._module)
+        module = without_stacks(self._module)
+        entries = checker_entries(module)
         group, first = as_checker_lists_it(entries, in_bulk), {id(value): name for name, value in entries}
         group.extras |= dict.fromkeys(unread_by_checker(module), UNREAD)
         every = (

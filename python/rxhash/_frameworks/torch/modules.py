@@ -42,7 +42,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return unwrapped(module.get_submodule(wrapper[0])) if wrapper else module
 
 
-def _without_stacks(root: torch.nn.Module) -> torch.nn.Module:
+def without_stacks(root: torch.nn.Module) -> torch.nn.Module:
     """The module as it was before a stack took it over, with a `Shard` in place of each sharded parameter.
 
     The modules that must change are shallow copies, so the live model is untouched, and `state_dict` runs
@@ -213,7 +213,7 @@ def unread_by_checker(module: torch.nn.Module) -> list[str]:
 
 def survey_modules(module: torch.nn.Module) -> Survey:
     try:
-        return Survey(_without_stacks(module))
+        return Survey(without_stacks(module))
     except RecursionError:
         raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
 

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ...._base.libraries import is_instance
-from .stack import Piece, Stack, Substitute, flat_shard, shard_of, unreadable
+from ...._errors import FormatError
+from .stack import (
+    OptimizerShare,
+    Piece,
+    Slot,
+    Stack,
+    Substitute,
+    flat_shard,
+    shard_of,
+    split_state,
+    unreadable,
+)
 
 
 def _zero3_parameter(parameter: Any) -> torch.Tensor:
@@ -44,6 +55,155 @@ def _may_be_placeholder(tensor: torch.Tensor) -> bool:
     return partitioning is not None and partitioning.Init.param_id > 0 and tensor.is_floating_point()
 
 
+def _is_stage(module: Any) -> bool:
+    return is_instance(module, "deepspeed.runtime.pipe.module", "PipelineModule") and module.num_stages > 1
+
+
+# DeepSpeed's optimizers step flat float32 copies of the parameters, of which ZeRO gives each rank a range.
+
+#: How many elements of a master are compared with its parameter at a time.
+_BATCH = 4 << 20
+_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class _Range(NamedTuple):
+    """The elements of one parameter that lie in a flat master."""
+
+    parameter: Any
+    #: Where they start in the master, where they start in the parameter, and their number.
+    offset: int
+    start: int
+    length: int
+    #: The same elements as the model has them.
+    live: torch.Tensor
+
+
+def _have_same_bits(master: torch.Tensor, live: torch.Tensor) -> bool:
+    for ours, theirs in zip(torch.split(master, _BATCH), torch.split(live, _BATCH), strict=True):
+        if not torch.equal(ours.view(torch.uint8), theirs.to(ours.device).view(torch.uint8)):
+            return False
+    return True
+
+
+def _slot(held: _Range, master: torch.Tensor, state: Mapping[str, Any], is_whole: bool = False) -> Slot:
+    parameter = held.parameter
+    shape = getattr(parameter, "ds_shape", parameter.shape)
+    is_split = _is_parallel_expert(parameter) or parameter.__dict__.get("tensor_model_parallel")
+
+    def cut(flat: torch.Tensor) -> torch.Tensor:
+        if is_split:
+            return unreadable(flat, "belongs to a parallel expert or layer, which rxhash can't place.")
+        if flat.numel() < held.offset + held.length:
+            return unreadable(flat, "is offloaded. Bring the optimizer's state back first.")
+        values = flat.detach()[held.offset : held.offset + held.length]
+        return values.view(shape) if is_whole else flat_shard(shape, held.start, values)
+
+    own = split_state(state, master.numel(), cut)
+    copy = cut(master)
+    if master.dtype != parameter.dtype or getattr(copy, "refusal", None):
+        return Slot(parameter, own, copy)
+    # A master of the model's own dtype only repeats the weights, and an unsharded optimizer has none.
+    values = master.detach()[held.offset : held.offset + held.length]
+    is_repeat = not held.length or (held.live.shape == values.shape and _have_same_bits(values, held.live))
+    return Slot(parameter, own, None if is_repeat else "not the parameter's values")
+
+
+def _zero2_slots(optimizer: Any, groups: list[Any], masters: list[torch.Tensor]) -> list[list[Slot]]:
+    found = []
+    for parameters, master in zip(groups, masters, strict=True):
+        slots = []
+        for parameter in parameters:
+            mapping = parameter._hp_mapping
+            held = _Range(parameter, 0, 0, 0, parameter)
+            if mapping is not None:
+                start = mapping.lp_fragment_address.start
+                length = mapping.lp_fragment_address.numel
+                live = parameter.detach().reshape(-1)[start : start + length]
+                held = _Range(parameter, mapping.hp_fragment_address.start, start, length, live)
+            slots.append(_slot(held, master, optimizer.optimizer.state.get(master, {})))
+        found.append(slots)
+    return found
+
+
+def _zero3_slots(optimizer: Any) -> list[list[Slot]]:
+    found: list[list[Slot]] = [[] for _ in optimizer.optimizer.param_groups]
+    backup = getattr(optimizer, "backup_optimizer", None)
+    for number, parameters in enumerate(optimizer.fp16_groups):
+        master = optimizer.fp32_partitioned_groups_flat[number]
+        state = optimizer.optimizer.state.get(master) or (backup.state.get(master, {}) if backup else {})
+        offset = 0
+        for parameter in parameters:
+            part = parameter.ds_tensor
+            start = torch.distributed.get_rank(parameter.ds_process_group) * part.ds_numel
+            length = max(min(part.ds_numel, parameter.ds_numel - start), 0)
+            held = _Range(parameter, offset, start, length, part.detach()[:length])
+            found[optimizer.sub_group_to_group_id[number]].append(_slot(held, master, state))
+            offset += part.ds_numel
+    return found
+
+
+def _fused_slots(optimizer: Any) -> list[list[Slot]]:
+    found = []
+    for parameters, master in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat, strict=True):
+        slots = []
+        offset = 0
+        for parameter in parameters:
+            held = _Range(parameter, offset, 0, parameter.numel(), parameter.detach().reshape(-1))
+            slots.append(_slot(held, master, optimizer.optimizer.state.get(master, {}), is_whole=True))
+            offset += parameter.numel()
+        found.append(slots)
+    return found
+
+
+def _unfused_slots(optimizer: Any) -> list[list[Slot]]:
+    found = []
+    for parameters, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+        slots = []
+        for parameter, master in zip(parameters, masters, strict=True):
+            slots.append(Slot(parameter, optimizer.optimizer.state.get(master, {}), master))
+        found.append(slots)
+    return found
+
+
+#: By the class's name, since a subclass may keep its state elsewhere.
+_SLOTS: dict[str, Callable[[Any], list[list[Slot]]]] = {
+    "DeepSpeedZeroOptimizer": lambda own: _zero2_slots(
+        own, own.bit16_groups, own.single_partition_of_fp32_groups
+    ),
+    "BF16_Optimizer": lambda own: _zero2_slots(own, own.bf16_groups, own.fp32_groups_flat_partition),
+    "DeepSpeedZeroOptimizer_Stage3": _zero3_slots,
+    "FP16_Optimizer": _fused_slots,
+    "FP16_UnfusedOptimizer": _unfused_slots,
+}
+
+
+def _owner_of(optimizer: Any, models: Sequence[torch.nn.Module]) -> Any:
+    """DeepSpeed's optimizer: this one, or the one that has taken over the user's own. None if there is none."""
+    if is_instance(optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"):
+        return optimizer
+    for model in models:
+        for holder in (*model.modules(), *model.parameters()):
+            for name in ("optimizer", "_zero_optimizer", "_z3_optimizer"):
+                owner = holder.__dict__.get(name)
+                is_ours = is_instance(owner, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+                if is_ours and getattr(owner, "optimizer", None) is optimizer:
+                    return owner
+    return None
+
+
+def _share(optimizer: Any) -> OptimizerShare:
+    kind = type(optimizer).__name__
+    if kind not in _SLOTS or getattr(optimizer, "swap_optimizer", False):
+        raise FormatError(
+            f"The state of this {kind} is on NVMe, or in a layout that rxhash can't read. Pass the model without it."
+        )
+    scaler = getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)
+    beside = {}
+    if getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False):
+        beside["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE}
+    return OptimizerShare(optimizer.optimizer.param_groups, _SLOTS[kind](optimizer), beside=beside)
+
+
 class _DeepSpeed(Stack):
     def wrapped(self, module: Any) -> torch.nn.Module | None:
         return module.module if is_instance(module, "deepspeed.runtime.engine", "DeepSpeedEngine") else None
@@ -69,8 +229,17 @@ class _DeepSpeed(Stack):
         for name, parameter in module._parameters.items():
             if parameter is not None and "ds_id" in parameter.__dict__:
                 yield Substitute(module, name, self.tensor(parameter))
-        if is_instance(module, "deepspeed.runtime.pipe.module", "PipelineModule") and module.num_stages > 1:
+        if _is_stage(module):
             yield from self._stage(module)
+
+    def optimizer(self, optimizer: Any, models: Sequence[torch.nn.Module]) -> OptimizerShare | None:
+        if any(_is_stage(module) for model in models for module in model.modules()):
+            raise FormatError(
+                "Each stage of a DeepSpeed pipeline numbers its optimizer's state from 0, so rxhash can't join "
+                "them. Pass the model without its optimizer."
+            )
+        owner = _owner_of(optimizer, models)
+        return None if owner is None else _share(owner)
 
     def _stage(self, pipeline: torch.nn.Module) -> Iterator[Substitute]:
         """A stage names its layers by their places in the whole model, and holds each of them whole."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import clean_tensor_name
 
-from .stack import Stack, Substitute, flat_shard, unreadable
+from ...._errors import FormatError
+from .stack import OptimizerShare, Slot, Stack, Substitute, flat_shard, split_state, unreadable
 
 
-def _placed(flat: Any, index: int, values: torch.Tensor, is_whole: bool) -> torch.Tensor:
+def _placed(
+    flat: Any, index: int, values: torch.Tensor, is_whole: bool, tie: Hashable = None
+) -> torch.Tensor:
     """One of the parameters in `flat`, given this rank's elements of it."""
     shape = flat._shapes[index]
     if flat._param_extensions[index] is not None:
@@ -28,7 +31,7 @@ def _placed(flat: Any, index: int, values: torch.Tensor, is_whole: bool) -> torc
     if is_whole:
         return values.view(stored_shape).permute(back)
     start = flat._shard_param_infos[index].intra_param_start_idx or 0
-    shard = flat_shard(stored_shape, start, values, (id(flat), index))
+    shard = flat_shard(stored_shape, start, values, tie)
     return shard if back == sorted(back) else shard.with_axes(back)
 
 
@@ -62,7 +65,7 @@ def _parameter(handle: Any, index: int) -> torch.Tensor:
             return live.detach()  # type: ignore[no-any-return]
         if live.numel() == values.numel():
             values = live.detach().reshape(-1)
-    return _placed(flat, index, values, is_whole)
+    return _placed(flat, index, values, is_whole, (id(flat), index))
 
 
 def _parameters(handle: Any) -> Iterator[Substitute]:
@@ -83,6 +86,58 @@ def _buffers(wrapper: Any) -> Iterator[Substitute]:
             is_narrowed = buffer.dtype == wrapper.mixed_precision.buffer_dtype and buffer.dtype != dtype
             if is_narrowed and name not in owner._non_persistent_buffers_set:
                 yield Substitute(owner, name, buffer.to(dtype))
+
+
+def _slot(handle: Any, index: int, state: Mapping[str, Any]) -> Slot:
+    """`state` is that of the flat parameter, or with `use_orig_params` that of this rank's part of the one."""
+    flat = handle.flat_param
+    name, owner, _ = flat._param_infos[index]
+    is_whole = not handle.uses_sharded_strategy
+    if handle._use_orig_params and is_whole:
+        return Slot((owner, name), state)
+
+    def cut(local: torch.Tensor) -> torch.Tensor:
+        return _placed(
+            flat, index, local if handle._use_orig_params else _range_of(flat, index, local), is_whole
+        )
+
+    if handle._use_orig_params:
+        length = flat._shard_param_infos[index].numel_in_shard or 0
+    else:
+        length = flat._sharded_size.numel()
+    return Slot((owner, name), split_state(state, length, cut))
+
+
+def _share(optimizer: Any, handles: list[Any]) -> OptimizerShare | None:
+    #: For each tensor that an optimizer may hold: its handle, and the indices of the parameters in it.
+    held: dict[int, tuple[Any, Sequence[int]]] = {}
+    for handle in handles:
+        flat = handle.flat_param
+        held[id(flat)] = handle, range(flat._num_params)
+        for index, parameter in enumerate(flat._params or ()):
+            held[id(parameter)] = handle, [index]
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    is_flattened = [id(each) in held for each in parameters if each.__dict__.get("_fsdp_flattened")]
+    if not is_flattened:
+        return None
+    if not all(is_flattened):
+        raise FormatError(
+            "The optimizer holds FSDP1's flat parameters, whose layout only their wrapper knows. Pass the "
+            "outermost FullyShardedDataParallel module beside it, as in {'model': model, 'optimizer': optimizer}."
+        )
+    groups = []
+    for group in optimizer.param_groups:
+        slots = []
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if id(parameter) in held:
+                handle, indices = held[id(parameter)]
+                slots += [_slot(handle, index, state) for index in indices]
+            else:
+                slots.append(Slot(parameter, state))
+        groups.append(slots)
+    has_lost_order = any(each.__dict__.get("_is_flat_param") for each in parameters)
+    return OptimizerShare(optimizer.param_groups, groups, has_lost_order)
 
 
 class _Fsdp1(Stack):
@@ -107,6 +162,12 @@ class _Fsdp1(Stack):
             yield from _parameters(module._handle)
         if module._is_root and module.mixed_precision.buffer_dtype is not None:
             yield from _buffers(module)
+
+    def optimizer(self, optimizer: Any, models: Sequence[torch.nn.Module]) -> OptimizerShare | None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return None
+        wrappers = [each for model in models for each in model.modules() if self.wrapped(each) is not None]
+        return _share(optimizer, [each._handle for each in wrappers if each._handle is not None])
 
 
 STACK = _Fsdp1()

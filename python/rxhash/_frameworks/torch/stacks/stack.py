@@ -6,13 +6,13 @@ A stack only looks at what this rank holds. It never communicates, and it change
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from ...._tensor.views import boxes
-from ...framework import Contents
+from ...framework import SCALARS, Contents
 
 
 class Piece(NamedTuple):
@@ -94,6 +94,52 @@ class Substitute(NamedTuple):
     value: torch.Tensor | None
 
 
+#: A parameter, or the module and name of one that a stack has dissolved.
+Parameter: TypeAlias = torch.Tensor | tuple[torch.nn.Module, str]
+
+
+class Slot(NamedTuple):
+    """What an optimizer keeps for one parameter, as global tensors."""
+
+    parameter: Parameter
+    state: Mapping[str, object]
+    #: The copy in a wider dtype that the optimizer really updates.
+    master: object = None
+
+
+class OptimizerShare(NamedTuple):
+    """What this rank holds of an optimizer."""
+
+    param_groups: list[dict[str, Any]]
+    #: For each group, the parameters that it had before the stack replaced them.
+    slots: list[list[Slot]]
+    #: Whether only the model can tell in which order they were.
+    has_lost_order: bool = False
+    #: Further state by its name, such as a loss scale.
+    beside: Mapping[str, object] = {}
+
+
+def split_state(
+    state: Mapping[str, Any], length: int, cut: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, object]:
+    """One parameter's part of the state of a flat tensor of this length. `cut` takes it from such a tensor."""
+    own: dict[str, object] = {}
+    for key, value in state.items():
+        if type(value) in SCALARS:
+            own[key] = value
+        elif isinstance(value, torch.Tensor) and (key == "step" or value.ndim == 0):
+            own[key] = value.clone()  # One tensor under many names would be a tie.
+        elif isinstance(value, torch.Tensor) and value.shape == (length,):
+            own[key] = cut(value)
+        else:
+            own[key] = unreadable(
+                torch.empty(0),
+                "is optimizer state that is offloaded, or has no one value for each element of its parameter, "
+                "so rxhash can't place it. Bring it back, or leave it out with exclude=.",
+            )
+    return own
+
+
 class Stack:
     """Each method returns None, or nothing, for what it does not know."""
 
@@ -114,4 +160,8 @@ class Stack:
 
         The value is a module, or any container: a list of pipeline stages, or a dict of the library's shards.
         """
+        return None
+
+    def optimizer(self, optimizer: Any, models: Sequence[torch.nn.Module]) -> OptimizerShare | None:
+        """An optimizer that steps the stack's own tensors. `models` are those that were given beside it."""
         return None
