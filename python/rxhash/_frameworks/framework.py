@@ -44,6 +44,8 @@ class Framework:
 
     #: The commonest types of its tensors. A value of exactly such a type skips all other tests.
     tensor_types: tuple[type, ...] = ()
+    #: False if `whole=True` takes its objects as pickle stores them, and not by their `contents`.
+    serves_whole = True
 
     def contiguous(self, value: Any) -> Contiguous | None:
         """The quick way to a value of one of `tensor_types`, if it needs no care of any kind."""
@@ -58,6 +60,10 @@ class Framework:
         return None
 
     def tensor(self, name: str, value: Any) -> Tensor | None:
+        return None
+
+    def batch(self, items: Sequence[Any]) -> object | None:
+        """What to walk for a list that the user passed, if it is one of the library's batches or results."""
         return None
 
     def pytree(self, value: object) -> Contents | None:

@@ -152,6 +152,9 @@ def open_object(given: Any, reading: Reading) -> Source | None:
     if _manifest.is_manifest(given) and not _holds_tensors_too(given):
         return Recorded(_manifest.from_json(given, "The mapping"))
     walk = Walk("The tensor")
+    batch = walk.batch(given)
+    if batch is not None and not reading.whole:
+        return Source("the list", flatten(batch, "The list"))
     if reading.whole and _is_walked_whole(given, walk):
         kind = (
             "module"

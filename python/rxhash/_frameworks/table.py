@@ -18,6 +18,7 @@ _MODULES = {
     "torch": ".torch.framework",
     "jax": ".jax",
     "mlx.core": ".mlx",
+    "tinker": ".tinker",
     "numpy": ".numpy",
     "builtins": ".python",
 }

@@ -39,8 +39,10 @@ def _first(answers: Iterable[T | None]) -> T | None:
 class Walk:
     """One walk, which gathers what it finds in `group`."""
 
-    def __init__(self, label: str) -> None:
-        self.label, self.group, self._frameworks = label, Group(), frameworks()
+    def __init__(self, label: str, for_whole: bool = False) -> None:
+        self.label = label
+        self.group = Group()
+        self._frameworks = [each for each in frameworks() if each.serves_whole or not for_whole]
         self._by_type = {kind: each for each in self._frameworks for kind in each.tensor_types}
         self._names: set[str] = set()
         self._visited: dict[int, object] = {}
@@ -79,6 +81,12 @@ class Walk:
                 "Convert it to a NumPy array or a torch tensor."
             )
         return found
+
+    def batch(self, value: object) -> object | None:
+        """What to walk for a list that a library takes or returns as one thing."""
+        if not isinstance(value, list | tuple) or not value:
+            return None
+        return _first(each.batch(value) for each in self._frameworks)
 
     def knows(self, value: object) -> bool:
         return type(value) in self._by_type

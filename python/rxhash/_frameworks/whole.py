@@ -208,7 +208,7 @@ def _attributes(value: object, contents: Contents) -> dict[str, object]:
 
 class _WholeWalk:
     def __init__(self, label: str) -> None:
-        self._walk, self.group = Walk(label), Group(aliases={})
+        self._walk, self.group = Walk(label, for_whole=True), Group(aliases={})
         self._names: set[str] = set()
         #: The depth of each container that is being walked.
         self._open: dict[int, int] = {}

@@ -18,6 +18,7 @@ from .._base.dtypes import BITS, INTEGERS, dtype_named
 from .._base.text import counted, is_url, label_of, listed, quoted, shown
 from .._errors import FormatError, IdTooLargeError, WrongTypeError, warn
 from .._frameworks.numpy import from_array
+from .._frameworks.tinker import token_ids
 from .._frameworks.walk import as_tensor
 from .._hashing.workers import Workers
 from .._io.inputs import Input, RandomAccess, open_seekable
@@ -116,7 +117,7 @@ def _from_list(values: Sequence[object], label: str, depth: int = 0) -> Array:
         except OverflowError:
             raise FormatError(f"{label}: an id is too large for int64. Check the values.") from None
     rows = []
-    for value in values:
+    for value in map(token_ids, values):
         if isinstance(value, list | tuple | range) and depth < MAX_DEPTH:
             rows.append(_from_list(value, label, depth + 1))
         elif type(value) is int:
@@ -249,6 +250,7 @@ def open_ids(source: object, dtype: object = None, key: str | None = None) -> Id
         and (os.path.exists(source) or is_url(source) or os.path.splitext(source)[1][1:].isalpha())
     ):
         return _from_file(os.fsdecode(source), dtype, key)
+    source = token_ids(source)
     if isinstance(source, list | tuple | range):
         return Ids(from_array("", _from_list(source, "The ids")), "The ids")
     if isinstance(source, bytes | bytearray) or not (tensor := as_tensor("", source)):
@@ -266,7 +268,7 @@ def token_digest(ids: object, *, dtype: object = None, key: str | None = None) -
 
     Args:
         ids: A list, array or tensor of integers, or the path of a `.npy`, `.pt`, safetensors, Parquet,
-            Arrow or raw file.
+            Arrow or raw file. Tinker's `ModelInput` and its samples stand for their tokens.
         dtype: How a raw file stores its ids, such as `"uint16"`.
         key: Which tensor or column of a file holds the ids, if it has several.
     """
