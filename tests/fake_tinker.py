@@ -167,9 +167,8 @@ class FakeTinker:
         model = self.models[request.model_id]
         rows = [(logprob(row) + model["drift"] + model["b"]).astype(np.float32) for row in targets]
         if not request.forward_only:
-            weights = [
-                np.frombuffer(each.loss_fn_inputs["weights"].dense, np.float32) for each in request.data
-            ]
+            name = "weights" if request.loss_fn == "cross_entropy" else "advantages"
+            weights = [np.frombuffer(each.loss_fn_inputs[name].dense, np.float32) for each in request.data]
             gradient = -float(np.concatenate(weights).sum())
             self.gradients[request.model_id] = self.gradients.get(request.model_id, 0.0) + gradient
         offsets = np.cumsum([0, *(row.nbytes for row in rows)]).tobytes()
@@ -183,13 +182,16 @@ class FakeTinker:
         return self.future(output.SerializeToString())
 
     def on_asample(self, body):
-        rng, response = np.random.default_rng(body["sampling_params"]["seed"]), proto.SampleResponse()
+        rng, response = np.random.default_rng(body["sampling_params"].get("seed")), proto.SampleResponse()
         for _ in range(body["num_samples"]):
             tokens = rng.integers(300, 9000, rng.integers(2, 9), np.int32)
             logprobs = (logprob(tokens) + rng.normal(0, 0.01, len(tokens))).astype(np.float32)
             response.sequences.add(
                 stop_reason=proto.STOP_REASON_LENGTH, tokens=tokens.tobytes(), logprobs=logprobs.tobytes()
             )
+        if body.get("prompt_logprobs"):
+            prompt = np.concatenate([chunk["tokens"] for chunk in body["prompt"]["chunks"]])
+            response.prompt_logprobs = np.array([np.nan, *logprob(prompt[1:])], np.float32).tobytes()
         return self.future(response.SerializeToString()) | {
             "sample_sequence_ids": [f"s{next(self.ids)}" for _ in response.sequences]
         }

@@ -9,20 +9,35 @@ import numpy as np
 
 from ._base.json_digest import json_digest
 from ._base.tracebacks import without_our_frames
-from ._errors import FormatError, MismatchError
-from ._parity.alignment import read_aligned, read_mask, read_sides
+from ._errors import FormatError, MismatchError, RxhashError
+from ._parity.alignment import AlignedBatches, read_aligned, read_mask, read_sides
 from ._parity.replies import read_objects
-from ._parity.statistics import describe_failure, error_report
+from ._parity.statistics import AverageBounds, describe_failure, error_report
+from ._parity.tinker import forward_logprobs, unpack
 from ._tensor.numbers import Array
 
 __all__ = ["assert_parity", "importance_sampling", "output_fingerprint", "parity_errors"]
+
+
+def _read(
+    reference: object, actual: object, mask: object, for_other_tokens: type[RxhashError]
+) -> AlignedBatches:
+    reference, actual, mask, other_tokens = unpack(reference, actual, mask)
+    if other_tokens:
+        raise for_other_tokens(other_tokens)
+    used = None if mask is None else read_mask(mask)
+    reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
+    if other_tokens:
+        raise for_other_tokens(other_tokens)
+    return read_sides(reference, actual, used)
 
 
 def parity_errors(reference: object, actual: object, *, mask: object = None) -> dict[str, Any]:
     """Statistics of `actual - reference`, as strict JSON values.
 
     Each side is a list, an array, a tensor, Tinker's `TensorData`, or a ragged batch of those.
-    It may also be an OpenAI-style or SGLang reply, or a list of them. Replies whose tokens differ are an error.
+    It may also be an OpenAI-style or SGLang reply, Tinker's `Datum`, the result of one of Tinker's calls,
+    or a list of them. Sides whose tokens differ are an error.
     The statistics cover the positions where both sides are finite. `nonfinite` lists the flat
     indices where they disagree about NaN or infinity.
 
@@ -32,17 +47,21 @@ def parity_errors(reference: object, actual: object, *, mask: object = None) -> 
     Args:
         mask: 1 or True for each position that counts, and 0 or False for the rest, whose values are
             ignored. It has the shape of one side. The other side may hold just the values that count.
+            Tinker's datums serve as a mask too.
     """
-    used = None if mask is None else read_mask(mask)
-    reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
-    if other_tokens:
-        raise FormatError(other_tokens)
-    return error_report(read_sides(reference, actual, used))
+    return error_report(_read(reference, actual, mask, FormatError))
 
 
 @without_our_frames
 def assert_parity(
-    reference: object, actual: object, *, atol: float = 0.0, rtol: float = 0.0, mask: object = None
+    reference: object,
+    actual: object,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    mask: object = None,
+    max_kl: float | None = None,
+    max_mean: float | None = None,
 ) -> None:
     """Raise `MismatchError` unless `|actual - reference| <= atol + rtol * |reference|` everywhere.
 
@@ -50,19 +69,21 @@ def assert_parity(
     A NaN never passes, even against another NaN. An infinity passes only against its equal.
     With a `mask`, as in `parity_errors`, only the positions that it keeps are judged.
     Two replies must also have the same tokens there.
+
+    Args:
+        max_kl: The most that the KL estimate `k3` may be.
+        max_mean: The most that the mean absolute error may be. With either bound, single values are
+            bounded only if `atol` or `rtol` is above 0, and sides that are shifted against each other fail.
     """
-    used = None if mask is None else read_mask(mask)
-    reference, actual, other_tokens = read_objects(reference, actual, used.kept if used else None)
-    if other_tokens:
-        raise MismatchError(other_tokens)
-    failure = describe_failure(read_sides(reference, actual, used), atol, rtol)
+    pair = _read(reference, actual, mask, MismatchError)
+    failure = describe_failure(pair, atol, rtol, averages=AverageBounds(max_kl, max_mean))
     if failure:
         raise MismatchError("\n".join(failure))
 
 
 def output_fingerprint(values: object) -> str:
     """`json_digest` of the values as a flat list of floats, with `canonical=False`."""
-    return json_digest(read_aligned(values=values)[0].values.tolist(), canonical=False)
+    return json_digest(read_aligned(values=forward_logprobs(values))[0].values.tolist(), canonical=False)
 
 
 def importance_sampling(new: object, old: object, advantages: object) -> tuple[float, Array | list[Array]]:

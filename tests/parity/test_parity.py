@@ -92,7 +92,7 @@ def test_nan_and_infinity():
     ("reference", "actual", "says"),
     [
         ([None, -1.0, -2.0], [-1.0, -2.0], "3 values.*2.*offset of one"),
-        ([None, -1.0], [None, -1.0], "None at index 0"),
+        ([None, -1.0, None], [None, -1.0, None], "None at index 2"),
         ([], [], "empty"),
         ([[1, 2], [3]], [[1], [2, 3]], "in row 0"),
         (np.ones((2, 3)), np.ones((3, 2)), "2 rows"),

@@ -1,4 +1,4 @@
-"""Drives the `rxhash tinker` commands against a real SkyRL server. `make test-tinker` runs this."""
+"""Drives the `rxhash tinker` commands and a loop against a real SkyRL server. `make test-tinker` runs this."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from proxy import Proxy
 from servers import Files, serving
 from support import ROOT, SMOL
+from tinker_loop import check_a_loop
 
 EXAMPLE = ROOT / "examples" / "kernel_baseline.py"
 LORA = ["--model", "model", "--renderer", "role_colon", "--rank", 4]
@@ -195,6 +196,17 @@ def with_no_export(proxy):
     assert sampler_checkpoints() == before
 
 
+def with_a_loop():
+    import tinker
+
+    print("\nThe results of a cookbook loop go into digest, verify, token_digest and parity.")
+    with tinker.ServiceClient() as service:
+        errors = check_a_loop(service, "model")
+    print(
+        f"{errors['count']} sampled tokens: KL {errors['kl']['k3']:.3g}, mean error {errors['mean_abs']:.3g}"
+    )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         make_model("model")
@@ -206,4 +218,5 @@ if __name__ == "__main__":
             with start() as url, serving(Proxy(url, store)) as proxy:
                 with_no_proxy(url)
                 with_no_export(proxy)
+                with_a_loop()
     print("\nAll commands behaved as expected against SkyRL.")

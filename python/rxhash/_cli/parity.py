@@ -4,6 +4,7 @@ import click
 
 from .._base.text import counted, listed
 from .._parity.files import FileParity, compare_files
+from .._parity.statistics import AverageBounds
 from .flags import examples, json_flag
 from .output import MISMATCH, print_json
 
@@ -31,6 +32,8 @@ def _verdict(result: FileParity) -> str:
 @click.argument("actual")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance. Default: 0.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the reference. Default: 0.")
+@click.option("--max-kl", type=float, help="The most that the KL estimate k3 may be.")
+@click.option("--max-mean", type=float, help="The most that the mean absolute error may be.")
 @click.option("--key", metavar="NAME", help="The JSON key or the tensor to compare. Default: all.")
 @click.option(
     "--mask",
@@ -39,7 +42,15 @@ def _verdict(result: FileParity) -> str:
 )
 @json_flag
 def command(
-    reference: str, actual: str, atol: float, rtol: float, key: str | None, mask: str | None, as_json: bool
+    reference: str,
+    actual: str,
+    atol: float,
+    rtol: float,
+    max_kl: float | None,
+    max_mean: float | None,
+    key: str | None,
+    mask: str | None,
+    as_json: bool,
 ) -> int:
     """Compare two sets of logprobs or other outputs.
 
@@ -47,9 +58,10 @@ def command(
     OpenAI-style or SGLang server. For logprobs, give the sampler's as REFERENCE.
 
     Exits with 1 unless |actual - reference| <= atol + rtol * |reference| everywhere. A NaN never
-    passes. Token ids, masks and other integers must be equal.
+    passes. Token ids, masks and other integers must be equal. With --max-kl or --max-mean, single
+    values are bounded only if --atol or --rtol is given too.
     """
-    result = compare_files(reference, actual, key, atol, rtol, mask)
+    result = compare_files(reference, actual, key, atol, rtol, mask, AverageBounds(max_kl, max_mean))
     if as_json:
         print_json(result.to_dict())
     else:

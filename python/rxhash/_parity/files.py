@@ -42,7 +42,14 @@ from .replies import (
     part_named,
     read_replies,
 )
-from .statistics import check_tolerances, describe_drift, describe_failure, error_report
+from .statistics import (
+    NO_AVERAGES,
+    AverageBounds,
+    check_tolerances,
+    describe_drift,
+    describe_failure,
+    error_report,
+)
 
 # Reads the outputs that `rxhash parity` compares, and accounts for every key of their files.
 
@@ -471,10 +478,17 @@ def _mask_failures(masks: list[Mask]) -> list[str]:
 
 
 def compare_files(
-    reference: str, actual: str, key: str | None, atol: float, rtol: float, mask: str | None = None
+    reference: str,
+    actual: str,
+    key: str | None,
+    atol: float,
+    rtol: float,
+    mask: str | None = None,
+    averages: AverageBounds = NO_AVERAGES,
 ) -> FileParity:
     """Compare the values that `key` picks, or all if it is None. `mask` is a file, or a name in these two."""
     check_tolerances(atol, rtol)
+    averages.check()
     is_file = mask is not None and (is_url(mask) or (os.path.exists(mask) and not os.path.isdir(mask)))
     with contextlib.ExitStack() as resources:
         outputs = read_pair((reference, actual), key, resources, None if is_file else mask)
@@ -493,7 +507,7 @@ def compare_files(
             for name, pair in pairs.items():
                 where = "" if is_alone else f"In {quoted(name)}: "
                 notes += (where + note for note in differences_of_form(pair.reference, pair.actual))
-                failure = describe_failure(pair, atol, rtol, errors if is_alone else None)
+                failure = describe_failure(pair, atol, rtol, errors if is_alone else None, averages)
                 if failure:
                     failures.append(where + "\n".join(failure))
             drift = describe_drift(whole, errors) if is_alone and not failures else []

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -138,6 +138,44 @@ def _find_shift(pair: AlignedBatches, atol: float = 0.0, rtol: float = 0.0) -> i
             return None
     found = [offset for offset in offsets if 2 * overlap[offset] >= pair.count]
     return found[0] if len(found) == 1 and evidence[found[0]] >= LEAST_EVIDENCE else None
+
+
+#: A shift fits noisy values if it makes their errors this many times smaller, over this many values.
+_BETTER_BY = 4
+_LEAST_OVERLAP = 16
+
+
+def _find_noisy_shift(pair: AlignedBatches) -> int | None:
+    """The `k` for which `actual[i + k]` is far closer to `reference[i]` than `actual[i]` is.
+
+    A confident model's logprobs are nearly all 0, so even shifted ones can be close on average. As for an
+    exact shift, a pair of positions is evidence only as far as both are off where they stand.
+    """
+    standing = dict.fromkeys(OFFSETS, 0.0)
+    moved = dict.fromkeys(OFFSETS, 0.0)
+    overlap = Counter[int]()
+    evidence = Counter[int]()
+    for chunk in pair.finite_chunks():
+        rows = pair.rows_of(chunk.indices)
+        error = np.abs(chunk.difference)
+        for offset in OFFSETS:
+            early = slice(-abs(offset))
+            late = slice(abs(offset), None)
+            here, there = (early, late) if offset > 0 else (late, early)
+            counts = (chunk.indices[there] - chunk.indices[here] == offset) & (rows[here] == rows[there])
+            before = np.minimum(error[here], error[there])[counts]
+            with np.errstate(over="ignore"):
+                after = np.abs(chunk.theirs[there] - chunk.ours[here])[counts]
+                standing[offset] += float(before.sum())
+                moved[offset] += float(after.sum())
+            overlap[offset] += len(after)
+            evidence[offset] += int(np.count_nonzero(after < before / _BETTER_BY))
+    found = []
+    for offset in OFFSETS:
+        is_enough = overlap[offset] >= max(pair.count / 2, _LEAST_OVERLAP)
+        if is_enough and evidence[offset] >= LEAST_EVIDENCE and moved[offset] < standing[offset] / _BETTER_BY:
+            found.append(offset)
+    return min(found, key=moved.__getitem__, default=None)
 
 
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
@@ -322,14 +360,49 @@ def describe_drift(pair: AlignedBatches, errors: JsonObject) -> list[str]:
     return lines
 
 
-def describe_failure(
-    pair: AlignedBatches, atol: float, rtol: float, errors: JsonObject | None = None
-) -> list[str]:
-    """Lines on the values that are further apart than the tolerances allow, if there are any.
+class AverageBounds(NamedTuple):
+    """Bounds on all the values together. Neither figure lets errors of opposite signs cancel."""
 
-    `errors` is the pair's `error_report` under these tolerances, if the caller has it already.
-    """
-    check_tolerances(atol, rtol)
+    max_kl: float | None = None
+    max_mean: float | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return self.max_kl is not None or self.max_mean is not None
+
+    def check(self) -> None:
+        for name, bound in self._asdict().items():
+            if bound is not None and not 0 <= bound < math.inf:
+                raise FormatError(f"The bound is {name}={bound}. Give a finite number, 0 or more.")
+
+
+NO_AVERAGES = AverageBounds()
+
+
+def _describe_averages(pair: AlignedBatches, bounds: AverageBounds, errors: JsonObject) -> list[str]:
+    if not errors["max_abs"]:
+        return []
+    lines = []
+    kl = errors["kl"]["k3"]
+    if bounds.max_kl is not None and kl > bounds.max_kl:
+        lines.append(f"The KL (k3) is {kl:.3g}, which is more than max_kl={bounds.max_kl:g}.")
+    mean = errors["mean_abs"]
+    if bounds.max_mean is not None and mean > bounds.max_mean:
+        lines.append(
+            f"The mean absolute error is {mean:.3g}, which is more than max_mean={bounds.max_mean:g}."
+        )
+    shift = None if errors["shift"] else _find_noisy_shift(pair)
+    if shift:
+        lines.append(f"The values fit far better at an offset of {shift}: {_shifted(shift)}.")
+    return lines
+
+
+def _shifted(shift: int) -> str:
+    return f"actual[i {'+' if shift > 0 else '-'} {abs(shift)}] against reference[i]"
+
+
+def _describe_values(pair: AlignedBatches, atol: float, rtol: float) -> list[str]:
+    """Lines on the single values that fail. With an `atol` of `LARGEST`, no finite float does."""
     count = 0
     firsts = []
     indices = []
@@ -347,27 +420,51 @@ def describe_failure(
     if not count:
         return []
     worst = indices[int(np.argmax(largest))]  # The first NaN is the worst.
-    errors = errors or error_report(pair, atol, rtol)
     are_ids = _are_ids(pair)
     by_how_much = f" by more than atol={atol:g}, rtol={rtol:g}"
     if has_close_integers:
         by_how_much = ", as no tolerance applies to token ids, masks or other integers"
+    elif atol == LARGEST:
+        by_how_much = " by a NaN or an infinity"
     lines = [
         f"{count:,} of {pair.count:,} values differ{by_how_much}. The worst is at {_at(pair, worst, are_ids)}."
     ]
     if are_ids or firsts[0] != worst:
         lines.append(f"The first that differs is at {_at(pair, firsts[0], are_ids)}.")
-    if shift := errors["shift"]:
-        lines.append(
-            f"Every value that overlaps matches at an offset of {shift}: "
-            f"actual[i {'+' if shift > 0 else '-'} {abs(shift)}] against reference[i]."
-        )
+    return lines
+
+
+def describe_failure(
+    pair: AlignedBatches,
+    atol: float,
+    rtol: float,
+    errors: JsonObject | None = None,
+    averages: AverageBounds = NO_AVERAGES,
+) -> list[str]:
+    """Lines on what is further apart than the tolerances and the bounds allow, if anything is.
+
+    `errors` is the pair's `error_report` under these tolerances, if the caller has it already.
+    """
+    check_tolerances(atol, rtol)
+    averages.check()
+    only_averages = averages.are_given and not atol and not rtol
+    lines = _describe_values(pair, LARGEST if only_averages else atol, rtol)
+    if not lines and not averages.are_given:
+        return []
+    errors = errors or error_report(pair, atol, rtol)
+    if averages.are_given:
+        lines += _describe_averages(pair, averages, errors)
+    shift = errors["shift"]
+    if shift:
+        lines.append(f"Every value that overlaps matches at an offset of {shift}: {_shifted(shift)}.")
+    if not lines:
+        return []
     if errors["quantiles"]:
         figures = {"max": errors["max_abs"], "mean": errors["mean_abs"], **errors["quantiles"]}
         if left_out := pair.count - _finite_count(pair):
             lines.append(f"The figures below leave out {counted(left_out, 'position')} with NaN or infinity.")
         lines.append(f"Absolute error: {_figures(figures)}")
-    if not shift and not are_ids:
+    if not shift and not _are_ids(pair):
         lines += describe_drift(pair, errors)
         if len(pair.layout.rows) > 1 and (rows := errors["worst_sequences"][:_SHOWN_ROWS]):
             listed = ", ".join(f"row {each['row']} ({each['mean_abs']:.3g})" for each in rows)
