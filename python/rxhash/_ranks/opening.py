@@ -131,25 +131,29 @@ def require_agreement(claims: Sequence[tuple[str, Mapping[int, Hashable]]], glob
     Each claim is about one part of a tensor. It has the tensor's name, and each holder's digest of that part.
     """
     blamed: dict[int, list[str]] = {}
-    undecided = []
+    undecided: dict[tuple[int, ...], list[str]] = {}
     for name, found in claims:
         value, count = Counter(found.values()).most_common(1)[0]
         if 2 * count <= len(found):
-            undecided.append(name)
+            undecided.setdefault(tuple(sorted(global_ranks[rank] for rank in found)), []).append(name)
             continue
-        for rank in (rank for rank, each in found.items() if each != value):
-            blamed.setdefault(global_ranks[rank], []).append(name)
-    if blamed or undecided:
-        lines = [
-            f"Rank {rank} differs from the majority in {listed(sorted(set(names)))}."
-            for rank, names in sorted(blamed.items())[:8]
-        ]
-        lines += [f"So do {len(blamed) - 8:,} more ranks."] * (len(blamed) > 8)
-        lines += [
-            f"The ranks differ in {listed(sorted(set(undecided)))}, with no majority to say which is right."
-        ] * bool(undecided)
-        names = sorted({*undecided, *itertools.chain(*blamed.values())})
-        raise MismatchError("\n".join(["The replicas disagree.", *lines]), names=names, ranks=sorted(blamed))
+        for rank, each in found.items():
+            if each != value:
+                blamed.setdefault(global_ranks[rank], []).append(name)
+    if not (blamed or undecided):
+        return
+    lines = ["The replicas disagree."]
+    for rank, names in sorted(blamed.items())[:8]:
+        lines.append(f"Rank {rank} differs from the majority in {listed(sorted(set(names)))}.")
+    if len(blamed) > 8:
+        lines.append(f"So do {len(blamed) - 8:,} more ranks.")
+    for holders, names in sorted(undecided.items())[:8]:
+        which = ", ".join(map(str, holders[:8])) + (" and more" if len(holders) > 8 else "")
+        lines.append(
+            f"Ranks {which} differ in {listed(sorted(set(names)))}, with no majority to say which is right."
+        )
+    names = sorted(set(itertools.chain(*undecided.values(), *blamed.values())))
+    raise MismatchError("\n".join(lines), names=names, ranks=sorted(blamed))
 
 
 # Reads the `Shard`s of every stack as global tensors, of which this rank holds some rectangular tiles.

@@ -21,6 +21,7 @@ _FILES = {
     "torch.distributed.fsdp": ".fsdp1",
     "torch.distributed._shard.sharded_tensor": ".sharded_tensor",
     "deepspeed": ".deepspeed",
+    "megatron.core": ".megatron",
 }
 
 #: A plain tensor that has none of these attributes is no shard, so the fast paths need not ask any stack.
