@@ -221,7 +221,7 @@ def cuda_ranks_exchange_nothing_through_the_gpu():
         try:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            assert distributed.digest(tensors) == distributed.check_replicas(tensors) == digest(tensors)
+            assert distributed.digest(tensors) == digest(tensors)
             assert torch.cuda.max_memory_allocated() == before
         finally:
             dist.destroy_process_group()

@@ -79,11 +79,7 @@ def traffic():
 
         return call
 
-    inner = dist.distributed_c10d
-    with (
-        mock.patch.object(dist, "all_to_all_single", counting(dist.all_to_all_single)),
-        mock.patch.object(inner, "all_gather", counting(inner.all_gather)),
-    ):
+    with mock.patch.object(dist, "all_to_all_single", counting(dist.all_to_all_single)):
         yield sent
 
 
@@ -114,7 +110,7 @@ def tensor_parallelism_alone_and_with_fsdp2(rank, size, folder):
             fully_shard(parallelize_module(Net(), mesh["tp"], plan), mesh=mesh["dp"]),
             fully_shard(Net(), mesh=mesh),
         ]
-    with mock.patch.object(shards, "ROUND", 65536):
+    with mock.patch.object(shards, "ROUND", 65536), mock.patch.object(shards, "LONGEST_RANGE", 100_000):
         for model in models:
             for scheme in SCHEMES:
                 assert distributed.digest(model, scheme=scheme) == rxhash.digest(Net(), scheme=scheme)
@@ -183,8 +179,18 @@ def row_shards_exchange_little_in_few_collectives(rank, size, folder):
     with traffic() as sent:
         assert distributed.digest(sharded) == rxhash.digest(tensors)
     leaves = sum(tensor.nbytes for tensor in tensors.values()) // 65536 // size
-    assert sum(count for count, _ in sent) <= len(tensors) * (65536 * (rank > 0) + 400) + 32 * leaves
-    assert 0 < len(sent) <= 8
+    assert sum(count for count, _ in sent) <= len(tensors) * (2 * 65536 + 400 * size) + 32 * leaves
+    assert 0 < len(sent) <= 6
+
+
+@scenario
+def long_runs_of_a_stacked_tensor_stay_where_they_are(rank, size, folder):
+    torch.manual_seed(3)
+    whole = torch.randn(3, 67 * size, 4001)
+    sharded = {"w": distribute_tensor(whole, line(), [Shard(1)], src_data_rank=None)}
+    with traffic() as sent:
+        assert distributed.digest(sharded) == rxhash.digest({"w": whole})
+    assert sum(count for count, _ in sent) < len(whole) * 2 * 65536 + 4096
 
 
 @scenario
@@ -203,7 +209,7 @@ def replicas_that_disagree(rank, size, folder):
     model, odd = Net(), size // 2
     with traffic() as sent:
         assert distributed.check_replicas(model) == rxhash.digest(model)
-    assert sum(count for count, _ in sent) < 128
+    assert sum(count for count, _ in sent) < 128 * size
     model.up.weight.data.view(torch.int32)[3, 3] ^= rank == odd
     for check in (distributed.check_replicas, distributed.digest):
         with pytest.raises(MismatchError) as caught:
@@ -216,6 +222,21 @@ def replicas_that_disagree(rank, size, folder):
             tensor.to_local().view(-1)[position] += rank == 3
             with pytest.raises(MismatchError, match="'w'"):
                 distributed.check_replicas({"w": tensor})
+        hybrid = fully_shard(Net(), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard")))
+        assert distributed.check_replicas(hybrid) == rxhash.digest(Net())
+        hybrid.cache += rank == 3
+        with pytest.raises(MismatchError) as caught:
+            distributed.check_replicas(hybrid)
+        assert (caught.value.ranks, caught.value.names) == ([3], ["cache"])
+
+
+@scenario
+def nothing_has_a_replica(rank, size, folder):
+    with pytest.raises(FormatError, match="nothing has a replica"):
+        distributed.check_replicas(fully_shard(torch.nn.Linear(8, 8), mesh=line()))
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(FormatError, match="nothing has a replica"):
+        distributed.check_replicas(Net(), group=alone)
 
 
 @scenario

@@ -80,5 +80,6 @@ def check_replicas(
     """Raise `MismatchError` unless all ranks hold the same model, and otherwise return its manifest.
 
     The error's `names` are the tensors that differ, and its `ranks` those that differ from the majority.
+    In a sharded model, it compares the shards that several ranks hold. If there are none, it raises `FormatError`.
     """
     return check(Ranks(group), model, DigestOptions.among(locals()))

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from stacks import deepspeed_on_cpu, on_ranks, tiny_llama, zero_config
 from support import TESTS_ON_PATH
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -57,6 +58,28 @@ def test_on_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def under_zero(rank):
+    for stage in (1, 2, 3):
+        model = tiny_llama()
+        config = {"train_micro_batch_size_per_gpu": 1} | zero_config(stage)
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, *_ = deepspeed_on_cpu().initialize(model=model, optimizer=optimizer, config=config)
+        if stage == 3:
+            with pytest.raises(FormatError, match="nothing has a replica"):
+                distributed.check_replicas(engine)
+            continue
+        distributed.check_replicas(engine)
+        model.lm_head.weight.data[0, 0] += rank == 1
+        with pytest.raises(MismatchError) as caught:
+            distributed.check_replicas(engine)
+        assert (caught.value.names, caught.value.ranks) == (["lm_head.weight"], [1])
+
+
+@pytest.mark.matrix
+def test_replicas_under_zero():
+    on_ranks(3, under_zero)
 
 
 if __name__ == "__main__":

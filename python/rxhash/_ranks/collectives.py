@@ -8,8 +8,9 @@ import itertools
 import os
 import pickle
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -127,12 +128,21 @@ def _communicating() -> Iterator[None]:
         ) from None
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     """A copy of the error that other ranks can unpickle, or else a plain error with its message."""
     with contextlib.suppress(Exception):
         copy: Exception = pickle.loads(pickle.dumps(error))
         return copy
     return RxhashError(f"{type(error).__name__}: {first_line(error)}")
+
+
+class _Failure(NamedTuple):
+    error: Exception
+
+
+#: The latest collectives. A thread of gloo's holds each for a moment after it is done. If that thread were the
+#: last to let go, it would need the interpreter to free the tensors, and that aborts a process that is exiting.
+_RECENT: deque[object] = deque(maxlen=16)
 
 
 class Ranks:
@@ -166,18 +176,44 @@ class Ranks:
                 error.add_note(f"This happened on rank {rank}.")
             raise error from own
 
-    def gather(self, step: Callable[[], T]) -> list[T]:
-        """Run `step` here, and return every rank's result."""
-        result, error = None, None
+    def _all_to_all(self, sent: torch.Tensor, sizes: list[int], expected: list[int]) -> torch.Tensor:
+        """It empties `sent`."""
+        received = torch.empty(sum(expected), dtype=sent.dtype, device=self._device)
+        with _communicating():
+            work = dist.all_to_all_single(received, sent, expected, sizes, self._group, async_op=True)
+            _RECENT.append(work)
+            work.wait()
+        result = received.detach().cpu()
+        # The work keeps these two tensors, but need not keep their memory.
+        sent.data = sent.new_empty(0)
+        received.data = received.new_empty(0)
+        return result
+
+    def _swap(self, messages: list[bytes]) -> list[memoryview]:
+        """Send a message to each rank, and return each rank's to this one. It empties `messages`."""
+        sizes = list(map(len, messages))
+        sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(self._device)
+        messages.clear()
+        ones = [1] * self.size
+        expected = self._all_to_all(torch.tensor(sizes, device=self._device), ones, ones).tolist()
+        data = self._all_to_all(sent, sizes, expected).numpy().data
+        return [data[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(expected)])]
+
+    def _collective(self, step: Callable[[], list[bytes]]) -> list[Any]:
+        """`step` pickles a value for each rank. If it fails, its error is sent to all in their place."""
+        error = None
         try:
-            result = step()
+            messages = step()
         except Exception as raised:
             error = raised
-        outcomes: list[tuple[T | None, Exception | None]] = [(None, None)] * self.size
-        with _communicating():
-            dist.all_gather_object(outcomes, (result, error and _portable(error)), self._group)
-        self._raise([each for _, each in outcomes], error)
-        return [cast(T, each) for each, _ in outcomes]
+            messages = [pickle.dumps(_Failure(portable(raised)))] * self.size
+        values = list(map(pickle.loads, self._swap(messages)))
+        self._raise([each.error if isinstance(each, _Failure) else None for each in values], error)
+        return values
+
+    def gather(self, step: Callable[[], T]) -> list[T]:
+        """Run `step` here, and return every rank's result."""
+        return self._collective(lambda: [pickle.dumps(step())] * self.size)
 
     def keep_and_gather(self, step: Callable[[], tuple[Kept, T]]) -> tuple[Kept, list[T]]:
         """As `gather`, for a step whose first result stays on this rank."""
@@ -193,26 +229,4 @@ class Ranks:
 
     def exchange(self, step: Callable[[], list[T]]) -> list[T]:
         """`step` gives a value for each rank. Return the value that each rank had for this one."""
-        error = None
-        try:
-            messages = [pickle.dumps(value) for value in step()]
-            sizes = list(map(len, messages))
-            sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(self._device)
-        except Exception as raised:
-            error, sizes = raised, [-1] * self.size
-        with _communicating():
-            counts = torch.empty(self.size, dtype=torch.int64, device=self._device)
-            dist.all_to_all_single(counts, torch.tensor(sizes, device=self._device), group=self._group)
-            expected = counts.tolist()
-        if min(expected) < 0:  # A negative size says that a rank failed, and `gather` raises its error.
-
-            def fail() -> None:
-                if error:
-                    raise error
-
-            self.gather(fail)
-        with _communicating():
-            received = torch.empty(sum(expected), dtype=torch.uint8, device=self._device)
-            dist.all_to_all_single(received, sent, expected, sizes, group=self._group)
-        data = received.cpu().numpy().data
-        return [pickle.loads(data[a:b]) for a, b in itertools.pairwise([0, *itertools.accumulate(expected)])]
+        return self._collective(lambda: list(map(pickle.dumps, step())))

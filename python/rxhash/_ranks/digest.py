@@ -16,7 +16,7 @@ from .._hashing.digester import Digested, Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
 from .._tensor.base import Tensor
-from .._tensor.mosaic import ByteGrid, Tile
+from .._tensor.mosaic import Tile
 from .._tensor.source import Group, Source
 from .._tensor.views import renamed
 from .collectives import Ranks
@@ -31,7 +31,7 @@ from .opening import (
     share_listings,
     tiles_of,
 )
-from .shards import LEAF, ByteRange, RowDigests, redistribute, spread
+from .shards import LEAF, ByteRange, Redistribution, RowDigests, byte_ranges, spread
 
 # Collects the digests that each rank computed, and merges them into one manifest.
 
@@ -143,15 +143,15 @@ def _hash_stored(ranks: Ranks, opened: RankSource) -> list[_RankDigests]:
         elif (parts[0].ranks[0] if parts else first) == rank:
             own.append(tensor)
         done += tensor.nbytes
-    by_rows = RowDigests(ranks, digester.workers, divided, ranges)
+    by_rows = RowDigests(ranks, digester.workers, divided, ranges, {})
     by_rows.exchange()
     return ranks.gather(lambda: _finish_reading(opened, digester.hash(own).rows() + by_rows.rows(), {}))
 
 
 # Hashes a model whose tensors lie in the ranks' memory, and moves as few of its bytes as possible.
 #
-# A tensor that is not sharded is hashed where it lies. One that is sharded by rows goes to `rows`, which
-# moves only digests and the ends of leaves. Any other goes to `redistribute`, which moves all of its bytes.
+# A tensor that is not sharded is hashed where it lies. For one that is sharded by rows, `RowDigests` moves only
+# digests and the ends of leaves. For any other, a `Redistribution` moves the bytes.
 
 
 def _local_tiles(rank: int, group: Group, tensors: list[GlobalTensor]) -> dict[tuple[str, Tile], Tensor]:
@@ -169,43 +169,50 @@ def _local_tiles(rank: int, group: Group, tensors: list[GlobalTensor]) -> dict[t
 
 
 def _hash_live(ranks: Ranks, opened: RankSource, tensors: list[GlobalTensor]) -> list[_RankDigests]:
-    digester, local = opened.digester, _local_tiles(ranks.rank, opened.group, tensors)
-    unsharded, row_sharded, others = list[Tensor](), list[Tensor](), list[GlobalTensor]()
+    digester = opened.digester
+    local = _local_tiles(ranks.rank, opened.group, tensors)
+    unsharded: list[Tensor] = []
+    in_rows: list[GlobalTensor] = []
+    others: list[GlobalTensor] = []
     ranges: list[list[ByteRange]] = []
     for tensor in tensors:
-        name, holders, grid = tensor.name, tensor.holders, ByteGrid(tensor.shape, tensor.nbytes)
-        places = {tile: place for tile in holders if (place := grid.byte_range(tile))}
-        if not holders:  # No rank holds a part of an empty tensor.
+        name = tensor.name
+        if not tensor.holders:  # No rank holds a part of an empty tensor.
             unsharded.append(tensor.outline())
-        elif len(holders) == 1:
-            unsharded += [renamed(local[name, tile], name) for tile in holders if (name, tile) in local]
-        elif digester.scheme == "tree" and len(places) == len(holders):
-            row_sharded.append(tensor.outline())
-            in_order = sorted(places, key=places.__getitem__)
-            ranges.append(
-                [ByteRange(*places[tile], holders[tile], local.get((name, tile))) for tile in in_order]
-            )
+        elif len(tensor.holders) == 1:
+            unsharded += [
+                renamed(local[name, tile], name) for tile in tensor.holders if (name, tile) in local
+            ]
         else:
-            others.append(tensor)
-    by_rows = RowDigests(ranks, digester.workers, row_sharded, ranges)
-    by_rows.exchange()
-    redistributed = redistribute(ranks, digester.workers, digester.scheme, others, local)
+            own = byte_ranges(tensor, local) if digester.scheme == "tree" else None
+            if own is None:
+                others.append(tensor)
+            else:
+                in_rows.append(tensor)
+                ranges.append(own)
+    moved = Redistribution(ranks, digester.workers, digester.scheme, others, local)
+    take_last_move = moved.exchange()
+    if digester.scheme == "tree":  # The moved ones come first, so that they keep their numbers.
+        in_rows = others + in_rows
+        ranges = moved.ranges + ranges
+    by_rows = RowDigests(ranks, digester.workers, [each.outline() for each in in_rows], ranges, moved.leaves)
+    by_rows.exchange(before=take_last_move)
 
     def finish() -> _RankDigests:
+        take_last_move()
         rows = digester.hash(unsharded).rows()
         replicas: _ReplicaDigests = {(name, None): digest for name, *_, digest in rows}
         for (number, start), digest in by_rows.replicas.items():
-            replicas[row_sharded[number].name, start] = digest
-        # `redistribute` reads only the first holder of a tile, so the replicas are compared here.
-        copies = [
-            (tensor.name, tile)
-            for tensor in others
-            for tile, holders in tensor.holders.items()
-            if len(holders) > 1 and ranks.rank in holders
-        ]
+            replicas[in_rows[number].name, start] = digest
+        # Only the first holder of a tile sends it, so the replicas are compared here.
+        copies = []
+        for tensor in others:
+            for tile, holders in tensor.holders.items():
+                if len(holders) > 1 and ranks.rank in holders:
+                    copies.append((tensor.name, tile))
         of_copies = digester.hash([local[copy] for copy in copies]).rows()
         replicas.update(zip(copies, (digest for *_, digest in of_copies), strict=True))
-        return _finish_reading(opened, rows + by_rows.rows() + redistributed(), replicas)
+        return _finish_reading(opened, rows + by_rows.rows() + moved.rows(), replicas)
 
     return ranks.gather(finish)
 
@@ -249,8 +256,36 @@ def _passed(manifest: Manifest, unread: set[str]) -> Manifest:
     return manifest
 
 
+def _no_replicas(cause: str) -> FormatError:
+    return FormatError(
+        f"{cause}, so nothing has a replica, and a check of nothing never passes. For the model's digest, "
+        "call rxhash.distributed.digest."
+    )
+
+
+def _check_sharded(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
+    """The replicas of a sharded model are among its shards, and its digest compares them."""
+    with open_on_all_ranks(ranks, model, None, options) as (opened, reports):
+        tensors, aliases = global_tensors([(report.tensors, report.aliases) for report in reports])
+        counts = [len(holders) for tensor in tensors for holders in tensor.holders.values()]
+        if max(counts, default=0) == 1:
+            raise _no_replicas("Each rank holds another part of the model")
+        results = _hash_live(ranks, opened, tensors)
+        beside: dict[str, dict[int, Hashable]] = {}
+        for rank, result in enumerate(results):
+            for row in result.buffers:
+                beside.setdefault(row[0], {})[rank] = row
+            for name, extra in result.extras.items():
+                beside.setdefault(name, {})[rank] = extra
+        require_agreement(list(beside.items()), ranks.global_ranks)
+        manifest = _merge(ranks, opened, results, aliases)
+    return _passed(manifest, set(_unread(manifest)))
+
+
 def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
     """Compare one digest from each rank, and send the digest of every tensor only if those differ."""
+    if ranks.size == 1:
+        raise _no_replicas("The group has one rank")
     found: list[Manifest] = []
     contents: dict[str, Hashable] = {}
 
@@ -266,9 +301,8 @@ def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
         return json_digest(contents), _unread(manifest)
 
     summaries = [each for each in ranks.gather(summary) if each]
-    if len(summaries) < ranks.size:  # The replicas of a sharded model are among its shards.
-        manifest = digest_on_all_ranks(ranks, model, None, options)
-        return _passed(manifest, set(_unread(manifest)))
+    if len(summaries) < ranks.size:
+        return _check_sharded(ranks, model, options)
     if len({digest for digest, _ in summaries}) > 1:
         everyone = ranks.gather(lambda: contents)
         names = {name for each in everyone for name in each}

@@ -62,12 +62,16 @@ class ByteGrid:
     def _tile(self, tile: Tile) -> Tile:
         return Tile(self._in_bytes(tile.offsets or (0,)), self._in_bytes(tile.sizes or (1,)))
 
+    def extent(self, tile: Tile) -> tuple[int, int]:
+        """The range from a tile's first byte to its last, in which other tiles may have bytes too."""
+        offsets, sizes = self._tile(tile)
+        last = _flat([offset + size - 1 for offset, size in zip(offsets, sizes, strict=True)], self.shape)
+        return _flat(offsets, self.shape), last + 1
+
     def byte_range(self, tile: Tile) -> tuple[int, int] | None:
         """Where a tile lies, if it is one run of the tensor's bytes, as a shard of rows is."""
-        offsets, sizes = self._tile(tile)
-        start = _flat(offsets, self.shape)
-        last = _flat([offset + size - 1 for offset, size in zip(offsets, sizes, strict=True)], self.shape)
-        return (start, last + 1) if last + 1 - start == math.prod(sizes) else None
+        start, stop = self.extent(tile)
+        return (start, stop) if stop - start == math.prod(self._tile(tile).sizes) else None
 
     def overlaps(
         self, tile: Tile, start: int, stop: int
