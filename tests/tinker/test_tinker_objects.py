@@ -120,6 +120,7 @@ def test_what_differs_in_every_run_is_no_alarm(tmp_path):
         (sample(([1], [-1])), tinker.SampleResponse([listed])),
         (group(name="a", seconds=1.0), group(name="b", seconds=2.0)),
         ([None, -1.0], [None, -1.0]),
+        ([[-1.0, -2.0], [-3.0]], [[-1.0, -2.0], [-3.0]]),
     ]
     for one, other in pairs:
         assert digest(one) == digest(other)

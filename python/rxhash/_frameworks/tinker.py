@@ -205,6 +205,15 @@ def _are_datums(value: Any) -> bool:
     return all(is_tinker(each, "Datum") for each in value)
 
 
+def _are_logprobs(value: object) -> bool:
+    """SkyRL's `compute_logprobs` leaves out the None of the first token."""
+    if is_scored_prompt(value):
+        return True
+    if not isinstance(value, list) or not value:
+        return False
+    return all(type(each) is float and not each > 0 for each in value)
+
+
 class _Tinker(Framework):
     serves_whole = False
 
@@ -232,9 +241,9 @@ class _Tinker(Framework):
         return None
 
     def batch(self, items: Sequence[Any]) -> object | None:
-        if is_scored_prompt(items):
+        if _are_logprobs(items):
             return np.array(items, np.float64)
-        if all(map(is_scored_prompt, items)):
+        if all(map(_are_logprobs, items)):
             return [np.array(row, np.float64) for row in items]
         first = items[0]
         if isinstance(first, list) and first:  # A loop may keep a list for each group.
