@@ -192,3 +192,28 @@ def test_a_module_of_very_many_tensors(custom):
     net[3].bias.untyped_storage().resize_(0)
     with pytest.raises(FormatError, match=r"'3\.bias'.*freed"):
         digest(net)
+
+
+def test_moments_are_bound_to_their_parameters_outside_the_digest(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(3)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(4, 4)).sum().backward()
+    optimizer.step()
+
+    def resumed(order):
+        new = torch.optim.AdamW([model[number].weight for number in order])
+        new.load_state_dict(optimizer.state_dict())
+        return {"optimizer": new, "model": model}
+
+    live = {"model": model, "optimizer": optimizer}
+    assert diff(live, resumed([0, 1, 2])).identical
+    findings = diff(digest(live).to_dict(), resumed([1, 0, 2])).findings
+    assert [each.name for each in findings] == [f"optimizer.state.{number}.<parameter>" for number in (0, 1)]
+
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(saved, tmp_path / "state.pt")
+    result = diff(tmp_path / "state.pt", live)
+    assert result.identical
+    assert not result.unchecked
+    for whole in False, True:
+        assert digest(live, whole=whole) == digest(saved, whole=whole)

@@ -212,7 +212,7 @@ def _from_shard(name: str, shard: Shard) -> Tensor:
     for offsets, values in shard.pieces:
         if not values.numel():
             continue
-        local = from_torch(name, values)
+        local = from_torch(name, values.detach())
         if isinstance(local, Refused):
             return Refused(name, local.cause)
         tiles.append((Tile(offsets, local.shape), local))

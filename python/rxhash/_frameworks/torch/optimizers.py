@@ -15,7 +15,7 @@ from ..._errors import FormatError
 from ..framework import Contents, attributes_of
 from ..python import state_of
 from .modules import contents_of, unwrapped
-from .stacks.stack import OptimizerShare, Parameter, Shard, Slot, unreadable
+from .stacks.stack import OptimizerShare, Parameter, Shard, Slot, unplaced
 from .stacks.table import described, stacks
 from .tensors import is_dtensor
 
@@ -135,7 +135,7 @@ def _as_saved(optimizer: Any, models: Sequence[torch.nn.Module]) -> Contents:
         shard = described(parameter) if parameter.__dict__ and not is_dtensor(parameter) else None
         if isinstance(shard, Shard) and number in state:
             refusal = shard.refusal or "has a layout that rxhash can't read."
-            state[number] = unreadable(parameter, f"is the state of a parameter that {refusal}")
+            state[number] = unplaced(parameter, f"is the state of a parameter that {refusal}")
     bindings = _bindings(state, _plain_names(optimizer, models)) if models else {}
     return Contents({**saved, "state": state}, may_hide_arrays=True, bindings=bindings)
 

@@ -19,6 +19,7 @@ from .stack import (
     flat_shard,
     shard_of,
     split_state,
+    unplaced,
     unreadable,
 )
 
@@ -181,6 +182,10 @@ def _owner_of(optimizer: Any, models: Sequence[torch.nn.Module]) -> Any:
     """DeepSpeed's optimizer: this one, or the one that has taken over the user's own. None if there is none."""
     if is_instance(optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"):
         return optimizer
+    held = [each for group in optimizer.param_groups for each in group["params"]]
+    are_flat = all(type(each) is torch.Tensor and each.ndim == 1 for each in held)
+    if not are_flat or len(held) > len(optimizer.param_groups):
+        return None
     for model in models:
         for holder in (*model.modules(), *model.parameters()):
             for name in ("optimizer", "_zero_optimizer", "_z3_optimizer"):
@@ -188,6 +193,11 @@ def _owner_of(optimizer: Any, models: Sequence[torch.nn.Module]) -> Any:
                 is_ours = is_instance(owner, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
                 if is_ours and getattr(owner, "optimizer", None) is optimizer:
                     return owner
+    if torch.distributed.is_initialized():
+        raise FormatError(
+            "The optimizer holds one flat tensor in each group, as it does once DeepSpeed has given it this "
+            "rank's partition. Pass engine.optimizer. If DeepSpeed has not taken it over, pass its state_dict()."
+        )
     return None
 
 
@@ -210,7 +220,7 @@ class _DeepSpeed(Stack):
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if _is_parallel_expert(tensor):
-            return unreadable(
+            return unplaced(
                 tensor,
                 "is one of DeepSpeed's parallel experts, which rxhash can't place. Leave the experts out with "
                 "exclude=, or check a checkpoint that has them joined.",
@@ -218,7 +228,7 @@ class _DeepSpeed(Stack):
         if "ds_id" in tensor.__dict__:
             return _zero3_parameter(tensor)
         if _may_be_placeholder(tensor):
-            return unreadable(
+            return unplaced(
                 tensor,
                 "is empty, like the placeholders in a ZeRO-3 model's state_dict(). Pass the model itself, or "
                 "leave this tensor out with exclude=.",
@@ -227,7 +237,8 @@ class _DeepSpeed(Stack):
 
     def substitutes(self, module: Any) -> Iterator[Substitute]:
         for name, parameter in module._parameters.items():
-            if parameter is not None and "ds_id" in parameter.__dict__:
+            marks = {} if parameter is None else parameter.__dict__
+            if "ds_id" in marks and not marks.get("tensor_model_parallel"):
                 yield Substitute(module, name, self.tensor(parameter))
         if _is_stage(module):
             yield from self._stage(module)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import clean_tensor_name
 
 from ...._errors import FormatError
-from .stack import OptimizerShare, Slot, Stack, Substitute, flat_shard, split_state, unreadable
+from .stack import OptimizerShare, Slot, Stack, Substitute, flat_shard, split_state, unplaced, unreadable
 
 
 def _placed(
@@ -148,7 +148,7 @@ class _Fsdp1(Stack):
         marks = tensor.__dict__
         if not marks.get("_is_flat_param") and not marks.get("_fsdp_flattened"):
             return None
-        return unreadable(
+        return unplaced(
             tensor,
             "belongs to an FSDP1 flat parameter, whose layout only its wrapper knows. Pass the outermost "
             "FullyShardedDataParallel module.",

@@ -36,6 +36,8 @@ class Shard(torch.Tensor):
     tie: Hashable | None
     #: Why not even all ranks together can read it, as the rest of a sentence that starts with its name.
     refusal: str | None
+    #: False if each rank can refuse it by itself, so that a call on one rank need not wait for the others.
+    needs_all_ranks: bool
 
     def detach(self) -> Shard:
         return self
@@ -58,13 +60,21 @@ def shard_of(
     shard.pieces = list(pieces)
     shard.tie = tie
     shard.refusal = None
+    shard.needs_all_ranks = True
     return shard
 
 
 def unreadable(like: torch.Tensor, refusal: str) -> Shard:
-    """A shard whose layout is unknown. That is an error only if the options don't leave it out."""
+    """A shard that this rank can't read, though others may. That is no error if the options leave it out."""
     shard = shard_of(like.shape, like.dtype, [])
     shard.refusal = refusal
+    return shard
+
+
+def unplaced(like: torch.Tensor, refusal: str) -> Shard:
+    """The same for a shard whose place in the global tensor no rank knows."""
+    shard = unreadable(like, refusal)
+    shard.needs_all_ranks = False
     return shard
 
 

@@ -13,7 +13,7 @@ import torch
 from ...._tensor.base import Refused, Tensor
 from ...framework import Contents
 from ...walk import Walk, flatten
-from .stack import Shard, Stack, unreadable
+from .stack import Shard, Stack, unplaced
 
 #: Each library's module, with the file that has its `STACK`.
 _FILES = {
@@ -66,12 +66,9 @@ def described(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Shard):
         return tensor
     # Megatron's layers and their imitators leave this mark, which doesn't say among which ranks they split.
-    if (
-        type(tensor) is torch.nn.Parameter
-        and tensor.__dict__.get("tensor_model_parallel")
-        and world_size() > 1
-    ):
-        return unreadable(
+    is_marked = tensor.__dict__.get("tensor_model_parallel") and world_size() > 1
+    if is_marked and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return unplaced(
             tensor,
             "is marked tensor_model_parallel, and nothing says where this rank's part of it lies. Pass a whole "
             "Megatron-Core model, or give state_dict() to rxhash.distributed.digest and name the axes in shards=.",
@@ -81,7 +78,7 @@ def described(tensor: torch.Tensor) -> torch.Tensor:
         if found is not None:
             return found
     if "ds_id" in tensor.__dict__:
-        return unreadable(tensor, "is a ZeRO-3 placeholder from another process. Read it where it was made.")
+        return unplaced(tensor, "is a ZeRO-3 placeholder from another process. Read it where it was made.")
     return tensor
 
 
@@ -91,8 +88,8 @@ def is_shard(value: object) -> bool:
 
 
 def needs_all_ranks(tensor: Tensor) -> bool:
-    """The same for a tensor that a source has listed."""
-    return isinstance(tensor, Refused) and isinstance(tensor.value, Shard)
+    """Whether a tensor that a source has listed is a shard that the ranks must read, or refuse, together."""
+    return isinstance(tensor, Refused) and isinstance(tensor.value, Shard) and tensor.value.needs_all_ranks
 
 
 def is_sharded(source: object) -> bool:
