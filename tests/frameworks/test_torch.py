@@ -206,8 +206,8 @@ def test_moments_are_bound_to_their_parameters_outside_the_digest(tmp_path):
         return {"optimizer": new, "model": model}
 
     live = {"model": model, "optimizer": optimizer}
-    assert diff(live, resumed([0, 1, 2])).identical
-    findings = diff(digest(live).to_dict(), resumed([1, 0, 2])).findings
+    assert diff(digest(live), resumed([0, 1, 2])).identical
+    findings = diff(digest(live), resumed([1, 0, 2])).findings
     assert [each.name for each in findings] == [f"optimizer.state.{number}.<parameter>" for number in (0, 1)]
 
     saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

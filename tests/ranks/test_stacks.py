@@ -121,7 +121,7 @@ def fsdp1_in_every_way(rank, original):
         # Only a machine with an accelerator can pin memory and wait for a stream.
         with (
             mock.patch.object(torch.Tensor, "pin_memory", lambda self, **options: self.clone()),
-            mock.patch.object(torch.cpu.Stream, "synchronize", lambda self: None, create=True),
+            mock.patch.object(torch.cpu.Stream, "synchronize", create=True),
         ):
             fsdp1_through_a_step(rank, options | {"use_orig_params": original})
 
@@ -152,6 +152,7 @@ def other_forms_of_fsdp1(rank):
     assert rxhash.distributed.digest(model) != expected
 
 
+@pytest.mark.matrix
 def test_other_forms_of_fsdp1():
     on_ranks(2, other_forms_of_fsdp1)
 
@@ -399,5 +400,6 @@ def state_on_one_rank(rank):
         rxhash.distributed.digest(state["optimizer"])
 
 
+@pytest.mark.matrix
 def test_a_rank_may_hold_none_of_the_trained_parameters():
     on_ranks(2, state_on_one_rank)

@@ -14,7 +14,7 @@ from ..._tensor.views import renamed
 from ..framework import Contents, Contiguous, Framework, pytree_node
 from ..walk import Walk, checker_entries, checker_group
 from .modules import contents_of, unread_by_checker, without_stacks
-from .optimizers import is_optimizer, models_in, optimizer_contents
+from .optimizers import is_optimizer, optimizer_contents
 from .stacks.table import contents_by_stack
 from .tensors import (
     PLAIN,
@@ -57,7 +57,7 @@ class _Torch(Framework):
         return None if inner is None else Contents(inner)
 
     def contents_within(self, value: object, root: object) -> Contents | None:
-        return optimizer_contents(value, list(models_in(root))) if is_optimizer(value) else None
+        return optimizer_contents(value, root) if is_optimizer(value) else None
 
     def tensor(self, name: str, value: object) -> Tensor | None:
         return from_torch(name, value) if isinstance(value, torch.Tensor) else None

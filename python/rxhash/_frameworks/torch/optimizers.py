@@ -6,13 +6,13 @@ That numbers the parameters by their positions, so beside it goes the name of ea
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 
 from ..._base.libraries import is_instance
 from ..._errors import FormatError
-from ..framework import Contents, attributes_of
+from ..framework import SCALARS, Contents, attributes_of
 from ..python import state_of
 from .modules import contents_of, unwrapped
 from .stacks.stack import OptimizerShare, Parameter, Shard, Slot, unplaced
@@ -21,6 +21,8 @@ from .tensors import is_dtensor
 
 #: How deep in the user's containers a model is looked for.
 _MAX_DEPTH = 4
+#: The models beside an optimizer, each under the prefix of its names.
+_Models: TypeAlias = Mapping[str, torch.nn.Module]
 
 
 def is_optimizer(value: object) -> bool:
@@ -38,26 +40,27 @@ def _inside_wrappers(optimizer: Any) -> Any:
     return optimizer
 
 
-def models_in(value: object, depth: int = _MAX_DEPTH) -> Iterator[torch.nn.Module]:
+def _models_in(value: object, prefix: str, depth: int) -> Iterator[tuple[str, torch.nn.Module]]:
     if isinstance(value, torch.nn.Module):
-        yield value
+        yield prefix, value
     elif depth and not isinstance(value, torch.Tensor | type) and not is_optimizer(value):
         if not isinstance(value, Mapping | list | tuple):
             value = attributes_of(value)
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from models_in(each, depth - 1)
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if type(each) not in SCALARS:
+                yield from _models_in(each, f"{prefix}{key}.", depth - 1)
 
 
 class _Places:
     """Where the parameters lie in their models, with the wrappers left out."""
 
-    def __init__(self, models: Sequence[torch.nn.Module]) -> None:
+    def __init__(self, models: _Models) -> None:
         #: For each module's `id`: its position in the order of `parameters()`, and the prefix of its names.
         self._modules: dict[int, tuple[int, str]] = {}
         #: For each parameter's `id`: its module's position, and its name.
         self._parameters: dict[int, tuple[int, str]] = {}
-        for model in models:
-            self._add(model, "")
+        for prefix, model in models.items():
+            self._add(model, prefix if len(models) > 1 else "")
 
     def _add(self, module: torch.nn.Module, prefix: str) -> None:
         module = unwrapped(module)
@@ -80,7 +83,7 @@ class _Places:
         return self._parameters.get(id(parameter), (len(self._modules), None))
 
 
-def _share(optimizer: Any, models: Sequence[torch.nn.Module]) -> OptimizerShare | None:
+def _share(optimizer: Any, models: _Models) -> OptimizerShare | None:
     optimizer = _inside_wrappers(optimizer)
     if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         raise FormatError(
@@ -88,7 +91,7 @@ def _share(optimizer: Any, models: Sequence[torch.nn.Module]) -> OptimizerShare 
             "all of them, and pass its state_dict() on the one that has it."
         )
     for stack in stacks():
-        share = stack.optimizer(optimizer, models)
+        share = stack.optimizer(optimizer, list(models.values()))
         if share is not None:
             return share
     return None
@@ -100,19 +103,20 @@ def _slots(share: OptimizerShare, places: _Places) -> list[list[Slot]]:
     return share.slots
 
 
-def _plain_names(optimizer: Any, models: Sequence[torch.nn.Module]) -> list[str | None]:
+def _plain_names(optimizer: Any, models: _Models) -> list[str | None]:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     places = _Places(models)
     if any(is_dtensor(each) and places.find(each)[1] is None for each in parameters):
         # After a forward pass FSDP2 may show gathered copies, until it is asked for its state.
-        for model in models:
+        for model in models.values():
             contents_of(model)
         places = _Places(models)
     return [places.find(each)[1] for each in parameters]
 
 
-def parameter_names(optimizer: Any, models: Sequence[torch.nn.Module]) -> list[str | None]:
+def parameter_names(optimizer: Any, given: Sequence[torch.nn.Module]) -> list[str | None]:
     """The name of the parameter that has each number in the optimizer's state. None if no model has it."""
+    models = dict(_models_in(given, "", _MAX_DEPTH))
     share = _share(optimizer, models)
     if share is None:
         return _plain_names(optimizer, models)
@@ -124,7 +128,7 @@ def _bindings(state: Mapping[Any, object], names: Sequence[str | None]) -> dict[
     return {f"state.{number}": name for number, name in enumerate(names) if name and number in state}
 
 
-def _as_saved(optimizer: Any, models: Sequence[torch.nn.Module]) -> Contents:
+def _as_saved(optimizer: Any, models: _Models) -> Contents:
     """An optimizer whose own `state_dict()` says all, as under DDP and FSDP2."""
     saved = state_of(optimizer)
     if not isinstance(saved.get("state"), dict) or not isinstance(optimizer, torch.optim.Optimizer):
@@ -140,7 +144,9 @@ def _as_saved(optimizer: Any, models: Sequence[torch.nn.Module]) -> Contents:
     return Contents({**saved, "state": state}, may_hide_arrays=True, bindings=bindings)
 
 
-def optimizer_contents(optimizer: Any, models: Sequence[torch.nn.Module]) -> Contents:
+def optimizer_contents(optimizer: Any, source: object) -> Contents:
+    """`source` is all that is being read, in which the optimizer's model may be."""
+    models = dict(_models_in(source, "", _MAX_DEPTH))
     share = _share(optimizer, models)
     if share is None:
         return _as_saved(optimizer, models)
