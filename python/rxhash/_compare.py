@@ -5,6 +5,7 @@ Every comparison gathers evidence, and `conclude` makes the verdict from it.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -56,6 +57,20 @@ def _hear_merged(expected: object, actual: object, request: Request) -> Evidence
         return hear_sources(expected, actual, request._replace(merge=MergeJudge(adapter, is_own_base)))
 
 
+def _is_log(expected: object) -> bool:
+    if not isinstance(expected, str | os.PathLike) or os.path.isdir(expected):
+        return False
+    from ._watch.log import is_log
+
+    return is_log(expected)
+
+
+def _hear_logged(expected: Any, actual: object, request: Request) -> Evidence:
+    from ._watch.placing import hear_logged
+
+    return hear_logged(expected, actual, request)
+
+
 def _hear_engine(expected: object, actual: object, request: Request) -> Evidence:
     from ._engines.check import hear_engine
 
@@ -79,6 +94,7 @@ _Hear = Callable[[object, object, Request], Evidence]
 #: The first that fits the expected side, the actual side and the request is taken.
 _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
     (lambda expected, actual, request: request.key is not None, _hear_signed),
+    (lambda expected, actual, request: _is_log(expected), _hear_logged),
     (lambda expected, actual, request: request.adapter is not None, _hear_merged),
     (lambda expected, actual, request: bare_digest(expected), hear_bare),
     (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
@@ -179,7 +195,7 @@ def verify(
 
     Args:
         source: Any source, or a running engine: `vllm://HOST:PORT`, `sglang://HOST:PORT`, or its object.
-        against: A source, a manifest, a digest such as `"tree:<hex>"`, or with `key` a signature.
+        against: A source, a manifest, a digest such as `"tree:<hex>"`, a log of `watch`, or with `key` a signature.
         key: The file of the signer's public key. No option may then narrow the check.
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.
     """

@@ -7,13 +7,13 @@ import json
 from rxhash._cli.log import command
 
 
-def report(a, b, as_json=False):
+def report(a, b=None, as_json=False):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        status = command.callback(str(a), str(b), as_json)
+        status = command.callback(str(a), b and str(b), as_json)
     return status, out.getvalue()
 
 
-def verdict(a, b):
+def verdict(a, b=None):
     status, text = report(a, b, as_json=True)
     result = json.loads(text)
     assert result["passed"] == (status == 0)

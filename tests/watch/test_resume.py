@@ -86,7 +86,7 @@ def test_a_run_goes_on_in_its_own_log(tmp_path, whole, died_at):
     result = verdict(whole, log)
     assert (result["identical"], result["compared"], result["uncompared"]) == (True, 7, [])
     assert result["resumed"][0]["replaced"] == list(range(4, died_at + 1))
-    assert report(log, log)[1].count("Resumed") == 1
+    assert report(log)[1].count("Resumed") == 1
     assert f"as before, up to step {died_at}" in report(whole, log)[1]
 
 

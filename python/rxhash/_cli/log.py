@@ -1,10 +1,11 @@
-"""The `rxhash log` command, which finds where two watch logs part."""
+"""The `rxhash log` command, which describes one watch log, or finds where two part."""
 
 import click
 
 from .._base.text import counted, label_of, listed, shortened
+from .._diff.report.wording import fold, template
 from .._diff.result import Diff
-from .._watch.compare import Cause, LogComparison, Nan, Resumed, Uncompared, compare
+from .._watch.compare import Cause, LogComparison, LogDescription, Nan, Resumed, Uncompared, compare, describe
 from .flags import examples, json_flag
 from .output import MISMATCH, print_json
 
@@ -91,20 +92,52 @@ def _print_parting(result: LogComparison, step: int, weights: Diff) -> None:
         print(f"The runs part at step {step}{run}, in {names}.{before}\n{weights}")
 
 
+def _print_failure(result: LogComparison | LogDescription) -> None:
+    flaw = "NaN" if result.nan else "infinity"
+    fault = "a resume did not repeat its run" if result.has_wrong_resume else f"the weights hold {flaw}"
+    print(f"FAILED: {fault}.")
+
+
+def _print_flaws(result: LogComparison | LogDescription, labels: dict[str, str]) -> None:
+    for each in result.nan:
+        _print_flaw("NaN", each, labels[each["log"]])
+    for each in result.infinite:
+        _print_flaw("Infinity", each, labels[each["log"]])
+
+
+def _patterns(names: list[str]) -> str:
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        groups.setdefault(template(name).text, []).append(name)
+    texts = [fold(group) for group in groups.values()]
+    return ", ".join(texts[:6]) + (" and more, which --json lists" if texts[6:] else "")
+
+
+def _print_description(result: LogDescription, label: str) -> None:
+    if not result.passed:
+        _print_failure(result)
+    if result.runs[:-8]:
+        print(f"{label} starts with {counted(len(result.runs) - 8, 'earlier run')}, which --json lists.")
+    for run in result.runs[-8:]:
+        traced = f", {run['traced']:,} with a trace" if run["traced"] else ""
+        steps = f"steps {run['first_step']} to {run['last_step']}"
+        print(f"{_run(run['run'], label)}: {steps}, in {counted(run['records'], 'record')}{traced}.")
+        for words, names in ("moved", run["moved"]), ("never moved", run["unmoved"]):
+            if names:
+                print(f"  {words:<12} {counted(len(names), 'tensor')}: {_patterns(names)}")
+    _print_flaws(result, {"a": label})
+    _print_resumed(result.resumed, {"a": label})
+
+
 def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
     for start in result.aligned:
         print(
             f"Aligned: {_run(start['run'], labels[start['log']])} starts with the weights of the other run's "
             f"step {start['start']}, so its steps are numbered from there."
         )
-    if not result.passed and result.diff is None:
-        # To open with the agreement would read as a pass.
-        flaw = "NaN" if result.nan else "infinity"
-        fault = "a resume did not repeat its run" if result.has_wrong_resume else f"the weights hold {flaw}"
-        print(f"FAILED: {fault}.")
-    if not result.passed and result.diff is None and labels["a"] == labels["b"]:
-        print(f"{labels['a']} was given twice, so this report describes that one log.")
-    elif result.step is None or result.diff is None:
+    if not result.passed and result.diff is None:  # To open with the agreement would read as a pass.
+        _print_failure(result)
+    if result.step is None or result.diff is None:
         _print_agreement(result)
     else:
         _print_parting(result, result.step, result.diff)
@@ -113,10 +146,7 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
             f"The weights would agree if {_run(start['run'], labels[start['log']])} began at step "
             f"{start['start']}. If it was resumed there, record it with watch(start={start['start']})."
         )
-    for each in result.nan:
-        _print_flaw("NaN", each, labels[each["log"]])
-    for each in result.infinite:
-        _print_flaw("Infinity", each, labels[each["log"]])
+    _print_flaws(result, labels)
     for name, step in result.rng_differs.items():
         if step != result.step and not (result.cause and name in result.cause["likely_rng"]):
             print(
@@ -132,30 +162,33 @@ def _print_report(result: LogComparison, labels: dict[str, str]) -> None:
 @click.command(
     "log",
     epilog=examples(
+        ("See what a run trained, and whether it went wrong.", "rxhash log run.jsonl"),
         ("Find where a resumed run departs from the original.", "rxhash log original.jsonl resumed.jsonl"),
     ),
 )
 @click.argument("a")
-@click.argument("b")
+@click.argument("b", required=False)
 @json_flag
-def command(a: str, b: str, as_json: bool) -> int:
-    """Find the first step at which two training runs differ.
+def command(a: str, b: str | None, as_json: bool) -> int:
+    """Describe a training run, or find where two differ.
 
     A and B are logs that rxhash.watch(model, optimizer, log=FILE) or a callback wrote during the
-    runs. The report names the step and the tensors. If both runs were watched with trace=True, it
+    runs. For one, the report gives its steps, its resumes, its first NaN and what moved. For two,
+    it names the first step and the tensors that differ. If both runs were watched with trace=True, it
     also names the first thing that differs in that step, such as the batch or a gradient.
 
     Exits with 1 if the runs differ, if either holds a NaN or a new infinity, or if a resume did not repeat its run.
     """
+    if b is None:
+        description = describe(a)
+        if as_json:
+            print_json(description.to_dict())
+        else:
+            _print_description(description, label_of(a))
+        return 0 if description.passed else MISMATCH
     result = compare(a, b)
     if as_json:
         print_json(result.to_dict())
     else:
-        if a == b:  # A log that is compared with itself is described once.
-            result = result._replace(
-                nan=[each for each in result.nan if each["log"] == "a"],
-                infinite=[each for each in result.infinite if each["log"] == "a"],
-                resumed=[each for each in result.resumed if each["log"] == "a"],
-            )
         _print_report(result, {"a": label_of(a), "b": label_of(b)})
     return 0 if result.passed else MISMATCH

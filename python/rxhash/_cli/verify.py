@@ -37,6 +37,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
             "Check a copy against a manifest that `rxhash hash -o` saved.",
             "rxhash verify copy --against model.json",
         ),
+        ("Find which step of a run a checkpoint is.", "rxhash verify checkpoint-500 --against run.jsonl"),
         (
             "Check a download against the hub.",
             "rxhash verify smol --against hf://HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -49,7 +50,7 @@ from .output import MISMATCH, describe, print_json, progress_bar
     required=True,
     metavar="EXPECTED",
     help="What SOURCE should equal: another model, a manifest from `rxhash hash -o`, a digest such as "
-    "tree:<hex>, or with --key a signature.",
+    "tree:<hex>, the log of a training run, or with --key a signature.",
 )
 @click.option("--key", metavar="PUBLIC.pem", help="The signer's public key, which a signature needs.")
 @values_flag

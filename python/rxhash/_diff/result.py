@@ -74,6 +74,14 @@ class Diff:
                 "files_compared": context.signature.files_compared,
                 "files_unchecked": list(context.signature.files_unchecked),
             }
+        if context.log:
+            result["step"] = context.log.step if self.passed else None
+            result["log"] = {
+                "run": context.log.run,
+                "nearest_step": context.log.step,
+                "replaced": context.log.is_replaced,
+                "tensors": [each._asdict() for each in context.log.spans],
+            }
         return result
 
     def __str__(self) -> str:

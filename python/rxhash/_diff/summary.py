@@ -41,6 +41,24 @@ class SignatureFacts(NamedTuple):
     scope: str = ""
 
 
+class StepSpan(NamedTuple):
+    """The first and the last step at which a run had some tensors of a checkpoint. Both are None if it never did."""
+
+    first: int | None
+    last: int | None
+    names: list[str]
+
+
+class LogFacts(NamedTuple):
+    """The record of a run's log that a checkpoint was compared with, which is the one most like it."""
+
+    run: int
+    step: int
+    #: Whether a resume or a new run went back before that record.
+    is_replaced: bool
+    spans: tuple[StepSpan, ...]
+
+
 class Advice(enum.Enum):
     """Which options the caller has, so that a report suggests no other."""
 
@@ -76,6 +94,7 @@ class Context(NamedTuple):
     signature: SignatureFacts | None = None
     #: Whether a config or another setting was compared. None where the verdict says its scope in another way.
     compared_settings: bool | None = None
+    log: LogFacts | None = None
 
 
 class Summary(NamedTuple):

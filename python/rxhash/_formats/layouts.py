@@ -66,6 +66,15 @@ def _pointed_at(folder: Folder, base: str, pointer: str, folders: list[str]) -> 
     return f"{base}{name}/"
 
 
+def resumed_from(folder: Folder, base: str) -> str:
+    """The subfolder of `base` that its pointer names, or else `base` itself."""
+    files, folders = folder.listing(base)
+    for pointer in _DEEPSPEED_POINTER, _MEGATRON_POINTER:
+        if pointer in files:
+            return _pointed_at(folder, base, pointer, folders)
+    return base
+
+
 def _refuse_unread_parts(label: str, files: list[str], weights: list[str]) -> None:
     if len(weights) > 1 and all(map(_HF_SLICES.fullmatch, weights)):
         raise UnreadFolderError(

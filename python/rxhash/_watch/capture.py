@@ -64,6 +64,11 @@ def _modules(value: object) -> Iterator[torch.nn.Module]:
             yield from _modules(each)
 
 
+def _buffers(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Megatron's wrapper has an attribute of its own in the place of this method."""
+    return torch.nn.Module.buffers(module)
+
+
 def _buffer_storages(model: object) -> set[int]:
     def local(tensors: Iterable[torch.Tensor]) -> set[int]:
         return _storages(
@@ -71,7 +76,7 @@ def _buffer_storages(model: object) -> set[int]:
         )
 
     modules = list(_modules(model))
-    buffers = local(buffer for module in modules for buffer in module.buffers())
+    buffers = local(buffer for module in modules for buffer in _buffers(module))
     # Some trainers keep all parameters as views of one flat buffer.
     return buffers and buffers - local(each for module in modules for each in module.parameters())
 
@@ -134,7 +139,7 @@ def _steady_storages(model: torch.nn.Module) -> set[int]:
     rescaled = [
         each.weight for each in model.modules() if getattr(each, "max_norm", None) and hasattr(each, "weight")
     ]
-    return _storages(model.parameters()) - _storages(model.buffers()) - _storages(rescaled)
+    return _storages(model.parameters()) - _storages(_buffers(model)) - _storages(rescaled)
 
 
 def _version(tensor: TorchTensor) -> int:

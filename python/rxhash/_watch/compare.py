@@ -1,4 +1,4 @@
-"""Compares two watch logs, and lists the steps that only one of them has."""
+"""Describes one watch log, or compares two and lists the steps that only one of them has."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
+from .. import _native
 from .._base.parsing import JsonObject
 from .._base.text import StrPath, listed
 from .._diff.result import Diff
 from .._diff.sources import compare_records
 from .._errors import FormatError, warn
 from .events import Event, Trace
-from .log import Log, LoggedRun, Notes, RecordSummary
+from .log import LogRecord, Notes
+from .runs import Log, LoggedRun, RecordSummary
 
 # Finds the first thing that differs between two traces of one step.
 
@@ -483,6 +485,69 @@ def _better_starts(pair: _Pair, parted: int) -> Iterator[Aligned]:
             shifted = ((each, other.steps.get(at + start - given)) for at, each in steps.items())
             if all(theirs is None or theirs.digest == ours.digest for ours, theirs in shifted):
                 yield {"log": log, "run": number, "start": start}
+
+
+class RunFacts(TypedDict):
+    """What one run of a log did. Its steps are those that led to its last record."""
+
+    run: int
+    first_step: int
+    last_step: int
+    records: int
+    traced: int
+    #: The tensors that ever differed from the first record, and those that never did.
+    moved: list[str]
+    unmoved: list[str]
+
+
+class LogDescription(NamedTuple):
+    runs: list[RunFacts]
+    resumed: list[Resumed]
+    nan: list[Nan]
+    infinite: list[Nan]
+
+    @property
+    def has_wrong_resume(self) -> bool:
+        return any(each["is_wrong"] for each in self.resumed)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.nan or self.infinite or self.has_wrong_resume)
+
+    def to_dict(self) -> JsonObject:
+        return {"passed": self.passed} | self._asdict()
+
+
+def describe(path: StrPath) -> LogDescription:
+    names: dict[int, set[str]] = {}
+    # For each run, the rows that all its records so far have.
+    steady: dict[int, set[_native.Row]] = {}
+
+    def see(record: LogRecord) -> None:
+        rows = record.contents.rows
+        names.setdefault(record.run, set()).update(rows)
+        before = steady.get(record.run, rows.values())
+        steady[record.run] = {row for row in before if rows.get(row[0]) == row}
+
+    with contextlib.ExitStack() as cleanup:
+        log = Log(path, cleanup, see)
+    runs = []
+    for number, run in log.runs.items():
+        unmoved = {row[0] for row in steady[number]}
+        runs.append(
+            RunFacts(
+                run=number,
+                first_step=run.first,
+                last_step=run.end[0],
+                records=len(run.steps) + bool(run.closing),
+                traced=sum(each.is_traced for each in run.steps.values()),
+                moved=sorted(names[number] - unmoved),
+                unmoved=sorted(unmoved),
+            )
+        )
+    nan = list(_flaws("a", log, are_nans=True))
+    infinite = list(_flaws("a", log, are_nans=False))
+    return LogDescription(runs, list(_resumed("a", log, [])), nan, infinite)
 
 
 def compare(first: StrPath, second: StrPath) -> LogComparison:

@@ -15,7 +15,6 @@ from .._base.text import StrPath, counted, first_line, listed, quoted, shown
 from .._base.tracebacks import without_our_frames
 from .._diff.bare import bare_digest
 from .._errors import FormatError, MismatchError, RxhashError, StateError, WrongTypeError, warn
-from .._hashing.digester import Digester
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
@@ -430,7 +429,7 @@ class Watch:
             )
 
     def find(self, manifest: object) -> int | None:
-        """The last recorded step whose digest this manifest, source or `tree:<hex>` has, or None.
+        """The last recorded step whose weights this checkpoint, adapter, manifest or `tree:<hex>` has, or None.
 
         The last step is found even if it has no record. Step 0 is a hit too, so test the result with `is None`.
         """
@@ -442,19 +441,24 @@ class Watch:
                 "Give watch and digest the same scheme."
             )
         if digest is None:
-            digester = Digester(DigestOptions(scheme, self._filters))
-            with digester.open(manifest) as source:
-                digest = digester.read(source).manifest.digest
-        step = self._find_record(digest)
-        if step is None and self._recorded_step < self._step:
-            last = self._reachable.now() if self._reachable else self._last_seen.manifest
-            if last.digest == digest:
-                return self._step
+            from .placing import step_of
+
+            step = step_of(manifest, self._first, DigestOptions(scheme, self._filters), self._find_digest)
+        else:
+            step = self._find_digest(digest)
         if step is None and self._forgotten and not self._log:
             warn(
                 f"Only step {self._start} and the last {HISTORY:,} records were searched. Give watch a log= to "
                 "search all."
             )
+        return step
+
+    def _find_digest(self, digest: str) -> int | None:
+        step = self._find_record(digest)
+        if step is None and self._recorded_step < self._step:
+            last = self._reachable.now() if self._reachable else self._last_seen.manifest
+            if last.digest == digest:
+                return self._step
         return step
 
     def _find_record(self, digest: str) -> int | None:

@@ -12,9 +12,7 @@ import io
 import json
 import os
 import stat
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import IO, BinaryIO, NamedTuple
 
 from .. import _manifest, _native
@@ -226,12 +224,10 @@ def _line(step: int, body: JsonObject, notes: Notes) -> bytes:
     return text.encode() + b"\n"
 
 
-def is_log(given: object) -> bool:
+def is_log(given: StrPath) -> bool:
     """A local file is known by its start. What can be read only once, or at a cost, is known by its name."""
-    if not isinstance(given, str | os.PathLike):
-        return False
     if not os.path.isfile(given):
-        return os.fspath(given).partition("?")[0].endswith(".jsonl") and not os.path.isdir(given)
+        return os.fspath(given).partition("?")[0].endswith(".jsonl")
     with open(given, "rb") as file:
         start = file.read(_PROBE)
     lines = start.decode(encoding_of(start), errors="replace").encode().splitlines()
@@ -243,7 +239,7 @@ def is_log(given: object) -> bool:
     return False
 
 
-def _lines(file: IO[bytes], label: str) -> Iterator[bytes]:
+def lines_of(file: IO[bytes], label: str) -> Generator[bytes, None, None]:
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
     with io.TextIOWrapper(buffered, encoding_of(buffered.peek(2)), errors="replace") as text:
         while line := text.readline(MAX_TEXT + 1):
@@ -257,16 +253,73 @@ def _damaged(label: str) -> FormatError:
     )
 
 
-class _Rebuilder:
-    """Gives the contents of each record, from those of the records before it."""
+class Parser:
+    """Gives each line's record, from the lines before it. A shallow copy can go on from where it was made."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        #: How many lines it has read, and how many of them were records.
+        self.lines = 0
+        self.records = 0
+        self._run = 0
+        self._step = -1
+        self._has_lost_a_record = False
         self._last: Contents | None = None
         #: The JSON and the layout of the manifest that the records build on.
         self._base: JsonObject = {}
         self._layout: list[object] = []
 
-    def contents(self, data: JsonObject, label: str) -> Contents | None:
+    def parse(self, line: bytes) -> LogRecord | None:
+        self.lines += 1
+        if not line:
+            return None
+        where = f"{self._label}, line {self.lines}"
+        try:
+            data = json.loads(
+                line
+            )  # The digest vouches for it, so it can do without the slower `parse_json`.
+        except (ValueError, RecursionError):
+            if not _is_cut_short(line):
+                parse_json(line, where)  # It words the error.
+                raise _damaged(where) from None
+            warn(f"{where}: the record is cut short, as by a kill or a full disk, and is ignored.")
+            self._has_lost_a_record = True
+            return None
+        if not isinstance(data, dict) or data.get("format") != FORMAT or not is_count(data.get("step")):
+            raise FormatError(
+                f"{where}: this is not a record of a watch log. Give a file that watch(log=...) wrote."
+            )
+        check_version(data, VERSION, where)
+        contents = self._contents(data, where)
+        if contents is None and not self._has_lost_a_record:
+            raise _damaged(where)
+        if contents is None:
+            warn(f"{self._label}: the records that build on one that is cut short are ignored too.")
+            return None
+        self._has_lost_a_record = False
+        return self._numbered(data["step"], contents, _notes_of(data, where), where)
+
+    def _numbered(self, step: int, contents: Contents, notes: Notes, where: str) -> LogRecord:
+        last = self._step
+        is_out_of_order = step < last if notes.closing else 0 < step <= last
+        if is_out_of_order and not notes.resumed:
+            raise FormatError(f"{where}: step {step} follows step {last}. Give each process its own log.")
+        if last < 0:  # The log may have been moved away during the run, and this is then its first record.
+            notes = notes._replace(closing=False)
+        if last < 0 or (step == 0 and not notes.closing):
+            self._run += 1
+        self._step = step
+        self.records += 1
+        return LogRecord(self._run, step, contents, notes)
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[LogRecord]:
+        yield from filter(None, map(self.parse, lines))
+        if not self.records:
+            raise FormatError(
+                f"{self._label}: the log has no complete record. Give a file that watch(log=...) wrote."
+            )
+
+    def _contents(self, data: JsonObject, label: str) -> Contents | None:
         """None if the record's digest is not that of its tensors, which is so once a record is lost."""
         if "changed" in data:
             try:
@@ -324,51 +377,8 @@ def _notes_of(data: JsonObject, label: str) -> Notes:
     return Notes(resumed, nan, events.from_json(data.get("trace", []), label), infinite, closing)
 
 
-def records(file: IO[bytes], label: str, copy: IO[bytes] | None = None) -> Iterator[LogRecord]:
-    """Parse an open log. Each line is also written to `copy`, so that a pipe can be read a second time."""
-    rebuilder = _Rebuilder()
-    run = 0
-    last = -1
-    has_lost_a_record = False
-    for number, line in enumerate(_lines(file, label), 1):
-        if not line:
-            continue
-        if copy is not None:
-            copy.write(line + b"\n")
-        where = f"{label}, line {number}"
-        try:
-            data = parse_json(line, where)
-        except FormatError:
-            if not _is_cut_short(line):
-                raise
-            warn(f"{where}: the record is cut short, as by a kill or a full disk, and is ignored.")
-            has_lost_a_record = True
-            continue
-        if not isinstance(data, dict) or data.get("format") != FORMAT or not is_count(data.get("step")):
-            raise FormatError(
-                f"{where}: this is not a record of a watch log. Give a file that watch(log=...) wrote."
-            )
-        check_version(data, VERSION, where)
-        step = data["step"]
-        contents = rebuilder.contents(data, where)
-        if contents is None and not has_lost_a_record:
-            raise _damaged(where)
-        if contents is None:
-            warn(f"{label}: the records that build on one that is cut short are ignored too.")
-            continue
-        has_lost_a_record = False
-        notes = _notes_of(data, where)
-        is_out_of_order = step < last if notes.closing else 0 < step <= last
-        if is_out_of_order and not notes.resumed:
-            raise FormatError(f"{where}: step {step} follows step {last}. Give each process its own log.")
-        if last < 0:  # The log may have been moved away during the run, and this is then its first record.
-            notes = notes._replace(closing=False)
-        if last < 0 or (step == 0 and not notes.closing):
-            run += 1
-        last = step
-        yield LogRecord(run, step, contents, notes)
-    if last < 0:
-        raise FormatError(f"{label}: the log has no complete record. Give a file that watch(log=...) wrote.")
+def records(file: IO[bytes], label: str) -> Iterator[LogRecord]:
+    return Parser(label).read(lines_of(file, label))
 
 
 @contextlib.contextmanager
@@ -401,172 +411,3 @@ def logged_at(path: StrPath, step: int) -> Manifest | None:
             elif record.step == 0:
                 found = None
     return found.contents.manifest() if found else None
-
-
-# Reads a log as training runs, each of which may have been resumed.
-
-
-class RecordSummary(NamedTuple):
-    """What is kept in memory of one record."""
-
-    #: Counts the log's records from 0.
-    position: int
-    digest: str
-    #: As `Contents.fingerprint` and `Contents.layout`.
-    contents: str
-    layout: str
-    is_traced: bool
-    #: Whether it is a resume's first record or a closing one, which need no trace.
-    is_untraceable: bool
-
-
-class FirstFlaw(NamedTuple):
-    """Where a NaN or an infinity first appears."""
-
-    step: int
-    names: list[str]
-    #: The first value of that step's trace that holds a NaN and held none in a healthy step, in words.
-    origin: str | None
-    #: How many steps before this one have no record. The NaN may have come in any of them.
-    unrecorded: int
-
-
-class Resume(NamedTuple):
-    step: int
-    #: The records from that step on which the run had written before it was resumed.
-    replaced: dict[int, RecordSummary]
-    #: The records that it wrote after it was resumed.
-    written: dict[int, RecordSummary]
-
-
-class LoggedRun:
-    """The history that led to a run's last record. A resume replaces the steps that it goes back over."""
-
-    def __init__(self) -> None:
-        self.steps: dict[int, RecordSummary] = {}
-        self.resumes: list[Resume] = []
-        #: Where NaN first appears and, if that is in the first record, where more first does.
-        self.nans: list[FirstFlaw] = []
-        #: Where an infinity first appears, if one does.
-        self.infinities: list[FirstFlaw] = []
-        #: The record that was taken as the watch closed, after its step. It is none of the `steps`.
-        self.closing: tuple[int, RecordSummary] | None = None
-        self._flaws_before_closing: tuple[list[FirstFlaw], list[FirstFlaw]] = [], []
-        #: What has held a NaN without harm to the weights, as labels do that mark a missing value with it.
-        self._harmless: set[tuple[str, str, str]] = set()
-
-    @property
-    def first(self) -> int:
-        return next(iter(self.steps))
-
-    @property
-    def end(self) -> tuple[int, RecordSummary]:
-        """The last that is known of the model, after its step."""
-        return self.closing or next(reversed(self.steps.items()))
-
-    def add(self, step: int, summary: RecordSummary, notes: Notes) -> None:
-        if (
-            self.closing
-        ):  # The run goes on from a checkpoint, which need not be the model that it closed with.
-            self.closing = None
-            self.nans, self.infinities = self._flaws_before_closing
-        if notes.resumed and self.steps:
-            self._resume(step, summary)
-        unrecorded = max(step - 1 - next(reversed(self.steps), step), 0)
-        if notes.closing:
-            self.closing = step, summary
-            self._flaws_before_closing = self.nans.copy(), self.infinities.copy()
-        else:
-            self.steps.setdefault(step, summary)
-            if self.resumes:
-                self.resumes[-1].written[step] = summary
-        if all(each.step == self.first for each in self.nans):
-            self._look_for_nan(step, unrecorded, notes)
-        if notes.infinite and not self.infinities:
-            self.infinities.append(FirstFlaw(step, list(notes.infinite), None, unrecorded))
-
-    def _look_for_nan(self, step: int, unrecorded: int, notes: Notes) -> None:
-        known = {name for each in self.nans for name in each.names}
-        holders = [(at, trace.events[at]) for trace in notes.traces for at in trace.nan]
-        if new := [name for name in notes.nan if name not in known]:
-            origins = [(at, str(event)) for at, event in holders if event[:3] not in self._harmless]
-            # After a step without a record, the trace may show only what an earlier NaN has spoilt.
-            origin = min(origins)[1] if origins and not unrecorded else None
-            self.nans.append(FirstFlaw(step, new, origin, unrecorded))
-        else:
-            self._harmless.update(event[:3] for _, event in holders)
-
-    def _resume(self, step: int, summary: RecordSummary) -> None:
-        replaced = {at: self.steps.pop(at) for at in list(self.steps) if at >= step}
-        self.resumes.append(Resume(step, replaced, {}))
-        # Of two equal records the earlier is kept, since only that one can have the step's trace.
-        if step in replaced and replaced[step].contents == summary.contents:
-            self.steps[step] = replaced[step]
-        self.nans = [each for each in self.nans if each.step in self.steps]
-        self.infinities = [each for each in self.infinities if each.step in self.steps]
-
-    def renumber(self, offset: int) -> None:
-        def shifted(steps: dict[int, RecordSummary]) -> dict[int, RecordSummary]:
-            return {step + offset: summary for step, summary in steps.items()}
-
-        self.steps = shifted(self.steps)
-        self.nans = [each._replace(step=each.step + offset) for each in self.nans]
-        self.infinities = [each._replace(step=each.step + offset) for each in self.infinities]
-        if self.closing:
-            self.closing = self.closing[0] + offset, self.closing[1]
-        self.resumes = [Resume(step + offset, shifted(old), shifted(new)) for step, old, new in self.resumes]
-
-
-class Log:
-    """A log that has been read once for its runs and steps, and can be read again for its records."""
-
-    def __init__(
-        self, path: StrPath, cleanup: contextlib.ExitStack, see: Callable[[LogRecord], None] | None = None
-    ) -> None:
-        """`see` is called with each record as it is first read."""
-        self._path = path
-        self._cleanup = cleanup
-        self._copy = None
-        self.label = label_of(path)
-        if not (is_url(path) or os.path.isfile(path)):  # A pipe gives its lines only once.
-            self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.runs: dict[int, LoggedRun] = {}
-        with opened(path) as file:
-            for position, record in enumerate(records(file, self.label, self._copy)):
-                contents = record.contents
-                notes = record.notes
-                summary = RecordSummary(
-                    position,
-                    contents.digest,
-                    contents.fingerprint(),
-                    contents.layout,
-                    bool(notes.traces),
-                    notes.resumed or notes.closing,
-                )
-                if record.run not in self.runs:
-                    self.runs[record.run] = LoggedRun()
-                self.runs[record.run].add(record.step, summary, notes)
-                if see:
-                    see(record)
-
-    def records(self, wanted: list[RecordSummary]) -> Iterator[LogRecord]:
-        """Those records, in the order of the file. The log is closed even if the caller stops early."""
-        return self._cleanup.enter_context(contextlib.closing(self._read_again(wanted)))
-
-    def _read_again(self, wanted: list[RecordSummary]) -> Generator[LogRecord, None, None]:
-        digests = {each.position: each.digest for each in wanted}
-        times = Counter(each.position for each in wanted)
-        with contextlib.ExitStack() as resources:
-            if self._copy is not None:
-                self._copy.seek(0)
-            file = self._copy or resources.enter_context(opened(self._path))
-            for position, record in enumerate(records(file, self.label)):
-                if position in digests:
-                    if digests[position] != record.contents.digest:
-                        break
-                    del digests[position]
-                    yield from [record] * times[position]
-                if not digests:
-                    break
-        if digests:
-            raise FormatError(f"{self.label}: the log changed while it was read. Run this again.")

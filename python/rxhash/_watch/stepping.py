@@ -90,14 +90,34 @@ def named_modules(model: object) -> Iterator[tuple[str, Module, bool]]:
             yield from _descend(part, name, is_wrapped=False)
 
 
+def _fsdp2_shards(module: Any) -> dict[tuple[Module, str], torch.Tensor]:
+    """After a pass, FSDP2 may leave gathered copies in the places of the parameters that the optimizer has."""
+    if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        return {}
+    state = module._get_fsdp_state()
+    shards: dict[tuple[Module, str], torch.Tensor] = {}
+    # Older versions of torch have one group for a module.
+    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        for each in group.fsdp_params:
+            info = each._module_info
+            places = zip(
+                [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True
+            )
+            shards |= dict.fromkeys(places, each.sharded_param)
+    return shards
+
+
 def _named_tensors(model: object) -> dict[str, torch.Tensor]:
     """The parameters of its modules, and the tensors that were given as such. Each has its first name."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for name, part in _parts(model):
         if isinstance(part, torch.Tensor):
             found.setdefault(id(part), (name, part))
+    shards: dict[tuple[Module, str], torch.Tensor] = {}
     for name, module, _ in named_modules(model):
-        for key, parameter in module._parameters.items():
+        shards |= _fsdp2_shards(module)
+        for key, own in module._parameters.items():
+            parameter = shards.get((module, key), own)
             if parameter is not None:
                 found.setdefault(id(parameter), (joined(name, key), parameter))
     return dict(found.values())

@@ -95,6 +95,15 @@ def folder_rules(
         return None
 
 
+def loaded_parts(listing: Listing) -> dict[str, transformers.LoadedPart]:
+    """It is empty if transformers has no class of the name that the folder gives."""
+    try:
+        with _internals_of(transformers.LIBRARY):
+            return transformers.loaded_parts(listing)
+    except RulesUnavailable:
+        return {}
+
+
 def adapter_view(module: torch.nn.Module) -> CheckpointView | None:
     """The module's active adapter as PEFT would save it, if it has one."""
     if not peft.knows(model := unwrapped(module)):

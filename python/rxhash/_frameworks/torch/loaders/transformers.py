@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._base.libraries import is_instance
+from ...._tensor.views import Cut, cut_of
 from ..tensors import from_torch
 from .twin import config_from, default_dtype, twin_of
 from .view import CheckpointView, Converter, Fault, Listing, rehearse, stand_in
@@ -362,14 +363,52 @@ class FolderRules(NamedTuple):
     is_kept_wide: Callable[[str], bool]
 
 
-def folder_rules(architecture: str, listing: Listing) -> FolderRules:
+def _twin_for(architecture: str, listing: Listing) -> Any:
     import transformers
 
     kind = getattr(transformers, architecture)
     config = config_from(listing.config or b"")
     if not issubclass(kind, transformers.PreTrainedModel) or type(config) is not kind.config_class:
         raise ValueError("its architecture is no model of its type")
-    model = twin_of(kind, config)
+    return twin_of(kind, config)
+
+
+class LoadedPart(NamedTuple):
+    """Where loading puts one tensor of a checkpoint."""
+
+    target: str
+    shape: tuple[int, ...]
+    #: The box of the live tensor that it fills, or None if it is all of it.
+    cut: Cut | None = None
+
+
+def loaded_parts(listing: Listing) -> dict[str, LoadedPart]:
+    """For the tensors that loading only renames, stacks or joins."""
+    model = _twin_for(listing.architecture, listing)
+    live = model.state_dict()
+    parts = {}
+    converted: dict[str, list[_Route]] = {}
+    for route in _routes(model, live, listing.shapes):
+        if route.target in live and route.converter:
+            converted.setdefault(route.target, []).append(route)
+        elif route.target in live:
+            parts[route.name] = LoadedPart(route.target, tuple(live[route.target].shape))
+    for target, routes in converted.items():
+        reversal = _Reversal(model, routes[0])
+        whole = stand_in(live[target])
+        outlines = rehearse(reversal, {target: whole}) if list(reversal.inputs) == [target] else {}
+        for route in routes:
+            outline = outlines.get(route.renamed)
+            if outline is None or outline.untyped_storage()._cdata != whole.untyped_storage()._cdata:
+                continue
+            cut = cut_of(whole.shape, outline.shape, outline.stride(), int(outline.storage_offset()))
+            if cut and list(cut.axes) == sorted(cut.axes) and outline.shape == listing.shapes[route.name]:
+                parts[route.name] = LoadedPart(target, tuple(whole.shape), cut)
+    return parts
+
+
+def folder_rules(architecture: str, listing: Listing) -> FolderRules:
+    model = _twin_for(architecture, listing)
     live = model.state_dict(keep_vars=True)
     routes = _routes(model, live, listing.shapes)
     places = {each.name: each.renamed if each.converter else each.target for each in routes}
