@@ -272,7 +272,7 @@ def test_a_nan_between_two_records_gets_no_step_and_no_source(tmp_path):
 
     with pytest.warns(UserWarning, match="at one of steps 1 to 3"):
         log = looped(tmp_path / "a", step, every=3)
-    text = report(log, log)[1]
+    text = report(log)[1]
     assert (text.count("at one of steps 1 to 3"), "first seen" in text) == (1, False)
 
 
