@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from ._digest import digest
     from ._errors import FormatError, MismatchError, RxhashError
     from ._hashing.small import sha256_many, tensor_digest
-    from ._hashing.streams import Hasher, tap
+    from ._hashing.streams import Hasher
     from ._hashing.whole_files import sha256_file
     from ._manifest import Manifest, TensorDigest
+    from ._ranks.tap import tap
     from ._scan.api import scan
     from ._scan.result import Scan
     from ._signing.signer import sign
@@ -61,7 +62,8 @@ _HOMES = {
     "._diff.result": ("Diff", "Finding"),
     "._digest": ("digest",),
     "._errors": ("FormatError", "MismatchError", "RxhashError"),
-    "._hashing.streams": ("Hasher", "tap"),
+    "._hashing.streams": ("Hasher",),
+    "._ranks.tap": ("tap",),
     "._hashing.small": ("sha256_many", "tensor_digest"),
     "._manifest": ("Manifest", "TensorDigest"),
     "._base.json_digest": ("json_digest",),

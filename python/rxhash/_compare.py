@@ -24,6 +24,7 @@ from ._errors import FormatError, MismatchError, TransferError
 from ._frameworks.opening import is_module
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
 from ._hashing.workers import Progress
+from ._ranks.choice import needs_ranks, team_of
 
 
 def _hear_signed(expected: object, actual: object, request: Request) -> Evidence:
@@ -34,6 +35,7 @@ def _hear_signed(expected: object, actual: object, request: Request) -> Evidence
 
 def _hear_merged(expected: object, actual: object, request: Request) -> Evidence:
     # These load NumPy, which a plain match should not wait for.
+    from ._adapters.changes import require_computable
     from ._adapters.merge import NEEDS_WEIGHTS, MergeJudge
     from ._adapters.opening import open_adapter
 
@@ -48,12 +50,13 @@ def _hear_merged(expected: object, actual: object, request: Request) -> Evidence
             "An adapter changes only the weights, so adapter= (--adapter) does not go with whole=True (--whole). "
             "Leave out one of them."
         )
-    with open_adapter(request.adapter) as adapter:
+    with open_adapter(request.adapter, request.team) as adapter:
+        request.team.on_rank(0, lambda: require_computable(adapter))
         is_own_base = expected is request.adapter and is_module(expected)
         if is_own_base:
             from ._adapters.live import without_adapter  # It loads torch.
 
-            expected = without_adapter(expected)
+            expected = request.team.together(lambda: without_adapter(request.adapter))
         return hear_sources(expected, actual, request._replace(merge=MergeJudge(adapter, is_own_base)))
 
 
@@ -104,16 +107,24 @@ _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
 
 def _compare(expected: object, actual: object, arguments: Mapping[str, Any]) -> Diff:
     """`arguments` are the `locals()` of the public function."""
+    options = DigestOptions.among(arguments)
+    is_sharded = any(needs_ranks(each, options.rules) for each in (expected, actual))
     request = Request(
-        DigestOptions.among(arguments),
+        options,
         Allow.parse(arguments["allow"]),
         arguments["values"],
         arguments["adapter"],
         arguments["tensors_only"],
         arguments.get("key"),
         advice=Advice.SOURCES,
+        team=team_of(is_sharded or needs_ranks(arguments["adapter"])),
     )
-    hear = next(hear for fits, hear in _COMPARISONS if fits(expected, actual, request))
+
+    def first_fitting() -> int:
+        return next(at for at, (fits, _) in enumerate(_COMPARISONS) if fits(expected, actual, request))
+
+    # Ranks that see different files must still take one path, on which they then fail together.
+    _, hear = _COMPARISONS[min(request.team.on_each_rank(first_fitting))]
     return Diff(conclude(hear(expected, actual, request), request.allow))
 
 

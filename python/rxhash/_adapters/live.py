@@ -12,10 +12,15 @@ from .._base.libraries import is_instance
 from .._errors import FormatError, WrongTypeError
 from .._frameworks.torch.framework import ModuleSource
 from .._frameworks.torch.loaders.table import adapter_view
+from .._frameworks.torch.loaders.view import CheckpointView
+from .._frameworks.torch.modules import survey_modules
+from .._hashing.digester import Digester
+from .._hashing.options import DigestOptions
 from .._hashing.workers import Workers
 from .._io.inputs import Input, Reader
+from .._ranks.choice import needs_ranks, team_of
 from .._sources import walk
-from .._tensor.base import Tensor, require_readable
+from .._tensor.base import Tensor
 from .._tensor.numbers import pieces_of
 from .._tensor.source import Reading
 from .config import CONFIG
@@ -53,21 +58,33 @@ class _Pieces(io.RawIOBase):
         return count
 
 
-def read_live_adapter(model: Any, workers: Workers) -> tuple[AdapterContents, list[str]]:
-    """The active adapter, and what keeps it from acting on the model as its config says."""
-    if (view := adapter_view(model)) is None:
+def _view_of(model: Any) -> CheckpointView:
+    view = adapter_view(model)
+    if view is None:
         raise WrongTypeError(
             f"This {type(model).__name__} has no PEFT adapter. Pass a PeftModel, or an adapter's folder."
         )
-    (group,) = ModuleSource(model, Reading(walk), view).groups()
-    require_readable(group.tensors)
-    files = {
-        WEIGHTS: _Pieces(_safetensors(sorted(group.tensors, key=lambda tensor: tensor.name))),
-        CONFIG: io.BytesIO(json.dumps(view.adapter_config).encode()),
-    }
-    openers = {name: lambda name=name: Input(name, Reader(files[name], _LABEL)) for name in files}
-    problems = dict.fromkeys(fault.detail for fault in view.faults)
-    return read_files(_LABEL, openers, workers)._replace(files={}), list(problems)
+    return view
+
+
+def read_live_adapter(model: Any, workers: Workers) -> tuple[AdapterContents, list[str]]:
+    """The active adapter, and what keeps it from acting on the model as its config says."""
+    team = team_of(needs_ranks(model))
+    view = team.together(lambda: _view_of(model))
+    tensors = team.tensors(
+        Digester(DigestOptions(threads=workers.threads)), ModuleSource(model, Reading(walk), view)
+    )
+
+    def read() -> AdapterContents:
+        files = {
+            WEIGHTS: _Pieces(_safetensors(sorted(tensors, key=lambda tensor: tensor.name))),
+            CONFIG: io.BytesIO(json.dumps(view.adapter_config).encode()),
+        }
+        openers = {name: lambda name=name: Input(name, Reader(files[name], _LABEL)) for name in files}
+        return read_files(_LABEL, openers, workers)._replace(files={})
+
+    faults = itertools.chain(*team.on_each_rank(lambda: view.faults))
+    return team.on_rank(0, read), list(dict.fromkeys(fault.detail for fault in faults))
 
 
 #: The classes that wrap a module, each with the attribute that holds it.
@@ -83,6 +100,10 @@ _WRAPPERS = (
 
 def without_adapter(module: Any) -> Any:
     """The base of a PEFT model. It shares the model's tensors, and the model is left as it is."""
+    return _base_of(survey_modules(module).root)  # That root has no wrapper of a stack.
+
+
+def _base_of(module: Any) -> Any:
     if vars(module).get("merged_adapters"):
         raise FormatError(
             "The model's adapter is merged into its weights, so they are no longer the base's. Call "
@@ -90,10 +111,10 @@ def without_adapter(module: Any) -> Any:
         )
     for library, kind, attribute in _WRAPPERS:
         if is_instance(module, library, kind):
-            return without_adapter(getattr(module, attribute))
+            return _base_of(getattr(module, attribute))
     children = {}
     for name, child in module._modules.items():
-        children[name] = None if child is None else without_adapter(child)
+        children[name] = None if child is None else _base_of(child)
     if children == module._modules:
         return module
     twin = object.__new__(type(module))

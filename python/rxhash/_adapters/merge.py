@@ -20,7 +20,7 @@ from .._errors import FormatError
 from .._tensor.base import Tensor
 from .._tensor.views import before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
-from .changes import Changes, require_computable, says_untied
+from .changes import Changes, says_untied
 from .factors import HEAD
 from .opening import Adapter
 
@@ -112,13 +112,12 @@ def _examine(start: Tensor, term: Term | None, actual: Tensor, is_own_base: bool
 
 
 class MergeJudge:
-    """A judge. It refuses an adapter whose merge can't be computed as soon as it is made."""
+    """A judge, for an adapter that has passed `require_computable`."""
 
     def __init__(self, adapter: Adapter, is_own_base: bool = False) -> None:
         """`is_own_base` says that the base is the live model that holds the adapter."""
         self.adapter = adapter
         self.is_own_base = is_own_base
-        require_computable(adapter)
 
     def __call__(self, comparison: Comparison) -> list[Outcome]:
         for side in (comparison.expected, comparison.actual):

@@ -14,8 +14,9 @@ from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest, Recorded
+from .._ranks.team import ALONE, Team
 from .._sources import walk
-from .._tensor.base import Tensor, require_readable
+from .._tensor.base import Tensor
 from .._tensor.source import Reading, Source
 from .config import CONFIG, MLX_WEIGHTS, AdapterConfig, cannot_compute, configs_at, find_config
 from .factors import Base, Shapes, refuse_other_namings
@@ -53,39 +54,46 @@ def _live(model: Any) -> tuple[Source, dict[str, object]]:
     return ModuleSource(model, Reading(walk), view), {CONFIG: view.adapter_config}
 
 
+def _open(
+    given: object, digester: Digester, cleanup: contextlib.ExitStack
+) -> tuple[str, Source, dict[str, object]]:
+    """Its label, its weights, and the configs of a live one."""
+    if is_module(given):
+        source, configs = _live(given)
+        return "The adapter", cleanup.enter_context(source), configs
+    if not isinstance(given, str | os.PathLike):
+        raise WrongTypeError(
+            f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
+        )
+    source = cleanup.enter_context(digester.open(_weights_of(given)))
+    if isinstance(source, Recorded) or not source.rereadable:
+        raise FormatError(
+            f"{label_of(given)}: its tensors can't be read out of order, as checking a merge needs: it is a stream "
+            "or a manifest. Give it as a local folder."
+        )
+    return label_of(given), source, {}
+
+
 @contextlib.contextmanager
-def open_adapter(given: object) -> Iterator[Adapter]:
+def open_adapter(given: object, team: Team = ALONE) -> Iterator[Adapter]:
     digester = Digester(DigestOptions())
     with contextlib.ExitStack() as cleanup:
-        if is_module(given):
-            source, configs = _live(given)
-            cleanup.enter_context(source)
-            label = "The adapter"
-        elif isinstance(given, str | os.PathLike):
-            source = cleanup.enter_context(digester.open(_weights_of(given)))
-            label = label_of(given)
-        else:
-            raise WrongTypeError(
-                f"A {type(given).__name__} does not give an adapter's scale. Pass its folder, or a PeftModel."
-            )
-        if isinstance(source, Recorded) or not source.rereadable:
-            raise FormatError(
-                f"{label}: its tensors can't be read out of order, as checking a merge needs: it is a stream "
-                "or a manifest. Give it as a local folder."
-            )
-        require_readable(tensors := digester.whole(source).tensors)
-        named = {tensor.name: tensor for tensor in tensors}
+        label, source, live_configs = team.together(lambda: _open(given, digester, cleanup))
+        named = {tensor.name: tensor for tensor in team.tensors(digester, source)}
         if any(name.endswith(".weight.lora_a") for name in named):
             raise cannot_compute(label, "it is a GGUF adapter, with llama.cpp's names and order of rows")
         refuse_other_namings(
             label, named, "Merge it with the tool that made it, and compare with that result."
         )
-        if isinstance(given, str | os.PathLike):
-            configs = configs_at(given)
-        config = find_config(label, [WEIGHTS], configs)
-        config.require_mergeable()
-        yield Adapter(label, config, named, source.side_files)
-        source.check_unchanged()
+
+        def mergeable_config() -> AdapterConfig:
+            configs = configs_at(given) if isinstance(given, str | os.PathLike) else live_configs
+            config = find_config(label, [WEIGHTS], configs)
+            config.require_mergeable()
+            return config
+
+        yield Adapter(label, team.together(mergeable_config), named, source.side_files)
+        team.together(source.check_unchanged)
 
 
 def _base_of(manifest: Manifest, label: str) -> Base:

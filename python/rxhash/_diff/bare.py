@@ -12,6 +12,7 @@ from .._errors import FormatError, MismatchError
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._manifest import Manifest, is_whole, stateless_optimizers, tensor_count
+from .._ranks.team import Team
 from .._sources import walk
 from .._tensor.source import Reading
 from .beside import placeholders, unread_file
@@ -38,18 +39,25 @@ def bare_digest(value: object) -> tuple[str, str] | None:
     return scheme.lower(), hex_digest(digits, "The expected digest")
 
 
-def _as_saved(module: Any, digester: Digester) -> tuple[Manifest, list[Unchecked]] | None:
+def _as_saved(module: Any, digester: Digester, team: Team) -> tuple[Manifest, list[Unchecked]] | None:
     """The digest may be that of the folder that the module saves. Also gives what such a folder leaves out."""
     from .._frameworks.torch.framework import ModuleSource
     from .._frameworks.torch.loaders.table import saved_view
+    from .._frameworks.torch.loaders.view import CheckpointView
 
-    with warnings.catch_warnings(action="ignore"):  # They are about an option that the caller did not give.
-        view = saved_view(module)
-    if view is None or view.is_plain:
+    def faultless_view() -> CheckpointView | None:
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # They are about an option that the caller did not give.
+            view = saved_view(module)
+        if view is not None and not view.is_plain and view.faults:
+            raise MismatchError(f"DIFFERENT: {view.faults[0].detail}.")
+        return view
+
+    view = team.together(faultless_view)
+    if any(team.on_each_rank(lambda: view is None or view.is_plain)) or view is None:
         return None
-    if view.faults:
-        raise MismatchError(f"DIFFERENT: {view.faults[0].detail}.")
-    manifest = digester.read(ModuleSource(module, Reading(walk), view)).manifest
+    manifest = team.digest_shards(digester, ModuleSource(module, Reading(walk), view)).manifest
     return manifest, [Unchecked(name, Weight.SUSPECT, why) for name, why in view.left_out.items()]
 
 
@@ -75,15 +83,15 @@ def hear_bare(expected: object, given: object, request: Request) -> Evidence:
             "rxhash.digest(source, cast=...) against the digest."
         )
     digester = Digester(options._replace(scheme=scheme))
-    with digester.open(given) as source:
-        actual = digester.read(source).manifest
+    with request.team.together(lambda: digester.open(given)) as source:
+        actual = request.team.digest_shards(digester, source).manifest
     digester.transforms.check_matched()
     if stateless_optimizers(actual) and not tensor_count(actual):
         raise MismatchError("DIFFERENT: No optimizer state: it has neither taken a step nor been restored.")
     digester.require_values(actual, source.label)
     left_out: list[Unchecked] = []
     if actual.digest != digest and is_module(given) and not options.whole:
-        actual, left_out = _as_saved(given, digester) or (actual, [])
+        actual, left_out = _as_saved(given, digester, request.team) or (actual, [])
     if actual.digest != digest:
         raise MismatchError(
             f"DIFFERENT: expected {scheme}:{digest}, got {actual}.\n"

@@ -15,6 +15,7 @@ from .._base.side_file import SideFile
 from .._base.text import StrPath
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
+from .._ranks.team import ALONE, Team
 from .findings import Difference
 from .pairing.pairs import Pair, Pairing
 from .sides import Side, are_equal
@@ -43,6 +44,8 @@ class Request(NamedTuple):
     advice: Advice = Advice.NONE
     #: The judge of the tensors that `adapter` touches, once that is open.
     merge: Judge | None = None
+    #: Every rank, if a side or the adapter is sharded.
+    team: Team = ALONE
 
 
 def _never(name: str) -> bool:

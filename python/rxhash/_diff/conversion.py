@@ -98,7 +98,7 @@ def hear_conversion(sides: TwoSides, pair: tuple[Side, Side], place: int, reques
     if metadata is not None and str(metadata.get("general.architecture")) not in FAMILIES:
         comparison = Comparison(*pair, request)
         comparison.remarks.append(_unknown(metadata.get("general.architecture")))
-        return hear(comparison)
+        return sides.heard(lambda: hear(comparison), pair, request.allow)
     if request.is_signed:
         raise FormatError(_WITH_A_SIGNATURE)
     _require_values(pair)
@@ -110,7 +110,11 @@ def hear_conversion(sides: TwoSides, pair: tuple[Side, Side], place: int, reques
     # A pattern names a tensor as one side does, and the other side must still have its counterpart.
     comparison = Comparison(*(sides.unfiltered(pair) if rules.filters else pair), request)
     model = comparison.actual if place == EXPECTED else comparison.expected
-    evidence = hear(comparison, [ConversionJudge(comparison, _config(model), place == EXPECTED)])
+
+    def hear_converted() -> Evidence:
+        return hear(comparison, [ConversionJudge(comparison, _config(model), place == EXPECTED)])
+
+    evidence = sides.heard(hear_converted, pair, request.allow)
     (ledger,) = evidence.ledgers
     if not ledger.has_values and not ledger.differences:
         raise FormatError(

@@ -113,13 +113,13 @@ class ModuleCheck:
                 self._notes = (str(error),)
                 return []
 
-        views = self._sides.together(find)
-        counts = self._sides.on_each_rank(lambda: len(views))
+        views = self._sides.team.together(find)
+        counts = self._sides.team.on_each_rank(lambda: len(views))
         return views if len(set(counts)) == 1 else []
 
     def _ways(self) -> Iterator[CheckpointView | None]:
         """None stands for the module as it is. The likeliest way comes first, since each costs a digest."""
-        fits = self._sides.on_each_rank(lambda: fit_of(self._module, self._listing))
+        fits = self._sides.team.on_each_rank(lambda: fit_of(self._module, self._listing))
         if set(fits) == {Fit.AS_IT_IS}:
             yield None
             yield from (view for view in self._views() if not self._is_plain(view))
@@ -137,7 +137,7 @@ class ModuleCheck:
                 yield None
 
     def _is_plain(self, view: CheckpointView) -> bool:
-        return all(self._sides.on_each_rank(lambda: view.is_plain))
+        return all(self._sides.team.on_each_rank(lambda: view.is_plain))
 
     def _in_order(self, module: Side, checkpoint: Side) -> tuple[Side, Side]:
         return (module, checkpoint) if self._place == EXPECTED else (checkpoint, module)
@@ -195,13 +195,13 @@ class ModuleCheck:
         expected, actual = self._in_order(module, self._other)
         sides.paired([expected], [actual])
 
-        def attempt() -> _Attempt:
-            evidence = self._hear_viewed(module, view) if view else self._hear_as_it_is(module)
-            summary = conclude(evidence, self._request.allow)
-            return _Attempt(evidence, summary.passes, len(summary.failing))
+        def hear_module() -> Evidence:
+            return self._hear_viewed(module, view) if view else self._hear_as_it_is(module)
 
-        # Every rank must take the same next step, and give the same result, so all follow the worst.
-        return sides.worst(attempt, lambda each: (not each.passes, each.failures))
+        seen = (view.faults, view.adapter_config, view.ties, view.left_out) if view else self._faults
+        evidence = sides.heard(hear_module, (module, self._other), self._request.allow, seen)
+        summary = conclude(evidence, self._request.allow)
+        return _Attempt(evidence, summary.passes, len(summary.failing))
 
     def run(self) -> Evidence:
         attempts: list[_Attempt] = []
@@ -221,5 +221,5 @@ class ModuleCheck:
         if first_error and not (passing or (attempts and has_patterns)):
             raise first_error
         evidence = min(passing or attempts, key=lambda each: each.failures).evidence
-        notes = (*evidence.context.notes, *self._notes)
+        notes = (*evidence.context.notes, *max(self._sides.team.on_each_rank(lambda: self._notes)))
         return evidence._replace(context=evidence.context._replace(notes=notes))

@@ -5,38 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, cast
 
 from .._base.closing import Closing
+from .._base.extras import sha256_hex
 from .._base.text import shortened
 from .._errors import FormatError, warn
 from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
+from .._hashing.digests import hash_tensors
 from .._hashing.options import DigestOptions, TensorRules
 from .._hashing.workers import Workers
 from .._manifest import Manifest, Recorded, by_rank, has_values, is_whole, stateless_optimizers
 from .._manifest.stored import OPTION as REPLY
+from .._ranks.choice import needs_ranks
+from .._ranks.team import ALONE, Team
 from .._tensor.source import Source
 from .sides import Side
+from .verdict import Allow, Evidence, conclude
 
-if TYPE_CHECKING:
-    from .._ranks.collectives import Ranks
-
-T = TypeVar("T")
 EXPECTED, ACTUAL = 0, 1
-
-
-def _is_sharded(given: Any, options: DigestOptions) -> bool:
-    if not is_module(given) or options.whole:
-        return False
-    from .._frameworks.torch.tensors import is_dtensor
-
-    # The options may leave every DTensor out, and then one rank can do without the others.
-    rules = options.rules
-    return any(
-        is_dtensor(each) and rules.includes(name) and not rules.excludes(name)
-        for name, each in given.named_parameters()
-    )
 
 
 def _settled(options: DigestOptions, sources: Iterable[Source | None]) -> DigestOptions:
@@ -61,23 +49,35 @@ def _share_memory(expected: Side, actual: Side) -> bool:
     return bool(expected.manifest.tensors)
 
 
+def _standpoint(side: Side) -> object:
+    """All that a judge may find on this rank and not on another. The digest stands for the tensors."""
+    from .._frameworks.settings import inner_model, sentence_files
+
+    manifest = side.manifest
+    files = [(name, file.digest, file.problem) for name, file in manifest._files.items()]
+    recorded = manifest.digest, manifest.aliases, manifest.buffers, manifest.extras, files
+    model = None if side.module is None else inner_model(side.module)
+    if model is None:
+        return recorded
+    # The manifest leaves out a buffer on which the ranks disagree, but the judge of computed buffers does not.
+    buffers = [each for name, each in side.data.items() if name not in manifest.tensors]
+    own = hash_tensors("tree", buffers, side.workers).rows()
+    return recorded, own, model.config.to_dict(), side.declared_ties, sentence_files(side.module)
+
+
 class TwoSides(Closing):
     """What was given as expected and as actual. If one is a sharded model, every rank takes each step."""
 
-    def __init__(self, expected: object, actual: object, options: DigestOptions) -> None:
+    def __init__(self, expected: object, actual: object, options: DigestOptions, team: Team) -> None:
         super().__init__()
         self.given = expected, actual
         self._asked = options
         self._workers = Workers(options.threads, options.progress, options.on_device)
         self._are_live = not any(isinstance(each, str | os.PathLike | Manifest) for each in self.given)
-        self._is_sharded = [_is_sharded(each, options) for each in self.given]
-        self._ranks: Ranks | None = None
+        self.team = team
+        self._is_sharded = [team is not ALONE and needs_ranks(each, options.rules) for each in self.given]
         #: A module is opened only when it is read, since the scheme decides which tensors it has.
         self._sources: list[Source | None] = [None, None]
-        if any(self._is_sharded):
-            from .._ranks import collectives
-
-            self._ranks = collectives.Ranks(None)
 
     @property
     def options(self) -> DigestOptions:
@@ -89,7 +89,7 @@ class TwoSides(Closing):
                 if not is_module(given):
                     self._sources[side] = self._open(side)
 
-        self.together(open_stored)
+        self.team.together(open_stored)
         self._refuse_unlike_replies()
         has_folder = any(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in self.given)
         if self.options.whole and has_folder and any(map(is_module, self.given)):
@@ -130,24 +130,24 @@ class TwoSides(Closing):
         finally:
             self._sources[side] = original
 
-    def together(self, step: Callable[[], T]) -> T:
-        """Take a step that needs no other rank. If it fails on one, it fails on all, so that none waits."""
-        return step() if self._ranks is None else self._ranks.keep_and_gather(lambda: (step(), None))[0]
+    def heard(
+        self, hear: Callable[[], Evidence], sides: Iterable[Side], allow: Allow, view: object = None
+    ) -> Evidence:
+        """The evidence of the rank that finds the worst. `view` is whatever else `hear` takes from its rank."""
 
-    def on_each_rank(self, step: Callable[[], T]) -> list[T]:
-        return [step()] if self._ranks is None else self._ranks.gather(step)
+        def standpoint() -> str:
+            return sha256_hex(repr([view, *map(_standpoint, sides)]).encode())
 
-    def worst(self, step: Callable[[], T], badness: Callable[[T], tuple[int, ...]]) -> T:
-        """The result of the rank on which the step went worst. Only that one is sent, since it may be large."""
-        own = self.together(step)
-        ranking = self.on_each_rank(lambda: badness(own))
-        rank = ranking.index(max(ranking))
-        is_own = self._ranks is None or self._ranks.rank == rank
-        return cast("T", self.on_each_rank(lambda: own if is_own else None)[rank])
+        def badness(evidence: Evidence) -> tuple[bool, int]:
+            summary = conclude(evidence, allow)
+            return not summary.passes, len(summary.failing)
+
+        found = [self.team.on_rank(rank, hear) for rank in self.team.deciding_ranks(standpoint)]
+        return max(found, key=badness) if len(found) > 1 else found[0]
 
     def read(self, side: int, source: Source | None = None) -> list[Side]:
         """The side, digested. A weight checker's reply for ranks that differ gives one for each rank."""
-        source = source or self.together(lambda: self.source(side))
+        source = source or self.team.together(lambda: self.source(side))
         parts = list(map(Recorded, by_rank(source.manifest))) if isinstance(source, Recorded) else [source]
         return [self._digest(side, part, self._asked.rules) for part in parts]
 
@@ -161,19 +161,28 @@ class TwoSides(Closing):
         digester = Digester(self.options._replace(rules=own), self._workers)
         given = self.given[side]
         is_stored = isinstance(given, str | os.PathLike) and source.rereadable
-        if self._ranks is None or digester.options.whole or not (is_stored or self._is_sharded[side]):
-            digested = self.together(lambda: digester.read(source))
+        if self._is_sharded[side]:
+            digested = self.team.digest_shards(digester, source)
+        elif is_stored and not digester.options.whole:
+            digested = self.team.digest_stored(digester, source)
         else:
-            from .._ranks.digest import digest_opened
+            digested = self.team.together(lambda: digester.read(source))
+        if not is_module(given):
+            return Side(source, digested, digester)
+        from .._frameworks.torch.modules import unwrapped
 
-            digested = digest_opened(self._ranks, digester, source, is_stored)
-        return Side(source, digested, digester, given if is_module(given) else None)
+        # A wrapper may have a `config` of its own, as DeepSpeed's does.
+        return Side(source, digested, digester, unwrapped(cast("Any", given)))
 
     def check_matched(self, *sides: Side) -> None:
         """A pattern needs to match on only one side."""
-        self._asked.rules.check_matched({match for side in sides for match in side.matched})
+        matched = {match for side in sides for match in side.matched}
+        self.team.together(lambda: self._asked.rules.check_matched(matched))
 
     def paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
+        return self.team.together(lambda: self._paired(ours, theirs))
+
+    def _paired(self, ours: list[Side], theirs: list[Side]) -> list[tuple[Side, Side]]:
         if len(ours) != len(theirs) and min(len(ours), len(theirs)) > 1:
             raise FormatError(
                 f"One weight checker's result has {len(ours)} ranks and the other {len(theirs)}, so their "

@@ -21,6 +21,7 @@ from .folders import by_the_loaders_rules
 from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
 from .result import Diff
+from .sides import Side
 from .summary import OptimizerEntry
 from .ties import with_tied_head
 from .verdict import Evidence, Outcome, Sort, conclude
@@ -96,11 +97,25 @@ def _follows_rules(sides: TwoSides) -> bool:
     return sides.options.scheme != "strict" and not sides.options.whole and not sides.has_gguf
 
 
+def _hear_pair(stored: tuple[Side, Side], sides: TwoSides, request: Request) -> Evidence:
+    is_whole = sides.options.whole
+    pair = stored
+    # A merge decides for itself what becomes of a tie, and a signed model has no name but the signed ones.
+    if pair[0].manifest != pair[1].manifest and not (is_whole or request.merge or request.is_signed):
+        pair = with_tied_head(pair[0], pair[1]), with_tied_head(pair[1], pair[0])
+    comparison = Comparison(*pair, request)
+    if is_whole and not comparison.is_match:
+        comparison.remarks += whole_remarks(pair)
+    evidence = hear(comparison)
+    if _follows_rules(sides) and not request.is_signed:
+        return by_the_loaders_rules(*stored, request, evidence)
+    return evidence
+
+
 def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     options = sides.options
     expected, actual = sides.given
-    follows_rules = _follows_rules(sides)
-    if is_module(expected) != is_module(actual) and follows_rules:
+    if is_module(expected) != is_module(actual) and _follows_rules(sides):
         from .loaded import ModuleCheck  # It loads torch.
 
         return ModuleCheck(sides, EXPECTED if is_module(expected) else ACTUAL, request).run()
@@ -113,18 +128,8 @@ def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     if place is not None:
         return hear_conversion(sides, first, place, request)
     ranks = []
-    for stored in sides.paired(ours, theirs):
-        pair = stored
-        # A merge decides for itself what becomes of a tie, and a signed model has no name but the signed ones.
-        if pair[0].manifest != pair[1].manifest and not (options.whole or request.merge or request.is_signed):
-            pair = with_tied_head(pair[0], pair[1]), with_tied_head(pair[1], pair[0])
-        comparison = Comparison(*pair, request)
-        if options.whole and not comparison.is_match:
-            comparison.remarks += whole_remarks(pair)
-        evidence = hear(comparison)
-        if follows_rules and not request.is_signed:
-            evidence = by_the_loaders_rules(*stored, request, evidence)
-        ranks.append(evidence)
+    for pair in sides.paired(ours, theirs):
+        ranks.append(sides.heard(functools.partial(_hear_pair, pair, sides, request), pair, request.allow))
     return _over_ranks(ranks)
 
 
@@ -153,8 +158,8 @@ def _hear_within(sides: TwoSides, side: int, nesting: Nesting, request: Request)
 def _hear_checkpoint(sides: TwoSides, request: Request) -> Evidence:
     nested = None
     if _follows_rules(sides) and not request.is_signed:
-        nested = sides.together(lambda: _nested_side(sides))
-    if not all(sides.on_each_rank(lambda: nested is not None)) or nested is None:
+        nested = sides.team.together(lambda: _nested_side(sides))
+    if not all(sides.team.on_each_rank(lambda: nested is not None)) or nested is None:
         return _hear_opened(sides, request)
     if not (request.options.rules.record() or request.allow.rules):
         return _hear_within(sides, *nested, request)
@@ -172,7 +177,7 @@ def _hear_checkpoint(sides: TwoSides, request: Request) -> Evidence:
 
 
 def hear_sources(expected: object, actual: object, request: Request) -> Evidence:
-    with TwoSides(expected, actual, request.options) as sides:
+    with TwoSides(expected, actual, request.options, request.team) as sides:
         sides.open()
         evidence = _hear_checkpoint(sides, request)
     names = [difference.name for ledger in evidence.ledgers for difference in ledger.differences]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import posixpath
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from .._base.parsing import Globs
 from .._base.text import first_line, listed
@@ -15,9 +15,10 @@ from .._diff.quantized.layout import Entry
 from .._errors import FormatError
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
-from .._hashing.statistics import can_survey, survey_group
+from .._hashing.statistics import ValueCounts, can_survey, survey_group
 from .._hashing.workers import Progress
 from .._manifest import Recorded
+from .._ranks.choice import needs_ranks
 from .._tensor.base import ZERO_3, Tensor
 from .._tensor.source import ITERABLE, Group, Source
 from .._tensor.views import origin_of
@@ -63,7 +64,13 @@ def _other_files(source: Source) -> Iterator[Unchecked]:
             yield Unchecked(name, Weight.STATE if is_unopened else Weight.OTHER)
 
 
-def _take_inventory(source: Source, digester: Digester, with_digests: bool = False) -> Inventory:
+def _take_inventory(
+    source: Source,
+    digester: Digester,
+    with_digests: bool = False,
+    counted: Mapping[str, ValueCounts] | None = None,
+) -> Inventory:
+    """`counted` has the figures of a sharded model's tensors, which are then not read."""
     workers = digester.workers
     aliases, unchecked = dict[str, str](), list[Unchecked]()
     quantized: list[Tensor] = []
@@ -78,14 +85,18 @@ def _take_inventory(source: Source, digester: Digester, with_digests: bool = Fal
         saved, unsaved = (
             [each for each in own if can_survey(each.dtype)] for own in (group.tensors, group.buffers)
         )
-        workers.expect(sum(each.nbytes for each in saved + unsaved))
+        if counted is None:
+            workers.expect(sum(each.nbytes for each in saved + unsaved))
         return Group(saved, unsaved, stream=group.stream)
 
     def read(group: Group) -> list[tuple[Hashable, CountedTensor]]:
         # Which tensors may be copies is known only at the end, when a stream's bytes are gone.
         is_fleeting = not source.rereadable or group.stream is not None
         tensors, found = group.tensors + group.buffers, []
-        results = survey_group(Group(tensors, stream=group.stream), workers, is_fleeting or with_digests)
+        if counted is None:
+            results = survey_group(Group(tensors, stream=group.stream), workers, is_fleeting or with_digests)
+        else:
+            results = [(counted[each.name], None) for each in tensors]
         for number, (tensor, (survey, digest)) in enumerate(zip(tensors, results, strict=True)):
             is_unsaved, data = number >= len(group.tensors), None if is_fleeting else tensor
             entry = CountedTensor(tensor.name, tensor.dtype, tensor.shape, survey, is_unsaved, data, digest)
@@ -177,6 +188,40 @@ def _result(
     return Scan(problems, tensors, notes, unchecked, scanned, tuple(checksums))
 
 
+def _figures(inventory: Inventory) -> tuple[dict[str, TensorValues], int]:
+    """The values under each name, and how many tensors were scanned."""
+    tensors = {entry.name: _values(entry) for entry in inventory.entries}
+    tensors |= {alias: tensors[name] for alias, name in inventory.aliases.items() if name in tensors}
+    return tensors, len(inventory.entries) + len(inventory.quantized)
+
+
+def _problems(inventory: Inventory) -> list[Problem]:
+    _require_values(inventory)
+    return [problem for check in CHECKS for problem in check(inventory)]
+
+
+def _scan_shards(given: object, digester: Digester) -> Scan:
+    """Each rank counts the values that it holds, and one of them runs the checks."""
+    from .._ranks.serving import AllRanks
+    from .shards import count_on_all_ranks
+
+    team = AllRanks()
+    with team.together(lambda: digester.open(given)) as opened:
+        joined = team.join(digester, opened)
+        digester.transforms.check_matched()
+        group, counted = count_on_all_ranks(team, joined, digester.workers)
+
+        def check() -> Scan:
+            plain = Digester(DigestOptions(), digester.workers)
+            inventory = _take_inventory(Source(opened.label, group), plain, counted=counted)
+            inventory = inventory._replace(is_partial=digester.options.rules.filters)
+            found = _problems(inventory)
+            tensors, scanned = _figures(inventory)
+            return _result(found, tensors, inventory.unchecked, scanned, [])
+
+        return team.on_rank(0, check)
+
+
 def scan(
     source: object,
     *,
@@ -190,9 +235,12 @@ def scan(
     """Look for NaN, infinity, matrices of zeros, copied tensors, failed checksums and settings that don't fit.
 
     The source and the options are as for `digest`. A broken model is not an exception: look at `.healthy`.
+    If the model is sharded, every rank must make the call.
     """
     options = DigestOptions.among(locals())
     digester = Digester(options)
+    if needs_ranks(source, options.rules):
+        return _scan_shards(source, digester)
     audit = Audit(source, options, digester.workers)
     with contextlib.ExitStack() as resources:
         try:
@@ -210,11 +258,8 @@ def scan(
                 "The source is a manifest, which holds digests and no values to scan. Give the weights."
             )
         digester.transforms.check_matched()
-        _require_values(inventory)
-        found = [problem for check in CHECKS for problem in check(inventory)]
+        found = _problems(inventory)
         checksums = audit.after_scan(inventory)
         opened.check_unchanged()
-    tensors = {entry.name: _values(entry) for entry in inventory.entries}
-    tensors |= {alias: tensors[name] for alias, name in inventory.aliases.items() if name in tensors}
-    scanned = len(inventory.entries) + len(inventory.quantized)
+    tensors, scanned = _figures(inventory)
     return _result(found, tensors, inventory.unchecked, scanned, checksums, audit.path_of)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -376,8 +377,8 @@ class _Check:
 
 def hear_signed(bundle: object, source: object, request: Request) -> Evidence:
     assert request.key is not None, "the table of comparisons has looked at it"
-    public_key = PublicKey(request.key)
-    payload, label = signed_payload(bundle, public_key)
+    public_key = request.team.together(functools.partial(PublicKey, request.key))
+    payload, label = request.team.together(lambda: signed_payload(bundle, public_key))
     assert isinstance(bundle, str | os.PathLike), "anything else has been refused as unsigned"
     statement = from_payload(payload, label)
     _refuse_narrowing(request)

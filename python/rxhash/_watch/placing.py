@@ -35,6 +35,7 @@ from .._hashing.options import DigestOptions, TensorRules
 from .._io.folders import Folder
 from .._io.opening import locate
 from .._manifest import Manifest, Recorded
+from .._ranks.choice import needs_ranks, team_of
 from .._tensor.base import Tensor
 from .._tensor.source import Group, Source
 from .._tensor.views import Cut, renamed
@@ -231,7 +232,7 @@ class Checkpoint:
         self._state: list[Unchecked] = []
         self.stated: list[_StatedStep] = []
         sides.open()
-        source = sides.together(lambda: self._model_in(sides.source(ACTUAL), like))
+        source = sides.team.together(lambda: self._model_in(sides.source(ACTUAL), like))
         self.side = sides.read(ACTUAL, source)[0]
         #: The patterns of the options that have matched on either side.
         self.matched = set(self.side.matched)
@@ -285,7 +286,8 @@ class Checkpoint:
         if expected.manifest != actual.manifest:
             actual = with_tied_head(actual, expected)
         comparison = Comparison(expected, actual, self._request)
-        return hear(comparison, [lambda _: [Outcome(Sort.TENSOR, outside=outside)]])
+        judges = [lambda _: [Outcome(Sort.TENSOR, outside=outside)]]
+        return self._sides.heard(lambda: hear(comparison, judges), (expected, actual), self._request.allow)
 
     def as_record(self, first: Manifest) -> Manifest:
         """The record that the run would have taken of it. What it lacks is as in the run's first record."""
@@ -304,8 +306,8 @@ def step_of(
     given: object, first: Manifest, options: DigestOptions, lookup: Callable[[str], int | None]
 ) -> int | None:
     """For a watch, which keeps only its first record and the digests of the others. `lookup` gives a digest's step."""
-    request = Request(options)
-    with TwoSides(first, given, options) as sides:
+    request = Request(options, team=team_of(needs_ranks(given, options.rules)))
+    with TwoSides(first, given, options, request.team) as sides:
         checkpoint = Checkpoint(sides, first, request)
         own = checkpoint.side.manifest.digest
         record = checkpoint.as_record(first)
@@ -394,11 +396,11 @@ def hear_logged(log: StrPath, given: object, request: Request) -> Evidence:
     label = label_of(log)
     with contextlib.ExitStack() as resources:
         # With a sharded model, a log that one rank can't read must fail on all.
-        together = resources.enter_context(TwoSides(log, given, request.options)).together
+        together = request.team.together
         records = together(lambda: resources.enter_context(read(log)))
         opening = together(lambda: next(records))
         like = opening.contents.manifest()
-        sides = resources.enter_context(TwoSides(like, given, request.options))
+        sides = resources.enter_context(TwoSides(like, given, request.options, request.team))
         checkpoint = Checkpoint(sides, like, request)
         search = _Search(checkpoint)
         together(lambda: search.read(itertools.chain([opening], records)))
