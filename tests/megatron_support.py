@@ -186,20 +186,20 @@ def train_step(stages, optimizer, microbatches=2):
     return optimizer.step()
 
 
-def sharded_state(stages, optimizer=None):
+def sharded_state(stages, optimizer=None, form="dp_reshardable"):
     """The dict that Megatron-LM gives to `dist_checkpointing.save`."""
     stages = megatron_on_cpu().utils.unwrap_model(stages)
     names = ["model"] if len(stages) == 1 else [f"model{number}" for number in range(len(stages))]
     state = {name: stage.sharded_state_dict() for name, stage in zip(names, stages, strict=True)}
     if optimizer is not None:
-        metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+        metadata = {"distrib_optim_sharding_type": form}
         state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata)
     return state
 
 
-def save(folder, stages, optimizer=None):
+def save(folder, stages, optimizer=None, form="dp_reshardable"):
     folder.mkdir(parents=True, exist_ok=True)
     megatron_on_cpu().dist_checkpointing.save(
-        sharded_state(stages, optimizer) | {"iteration": 1}, str(folder)
+        sharded_state(stages, optimizer, form) | {"iteration": 1}, str(folder)
     )
     return folder

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -39,6 +39,16 @@ _OPTIMIZER = (
     "is in Megatron's optimizer, which doesn't know where its state lies in the model. In its place, pass "
     "what optimizer.sharded_state_dict() returns for a checkpoint."
 )
+_UNINITIALISED = (
+    "is padded with uninitialised memory, which differs at each call. Ask for the optimizer's state with "
+    "metadata={'distrib_optim_sharding_type': 'fully_reshardable'}, or leave it out with exclude=."
+)
+
+
+class _Padding(NamedTuple):
+    """Stands for a shard with which the distributed optimizer fills a gap in the tensor of this name."""
+
+    key: str
 
 
 class _WithoutCopies(TorchFunctionMode):
@@ -95,6 +105,9 @@ def _as_checkpoint(entries: Sequence[Any], others: dict[Any, object]) -> Content
     for key, own in parts.items():
         tensor = _global_tensor(own)
         children[key] = unreadable(tensor, _TWICE) if key in children else tensor
+    for entry in entries:
+        if isinstance(entry, _Padding):
+            children[entry.key] = unreadable(torch.empty(1), _UNINITIALISED)
     return Contents(children, unread=list(pickled), attributes=pickled)
 
 
@@ -208,6 +221,10 @@ def _without_shards(value: object, entries: list[Any], within: set[int]) -> obje
         return _GONE
     if not isinstance(value, dict | list) or id(value) in within:
         return value
+    mark = value.get("padding") if isinstance(value, dict) else None
+    if isinstance(mark, LocalNonpersistentObject) and mark.unwrap() is True:
+        entries += [_Padding(each.key) for each in nested_values(value) if isinstance(each, ShardedTensor)]
+        return _GONE
     within.add(id(value))
     before = len(entries)
     rest = {}
