@@ -14,6 +14,7 @@ from ._base.libraries import is_engine
 from ._base.parsing import Globs
 from ._base.text import StrPath
 from ._base.tracebacks import without_our_frames
+from ._checkpoints.record import is_record
 from ._diff.bare import bare_digest, hear_bare
 from ._diff.comparison import Request
 from ._diff.result import Diff
@@ -80,6 +81,12 @@ def _hear_engine(expected: object, actual: object, request: Request) -> Evidence
     return hear_engine(expected, actual, request)
 
 
+def _hear_record(expected: object, actual: object, request: Request) -> Evidence:
+    from ._checkpoints.stored import hear_record
+
+    return hear_record(expected, actual, request)
+
+
 def _hear_sources(expected: object, actual: object, request: Request) -> Evidence:
     try:
         return hear_sources(expected, actual, request)
@@ -101,6 +108,7 @@ _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
     (lambda expected, actual, request: request.adapter is not None, _hear_merged),
     (lambda expected, actual, request: bare_digest(expected), hear_bare),
     (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
+    (lambda expected, actual, request: is_record(expected), _hear_record),
     (lambda expected, actual, request: True, _hear_sources),
 )
 

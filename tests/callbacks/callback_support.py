@@ -32,8 +32,12 @@ def no_warning():
     """Fails if rxhash says that something was not checked or did not come back."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        yield
-    assert not [each for each in caught if re.search("not checked|RNG|requires_grad, so", str(each.message))]
+        yield caught
+    assert not [
+        each
+        for each in caught
+        if re.search("not checked|RNG|requires_grad|disagree|cut short", str(each.message))
+    ]
 
 
 def mismatch(function, *arguments, **options):

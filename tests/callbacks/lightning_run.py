@@ -35,6 +35,7 @@ def fit(
     package="lightning.pytorch",
     shuffle=True,
     save=(),
+    data_seed=0,
     **settings,
 ):
     """Three epochs of four steps, with accumulation. Each epoch is saved as `<step>.ckpt`."""
@@ -55,7 +56,7 @@ def fit(
         enable_model_summary=False,
         **settings,
     )
-    data = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+    data = torch.randn(32, 4, generator=torch.Generator().manual_seed(data_seed))
     model = module(package) if model is None else model
     validation = DataLoader(data[:8], 4) if "validation_step" in vars(type(model)) else None
     trainer.fit(model, DataLoader(data, 4, shuffle=shuffle), validation, ckpt_path=resume, weights_only=True)

@@ -107,7 +107,10 @@ def test_within_an_epoch_the_state_comes_back_though_lightning_starts_the_data_a
     hooks = {"on_train_batch_start": lambda self, *_: drawn.append((self.global_step, torch.rand(()).item()))}
     settings = {"save": {"every_n_train_steps": 3}, "shuffle": False, "accumulate_grad_batches": 1}
     fit(tmp_path / "a", LightningCallback(), model=module(**hooks), max_steps=5, **settings)
-    resume(tmp_path / "b", tmp_path / "a/3.ckpt", model=module(**hooks), max_steps=5, **settings)
+    error = mismatch(resume, tmp_path / "b", tmp_path / "a/3.ckpt", max_steps=5, **settings)
+    assert error.names == ["data.position"]
+    allowing = LightningCallback(restore_rng=True, allow=error.names)
+    resume(tmp_path / "b", tmp_path / "a/3.ckpt", allowing, model=module(**hooks), max_steps=5, **settings)
     assert drawn[3:5] == drawn[5:]
     assert log_status(tmp_path / "a", tmp_path / "b") == 1
 
@@ -148,7 +151,7 @@ def test_a_gradient_scaler(tmp_path):
 
     fit(tmp_path, LightningCallback(), plugins=plugins())
     resume(tmp_path / "b", tmp_path / "4.ckpt", plugins=plugins())
-    assert steps(tmp_path)[-1] < 12  # The scaler skipped some steps.
+    assert steps(tmp_path) == list(range(13))  # The steps that the scaler withheld count too.
     assert log_status(tmp_path, tmp_path / "b") == 0
     path = edited(tmp_path, tmp_path, lambda saved: saved.pop("MixedPrecision"))
     assert parts(mismatch(resume, tmp_path / "c", path, plugins=plugins())) == {"scaler"}
@@ -163,7 +166,9 @@ def test_two_optimizers_and_weights_that_change_after_the_last_step(tmp_path):
         self.average.lerp_(self.net[0].bias.detach(), 0.1)
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.net[0].parameters()), torch.optim.SGD(self.net[3].parameters(), 0.1, 0.9)
+        return torch.optim.Adam(self.net[:2].parameters()), torch.optim.SGD(
+            self.net[3].parameters(), 0.1, 0.9
+        )
 
     def settings():
         model = module(training_step=training_step, configure_optimizers=configure_optimizers)
@@ -173,7 +178,7 @@ def test_two_optimizers_and_weights_that_change_after_the_last_step(tmp_path):
 
     fit(tmp_path, LightningCallback(), **settings())
     resume(tmp_path / "b", tmp_path / "4.ckpt", **settings())
-    assert steps(tmp_path / "b") == [3, 4, 5, 6, 6]
+    assert steps(tmp_path / "b") == [2, 3, 4, 5, 6]
     assert log_status(tmp_path, tmp_path / "b") == 0
     path = edited(tmp_path, tmp_path, lambda saved: saved["optimizer_states"][1]["state"].pop(1))
     error = mismatch(resume, tmp_path / "c", path, **settings())
@@ -224,7 +229,7 @@ def test_state_that_comes_back_in_another_dtype(tmp_path):
             state["exp_avg"] = state["exp_avg"].double()
 
     fit(tmp_path, LightningCallback(), model=module(on_train_epoch_end=widen), max_epochs=1)
-    error = mismatch(resume, tmp_path / "b", tmp_path / "4.ckpt")
+    error = mismatch(resume, tmp_path / "b", tmp_path / "4.ckpt", max_epochs=2)
     assert "6 tensors came back in another dtype" in str(error)
     assert "was F64 and is F32" in str(error)
 
@@ -261,11 +266,45 @@ def test_the_tuner_is_no_resume(tmp_path):
     assert model.lr != 0.01
 
 
-def test_a_checkpoint_without_a_manifest_is_not_passed_in_silence(straight, tmp_path):
+def test_a_checkpoint_without_a_record_is_checked_against_its_own_file(straight, tmp_path):
     path = edited(straight, tmp_path, lambda saved: saved.pop("rxhash"))
-    with pytest.warns(UserWarning, match="has no rxhash manifest, so this resume is not checked"):
-        fit(tmp_path, LightningCallback(), resume=path)
-    assert steps(tmp_path)[0] == 4
+    with pytest.warns(UserWarning, match="has no RNG state"):
+        fit(tmp_path / "a", LightningCallback(), resume=path)
+    assert steps(tmp_path / "a")[0] == 4
+    model = module(on_fit_start=lambda self: self.net[0].bias.data.add_(1))
+    assert mismatch(resume, tmp_path / "b", path, model=model).names == ["weights.net.0.bias"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"max_epochs": 4}, ["arguments.max_epochs"]),
+        ({"accumulate_grad_batches": 1}, ["arguments.accumulate_grad_batches"]),
+        ({"data_seed": 1}, ["data.rows"]),
+    ],
+)
+def test_a_new_course_is_named_and_exactly_that_can_be_accepted(straight, tmp_path, settings, names):
+    assert mismatch(resume, tmp_path, straight / "4.ckpt", **settings).names == names
+    resume(tmp_path, straight / "4.ckpt", LightningCallback(allow=[*names, "rng"]), **settings)
+
+
+def test_a_wrong_step(straight, tmp_path):
+    def change(saved):
+        progress = saved["loops"]["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]
+        progress["optimizer"]["step"]["total"]["completed"] = 5
+
+    assert mismatch(resume, tmp_path, edited(straight, tmp_path, change)).names == ["step"]
+
+
+def test_a_checkpoint_that_contradicts_the_log(straight, tmp_path):
+    fit(tmp_path, LightningCallback(), data_seed=1)
+    assert mismatch(resume, tmp_path, edited(straight, tmp_path, lambda _: None)).names == ["log"]
+
+
+def test_a_trainable_parameter_that_no_optimizer_holds(tmp_path):
+    model = module(configure_optimizers=lambda self: torch.optim.SGD(self.net[:3].parameters(), 0.1))
+    with pytest.warns(UserWarning, match="'net.3.weight', 'net.3.bias'"):
+        fit(tmp_path, LightningCallback(), model=model)
 
 
 @pytest.mark.parametrize(
@@ -274,7 +313,9 @@ def test_a_checkpoint_without_a_manifest_is_not_passed_in_silence(straight, tmp_
         ({"step": -1}, "damaged"),
         ({"rng": [1]}, "damaged"),
         ({"frozen": [1]}, "damaged"),
-        ({"version": 2}, "Upgrade rxhash"),
+        ({"course": {}}, "damaged"),
+        ({"files": {"a": 1}}, "damaged"),
+        ({"version": 3}, "Upgrade rxhash"),
     ],
 )
 def test_a_damaged_record_is_an_error(straight, tmp_path, change, message):
@@ -285,8 +326,9 @@ def test_a_damaged_record_is_an_error(straight, tmp_path, change, message):
         resume(tmp_path, edited(straight, tmp_path, damage))
 
 
-def test_the_frozen_checkpoint_resumes(tmp_path):
-    assert resume(tmp_path, FROZEN / "resume-1.ckpt").global_step == 12
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_frozen_checkpoint_resumes(tmp_path, version):
+    assert resume(tmp_path, FROZEN / f"resume-{version}.ckpt").global_step == 12
 
 
 def test_it_can_be_sent_to_a_spawned_rank():

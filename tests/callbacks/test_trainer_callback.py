@@ -14,7 +14,7 @@ import transformers
 from callback_support import HERE, log_status, mismatch, no_warning, parts, script, steps
 from safetensors.torch import load_file, save_file
 from torch_support import small_llama, torch_reference
-from trainer_run import At, trainer
+from trainer_run import ROWS, At, trainer
 
 import rxhash
 from rxhash.callbacks import TrainerCallback
@@ -51,6 +51,11 @@ def edit(path, change):
     state = torch.load(path, weights_only=False)
     change(state)
     torch.save(state, path)
+
+
+def edit_state(checkpoint, **values):
+    path = checkpoint / "trainer_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
 def test_a_killed_run_resumes_in_place(straight, tmp_path):
@@ -128,7 +133,7 @@ def test_a_planted_fault_is_named_and_can_be_allowed(checkpoint, tmp_path, file,
     edit(checkpoint / file, change)
     assert mismatch(resume, tmp_path, checkpoint).names == [name]
     assert mismatch(resume, tmp_path, checkpoint, TrainerCallback(allow="weights")).names == [name]
-    resume(tmp_path, checkpoint, TrainerCallback(allow=name), max_steps=3)
+    resume(tmp_path, checkpoint, TrainerCallback(allow=name))
 
 
 def test_a_lost_rng_file_at_the_end_of_an_epoch(straight, tmp_path):
@@ -140,7 +145,7 @@ def test_a_lost_rng_file_at_the_end_of_an_epoch(straight, tmp_path):
 
 
 def test_save_only_model(tmp_path):
-    trainer(tmp_path, TrainerCallback(), save_only_model=True, max_steps=2).train()
+    trainer(tmp_path, TrainerCallback(), save_only_model=True).train()
     error = mismatch(resume, tmp_path, tmp_path / "checkpoint-2")
     assert parts(error) == {"optimizer", "scheduler"}
     assert "save_only_model" in str(error)
@@ -159,17 +164,45 @@ def test_a_gradient_scaler_that_skips_steps(tmp_path):
 
     run("a")
     run("b", tmp_path / "a/checkpoint-4")
-    assert steps(tmp_path / "b") == [3, 4, 5, 6, 7]
+    assert steps(tmp_path / "b") == [4, 5, 6, 7, 8]
     assert log_status(tmp_path / "a", tmp_path / "b") == 0
     (tmp_path / "a/checkpoint-4/scaler.pt").unlink()
     assert parts(mismatch(run, "c", tmp_path / "a/checkpoint-4")) == {"scaler"}
 
 
-def test_a_checkpoint_without_a_manifest_is_not_passed_in_silence(straight, checkpoint, tmp_path):
+def test_a_checkpoint_without_a_record_is_checked_against_its_own_files(straight, checkpoint, tmp_path):
     shutil.rmtree(checkpoint / ".rxhash")
-    with pytest.warns(UserWarning, match="has no rxhash manifest, so this resume is not checked"):
-        trainer(tmp_path, TrainerCallback()).train(str(checkpoint))
-    assert log_status(straight, tmp_path) == 0
+    resume(tmp_path / "a", checkpoint)
+    assert log_status(straight, tmp_path / "a") == 0
+    assert mismatch(resume, tmp_path, checkpoint, data_seed=7).names == ["data.seed"]
+    assert mismatch(resume, tmp_path, checkpoint, ignore_data_skip=True).names == ["data.position"]
+
+    class Spoil(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, optimizer, lr_scheduler, **__):
+            model.model.norm.weight.data += 1
+            optimizer.state[model.model.norm.weight]["exp_avg"].zero_()
+            lr_scheduler.last_epoch = 0
+
+    assert mismatch(trainer(tmp_path, Spoil(), TrainerCallback()).train, str(checkpoint)).names == [
+        "optimizer.state.model.norm.weight.exp_avg",
+        "scheduler.last_epoch",
+        "weights.model.norm.weight",
+    ]
+    (checkpoint / "rng_state.pth").unlink()
+    assert mismatch(resume, tmp_path, checkpoint).names == ["rng"]
+    (checkpoint / "optimizer.pt").unlink()
+    assert parts(mismatch(resume, tmp_path, checkpoint)) == {"optimizer", "scheduler"}
+
+
+def test_a_record_of_version_1_still_checks_a_resume(checkpoint, tmp_path):
+    path = checkpoint / ".rxhash/resume.json"
+    record = json.loads(path.read_text())
+    old = {key: record[key] for key in ("format", "step", "logged", "manifest", "frozen", "rng")}
+    path.write_text(json.dumps(old | {"version": 1}))
+    resume(tmp_path, checkpoint)
+    assert [each.kind for each in rxhash.diff(path, checkpoint).findings] == ["unchecked"]
+    edit_state(checkpoint, global_step=3)
+    assert mismatch(resume, tmp_path, checkpoint).names == ["data.position", "step"]
 
 
 @pytest.mark.parametrize("file", ["resume.json", "rng-0.json"])
@@ -180,9 +213,187 @@ def test_a_damaged_manifest_is_an_error(checkpoint, tmp_path, file):
         resume(tmp_path, checkpoint)
 
 
-def test_new_settings_are_no_fault_of_the_resume_but_show_in_the_log(straight, tmp_path):
-    resume(tmp_path, straight / "checkpoint-2", max_steps=5, learning_rate=0.5)
-    assert log_status(straight, tmp_path) == 1
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"max_steps": 10}, ["arguments.max_steps"]),
+        ({"learning_rate": 0.5}, ["arguments.learning_rate"]),
+        ({"gradient_accumulation_steps": 1}, ["arguments.gradient_accumulation_steps", "data.position"]),
+        ({"ignore_data_skip": True}, ["data.position"]),
+        ({"data_seed": 7}, ["data.seed"]),
+        ({"seed": 7}, ["data.seed"]),
+        ({"data": ROWS[:9] + ROWS[:1] + ROWS[10:]}, ["data.rows"]),
+        ({"data": ROWS + ROWS}, ["data.length", "data.rows"]),
+    ],
+    ids=lambda value: str(next(iter(value))),
+)
+def test_a_new_course_is_named_and_exactly_that_can_be_accepted(straight, tmp_path, settings, names):
+    checkpoint = straight / "checkpoint-2"
+    assert mismatch(resume, tmp_path, checkpoint, **settings).names == names
+    resume(tmp_path, checkpoint, TrainerCallback(allow=names), **settings)
+
+
+def test_a_wrong_step(checkpoint, tmp_path):
+    renamed = shutil.copytree(checkpoint, tmp_path / "checkpoint-4")
+    assert mismatch(resume, tmp_path, renamed).names == ["step"]
+    edit_state(checkpoint, global_step=3)
+    assert mismatch(resume, tmp_path, checkpoint).names == ["data.position", "step"]
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_checkpoint_that_contradicts_the_log(checkpoint, tmp_path, has_record):
+    trainer(tmp_path / "other", TrainerCallback(), max_steps=2).train()
+    shutil.copy(tmp_path / "other/rxhash.jsonl", tmp_path)
+    if not has_record:
+        shutil.rmtree(checkpoint / ".rxhash")
+    assert mismatch(resume, tmp_path, checkpoint).names == ["log"]
+
+
+def test_moments_that_come_back_on_other_parameters(tmp_path):
+    def settings(swaps):
+        model = small_llama()
+        parameters = list(model.parameters())
+        if swaps:
+            attention = model.model.layers[0].self_attn
+            pair = {
+                attention.q_proj.weight: attention.o_proj.weight,
+                attention.o_proj.weight: attention.q_proj.weight,
+            }
+            parameters = [pair.get(each, each) for each in parameters]
+        return {"model": model, "optimizer": torch.optim.AdamW(parameters), "max_steps": 3}
+
+    trainer(tmp_path, TrainerCallback(), **settings(swaps=False)).train()
+    error = mismatch(resume, tmp_path, tmp_path / "checkpoint-2", **settings(swaps=True))
+    assert "optimizer.state.model.layers.0.self_attn.q_proj.weight.exp_avg" in error.names
+    assert "holds what" in str(error)
+
+
+def test_a_trainable_parameter_that_no_optimizer_holds(tmp_path):
+    def run(callback):
+        model = small_llama()
+        held = [each for each in model.parameters() if each is not model.model.norm.weight]
+        trainer(tmp_path, callback, model=model, optimizer=torch.optim.AdamW(held), max_steps=1).train()
+
+    with pytest.warns(UserWarning, match="'model.norm.weight'"):
+        run(TrainerCallback(log=False))
+    with no_warning():
+        run(TrainerCallback(allow="trainable.model.norm.weight"))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows * 4)
+
+
+def test_a_stream_is_known_by_its_first_rows(tmp_path):
+    trainer(tmp_path / "a", TrainerCallback(), data=Stream(ROWS)).train()
+    resume(tmp_path / "b", tmp_path / "a/checkpoint-2", data=Stream(ROWS))
+    resume(tmp_path / "c", tmp_path / "b/checkpoint-6", data=Stream(ROWS))
+    assert log_status(tmp_path / "a", tmp_path / "c") == 0
+    error = mismatch(resume, tmp_path / "d", tmp_path / "a/checkpoint-2", data=Stream(ROWS[::-1]))
+    assert error.names == ["data.stream"]
+
+
+def _masking(rows):
+    batch = transformers.default_data_collator(rows)
+    return batch | {"input_ids": batch["input_ids"] * (torch.rand(batch["input_ids"].shape) > 0.3)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "exact", "name"),
+    [
+        ({"collator": _masking}, 4, "rng.batches"),
+        ({"train_sampling_strategy": "group_by_length"}, 2, "data.order"),
+    ],
+    ids=["collator", "sampler"],
+)
+def test_where_the_trainers_own_resume_is_not_exact(tmp_path, settings, exact, name):
+    trainer(tmp_path / "a", TrainerCallback(), **settings).train()
+    resume(tmp_path / "b", tmp_path / f"a/checkpoint-{exact}", **settings)
+    assert log_status(tmp_path / "a", tmp_path / "b") == 0
+    inexact = tmp_path / ("a/checkpoint-2" if exact == 4 else "a/checkpoint-6")
+    assert mismatch(resume, tmp_path / "c", inexact, **settings).names == [name]
+    resume(tmp_path / "d", inexact, TrainerCallback(allow=name), **settings)
+    assert log_status(tmp_path / "a", tmp_path / "d") == 1
+
+
+def test_sampling_a_dataset_leaves_it_as_it_was(tmp_path):
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.noise = random.Random(0)
+
+        def __len__(self):
+            return len(ROWS)
+
+        def __getitem__(self, place):
+            return ROWS[self.noise.randrange(len(ROWS))]
+
+    def final(*callbacks):
+        run = trainer(tmp_path, *callbacks, data=Noisy(), max_steps=4)
+        run.train()
+        return rxhash.digest(run.model)
+
+    assert final() == final(TrainerCallback())
+    with pytest.warns(UserWarning, match="data.rows"):
+        trainer(tmp_path, TrainerCallback(), data=Noisy(), max_steps=4).train(str(tmp_path / "checkpoint-2"))
+
+
+def _cut(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.pt", "trainer_state.json", "rng_state.pth"])
+def test_a_checkpoint_is_verified_against_its_own_record(straight, checkpoint, file):
+    def at_fault():
+        return mismatch(rxhash.verify, checkpoint, against=checkpoint / ".rxhash/resume.json").names
+
+    (checkpoint / "notes.txt").write_text("A file that came later is outside the check.")
+    assert rxhash.verify(checkpoint, against=checkpoint / ".rxhash/resume.json").unchecked == ["notes.txt"]
+    shutil.copy(straight / "checkpoint-4" / file, checkpoint)
+    assert file in at_fault()
+    _cut(checkpoint / file)
+    assert file in at_fault()
+    (checkpoint / file).unlink()
+    assert file in at_fault()
+
+
+def test_no_option_narrows_the_check_against_a_record(checkpoint):
+    with pytest.raises(rxhash.FormatError, match="resume"):
+        rxhash.verify(checkpoint, against=checkpoint / ".rxhash/resume.json", include="*norm*")
+
+
+def _zero_a_moment(path):
+    edit(path, lambda state: state["state"][0]["exp_avg"].zero_())
+
+
+@pytest.mark.parametrize(
+    ("file", "spoil"),
+    [
+        ("optimizer.pt", _cut),
+        ("optimizer.pt", _zero_a_moment),
+        ("optimizer.pt", os.unlink),
+        ("model.safetensors", _cut),
+        ("rng_state.pth", _cut),
+    ],
+)
+def test_older_checkpoints_are_deleted_only_after_the_new_one_is_checked(tmp_path, file, spoil):
+    run = trainer(tmp_path, TrainerCallback(), save_total_limit=1)
+    save = run._save_rng_state
+
+    def save_badly(folder):
+        save(folder)
+        if run.state.global_step == 6:
+            spoil(tmp_path / "checkpoint-6" / file)
+
+    run._save_rng_state = save_badly
+    part = {"optimizer.pt": "optimizer", "model.safetensors": "weights", "rng_state.pth": "rng"}
+    assert parts(mismatch(run.train)) == {part[file]}
+    assert sorted(each.name for each in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
+    assert run.args.save_total_limit == 1
+    mismatch(rxhash.verify, tmp_path / "checkpoint-6", against=tmp_path / "checkpoint-6/.rxhash/resume.json")
 
 
 def test_peft_checks_the_base_model_too(tmp_path):
@@ -219,7 +430,7 @@ def test_healthy_settings_pass(tmp_path, settings):
 def test_a_checkpoint_that_no_event_announces(tmp_path):
     """The Trainer saves in this way when it gets a SIGTERM."""
     save = At(3, lambda model, **_: run._save_checkpoint(model, trial=None))
-    run = trainer(tmp_path, TrainerCallback(log=False), save, max_steps=4)
+    run = trainer(tmp_path, save, TrainerCallback(log=False), max_steps=4)
     run.train()
     resume(tmp_path, tmp_path / "checkpoint-3", TrainerCallback(log=False), max_steps=4)
     assert not (tmp_path / "rxhash.jsonl").exists()
@@ -235,19 +446,6 @@ def test_one_trainer_goes_on_after_an_error(straight, tmp_path):
         run.train(resume_from_checkpoint=True)
     assert steps(tmp_path) == [0, 1, 2, 3, *range(2, 9)]
     assert log_status(straight, tmp_path) == 0
-
-
-@pytest.mark.parametrize(
-    ("flag", "name"), [("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP")]
-)
-def test_sharded_training_is_refused(tmp_path, flag, name):
-    class Sharded(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            setattr(run, flag, True)  # Neither library starts on a CPU.
-
-    run = trainer(tmp_path, Sharded(), TrainerCallback())
-    with pytest.raises(rxhash.FormatError, match=f"does not support {name}"):
-        run.train()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch_support import small_llama
 from rxhash.callbacks import TrainerCallback
 
 TOKENS = torch.randint(101, (16, 8), generator=torch.Generator().manual_seed(0))
+ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
 class At(transformers.TrainerCallback):
@@ -24,7 +25,7 @@ class At(transformers.TrainerCallback):
             self.action(**objects)
 
 
-def trainer(folder, *callbacks, model=None, **settings):
+def trainer(folder, *callbacks, model=None, data=None, collator=None, optimizer=None, **settings):
     """Eight steps with dropout and accumulation. An epoch has four, and every second one is saved."""
     settings = {
         "max_steps": 8,
@@ -36,12 +37,13 @@ def trainer(folder, *callbacks, model=None, **settings):
         "report_to": [],
         "disable_tqdm": True,
     } | settings
-    data = [{"input_ids": row, "labels": row} for row in TOKENS]
     return transformers.Trainer(
         model or small_llama(attention_dropout=0.2, tie_word_embeddings=True),
         transformers.TrainingArguments(str(folder), **settings),
-        train_dataset=data,
-        eval_dataset=data[:2],
+        train_dataset=ROWS if data is None else data,
+        data_collator=collator,
+        optimizers=(optimizer, None),
+        eval_dataset=ROWS[:2],
         callbacks=list(callbacks),
     )
 

@@ -6,13 +6,15 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .._base.parsing import Globs
+import torch
+
+from .._base.parsing import Globs, JsonObject
 from .._base.text import StrPath, label_of
-from .._base.writing import write_text
-from .._errors import MissingExtraError, StateError, warn
+from .._checkpoints.record import FOLDER, RECORD, CheckpointRecord
+from .._errors import MissingExtraError, StateError
 from .._manifest import Manifest
 
 try:
@@ -20,13 +22,16 @@ try:
 except ModuleNotFoundError:
     raise MissingExtraError("TrainerCallback needs transformers. Run: pip install transformers") from None
 
-from . import _resume
-from ._resume import ResumeCheck, TrainableCheck, Training, on_all_ranks, sharding_error
-from ._run import WatchedRun, warn_of_no_record
+from . import _data, _state, _trainer_files
+from ._resume import Faults, ResumeCheck, TrainableCheck, course_faults, state_faults, step_faults
+from ._run import WatchedRun
+from ._state import Training, in_step, on_all_ranks
+from ._trainer_files import ARGUMENTS, position
 
-#: A hidden folder is no part of a checkpoint's digest.
-FOLDER = ".rxhash"
-RECORD = "resume.json"
+#: A resume within an epoch looks at this many later steps, to see whether fetching a batch draws random numbers.
+_FETCHES = 3
+
+_Around = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _TrainCall(NamedTuple):
@@ -35,18 +40,33 @@ class _TrainCall(NamedTuple):
     trainer: Any
     checkpoint: str | None
     trial: object
+    #: The epoch that the loop is about to enter, and how many of its batches it will skip.
+    position: list[int]
+    #: How many batches the loop takes an epoch to have.
+    epoch_length: int
 
 
 def _current_call() -> _TrainCall:
     """The Trainer tells its callbacks neither which checkpoint it resumes nor of its gradient scaler."""
     frame = sys._getframe()
-    while caller := frame.f_back:
-        frame = caller
-        if {"self", "resume_from_checkpoint"} <= {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}:
-            found = frame.f_locals
-            if isinstance(trainer := found.get("self"), transformers.Trainer):
-                checkpoint = found["resume_from_checkpoint"]
-                return _TrainCall(trainer, os.fspath(checkpoint) if checkpoint else None, found.get("trial"))
+    while frame.f_back:
+        frame = frame.f_back
+        names = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
+        if not {"self", "resume_from_checkpoint", "epochs_trained"} <= names:
+            continue
+        found = frame.f_locals
+        trainer = found["self"]
+        if isinstance(trainer, transformers.Trainer):
+            checkpoint = found["resume_from_checkpoint"]
+            loader = trainer.callback_handler.train_dataloader
+            unsized = trainer.args.max_steps * trainer.args.gradient_accumulation_steps
+            return _TrainCall(
+                trainer,
+                os.fspath(checkpoint) if checkpoint else None,
+                found.get("trial"),
+                [found["epochs_trained"], found["steps_trained_in_current_epoch"]],
+                len(loader) if transformers.trainer_utils.has_length(loader) else unsized,
+            )
     raise StateError(
         "TrainerCallback was not called by the train() of a transformers.Trainer. In a loop of your own, "
         "use rxhash.watch."
@@ -60,37 +80,65 @@ def _training(trainer: Any) -> Training:
     )
 
 
-def _refuse_sharded(trainer: Any) -> None:
-    if trainer.is_deepspeed_enabled:
-        raise sharding_error("DeepSpeed")
-    if trainer.is_fsdp_enabled or getattr(trainer, "is_fsdp_xla_enabled", False):
-        raise sharding_error("FSDP")
+def _arguments(trainer: Any) -> JsonObject:
+    args = trainer.args
+    values = {name: getattr(args, name, None) for name in ARGUMENTS}
+    values["world_size"] = args.world_size
+    values["per_device_train_batch_size"] = trainer._train_batch_size // max(args.n_gpu, 1)
+    if args.max_steps > 0:
+        del values["num_train_epochs"]
+    return _state.as_json({f"arguments.{name}": value for name, value in values.items()})
 
 
 def _rng_file(checkpoint: str, trainer: Any) -> str:
     return os.path.join(checkpoint, FOLDER, f"rng-{trainer.args.process_index}.json")
 
 
-def _read_record(checkpoint: str) -> _resume.CheckpointRecord | None:
-    path = os.path.join(checkpoint, FOLDER, RECORD)
-    if not os.path.exists(path):
-        return None
-    with open(path, "rb") as file:
-        return _resume.from_text(file.read(), label_of(path))
+class _Feed:
+    """Follows what decides the batches of the current epoch, where the arguments don't settle that."""
 
+    def __init__(self, loader: Any) -> None:
+        self._generator = _data.order_generator(loader)
+        self.is_sized = transformers.trainer_utils.has_length(loader)
+        self._inner = getattr(loader, "base_dataloader", loader)
+        #: A stream can't be sampled, but its first rows are seen again when a resume skips them.
+        self.taps_stream = _data.is_stream(getattr(loader, "dataset", loader)) and (
+            getattr(self._inner, "num_workers", None) == 0
+        )
+        self._found: JsonObject = {}
+        if self.taps_stream:
+            self._collate = self._inner.collate_fn
+            self._inner.collate_fn = self._tapped
 
-def _missing(checkpoint: str, *files: str) -> str:
-    """Which of those files the checkpoint lacks. The Trainer resumes without them, and does not warn."""
-    missing = [file for file in files if not os.path.exists(os.path.join(checkpoint, file))]
-    causes = "as after an incomplete copy or with save_only_model=True"
-    return f"The checkpoint has no {' or '.join(missing)}, {causes}." if missing else ""
+    def _tapped(self, rows: object) -> object:
+        if "data.stream" not in self._found:
+            self._found["data.stream"] = _data.digest_of_rows(rows)
+        return self._collate(rows)
+
+    def begin_epoch(self) -> None:
+        self._found = {}
+        if self._generator is not None:
+            self._found["data.order"] = _data.digest_of_generator(self._generator)
+
+    def course(self, is_between_epochs: bool = False) -> JsonObject:
+        if not is_between_epochs:
+            return dict(self._found)
+        # The global generator is checked with the others.
+        if self._generator is None or self._generator is torch.default_generator:
+            return {}
+        return {"data.order": _data.digest_of_generator(self._generator)}
+
+    def close(self) -> None:
+        if self.taps_stream:
+            self._inner.collate_fn = self._collate
 
 
 class TrainerCallback(transformers.TrainerCallback):
-    """Watches the run, writes a manifest into each checkpoint, and verifies a resume against it.
+    """Watches the run, writes a record into each checkpoint, and verifies a resume against it.
 
     A resume raises `MismatchError` unless the weights, optimizer, scheduler, gradient scaler and
-    random generators are as they were when the checkpoint was saved.
+    random generators are as they were when the checkpoint was saved, and the run goes on at the
+    same step, with the same data and arguments.
 
     Args:
         log: The file for the log of `rxhash.watch`. True means `rxhash.jsonl` in `output_dir`. With
@@ -116,33 +164,44 @@ class TrainerCallback(transformers.TrainerCallback):
         threads: int | None = None,
     ) -> None:
         self._verdict = ResumeCheck(allow)
-        self._run = WatchedRun(log, every, trace, background, include, exclude, on_device, threads)
-        self._unchecked_rng: _TrainCall | None = None
+        self._run = WatchedRun(
+            self._verdict, log, every, trace, background, include, exclude, on_device, threads
+        )
         self._trainable: TrainableCheck | None = None
+        #: The checks of a resume that must wait until the Trainer has restored the generators.
+        self._first_step_check: Callable[[], None] | None = None
+        self._feed: _Feed | None = None
+        self._is_first_fetch = True
+        self._fetches_to_check = 0
         self._undo: list[Callable[[], None]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop(is_left_over=True)  # The Trainer does not tell its callbacks when an error ends a run.
-        call = _current_call()
+        self._forget()
+        self._run.stop(is_left_over=True)  # The Trainer does not tell its callbacks when an error ends a run.
+        call = in_step(_current_call)
         trainer = call.trainer
-        _refuse_sharded(trainer)
-        record = self._check_state(trainer, call.checkpoint) if call.checkpoint else None
+        loader = trainer.callback_handler.train_dataloader
+        course = _arguments(trainer) | _data.describe([loader], args.device)
+        feed = self._feed = _Feed(loader)
+        self._undo.append(feed.close)
+        record = self._check_resume(call, call.checkpoint, course, feed) if call.checkpoint else None
         folder = trainer._get_output_dir(call.trial)
         self._run.start(_training(trainer), folder, args.process_index, record, state.global_step)
-        # `on_save` would miss the checkpoint that is saved at a SIGTERM, and other callbacks run before it.
-        self._follow(trainer, "_save_checkpoint", lambda: self._save(trainer, folder))
-        if record:
-            label = label_of(str(call.checkpoint))
-            self._trainable = TrainableCheck(label, record, trainer.model, self._verdict)
-            # At an epoch's start, the data loader draws from the generators before any event comes.
-            self._unchecked_rng = call
-            self._follow(trainer, "_load_rng_state", self._check_rng)
+        # `on_save` comes after older checkpoints are deleted, and not at all for one that is saved at a SIGTERM.
+        self._around(trainer, "_save_checkpoint", lambda: self._saving(call, folder, course, feed))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_first_fetch = True
+        if self._feed:
+            self._feed.begin_epoch()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._check_rng()  # This has work to do only if the Trainer never tried to restore the generators.
+        self._check_first_step()  # This has work to do only if the Trainer never tried to restore the generators.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        check, self._trainable = self._trainable, None
+        self._run.end_step(state.global_step)
+        check = self._trainable
+        self._trainable = None
         if check:
             check.finish()
 
@@ -150,18 +209,18 @@ class TrainerCallback(transformers.TrainerCallback):
         self._run.wait()  # load_best_model_at_end changes the weights before `on_train_end`.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop()
+        self._forget()
+        self._run.finish()
 
-    def _follow(self, trainer: Any, name: str, action: Callable[[], None]) -> None:
-        """Until training ends, call `action` after each call of a method of this one trainer."""
-        method, own = getattr(trainer, name), vars(trainer).get(name)
+    def _around(self, trainer: Any, name: str, context: _Around) -> Callable[[], None]:
+        """Until training ends, run each call of a method of this one trainer within `context`."""
+        method = getattr(trainer, name)
+        own = vars(trainer).get(name)
 
         @functools.wraps(method)
         def followed(*arguments: Any, **options: Any) -> object:
-            result = method(*arguments, **options)
-            if undo in self._undo:
-                action()
-            return result
+            with context() if undo in self._undo else contextlib.nullcontext():
+                return method(*arguments, **options)
 
         def undo() -> None:
             if vars(trainer).get(name) is followed:  # Otherwise someone has wrapped it in turn.
@@ -171,53 +230,173 @@ class TrainerCallback(transformers.TrainerCallback):
 
         setattr(trainer, name, followed)
         self._undo.append(undo)
+        return undo
 
-    def _stop(self, is_left_over: bool = False) -> None:
-        self._unchecked_rng = self._trainable = None
+    def _forget(self) -> None:
+        self._first_step_check = None
+        self._trainable = None
+        self._feed = None
         while self._undo:
             self._undo.pop()()
-        self._run.stop(is_left_over)
 
-    def _save(self, trainer: Any, folder: str) -> None:
-        """Each rank writes its own files, because not all ranks need get here at the same step."""
-        checkpoint = os.path.join(folder, f"checkpoint-{trainer.state.global_step}")
-        os.makedirs(os.path.join(checkpoint, FOLDER), exist_ok=True)
-        _resume.manifest(_resume.states(trainer.args.device)).save(_rng_file(checkpoint, trainer))
-        if trainer.args.should_save:
-            path = os.path.join(checkpoint, FOLDER, RECORD)
-            with contextlib.suppress(FileNotFoundError):  # An earlier run's record describes replaced files.
-                os.unlink(path)
-            record = self._run.record(_training(trainer), trainer.state.global_step)
-            write_text(path, _resume.as_text(record))
+    @contextlib.contextmanager
+    def _keeping_older_checkpoints(self, trainer: Any) -> Iterator[None]:
+        limit = trainer.args.save_total_limit
 
-    def _check_state(self, trainer: Any, checkpoint: str) -> _resume.CheckpointRecord | None:
+        @contextlib.contextmanager
+        def lifting_the_limit() -> Iterator[None]:
+            yield  # This call writes the arguments into the checkpoint, so until here they are the user's.
+            trainer.args.save_total_limit = None
+
+        undo = self._around(trainer, "save_model", lifting_the_limit)
+        try:
+            yield
+        finally:
+            trainer.args.save_total_limit = limit
+            self._undo.remove(undo)
+            undo()
+
+    @contextlib.contextmanager
+    def _saving(self, call: _TrainCall, folder: str, course: JsonObject, feed: _Feed) -> Iterator[None]:
+        trainer = call.trainer
+        args = trainer.args
+        state = trainer.state
+        training = _training(trainer)
+        checkpoint = os.path.join(folder, f"checkpoint-{state.global_step}")
+        # At a SIGTERM each rank saves when its own timer says so, and must not wait for the others.
+        is_spread = _state.is_spread(training)
+        is_together = is_spread or trainer.control.should_save
+        gather = on_all_ranks if is_together else _trainer_files.alone
+
+        def prepare() -> None:
+            if args.should_save:
+                with contextlib.suppress(FileNotFoundError):  # An earlier run's record describes other files.
+                    os.unlink(os.path.join(checkpoint, RECORD))
+
+        if is_together:
+            self._run.end_step(state.global_step)
+            self._run.compare_replicas(is_saving=True)
+        gather(prepare)
+        with self._keeping_older_checkpoints(trainer):
+            yield
+        place = position(state.epoch, call.epoch_length, feed.is_sized)
+        course = course | {"step": state.global_step, "data.position": place} | feed.course(place[1] == 0)
+        records = []
+
+        def describe() -> None:
+            if is_spread or args.should_save:
+                records.append(self._run.record(training, course))
+            os.makedirs(os.path.join(checkpoint, FOLDER), exist_ok=True)
+            _state.rng_manifest(_state.rng_states(args.device)).save(_rng_file(checkpoint, trainer))
+
+        gather(describe)
+        files = _trainer_files.digest_files(checkpoint, is_together, self._run.threads)
+
+        def conclude() -> None:
+            if args.should_save:
+                record = records[0]._replace(files=files)
+                _trainer_files.seal(trainer, folder, checkpoint, record, self._verdict, self._run.threads)
+
+        gather(conclude)
+
+    def _check_resume(
+        self, call: _TrainCall, checkpoint: str, course: JsonObject, feed: _Feed
+    ) -> CheckpointRecord | None:
+        trainer = call.trainer
+        label = label_of(checkpoint)
+        step = trainer.state.global_step
+        training = _training(trainer)
         # Without a shared disk, only some ranks may have the file.
-        record = next(filter(None, on_all_ranks(lambda: _read_record(checkpoint))), None)
-        if record is None:
-            warn_of_no_record(label_of(checkpoint))
-            return None
-        self._verdict.check(
-            label_of(checkpoint),
-            lambda: (record.manifest, self._run.manifest(_training(trainer))),
-            _missing(checkpoint, "optimizer.pt", "scheduler.pt"),
+        record = next(filter(None, on_all_ranks(lambda: _trainer_files.read_record(checkpoint))), None)
+        _trainer_files.load_skipped_optimizer(trainer, checkpoint)
+        live = in_step(lambda: self._run.manifest(training))
+        if record:
+            faults = state_faults(record.manifest, live).because(
+                _trainer_files.lost_files(trainer, checkpoint)
+            )
+        else:
+            faults = _trainer_files.own_file_faults(trainer, checkpoint, training, live, self._run.threads)
+        now = course | {"step": step, "data.position": call.position}
+
+        def find() -> Faults:
+            found = faults | step_faults(checkpoint, "checkpoint-", step)
+            if record and record.course:
+                found |= course_faults(record.course, now)
+            else:
+                found |= _trainer_files.own_course_faults(
+                    trainer,
+                    checkpoint,
+                    record,
+                    now,
+                    position(trainer.state.epoch, call.epoch_length, feed.is_sized),
+                )
+            if "arguments.world_size" in found.names:
+                found |= Faults({"rng": "each rank has generators of its own"})
+            if trainer.args.process_index == 0:
+                found |= self._run.log_faults(
+                    os.path.dirname(os.path.abspath(checkpoint)), step, record, live
+                )
+            return found
+
+        self._verdict.check(label, find)
+        if record:
+            self._trainable = TrainableCheck(label, record, trainer.model, self._verdict)
+        if (
+            record
+            and record.course
+            and not (feed.taps_stream or (course["data.rows"] and record.course.get("data.rows")))
+        ):
+            self._verdict.warn_of_unread_rows(label)
+        self._first_step_check = lambda: self._verdict.check(
+            label, lambda: self._first_step_faults(trainer, checkpoint, record, feed)
         )
+        # At an epoch's start, the data loader draws from the generators before any event comes.
+        self._around(trainer, "_load_rng_state", self._restoring_rng)
+        self._fetches_to_check = _FETCHES if call.position[1] else 0
+        self._around(trainer, "get_batch_samples", lambda: self._fetching(label, trainer.args.device))
         return record
 
-    def _check_rng(self) -> None:
-        call, self._unchecked_rng = self._unchecked_rng, None
-        if call is None or call.checkpoint is None:
-            return
-        args, path = call.trainer.args, _rng_file(call.checkpoint, call.trainer)
+    @contextlib.contextmanager
+    def _restoring_rng(self) -> Iterator[None]:
+        yield
+        self._check_first_step()
 
-        def sides() -> tuple[Manifest, Manifest] | None:
-            if os.path.exists(path):
-                return Manifest.load(path), _resume.manifest(_resume.states(args.device))
-            warn(
-                f"{label_of(path)} is missing, so the RNG state of rank {args.process_index} is not checked."
-            )
-            return None
+    def _check_first_step(self) -> None:
+        check = self._first_step_check
+        self._first_step_check = None
+        if check:
+            check()
 
+    def _first_step_faults(
+        self, trainer: Any, checkpoint: str, record: CheckpointRecord | None, feed: _Feed
+    ) -> Faults:
+        args = trainer.args
+        path = _rng_file(checkpoint, trainer)
         file = f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
-        if hint := _missing(call.checkpoint, file):
-            hint += " A change in the number of ranks has the same effect."
-        self._verdict.check(label_of(call.checkpoint), sides, hint)
+        hint = _trainer_files.missing(checkpoint, file)
+        faults = Faults()
+        if os.path.exists(path):
+            faults = state_faults(Manifest.load(path), _state.rng_manifest(_state.rng_states(args.device)))
+        elif hint:  # Where the Trainer finds its file, it sets each generator or raises.
+            faults = Faults({"rng": f"rank {args.process_index} has no saved generators"})
+        faults = faults.because(hint)
+        if record and args.process_index == 0:
+            faults |= course_faults(record.course, feed.course())
+        return faults
+
+    @contextlib.contextmanager
+    def _fetching(self, label: str, device: torch.device) -> Iterator[None]:
+        """Within an epoch, the Trainer fetches the first batches before it restores the generators."""
+        # An epoch's first fetch always draws, to seed the loader's workers.
+        is_checked = self._fetches_to_check > 0 and not self._is_first_fetch
+        self._is_first_fetch = False
+        before = _state.rng_states(device) if is_checked else None
+        yield
+        if is_checked:
+            self._fetches_to_check -= 1
+            text = (
+                "the dataset or the collator draws random numbers, and within an epoch the Trainer fetches the "
+                "first batches before it restores the generators"
+            )
+            has_drawn = before != _state.rng_states(device)
+            self._verdict.check(label, lambda: Faults({"rng.batches": text} if has_drawn else {}))

@@ -1,0 +1,1 @@
+"""The record that a callback puts in a training checkpoint, and the check of the files against it."""
