@@ -233,7 +233,7 @@ def replicas_that_disagree(rank, size, folder):
 @scenario
 def nothing_has_a_replica(rank, size, folder):
     with pytest.raises(FormatError, match="nothing has a replica"):
-        distributed.check_replicas(fully_shard(torch.nn.Linear(8, 8), mesh=line()))
+        distributed.check_replicas(fully_shard(torch.nn.BatchNorm1d(8), mesh=line()))
     alone, _ = dist.new_subgroups(1)
     with pytest.raises(FormatError, match="nothing has a replica"):
         distributed.check_replicas(Net(), group=alone)

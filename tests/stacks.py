@@ -112,6 +112,10 @@ def trainer_arguments(stack):
     _let_accelerate_shard_on_a_cpu(uses_deepspeed=stack.startswith("zero"))
     number = int(stack[-1])
     if stack.startswith("zero"):
+        from transformers import TrainingArguments
+
+        # On a CPU, every rank of DeepSpeed's takes itself for the first, and would overwrite the gathered weights.
+        TrainingArguments.should_save = os.environ["RANK"] == "0"
         deepspeed_on_cpu().init_distributed("gloo", auto_mpi_discovery=False)
         automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
         return arguments | {"deepspeed": dict.fromkeys(automatic, "auto") | zero_config(number)}

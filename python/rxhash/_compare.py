@@ -14,7 +14,7 @@ from ._base.libraries import is_engine
 from ._base.parsing import Globs
 from ._base.text import StrPath
 from ._base.tracebacks import without_our_frames
-from ._checkpoints.record import is_record
+from ._checkpoints.record import is_own_record, is_record
 from ._diff.bare import bare_digest, hear_bare
 from ._diff.comparison import Request
 from ._diff.result import Diff
@@ -108,7 +108,7 @@ _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
     (lambda expected, actual, request: request.adapter is not None, _hear_merged),
     (lambda expected, actual, request: bare_digest(expected), hear_bare),
     (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
-    (lambda expected, actual, request: is_record(expected), _hear_record),
+    (lambda expected, actual, request: is_record(expected) or is_own_record(expected, actual), _hear_record),
     (lambda expected, actual, request: True, _hear_sources),
 )
 

@@ -183,6 +183,8 @@ def test_two_optimizers_and_weights_that_change_after_the_last_step(tmp_path):
     path = edited(tmp_path, tmp_path, lambda saved: saved["optimizer_states"][1]["state"].pop(1))
     error = mismatch(resume, tmp_path / "c", path, **settings())
     assert error.names == ["optimizer.1.state.net.3.bias.momentum_buffer"]
+    assert rxhash.diff(tmp_path / "4.ckpt", tmp_path / "4.ckpt").passed
+    assert [each.name for each in rxhash.diff(path, path).findings] == error.names
 
 
 def test_a_layer_that_comes_back_frozen(tmp_path):
@@ -264,6 +266,25 @@ def test_the_tuner_is_no_resume(tmp_path):
             max_epochs=5,
         )
     assert model.lr != 0.01
+
+
+def test_a_checkpoint_is_checked_against_the_record_inside_it(straight, tmp_path):
+    def findings(change):
+        path = edited(straight, tmp_path, change)
+        return [(each.kind, each.name) for each in rxhash.diff(path, path).findings]
+
+    assert rxhash.verify(straight / "4.ckpt", against=straight / "4.ckpt").identical
+    assert findings(lambda saved: saved["state_dict"]["net.0.bias"].add_(1)) == [
+        ("changed", "weights.net.0.bias")
+    ]
+    assert findings(lambda saved: saved["optimizer_states"][0]["state"][1].pop("exp_avg")) == [
+        ("missing", "optimizer.state.net.0.bias.exp_avg")
+    ]
+    assert findings(lambda saved: saved["lr_schedulers"][0].update(last_epoch=9)) == [
+        ("extra", "scheduler.last_epoch")
+    ]
+    with pytest.raises(rxhash.FormatError, match="no record"):
+        findings(lambda saved: saved.pop("rxhash"))
 
 
 def test_a_checkpoint_without_a_record_is_checked_against_its_own_file(straight, tmp_path):

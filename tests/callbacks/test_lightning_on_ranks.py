@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, strategies
 from lightning_run import fit, module
 from stacks import on_ranks
 
+import rxhash
 from rxhash.callbacks import LightningCallback
 
 
@@ -63,6 +64,7 @@ def resume_well_and_badly(rank, name, folder):
 )
 def test_a_resume_is_proved_exact(name, tmp_path):
     assert on_ranks(2, resume_well_and_badly, name, tmp_path) == [{"optimizer"}] * 2
+    assert rxhash.verify(tmp_path / "a/2.ckpt", against=tmp_path / "a/2.ckpt").identical
     for log in (tmp_path / "a").glob("*.jsonl"):
         assert log_status(tmp_path / "a", tmp_path / "b", log.name) == 0
 

@@ -209,6 +209,10 @@ def test_moments_are_bound_to_their_parameters_outside_the_digest(tmp_path):
     assert diff(digest(live), resumed([0, 1, 2])).identical
     findings = diff(digest(live), resumed([1, 0, 2])).findings
     assert [each.name for each in findings] == [f"optimizer.state.{number}.<parameter>" for number in (0, 1)]
+    twin = copy.deepcopy(live)
+    assert diff(twin, resumed([0, 1, 2]), whole=True).identical
+    whole = diff(twin, resumed([1, 0, 2]), whole=True).findings
+    assert [each.name for each in whole] == [each.name for each in findings]
 
     saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(saved, tmp_path / "state.pt")

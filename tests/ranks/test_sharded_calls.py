@@ -325,9 +325,7 @@ def train_and_verify(rank, stack, variant, folder):
         folder, weight_decay=0.1, report_to=[], disable_tqdm=True, **arguments
     )
     trainer = transformers.Trainer(model, settings, train_dataset=data)
-    # On a CPU, every rank of DeepSpeed's takes itself for the first, and would overwrite the gathered weights.
-    with mock.patch.object(transformers.TrainingArguments, "should_save", rank == 0):
-        trainer.train()
+    trainer.train()
     dist.barrier()
     for each in (trainer.model_wrapped, trainer.model):
         assert verify(each, against=folder / "checkpoint-2").identical

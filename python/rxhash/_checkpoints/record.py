@@ -17,9 +17,15 @@ VERSION = 2
 #: A hidden folder is no part of a checkpoint's digest.
 FOLDER = ".rxhash"
 RECORD = f"{FOLDER}/resume.json"
+#: The record's key in a checkpoint of Lightning's. Its value is one string, which `weights_only` loading accepts.
+KEY = "rxhash"
 
 #: The content under each name: a tensor's dtype, shape, size and digest, or a plain value's digest.
 Entries = dict[str, object]
+
+
+def part_of(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def entries_of(manifest: Manifest) -> Entries:
@@ -69,6 +75,14 @@ def is_record(given: object) -> bool:
         return False
     with open(path, "rb") as file:
         return f'"format": "{FORMAT}"'.encode() in file.read(64)
+
+
+def is_own_record(expected: object, actual: object) -> bool:
+    """A checkpoint of Lightning's holds its record, so it is checked against that by giving it as both sides."""
+    if not (isinstance(expected, str | os.PathLike) and isinstance(actual, str | os.PathLike)):
+        return False
+    path = os.path.abspath(expected)
+    return path == os.path.abspath(actual) and os.fsdecode(path).endswith(".ckpt")
 
 
 def as_text(record: CheckpointRecord) -> str:

@@ -13,13 +13,14 @@ from .._diff.findings import Difference, Unchecked
 from .._diff.summary import Advice, Context
 from .._diff.verdict import Evidence, Ledger, Outcome, Sort
 from .._errors import ChoiceError, FormatError, NeedsOptionError, TransferError, UnreadFormatError
+from .._formats.unpickling.any_pickle import content_of
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import WHOLE_FILE, hash_files
 from .._hashing.workers import Workers
 from .._io.inputs import open_seekable
 from .._io.opening import locate, open_file, read_bytes
-from .record import RECORD, CheckpointRecord, Entries, entries_of, from_text
+from .record import KEY, RECORD, CheckpointRecord, Entries, entries_of, from_text, is_own_record, part_of
 
 #: Where the Trainer keeps each part besides the weights, and what the part's names begin with there.
 #: DeepSpeed keeps them in files of its own, one for each rank.
@@ -90,6 +91,37 @@ def as_part(entries: Entries, prefix: str, part: str, parameters: Sequence[str] 
 def read_state_file(checkpoint: str, file: str, parameters: Sequence[str], threads: int | None) -> Entries:
     part, prefix = STATE_FILES[file]
     return as_part(read_entries(f"{checkpoint}/{file}", threads), prefix, part, parameters)
+
+
+def _pickle_of_lightning(checkpoint: str) -> str:
+    """A sharded checkpoint is a folder, in which one file has all but the weights and the optimizers."""
+    location = locate(checkpoint)
+    return f"{checkpoint}/meta.pt" if location and location.is_folder else checkpoint
+
+
+def read_lightning(
+    checkpoint: str,
+    optimizers: Sequence[Sequence[str]],
+    schedulers: int,
+    threads: int | None,
+    scaler: str = "",
+) -> Entries:
+    """A checkpoint of Lightning's, as a record names it.
+
+    `optimizers` has the names of each one's parameters, and `scaler` is the key of the gradient scaler's state.
+    """
+    keys = ["state_dict.*", "optimizer_states.*", "lr_schedulers.*", f"{scaler}.*"]
+    path = _pickle_of_lightning(checkpoint)
+    entries = read_entries(path, threads, keys)
+    if path != checkpoint:
+        entries |= read_entries(f"{checkpoint}/.metadata", threads)
+    saved = as_part(entries, "state_dict.", "weights") or as_part(entries, "model.", "weights")
+    saved |= as_part(entries, f"{scaler}.", "scaler")
+    for number, names in enumerate(optimizers):
+        part = "optimizer" if len(optimizers) == 1 else f"optimizer.{number}"
+        saved |= as_part(entries, f"optimizer_states.{number}.", part, names)
+        saved |= as_part(entries, f"optimizer_{number}.", part, names)
+    return saved | as_part(entries, "lr_schedulers.0." if schedulers == 1 else "lr_schedulers.", "scheduler")
 
 
 def _read_weights(checkpoint: str, threads: int | None) -> Entries:
@@ -180,6 +212,51 @@ def _judge_files(
     return Outcome(Sort.FILE, list(recorded), files, differences, outside, has_values=bool(digests))
 
 
+def _judge_folder(record: CheckpointRecord, checkpoint: str, threads: int | None) -> Ledger:
+    files = files_in(checkpoint)
+    outcomes = [_judge_files(checkpoint, files, record.files, threads)]
+    outcomes += judge_contents(checkpoint, files, record, threads)
+    return Ledger({Sort.FILE: (list(record.files), files), Sort.VALUE: ((), ())}, outcomes)
+
+
+def _record_inside(checkpoint: str) -> CheckpointRecord:
+    with open_file(_pickle_of_lightning(checkpoint)) as (opened, access):
+        content = content_of(access, opened.label)
+    if not isinstance(content, dict) or KEY not in content:
+        raise FormatError(
+            f"{label_of(checkpoint)}: it holds no record of the rxhash callback, and a check against itself would "
+            "prove nothing. Check it against the run's log, or against the model."
+        )
+    return from_text(content[KEY], label_of(checkpoint))
+
+
+def _count_of(part: str, recorded: Entries) -> int:
+    """A part's states are numbered only if there are several."""
+    keys = {name.split(".")[1] for name in recorded if name.startswith(f"{part}.")}
+    return len(keys) if all(map(str.isdigit, keys)) else 1
+
+
+def _judge_lightning(record: CheckpointRecord, checkpoint: str, threads: int | None) -> Ledger:
+    recorded = entries_of(record.manifest)
+    optimizers = [() if number else record.parameters for number in range(_count_of("optimizer", recorded))]
+    stored = read_lightning(checkpoint, optimizers, _count_of("scheduler", recorded), threads)
+    # The record does not say how every optimizer numbers its parameters, so such state is known by its content.
+    numbered = {
+        each for name, each in stored.items() if name not in recorded and part_of(name) == "optimizer"
+    }
+    tensors = [name for name, content in recorded.items() if isinstance(content, tuple)]
+    differences = []
+    for name, content in recorded.items():
+        is_tensor = isinstance(content, tuple)
+        if name not in stored:
+            if is_tensor and not (part_of(name) == "optimizer" and content in numbered):
+                differences.append(Difference("missing", name))
+        elif content != stored[name] and (is_tensor or _is_comparable(name, content, stored[name])):
+            differences.append(Difference("changed" if is_tensor else "extra", name))
+    outcome = Outcome(Sort.TENSOR, tensors, (), differences, compared=len(tensors), has_values=bool(tensors))
+    return Ledger({Sort.TENSOR: (tensors, ())}, [outcome])
+
+
 def hear_record(expected: object, actual: object, request: Request) -> Evidence:
     assert isinstance(expected, str | os.PathLike), "the table of comparisons has looked at it"
     label = label_of(expected)
@@ -191,12 +268,13 @@ def hear_record(expected: object, actual: object, request: Request) -> Evidence:
             f"{label}: this record covers the whole checkpoint, and no option can narrow that. Accept a "
             "difference with allow= (--allow)."
         )
-    record = from_text(read_bytes(expected, is_json=True), label)
     checkpoint = os.fsdecode(actual).rstrip("/")
-    files = files_in(actual)
-    outcomes = [_judge_files(checkpoint, files, record.files, options.threads)]
-    outcomes += judge_contents(checkpoint, files, record, options.threads)
-    ledger = Ledger({Sort.FILE: (list(record.files), files), Sort.VALUE: ((), ())}, outcomes)
+    if is_own_record(expected, actual):
+        record = _record_inside(checkpoint)
+        ledger = _judge_lightning(record, checkpoint, options.threads)
+    else:
+        record = from_text(read_bytes(expected, is_json=True), label)
+        ledger = _judge_folder(record, checkpoint, options.threads)
     state = str(record.manifest)
     context = Context(state, state, {"expected": {}, "actual": {}}, Advice.NONE, has_bytes=False)
     return Evidence([ledger], context)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
-from .._base.libraries import is_instance
+from .._base.extras import BOUND_TO
+from .._base.text import quoted
 from .._errors import FormatError
 from .._formats.training_state import Nesting, model_within, nesting_of
 from .._frameworks.opening import is_model, is_module
+from .._hashing.transforms import Transforms
 from .comparison import Comparison, Request
 from .conversion import gguf_place, hear_conversion, whole_remarks
-from .findings import Unchecked, Weight
+from .findings import Difference, Unchecked, Weight
 from .folders import by_the_loaders_rules
 from .judges import hear
 from .opening import ACTUAL, EXPECTED, TwoSides
@@ -28,56 +29,50 @@ from .verdict import Evidence, Outcome, Sort, conclude
 
 # Names the parameter that each entry of an optimizer's state belongs to, which torch gives only a number.
 
-#: How deep in nested containers a model and its optimizer are looked for.
-_MAX_DEPTH = 4
 _STATE_ENTRY = re.compile(r"(?:^|(?<=[./]))state\.(\d+)(?=[./])")
 
 
-def _objects(value: object, prefix: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Any]]:
-    if is_module(value) or is_instance(value, "torch.optim", "Optimizer"):
-        yield prefix, value
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _objects(
-            {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}, prefix, depth
-        )
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _objects(each, f"{prefix}{key}.", depth - 1)
+def _bindings(given: object) -> dict[str, str]:
+    """For each entry of a live optimizer's state, such as `optimizer.state.0`, the name of its parameter."""
+    if "torch" not in sys.modules:
+        return {}
+    from .._frameworks.torch.optimizers import bindings_in
 
-
-def _parameter_names(given: object) -> dict[str, list[str | None]]:
-    """For each optimizer's prefix, the names of its parameters in the order by which it numbers them."""
-    found = list(_objects(given))
-    modules = [(prefix, each) for prefix, each in found if is_module(each)]
-    names = {
-        id(parameter): (prefix if len(modules) > 1 else "") + name.replace("_orig_mod.", "")
-        for prefix, module in reversed(modules)
-        for name, parameter in module.named_parameters()
-    }
-    return {
-        prefix: [names.get(id(parameter)) for group in each.param_groups for parameter in group["params"]]
-        for prefix, each in found
-        if not is_module(each)
-    }
+    return bindings_in(given)
 
 
 def _optimizer_entries(names: Iterable[str], given: Sequence[object]) -> dict[str, OptimizerEntry]:
     """`given` are the two sides. One that holds both an optimizer and its model gives the parameters' names."""
     matches = [match for name in names for match in _STATE_ENTRY.finditer(name)]
-    sides = list(map(_parameter_names, given)) if matches else []
+    sides = list(map(_bindings, given)) if matches else []
     entries: dict[str, OptimizerEntry] = {}
     for match in matches:
         name = match.string
-        number = int(match[1])
-        prefix = name[: match.start()]
+        entry = name[: match.end()]
         # Two optimizers may number the parameters differently, and then the number has both names.
-        known = [each for side in sides for each in side.get(prefix, [])[number : number + 1] if each]
+        known = [side[entry] for side in sides if entry in side]
         if known:
             parameter = " or ".join(dict.fromkeys(known))
-            entries.setdefault(
-                name, OptimizerEntry(parameter, f"{prefix}state[{parameter}]{name[match.end() :]}")
-            )
+            label = f"{name[: match.start()]}state[{parameter}]{name[match.end() :]}"
+            entries.setdefault(name, OptimizerEntry(parameter, label))
     return entries
+
+
+def _judge_bindings(sides: TwoSides) -> Outcome:
+    """A whole manifest is that of an optimizer's saved form, which names no parameters, so it can't hold these."""
+    ours, theirs = map(_bindings, sides.given)
+    filters = Transforms(sides.options.rules.only_filters())
+    differences = []
+    for entry, parameter in ours.items():
+        if theirs.get(entry, parameter) != parameter and filters.keeps(entry + BOUND_TO):
+            note = f"{quoted(parameter)} to {quoted(theirs[entry])}"
+            differences.append(Difference("extra", entry + BOUND_TO, note=note))
+    return Outcome(Sort.VALUE, differences=differences)
+
+
+def _with_outcome(evidence: Evidence, outcome: Outcome) -> Evidence:
+    first, *others = evidence.ledgers
+    return evidence._replace(ledgers=[first._replace(outcomes=[*first.outcomes, outcome]), *others])
 
 
 # Opens two sources or manifests, and hears the comparison that they call for.
@@ -150,9 +145,7 @@ def _hear_within(sides: TwoSides, side: int, nesting: Nesting, request: Request)
     with sides.replacing(side, model_within(sides.source(side), nesting)):
         evidence = _hear_opened(sides, request)
     state = [Unchecked(key, Weight.STATE) for key in dict.fromkeys(nesting.state.values())]
-    first, *others = evidence.ledgers
-    outcomes = [*first.outcomes, Outcome(Sort.TENSOR, outside=state)]
-    return evidence._replace(ledgers=[first._replace(outcomes=outcomes), *others])
+    return _with_outcome(evidence, Outcome(Sort.TENSOR, outside=state))
 
 
 def _hear_checkpoint(sides: TwoSides, request: Request) -> Evidence:
@@ -180,6 +173,8 @@ def hear_sources(expected: object, actual: object, request: Request) -> Evidence
     with TwoSides(expected, actual, request.options, request.team) as sides:
         sides.open()
         evidence = _hear_checkpoint(sides, request)
+        if request.options.whole and not request.options.rules.rename:
+            evidence = _with_outcome(evidence, _judge_bindings(sides))
     names = [difference.name for ledger in evidence.ledgers for difference in ledger.differences]
     entries = _optimizer_entries(names, sides.given)
     return evidence._replace(context=evidence.context._replace(optimizer_entries=entries))

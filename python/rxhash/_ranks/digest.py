@@ -6,11 +6,14 @@ import itertools
 from collections.abc import Container, Hashable
 from typing import NamedTuple, TypeAlias
 
+import torch
+
 from .. import _manifest, _native
 from .._base.extras import UNREAD, Extra, extra_of
 from .._base.json_digest import json_digest
 from .._base.text import listed
 from .._errors import FormatError, warn
+from .._frameworks.torch.modules import survey_modules
 from .._frameworks.torch.stacks.table import is_sharded
 from .._hashing.digester import Digested, Digester
 from .._hashing.options import DigestOptions
@@ -267,7 +270,10 @@ def _check_sharded(ranks: Ranks, model: object, options: DigestOptions) -> Manif
     """The replicas of a sharded model are among its shards, and its digest compares them."""
     with open_on_all_ranks(ranks, model, None, options) as (opened, reports):
         tensors, aliases = global_tensors([(report.tensors, report.aliases) for report in reports])
-        counts = [len(holders) for tensor in tensors for holders in tensor.holders.values()]
+        # No stack shards a buffer, and their agreement says nothing of the weights.
+        buffers = survey_modules(model).buffers if isinstance(model, torch.nn.Module) else {}
+        weights = [tensor for tensor in tensors if tensor.name not in buffers] or tensors
+        counts = [len(holders) for tensor in weights for holders in tensor.holders.values()]
         if max(counts, default=0) == 1:
             raise _no_replicas("Each rank holds another part of the model")
         results = _hash_live(ranks, opened, tensors)

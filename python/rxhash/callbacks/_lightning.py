@@ -13,7 +13,7 @@ from .._base.libraries import is_instance
 from .._base.parsing import Globs, JsonMapping, JsonObject
 from .._base.text import StrPath, counted, label_of, listed
 from .._checkpoints import stored
-from .._checkpoints.record import CheckpointRecord, SavedRng, as_text, entries_of, from_text
+from .._checkpoints.record import KEY, CheckpointRecord, SavedRng, as_text, entries_of, from_text, part_of
 from .._errors import MissingExtraError, warn
 from .._manifest import Manifest
 
@@ -42,14 +42,11 @@ from ._resume import (  # noqa: E402
     TrainableCheck,
     course_faults,
     file_faults,
-    part_of,
     state_faults,
 )
 from ._run import WatchedRun  # noqa: E402
 from ._state import Training, in_step, on_all_ranks  # noqa: E402
 
-#: The record's key in a checkpoint. Its value is one string, which `weights_only` loading accepts.
-KEY = "rxhash"
 #: The Tuner undoes its trial steps through checkpoints with these names, and then changes the settings.
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
@@ -120,24 +117,10 @@ def _course(trainer: Any) -> JsonObject:
 def _own_file_faults(trainer: Any, live: Manifest, threads: int | None) -> Faults:
     """Compares the resumed run with a checkpoint that has no record, be it a file or a sharded folder."""
     path = os.fspath(trainer.ckpt_path)
-    scaler = type(trainer.precision_plugin).__qualname__
-    keys = ["state_dict.*", "optimizer_states.*", "lr_schedulers.*", f"{scaler}.*"]
-    if os.path.isdir(path):
-        entries = stored.read_entries(f"{path}/meta.pt", threads, keys)
-        entries |= stored.read_entries(f"{path}/.metadata", threads)
-    else:
-        entries = stored.read_entries(path, threads, keys)
     training = _training(trainer)
-    saved = stored.as_part(entries, "state_dict.", "weights") or stored.as_part(entries, "model.", "weights")
-    saved |= stored.as_part(entries, f"{scaler}.", "scaler")
-    for number, optimizer in enumerate(training.optimizers):
-        names = _state.parameter_names(optimizer, training.model)
-        part = "optimizer" if len(training.optimizers) == 1 else f"optimizer.{number}"
-        saved |= stored.as_part(entries, f"optimizer_states.{number}.", part, names)
-        saved |= stored.as_part(entries, f"optimizer_{number}.", part, names)
-    saved |= stored.as_part(
-        entries, "lr_schedulers.0." if len(training.schedulers) == 1 else "lr_schedulers.", "scheduler"
-    )
+    optimizers = [_state.parameter_names(each, training.model) for each in training.optimizers]
+    scaler = type(trainer.precision_plugin).__qualname__
+    saved = stored.read_lightning(path, optimizers, len(training.schedulers), threads, scaler)
     faults = Faults()
     for part in "weights", "optimizer", "scheduler", "scaler":
         faults |= file_faults(saved, entries_of(live), part)

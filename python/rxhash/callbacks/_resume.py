@@ -11,7 +11,7 @@ import torch
 
 from .._base.parsing import Globs, JsonMapping, glob, strings
 from .._base.text import counted, listed, quoted, shortened
-from .._checkpoints.record import CheckpointRecord, Entries, entries_of
+from .._checkpoints.record import CheckpointRecord, Entries, entries_of, part_of
 from .._compare import diff
 from .._errors import FormatError, MismatchError, warn
 from .._manifest import Manifest
@@ -63,10 +63,6 @@ class Faults(NamedTuple):
                 "If that is intended, pass those parts or names, or globs for them, as the callback's allow=."
             )
         return "\n".join(lines)
-
-
-def part_of(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def entry_faults(saved: Entries, restored: Entries) -> Faults:

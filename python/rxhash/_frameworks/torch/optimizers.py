@@ -40,15 +40,20 @@ def _inside_wrappers(optimizer: Any) -> Any:
     return optimizer
 
 
-def _models_in(value: object, prefix: str, depth: int) -> Iterator[tuple[str, torch.nn.Module]]:
-    if isinstance(value, torch.nn.Module):
+def _objects_in(value: object, prefix: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, object]]:
+    """The models and optimizers, each with the prefix of its names."""
+    if isinstance(value, torch.nn.Module) or is_optimizer(value):
         yield prefix, value
-    elif depth and not isinstance(value, torch.Tensor | type) and not is_optimizer(value):
+    elif depth and not isinstance(value, torch.Tensor | type):
         if not isinstance(value, Mapping | list | tuple):
             value = attributes_of(value)
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             if type(each) not in SCALARS:
-                yield from _models_in(each, f"{prefix}{key}.", depth - 1)
+                yield from _objects_in(each, f"{prefix}{key}.", depth - 1)
+
+
+def _models_in(value: object) -> _Models:
+    return {prefix: each for prefix, each in _objects_in(value) if isinstance(each, torch.nn.Module)}
 
 
 class _Places:
@@ -116,7 +121,7 @@ def _plain_names(optimizer: Any, models: _Models) -> list[str | None]:
 
 def parameter_names(optimizer: Any, given: Sequence[torch.nn.Module]) -> list[str | None]:
     """The name of the parameter that has each number in the optimizer's state. None if no model has it."""
-    models = dict(_models_in(given, "", _MAX_DEPTH))
+    models = _models_in(given)
     share = _share(optimizer, models)
     if share is None:
         return _plain_names(optimizer, models)
@@ -146,7 +151,7 @@ def _as_saved(optimizer: Any, models: _Models) -> Contents:
 
 def optimizer_contents(optimizer: Any, source: object) -> Contents:
     """`source` is all that is being read, in which the optimizer's model may be."""
-    models = dict(_models_in(source, "", _MAX_DEPTH))
+    models = _models_in(source)
     share = _share(optimizer, models)
     if share is None:
         return _as_saved(optimizer, models)
@@ -167,3 +172,13 @@ def optimizer_contents(optimizer: Any, source: object) -> Contents:
     if masters:
         children["master"] = masters
     return Contents(children, bindings=_bindings(state, names))
+
+
+def bindings_in(source: object) -> dict[str, str]:
+    """The bindings of all the optimizers in `source`, under the names that their entries have there."""
+    bindings = {}
+    for prefix, each in _objects_in(source):
+        if is_optimizer(each):
+            for entry, parameter in optimizer_contents(each, source).bindings.items():
+                bindings[prefix + entry] = parameter
+    return bindings
