@@ -219,3 +219,46 @@ def test_a_folder_whose_experts_were_taken_apart(tmp_path):
     ):
         save_file(broken, file)
         assert (placed(tmp_path / "1", log)["passed"], handle.find(tmp_path / "1")) == (False, None)
+
+
+def nomic_bert():
+    from transformers import NomicBertConfig, NomicBertModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return NomicBertModel(NomicBertConfig(vocab_size=32, **sizes))
+
+
+def qwen_experts():
+    from transformers import Qwen3VLMoeConfig, Qwen3VLMoeModel
+
+    text = {"vocab_size": 32, "hidden_size": 16, "moe_intermediate_size": 12, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
+    vision |= {"deepstack_visual_indexes": [], "num_position_embeddings": 4}
+    return Qwen3VLMoeModel(Qwen3VLMoeConfig(text_config=text, vision_config=vision))
+
+
+@pytest.mark.parametrize(("build", "word"), [(nomic_bert, "Wqkv"), (qwen_experts, "experts.down_proj")])
+def test_a_folder_whose_loader_splits_or_transposes(tmp_path, build, word):
+    model = build()
+    log = tmp_path / "log"
+    with watch(model, torch.optim.SGD(model.parameters()), log=log) as handle:
+        model.save_pretrained(tmp_path / "0")
+    file = tmp_path / "0/model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    name = next(name for name in tensors if word in name and tensors[name].ndim > 1)
+    if build is qwen_experts:  # The published checkpoints have this layout.
+        tensors[name] = tensors[name].mT.contiguous()
+    save_file(tensors, file)
+    assert (placed(tmp_path / "0", log)["step"], handle.find(tmp_path / "0")) == (0, 0)
+    save_file(tensors | {name: tensors[name].flip(-2)}, file)
+    assert (placed(tmp_path / "0", log)["passed"], handle.find(tmp_path / "0")) == (False, None)
+
+
+def test_other_names_are_not_called_a_step(run):
+    _, log, states = run
+    state = dict(states[2])
+    state["model.last.weight"] = state.pop("model.norm.weight")
+    result = diff(log, state)
+    assert (result.passed, result.to_dict()["step"]) == (False, None)
+    assert "has the weights" not in str(result)

@@ -105,6 +105,53 @@ def test_a_step_of_several_optimizers_is_a_round_of_all(order):
         watch(models, [])
 
 
+def two_optimizers():
+    model = normed().eval()
+    return model, [torch.optim.SGD(part.parameters(), 0.1) for part in (model[:2], model[2])]
+
+
+@pytest.mark.parametrize("has_own_passes", [False, True])
+@pytest.mark.parametrize("overflow", [(0, 0), (0, 1), (2, 0), (2, 1)])
+def test_a_scaler_skips_one_of_two_optimizers(tmp_path, overflow, has_own_passes):
+    model, optimizers = two_optimizers()
+    scalers = [torch.amp.GradScaler("cpu", init_scale=1) for _ in optimizers]
+    unwatched = torch.amp.GradScaler.step
+    expected = [digest(model).digest]
+    with watch(model, optimizers, log=tmp_path / "log"):
+        for number in range(4):
+            for turn, scaler in enumerate(scalers):
+                scaler.scale(torch.ones(1))
+                if has_own_passes or turn == 0:
+                    backward(model)
+                if (number, turn) == overflow:
+                    model[2 * turn].weight.grad.fill_(torch.inf)
+                scaler.step(optimizers[turn])
+                scaler.update()
+            expected.append(digest(model).digest)
+    assert logged(tmp_path / "log") == list(enumerate(expected))
+    assert torch.amp.GradScaler.step is unwatched
+
+
+def test_the_loop_itself_skips_one_of_two_optimizers(tmp_path):
+    model, optimizers = two_optimizers()
+    expected = [digest(model).digest]
+
+    def iterate(*turns):
+        backward(model)
+        for turn in turns:
+            optimizers[turn].step()
+        expected.append(digest(model).digest)
+
+    with watch(model, optimizers, log=tmp_path / "log"):
+        for turns in (0, 1), (1,), (0, 1), (0,), (0, 1):
+            iterate(*turns)
+    assert logged(tmp_path / "log") == list(enumerate(expected))
+    with watch(model, optimizers):
+        iterate(1)
+        with pytest.raises(StateError):
+            iterate(0, 1)
+
+
 @pytest.mark.parametrize("width", [1, 2])
 def test_a_parameter_that_no_optimizer_holds(width):
     model = normed()
@@ -317,6 +364,48 @@ def under_fsdp(rank, folder):
 
 def test_under_fsdp(tmp_path):
     on_ranks(2, under_fsdp, tmp_path)
+
+
+def logs_on_ranks(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+
+    model = normed().eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    (folder / f"notes{rank}").write_text("hello")
+    for name, kind in ("absent/log", FileNotFoundError), (f"notes{rank}", FormatError):
+        with pytest.raises(kind):
+            watch(model, optimizer, log=folder / name, group=None)
+    with watch(model, optimizer, log=folder / "log", group=None):
+        if rank == 0:
+            (folder / "log").write_text("hello")
+        with pytest.raises(FormatError):
+            optimizer.step()
+        if rank == 0:
+            (folder / "log").unlink()
+    # Without a group, one rank at a time may write a log.
+    for writer in 0, 1:
+        handle = watch(model, optimizer, log=folder / ("shared" if rank == writer else f"own{rank}"))
+        dist.barrier()
+        if rank != writer:
+            with pytest.raises(StateError):
+                watch(model, optimizer, log=folder / "shared")
+        optimizer.step()
+        dist.barrier()
+        handle.close()
+        dist.barrier()
+    assert [step for step, _ in logged(folder / "shared")] == [0, 1, 0, 1]
+    mesh = dist.device_mesh.DeviceMesh("cpu", [0, 1])
+    if rank < 2:
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with watch(model, optimizer, group=mesh.get_group()) as handle:
+            backward(model)
+            optimizer.step()
+        assert handle.find(model) == 1
+
+
+def test_logs_and_subgroups_on_ranks(tmp_path):
+    on_ranks(3, logs_on_ranks, tmp_path, seconds=90)
 
 
 def replicas(rank):

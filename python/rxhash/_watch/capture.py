@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
+import socket
 import time
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import torch
 
-from .._base.text import listed
+from .._base.text import label_of, listed
 from .._errors import StateError
 from .._frameworks.torch.devices import after_queued_work, reading
 from .._frameworks.torch.stacks.table import is_sharded
@@ -20,6 +23,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.workers import Workers
 from .._manifest import Manifest
+from .._ranks.choice import has_process_group, needs_ranks
 from .._ranks.collectives import Ranks
 from .._ranks.digest import digest_on_all_ranks
 from .._ranks.opening import ShardAxes, open_on_all_ranks, tiles_of
@@ -146,6 +150,50 @@ def _version(tensor: TorchTensor) -> int:
     return 0 if tensor.tensor.is_inference() else tensor.tensor._version
 
 
+def claim_log(path: str) -> Callable[[], None]:
+    """Refuse a log that another rank is writing, and return what gives the claim up.
+
+    It waits for no rank, since the others need not be watching. Another machine may have its own file of that name.
+    """
+    if not has_process_group() or (os.path.exists(path) and not os.path.isfile(path)):
+        return lambda: None
+    store = torch.distributed.distributed_c10d._get_default_store()
+    key = f"rxhash/logs/{socket.gethostname()}/{os.path.realpath(path)!a}"
+    own = str(torch.distributed.get_rank())
+    writer = own
+    with contextlib.suppress(RuntimeError):  # The rank that keeps the store may have left.
+        writer = store.compare_set(key, "", own).decode()
+    if writer != own:
+        raise StateError(
+            f"{label_of(path)}: rank {writer} is writing this log, and a second writer would spoil it. Give log= "
+            "on one rank only, or another file on each. For replicas, group=None makes one log for all."
+        )
+
+    def release() -> None:
+        with contextlib.suppress(RuntimeError):
+            store.delete_key(key)
+
+    return release
+
+
+class Among(NamedTuple):
+    """How the ranks of a watch read a model. It outlives the watch's hold on the model."""
+
+    group: torch.distributed.ProcessGroup | None
+    shards: ShardAxes
+    #: The watched model, which is the only one that `shards` describes.
+    model_id: int
+
+    def readable(self, given: object, options: DigestOptions) -> object:
+        """A comparison would read a sharded model with all ranks of the world, so it gets a manifest instead."""
+        is_declared = self.shards is not None and id(given) == self.model_id
+        if is_declared or (self.group is not None and needs_ranks(given, options.rules)):
+            return digest_on_all_ranks(
+                Ranks(self.group), given, self.shards if is_declared else None, options
+            )
+        return given
+
+
 class Capture:
     """Reads the watched model, on this process alone or together with the other ranks."""
 
@@ -159,6 +207,7 @@ class Capture:
         self._model, self.options, self._shards = model, options, shards
         self.workers = Workers(options.threads)
         self._group = None if group is ... else group
+        self.among = Among(self._group, shards, id(model))
         self.is_collective = group is not ... or shards is not None or is_sharded(model)
         # The ranks of a sharded model all get the same record, so one log is enough.
         self.writes_log = not self.is_collective or torch.distributed.get_rank(self._group) == 0
@@ -221,6 +270,12 @@ class Capture:
     def on_each_rank(self, own: Callable[[], T]) -> list[T]:
         """The result of each rank that shares the records."""
         return Ranks(self._group).gather(own) if self.is_collective else [own()]
+
+    def together(self, step: Callable[[], T]) -> T:
+        """This rank's result. An error on one rank is raised on all."""
+        if not self.is_collective:
+            return step()
+        return Ranks(self._group).keep_and_gather(lambda: (step(), None))[0]
 
     def begin(
         self, step: int, moved: Callable[[Manifest], set[str]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -63,7 +63,7 @@ def watch(
     Args:
         model: A model, or a list of them such as the stages of a pipeline.
         optimizer: An optimizer, a training stack's wrapper or engine, or a list of them. With a list, a step
-            is done once each has stepped.
+            is done once each has stepped, or been skipped by a `GradScaler`.
         start: The number of steps that the run had taken at the checkpoint from which it resumes.
         trace: Also log the batch, the RNG states, each module's output, each gradient and the optimizer's
             settings and state, so that `rxhash log` can name the first thing that differs.
@@ -86,15 +86,15 @@ def watch(
     from .capture import Capture  # They import torch.
     from .stepping import Stepping
 
-    stepping = Stepping(model, optimizer)
     capture = Capture(model, options, group, shards)
+    stepping = capture.together(lambda: Stepping(model, optimizer))
     tracer = None
     if trace:
         if log is None and not capture.is_collective:
             raise FormatError("A trace is kept only in the log. Give log= a file, or leave out trace=True.")
         from .tracer import StepTracer
 
-        tracer = StepTracer(model, stepping.traced(), capture.workers)
+        tracer = capture.together(lambda: StepTracer(model, stepping.traced(), capture.workers))
     return Watch(capture, stepping, every, log, background, start, tracer)
 
 
@@ -154,7 +154,9 @@ class Watch:
         self._capture: Capture | None = capture
         self._filters = capture.options.rules.only_filters()
         self._every, self._start, self._step, self._tracer = every, start, start, tracer
-        self._log = LogWriter(log) if log is not None and capture.writes_log else None
+        self._among = capture.among
+        self._log: LogWriter | None = None
+        self._release_log: Callable[[], None] = lambda: None
         self._history, self._forgotten = bytearray(), 0
         self._pending: Future[None] | None = None
         with _naming(start):
@@ -174,7 +176,12 @@ class Watch:
         self._changed_at: dict[str, int] = {}
         #: For each tensor that has ever held a NaN, the first step at which it did.
         self._nan_at: dict[str, int] = {}
-        self._record(start, self._first, self._at_start.flaws)
+        try:
+            self._is_logged = any(capture.on_each_rank(lambda: self._open_log(capture, log)))
+            self._record(capture, start, self._first, self._at_start.flaws)
+        except BaseException:
+            self._release_log()
+            raise
         self._worker = ThreadPoolExecutor(1, "rxhash-watch") if background else None
         #: The trainable parameters that no optimizer held at the first step.
         self._unheld: list[str] = []
@@ -182,9 +189,21 @@ class Watch:
         self._waits_for_loop = False
         #: The traces of a step whose record is waiting for that.
         self._due: list[Trace] | None = None
-        stepping.follow(self.wait, self._end_step)
+        stepping.follow(self.wait, self._end_step, capture.is_collective)
         if tracer:
             tracer.begin_step((start + 1) % every == 0)
+
+    def _open_log(self, capture: Capture, log: StrPath | None) -> bool:
+        from .capture import claim_log
+
+        if log is not None and capture.writes_log:
+            self._log = LogWriter(log)
+            self._release_log = claim_log(self._log.path)
+        return self._log is not None
+
+    def _append(self, capture: Capture, step: int, manifest: Manifest, notes: Notes) -> None:
+        if self._is_logged:
+            capture.together(lambda: self._log.append(step, manifest, notes) if self._log else None)
 
     def _end_step(self, step: int | None = None) -> None:
         """A caller that gave `watch` its optimizers as `Driven` calls this, with its own number for the step."""
@@ -239,13 +258,18 @@ class Watch:
         if capture.is_collective or self._worker is None:
             with _naming(step):
                 manifest = capture.now()
-            self._record(step, manifest, self._flaws(capture, self._differences(manifest)), traces)
+            self._record(capture, step, manifest, self._flaws(capture, self._differences(manifest)), traces)
         else:
             finish = capture.begin(step, self._differences)
-            self._pending = self._worker.submit(lambda: self._record(step, *finish(), traces))
+            self._pending = self._worker.submit(lambda: self._record(capture, step, *finish(), traces))
 
     def _record(
-        self, step: int, manifest: Manifest, flaws: set[tuple[str, str]], traces: Sequence[Trace] = ()
+        self,
+        capture: Capture,
+        step: int,
+        manifest: Manifest,
+        flaws: set[tuple[str, str]],
+        traces: Sequence[Trace] = (),
     ) -> None:
         """`flaws` need only cover the tensors that differ from the first record."""
         self._latest = manifest
@@ -256,8 +280,7 @@ class Watch:
             self._forgotten += 1
         notes = self._see(step, manifest, flaws)
         # The log comes after `_see`, so that a full disk does not hide the step from the assertions.
-        if self._log:
-            self._log.append(step, manifest, notes._replace(resumed=0 < step == self._start, traces=traces))
+        self._append(capture, step, manifest, notes._replace(resumed=0 < step == self._start, traces=traces))
         self._warn_of_first_nan(step, max(step - self._every, self._start))
 
     def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> Notes:
@@ -443,7 +466,8 @@ class Watch:
         if digest is None:
             from .placing import step_of
 
-            step = step_of(manifest, self._first, DigestOptions(scheme, self._filters), self._find_digest)
+            options = DigestOptions(scheme, self._filters)
+            step = step_of(self._among.readable(manifest, options), self._first, options, self._find_digest)
         else:
             step = self._find_digest(digest)
         if step is None and self._forgotten and not self._log:
@@ -491,8 +515,8 @@ class Watch:
         nans_before = len(self._nan_at)
         notes = self._see(self._step, manifest, flaws)
         is_recorded = seen.step == self._step and _contents(manifest) == _contents(seen.manifest)
-        if self._log and not is_recorded:
-            self._log.append(self._step, manifest, notes._replace(closing=True, traces=self._due or ()))
+        if not is_recorded:
+            self._append(capture, self._step, manifest, notes._replace(closing=True, traces=self._due or ()))
         if len(self._nan_at) > nans_before:
             self._warn_of_first_nan(self._step, seen.step)
 
@@ -512,8 +536,12 @@ class Watch:
         finally:
             if self._worker is not None:
                 self._worker.shutdown()
-            if capture and capture.all_ranks_close(self._step, reads_model, is_failing):
-                self._see_before_closing(capture)
+            try:
+                if capture and capture.all_ranks_close(self._step, reads_model, is_failing):
+                    self._see_before_closing(capture)
+            finally:
+                if capture:
+                    self._release_log()
             self._latest = self._latest if self._due is None else self._last_seen.manifest
             self._due = None
 

@@ -188,8 +188,8 @@ class _AsLoaded(Source):
         self._folder.check_unchanged()
 
 
-def _as_loaded(source: Source, own: Collection[str]) -> Source:
-    """Saving gives some tensors their old names, and takes stacked experts apart. `own` are the run's names."""
+def _as_loaded(source: Source, own: Mapping[str, _manifest.TensorDigest]) -> Source:
+    """Saving gives some tensors their old names and layouts, and takes stacked experts apart. `own` are the run's."""
     config = source.side_files.get("config.json", SideFile())
     classes = config.content.get("architectures") if isinstance(config.content, dict) else None
     if not (classes and isinstance(classes, list) and source.rereadable):
@@ -197,18 +197,33 @@ def _as_loaded(source: Source, own: Collection[str]) -> Source:
     whole = Group()
     for group in source.groups():
         whole.extend(group)
-    if all(each.name in own for each in whole.tensors):
+
+    def is_own(tensor: Tensor) -> bool:
+        return tensor.name in own and tuple(own[tensor.name].shape) == tensor.shape
+
+    if all(map(is_own, whole.tensors)):
         return source
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return source
     from .._frameworks.torch.loaders.table import loaded_parts  # They load torch.
     from .._frameworks.torch.loaders.view import Listing
+    from .converting import Conversions
 
     shapes = {each.name: each.shape for each in whole.tensors}
-    parts = loaded_parts(Listing(shapes, config=config.data, architecture=str(classes[0])))
+    listing = Listing(shapes, config=config.data, architecture=str(classes[0]))
+    parts = loaded_parts(listing)
+    stored = {each.name: each for each in whole.tensors}
+    tensors: list[Tensor] = []
+    # What is only renamed or joined is read in place. The rest has to be computed.
+    for inputs, outputs in (
+        Conversions(listing, dict(stored)).each(parts) if stored.keys() - parts.keys() else ()
+    ):
+        if all(is_own(each) and (each.name in inputs or each.name not in shapes) for each in outputs):
+            tensors += outputs
+            for name in inputs:
+                del stored[name]
     by_target: dict[tuple[str, tuple[int, ...]], list[tuple[Cut | None, Tensor]]] = {}
-    tensors = []
-    for tensor in whole.tensors:
+    for tensor in stored.values():
         part = parts.get(tensor.name)
         if part is None or tensor.name in own or part.target not in own or part.target in shapes:
             tensors.append(tensor)
@@ -311,11 +326,12 @@ def step_of(
         checkpoint = Checkpoint(sides, first, request)
         own = checkpoint.side.manifest.digest
         record = checkpoint.as_record(first)
-        step = lookup(own)
+        # Only the first rank has the log, and all must take the same path.
+        step = request.team.on_rank(0, lambda: lookup(own))
         if step is not None or record.digest == own:
             return step
         passes = conclude(checkpoint.hear(record, first), request.allow).passes
-    return lookup(record.digest) if passes else None
+    return request.team.on_rank(0, lambda: lookup(record.digest)) if passes else None
 
 
 class _Search:
@@ -373,10 +389,13 @@ def _steps_in_words(span: StepSpan) -> str:
     return f"step {span.first}" if span.first == span.last else f"steps {span.first} to {span.last}"
 
 
-def _sentences(facts: LogFacts, label: str, differs: bool) -> Iterator[str]:
+def _sentences(facts: LogFacts, label: str, differs: bool, is_renamed: bool) -> Iterator[str]:
     run = f"run {facts.run} of {label}" if facts.run > 1 else label
     if not differs:
-        yield f"It has the weights of step {facts.step} of {run}."
+        if is_renamed:
+            yield f"Its values are those of step {facts.step} of {run}, but some are under other names."
+        else:
+            yield f"It has the weights of step {facts.step} of {run}."
         if facts.is_replaced:
             yield "The log has since started again from an earlier step, and has not come back to these weights."
     elif any(each.first is not None for each in facts.spans):
@@ -410,6 +429,7 @@ def hear_logged(log: StrPath, given: object, request: Request) -> Evidence:
     request.options.rules.check_matched(checkpoint.matched)
     (ledger,) = evidence.ledgers
     differs = any(each.kind != "renamed" for each in ledger.differences)
+    is_renamed = any(each.kind == "renamed" for each in ledger.differences)
     contradictions = []
     for stated in checkpoint.stated:
         if not stated.fits(nearest.step):
@@ -420,7 +440,7 @@ def hear_logged(log: StrPath, given: object, request: Request) -> Evidence:
             )
     ledger = ledger._replace(outcomes=[*ledger.outcomes, Outcome(Sort.VALUE, differences=contradictions)])
     facts = LogFacts(nearest.run, nearest.step, search.is_replaced, search.spans_in(nearest.run))
-    sentences = list(_sentences(facts, label, differs))
+    sentences = list(_sentences(facts, label, differs, is_renamed))
     for stated in checkpoint.stated[:1]:
         if differs and stated.step not in search.steps:
             sentences.append(

@@ -381,8 +381,51 @@ class Driven(NamedTuple):
     optimizers: list[object]
 
 
+class _Rounds:
+    """Tells when each of several optimizers has had its turn, in which it stepped or a scaler skipped it."""
+
+    def __init__(self, count: int, after: Callable[[], None], may_end_at_pass: bool) -> None:
+        self._count = count
+        self._after = after
+        self._may_end_at_pass = may_end_at_pass
+        #: Whether each optimizer that has had its turn in this round has stepped.
+        self._turns: dict[int, bool] = {}
+        self._spans_passes = False
+        #: Whether the last round had no pass within it. The loop then steps all optimizers together.
+        self._was_joint = False
+        #: Whether the last round had a pass within it, and none has followed to confirm its end.
+        self._is_in_doubt = False
+
+    def turn(self, number: int, has_stepped: bool = True) -> None:
+        if self._is_in_doubt:
+            self._is_in_doubt = False
+            raise StateError(
+                "The optimizers don't step in the same turns each time, so watch can't tell when a step is "
+                "done, and its last record may be from the middle of one. Give watch only the optimizer that "
+                "steps last."
+            )
+        self._turns[number] = has_stepped or self._turns.get(number, False)
+        if len(self._turns) == self._count:
+            self._was_joint = not self._spans_passes
+            self._is_in_doubt = self._spans_passes
+            self._end(counts=True)
+
+    def before_pass(self) -> None:
+        self._is_in_doubt = False
+        if self._turns and self._was_joint:  # The loop itself has skipped the others.
+            self._end(counts=self._may_end_at_pass)
+        self._spans_passes = bool(self._turns)
+
+    def _end(self, counts: bool) -> None:
+        has_stepped = any(self._turns.values())
+        self._turns = {}
+        self._spans_passes = False
+        if has_stepped and counts:
+            self._after()
+
+
 class Stepping:
-    """The optimizers that train a model. With several, a step is a round in which each has stepped."""
+    """The optimizers that train a model. With several, a step is a round in which each has had its turn."""
 
     def __init__(self, model: object, given: object) -> None:
         self.is_driven = isinstance(given, Driven)
@@ -396,9 +439,6 @@ class Stepping:
         self._chains = list({id(layers[-1]): layers for layers in chains}.values())
         for layers in self._chains:
             _refuse_overlap(layers)
-        self._waiting = set(range(len(self._chains)))
-        #: The optimizer that ended the first round. It ends all others, even if one before it skips a step.
-        self._last: int | None = None
         self._undo: list[Callable[[], None]] = []
 
     @property
@@ -419,18 +459,46 @@ class Stepping:
         optimizer: torch.optim.Optimizer = self._chains[-1][-1]
         return optimizer
 
-    def follow(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+    def follow(self, before: Callable[[], None], after: Callable[[], None], is_collective: bool) -> None:
         """Call `before` whenever an optimizer is about to change weights, and `after` once each step is done."""
+        # The ranks don't start their passes together, as in a pipeline, so no collective can be made there.
+        rounds = _Rounds(len(self._chains), (lambda: None) if self.is_driven else after, not is_collective)
+        begun: Counter[int] = Counter()
 
-        def stepped(number: int) -> None:
-            self._waiting.discard(number)
-            if self._last is None and not self._waiting:
-                self._last = number
-            if number == self._last and not self.is_driven:
-                after()
+        def begin(number: int) -> None:
+            begun[number] += 1
+            before()
 
         for number, layers in enumerate(self._chains):
-            self._undo.append(_Follower(layers, before, functools.partial(stepped, number)).close)
+            follower = _Follower(
+                layers, functools.partial(begin, number), functools.partial(rounds.turn, number)
+            )
+            self._undo.append(follower.close)
+        if len(self._chains) > 1 and not self.is_driven:
+            self.before_each_pass(rounds.before_pass)
+            self._follow_scalers(rounds, begun)
+
+    def _follow_scalers(self, rounds: _Rounds, begun: Counter[int]) -> None:
+        """A scaler that skips an optimizer runs no hook, and nothing leads from an optimizer to its scaler."""
+        scalers: Any = torch.amp.GradScaler
+        original = scalers.step
+        numbers = {id(layer): number for number, layers in enumerate(self._chains) for layer in layers}
+
+        @functools.wraps(original)
+        def step(scaler: object, optimizer: object, *arguments: Any, **options: Any) -> object:
+            before = begun.copy()
+            result = original(scaler, optimizer, *arguments, **options)
+            if id(optimizer) in numbers and begun == before:
+                rounds.turn(numbers[id(optimizer)], has_stepped=False)
+            return result
+
+        def undo() -> None:
+            numbers.clear()
+            if scalers.step is step:  # Otherwise someone has wrapped it since.
+                scalers.step = original
+
+        scalers.step = step
+        self._undo.append(undo)
 
     def before_each_pass(self, call: Callable[[], None]) -> None:
         """Also call this before a module trains. An evaluation does not count, as it may have other weights."""
