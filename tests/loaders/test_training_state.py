@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from architectures import flipped, tiny
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch_support import small_net
 
-from rxhash import diff, digest, verify
+from rxhash import FormatError, diff, digest, verify
 
 
 class Regression(lightning.LightningModule):
@@ -132,3 +132,33 @@ def test_optimizer_findings_name_the_parameter(tmp_path):
         assert finding.name == "optimizer.state.2.exp_avg"
         assert finding.detail.endswith("of the parameter 0.weight")
         assert "optimizer.state[0.weight].exp_avg" in str(result)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda net: net])
+def test_a_wrapped_model_verifies_against_its_own_state_dict(tmp_path, wrap):
+    net = small_net()
+    net[0] = torch.compile(net[0], backend="eager")
+    model = wrap(net)
+    torch.save(model.state_dict(), tmp_path / "own.pt")
+    assert verify(model, against=tmp_path / "own.pt").passed
+    assert not diff(tmp_path / "own.pt", small_net()).passed
+
+    twice = model.state_dict() | {"0.weight": torch.zeros_like(net[0].weight)}
+    assert not diff(twice, model).passed
+    net[0].weight.data[0, 0] += 1
+    (finding,) = diff(tmp_path / "own.pt", model).findings
+    assert finding.name.endswith("0._orig_mod.weight")
+
+
+def test_a_folder_that_keeps_its_optimizer_apart_is_checked_in_two_calls(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.bin")
+    with pytest.raises(FormatError, match="two calls"):
+        verify({"model": model, "optimizer": optimizer}, against=tmp_path)
+    assert verify(model, against=tmp_path).passed
+    assert verify(optimizer, against=tmp_path / "optimizer.bin").passed

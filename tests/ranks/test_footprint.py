@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron_support import gpt
-from stacks import on_ranks
+from stacks import deepspeed_on_cpu, on_ranks, zero_config
 
 from rxhash import distributed
 from rxhash._ranks.collectives import Ranks
@@ -62,6 +62,15 @@ def fsdp1(rank):
     return growth(FullyShardedDataParallel(layers(), device_id=torch.device("cpu")))
 
 
+def zero3(rank):
+    deepspeed = deepspeed_on_cpu()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    config = {"train_batch_size": 2} | zero_config(3)
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        model = layers()
+    return growth(model)
+
+
 def megatron(rank):
     """Megatron's own way to describe grouped experts would copy them."""
     from megatron.core.transformer.moe import grouped_gemm_util
@@ -75,7 +84,8 @@ def megatron(rank):
 
 
 WIDER = [
-    pytest.param(job, marks=pytest.mark.matrix) for job in (serial, small_shards, fsdp2, fsdp1, megatron)
+    pytest.param(job, marks=pytest.mark.matrix)
+    for job in (serial, small_shards, fsdp2, fsdp1, zero3, megatron)
 ]
 
 

@@ -82,6 +82,39 @@ def test_what_is_broken_is_named(tmp_path):
     on_ranks(2, broken, tmp_path)
 
 
+def detached(rank):
+    (model,) = gpt(tp=1)
+    state = model.state_dict()
+    whole = rxhash.digest(state)
+    for layout in ({"tp": 2}, {"ep": 2, "experts": 4}):
+        (model,) = gpt(**layout)
+        state = model.state_dict()
+        tensors = {name: each for name, each in state.items() if each is not None}
+        for call in (rxhash.digest, distributed.digest, lambda each: rxhash.verify(each, against=whole)):
+            with pytest.raises(FormatError, match="Pass the model"):
+                call(state)
+        with pytest.raises(FormatError, match="Pass the model"):
+            rxhash.digest(state, whole=True)
+        with pytest.raises(FormatError, match="Pass the model"):
+            list(rxhash.tap(tensors.items()))
+
+    stages, _ = for_training(gpt(tp=2), False)
+    state = stages[0].state_dict()
+    with pytest.raises(FormatError, match="Pass the model"):
+        rxhash.digest(state[EMBEDDING])
+    joined = distributed.digest(state, include=[EMBEDDING, NORM], shards={EMBEDDING: 0})
+    parts = [torch.empty_like(state[EMBEDDING]) for _ in range(2)]
+    torch.distributed.all_gather(parts, state[EMBEDDING])
+    exported = rxhash.tap([(EMBEDDING, torch.cat(parts)), (NORM, state[NORM])])
+    list(exported)
+    assert exported.manifest == joined
+    assert joined.tensors[EMBEDDING] == whole.tensors[EMBEDDING]
+
+
+def test_a_state_dict_of_shards_is_not_taken_for_the_whole():
+    on_ranks(2, detached)
+
+
 def overlapped(rank):
     digests = []
     for overlaps in (False, True):

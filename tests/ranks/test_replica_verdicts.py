@@ -20,6 +20,10 @@ from rxhash import FormatError, MismatchError, distributed, watch
 def replicas(rank):
     with pytest.raises(FormatError, match="empty"):
         distributed.check_replicas({"w": torch.ones(0)})
+    with pytest.raises(FormatError, match="nothing has a replica"):
+        distributed.check_replicas(torch.nn.ModuleDict({str(rank): torch.nn.Linear(2, 2)}))
+    with pytest.raises(MismatchError):
+        distributed.check_replicas({"w": torch.ones(2), f"only{rank}": torch.ones(2)})
     net = small_net()
     if rank:
         net.absorbed = torch.ones(2)

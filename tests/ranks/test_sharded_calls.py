@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from peft import LoraConfig, get_peft_model
 from stacks import deepspeed_on_cpu, on_ranks, tiny_llama, trainer_arguments, zero_config
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -350,3 +350,34 @@ def train_and_verify(rank, stack, variant, folder):
 )
 def test_a_trainers_model_verifies_against_its_last_checkpoint_only(stack, variant, tmp_path):
     on_ranks(2, train_and_verify, stack, variant, tmp_path)
+
+
+def saved_by_accelerate(rank, folder, version):
+    trainer_arguments(f"fsdp{version}")
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=version,
+        use_orig_params=True if version == 1 else None,
+        state_dict_type="SHARDED_STATE_DICT",
+        cpu_ram_efficient_loading=False,
+        sync_module_states=False if version == 1 else None,
+    )
+    accelerator = Accelerator(fsdp_plugin=plugin)
+    model = tiny_llama()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    tokens = torch.arange(8)[None]
+    accelerator.backward(model(tokens, labels=tokens).loss)
+    optimizer.step()
+    accelerator.save_state(folder)
+    dist.barrier()
+    with pytest.raises(FormatError, match="two calls"):
+        verify({"model": model, "optimizer": optimizer}, against=folder)
+    assert verify(model, against=folder).passed
+    state = {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    assert verify(state, against=folder / "optimizer_0").passed
+
+
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.matrix), 2])
+def test_accelerates_folder_is_checked_in_two_calls(tmp_path, version):
+    on_ranks(2, saved_by_accelerate, tmp_path, version)

@@ -132,6 +132,25 @@ def test_fsdp1_in_every_way(original):
     on_ranks(3, fsdp1_in_every_way, original)
 
 
+def detached_from_fsdp1(rank):
+    expected = rxhash.digest(llama())
+    for original in (False, True):
+        model = under_fsdp1(llama(), use_orig_params=original)
+        detached = {name: each.detach() for name, each in model.named_parameters()}
+        for source in (detached, detached.items()):
+            with pytest.raises(FormatError, match="Pass the model"):
+                rxhash.digest(source)
+        with FSDP.summon_full_params(model):
+            gathered = rxhash.digest({name: each.detach() for name, each in model.named_parameters()})
+        assert gathered.tensors["model.norm.weight"] == expected.tensors["model.norm.weight"]
+    with mock.patch("gc.get_referrers", side_effect=AssertionError("No model has come or gone.")):
+        rxhash.digest({"w": torch.ones(2)})
+
+
+def test_detached_parameters_of_fsdp1_are_not_taken_for_the_whole():
+    on_ranks(2, detached_from_fsdp1)
+
+
 def other_forms_of_fsdp1(rank):
     model = under_fsdp1(llama())
     with FSDP.state_dict_type(model, fsdp.StateDictType.SHARDED_STATE_DICT):

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._base.extras import BOUND_TO
 from .._base.text import quoted
 from .._errors import FormatError
-from .._formats.training_state import Nesting, model_within, nesting_of
+from .._formats.training_state import Nesting, model_within, nesting_of, optimizer_kept_apart
 from .._frameworks.opening import is_model, is_module
 from .._hashing.transforms import Transforms
 from .comparison import Comparison, Request
@@ -128,9 +128,33 @@ def _hear_opened(sides: TwoSides, request: Request) -> Evidence:
     return _over_ranks(ranks)
 
 
+def _refuse_optimizer_kept_apart(sides: TwoSides, state: int, folder: int) -> None:
+    """Such a folder opens as its model alone, so all of a live optimizer would be reported as a difference."""
+    given = sides.given[state]
+    path = sides.given[folder]
+    if "torch" not in sys.modules or not isinstance(given, Mapping):
+        return
+    if not isinstance(path, str | os.PathLike) or sides.options.rules.filters:
+        return
+    from .._frameworks.torch.optimizers import is_optimizer
+
+    for key, value in given.items():
+        if not is_optimizer(value):
+            continue
+        part = optimizer_kept_apart(os.fspath(path), sides.source(folder), str(key))
+        if part is not None:
+            raise FormatError(
+                f"The folder keeps its optimizer apart from its model, in {quoted(part)}, so check them in two "
+                "calls: the model against the folder, and the optimizer against that path. Under FSDP, pass the "
+                "optimizer as it was saved: torch's get_optimizer_state_dict(model, optimizer), which for a "
+                "subfolder goes under the key 'optimizer'."
+            )
+
+
 def _nested_side(sides: TwoSides) -> tuple[int, Nesting] | None:
     """If one side is a model, and the other holds one among a run's state: that other side, and where."""
     for model, other in (EXPECTED, ACTUAL), (ACTUAL, EXPECTED):
+        _refuse_optimizer_kept_apart(sides, model, other)
         is_state_dict = isinstance(sides.given[model], Mapping) and isinstance(
             sides.given[other], str | os.PathLike
         )

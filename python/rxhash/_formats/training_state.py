@@ -5,6 +5,8 @@ A tensor is set aside only if its name shows it to be such state. Any other may 
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -18,6 +20,8 @@ from .._tensor.views import renamed
 _OPTIMIZER = re.compile(
     r"(?:[^.]+\.){1,2}?(?=param_groups\.)|(?:[^.]+\.)?optim\w*\.(?=(?:state|distributed)\.)"
 )
+#: What accelerate and the Trainer write beside the model.
+_OPTIMIZER_FILE = re.compile(r"optimizer(_\d+|\.bin|\.pt)")
 _PROGRESS = re.compile(
     r"(?:(?:[a-z]+_)*(?:schedulers?|scaler|rng|random|dataloader|sampler|steps?|epoch|iter|iteration|loss)"
     r"(?:_states?)?(?:_dict)?(?:_\d+)?|(?:train|trainer|rerun)_state\w*)(?:[./]|$)"
@@ -79,6 +83,16 @@ def _names_in(source: Source) -> tuple[list[str], list[str]]:
     for group in source.groups():
         whole.extend(group)
     return [*(each.name for each in whole.tensors), *(whole.aliases or ())], list(whole.extras)
+
+
+def optimizer_kept_apart(path: str, checkpoint: Source, key: str) -> str | None:
+    """The file or subfolder in which a run's folder has the optimizer, if its checkpoint has nothing under `key`."""
+    if not os.path.isdir(path) or not checkpoint.rereadable:
+        return None
+    parts = sorted(filter(_OPTIMIZER_FILE.fullmatch, os.listdir(path)))
+    if not parts or key in map(_key_of, itertools.chain(*_names_in(checkpoint))):
+        return None
+    return os.path.join(path, parts[0])
 
 
 def nesting_of(checkpoint: Source, model: Callable[[], Source], is_dict: bool) -> Nesting | None:

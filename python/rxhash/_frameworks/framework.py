@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
@@ -61,6 +61,10 @@ class Framework:
 
     def tensor(self, name: str, value: Any) -> Tensor | None:
         return None
+
+    def live_shards(self) -> Container[Any]:
+        """Those of its tensors that look whole, but lie in the memory of a live model's shard."""
+        return ()
 
     def batch(self, items: Sequence[Any]) -> object | None:
         """What to walk for a list that the user passed, if it is one of the library's batches or results."""

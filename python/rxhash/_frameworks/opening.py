@@ -82,7 +82,8 @@ class IterableSource(Source):
         Small tensors are copied and wait for the next large one, whose spare lanes they fill.
         """
         name, value = self._named(item)
-        if in_bulk and (plain := plain_tensor(name, value)):
+        plain = plain_tensor(name, value, self._walk.shard_memory) if in_bulk else None
+        if plain:
             row, span, owner = plain
             self._claim(name)
             self._rows.append(row)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from .. import _native
@@ -38,10 +38,28 @@ def _framework_of(kind: type) -> Framework | None:
 framework_of: Callable[[type], Framework | None] = functools.lru_cache(64)(_framework_of)
 
 
-def plain_tensor(name: object, value: Any) -> tuple[BulkRow, _native.Span, object] | None:
+class ShardMemory:
+    """Where live models have their shards. It serves one call, and asks a library only when it meets its tensors."""
+
+    def __init__(self) -> None:
+        self._by_type: dict[type, Container[object]] = {}
+
+    def holds(self, value: object) -> bool:
+        kind = type(value)
+        if kind not in self._by_type:
+            framework = framework_of(kind)
+            self._by_type[kind] = () if framework is None else framework.live_shards()
+        return value in self._by_type[kind]
+
+
+def plain_tensor(
+    name: object, value: Any, shards: ShardMemory
+) -> tuple[BulkRow, _native.Span, object] | None:
     """What the core needs of a contiguous tensor, and the owner of its memory. None if it needs any care."""
     framework = framework_of(type(value))
     if not (found := framework and type(name) is str and name.isascii() and framework.contiguous(value)):
+        return None
+    if shards.holds(value):
         return None
     span, dtype, owner = found
     # A framework's array is its own owner, and only arrays spell their dtype as NumPy does.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._base.extras import BOUND_TO, UNREAD, add_extra, extra_of, extra_of_text, is_numpy_scalar
 from .._base.text import masked_name, quoted
@@ -15,13 +15,17 @@ from .._tensor.pickled import Inert, Named, PickledTensor, text_of
 from .._tensor.source import Group
 from .._tensor.views import renamed
 from .framework import SCALARS, Contents, hidden_arrays, holds_arrays
-from .table import frameworks
+from .table import ShardMemory, frameworks
 
 T = TypeVar("T")
 
 MAX_DEPTH = 100
 #: A small pickle can nest one list in itself so often that walking it would never end.
 MAX_REVISITS = 200_000
+_DETACHED = (
+    "is this rank's shard of a live model's parameter, as state_dict() and detach() give it, and nothing says "
+    "where it lies. Pass the model itself, in its wrapper, on every rank."
+)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -30,6 +34,12 @@ def without_credential(tensor: Tensor, label: str) -> Tensor:
     if "://" not in tensor.name or masked_name(tensor.name) == tensor.name:
         return tensor
     return Refused(masked_name(tensor.name), "has a credential in its name. Rename it, or exclude it.", label)
+
+
+class DetachedShard(NamedTuple):
+    """The value of a refused tensor that is one rank's part of another. Only the caller can say where it lies."""
+
+    part: Tensor
 
 
 def _first(answers: Iterable[T | None]) -> T | None:
@@ -47,6 +57,7 @@ class Walk:
         self._names: set[str] = set()
         self._visited: dict[int, object] = {}
         self._revisits = 0
+        self.shard_memory = ShardMemory()
         #: The outermost container, which is the first that a walk asks about.
         self._root: object = None
 
@@ -67,7 +78,14 @@ class Walk:
         return found
 
     def tensor(self, name: str, value: object) -> Tensor | None:
-        """The value as a tensor, or None if it is no array."""
+        """The value as a tensor of the source, or None if it is no array."""
+        tensor = self.array(name, value)
+        if tensor is None or isinstance(tensor, Refused) or not self.shard_memory.holds(value):
+            return tensor
+        return Refused(name, _DETACHED, value=DetachedShard(tensor))
+
+    def array(self, name: str, value: object) -> Tensor | None:
+        """The same, whatever it may be a part of."""
         if framework := self._by_type.get(type(value)):
             return framework.tensor(name, value)
         if isinstance(value, PickledTensor):
@@ -175,7 +193,7 @@ def flatten(root: object, label: str) -> Group:
 
 def as_tensor(name: str, value: object) -> Tensor | None:
     """The value as a tensor, or None if it is no array."""
-    return Walk(name).tensor(name, value)
+    return Walk(name).array(name, value)
 
 
 # A model as weight checkers list it: its parameters and then its buffers, each object once.

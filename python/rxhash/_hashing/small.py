@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _manifest, _native
 from .._errors import WrongTypeError
-from .._frameworks.table import framework_of, plain_tensor
+from .._frameworks.table import ShardMemory, framework_of, plain_tensor
 from .._frameworks.walk import as_tensor
 from .._manifest import Manifest
 from .._tensor.base import Tensor, require_readable
@@ -20,8 +20,9 @@ from .workers import Workers
 def digest_if_plain(given: Any, scheme: str, threads: int | None) -> Manifest | None:
     """The manifest of a contiguous tensor or a flat dict of them. None for all that needs the general path."""
     rows, spans, owners = [], [], {}
+    shards = ShardMemory()
     for name, value in given.items() if type(given) is dict else (("", given),):
-        found = plain_tensor(name, value)
+        found = plain_tensor(name, value, shards)
         # Tensors that share a storage may be tied.
         if not found or id(found[2]) in owners:
             return None

@@ -310,6 +310,9 @@ def check(ranks: Ranks, model: object, options: DigestOptions) -> Manifest:
     if len(summaries) < ranks.size:
         return _check_sharded(ranks, model, options)
     if len({digest for digest, _ in summaries}) > 1:
+        held = ranks.gather(lambda: [*found[0].tensors, *found[0].aliases])
+        if len(set(itertools.chain(*held))) == sum(map(len, held)):
+            raise _no_replicas("No two ranks have a tensor of the same name")
         everyone = ranks.gather(lambda: contents)
         names = {name for each in everyone for name in each}
         claims = [

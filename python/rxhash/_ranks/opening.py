@@ -18,6 +18,7 @@ from .._errors import FormatError, MismatchError, WrongTypeError
 from .._frameworks.torch.loaders.view import PartOfSharded
 from .._frameworks.torch.stacks.stack import Shard
 from .._frameworks.torch.tensors import DTYPE_NAMES, from_torch
+from .._frameworks.walk import DetachedShard
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
@@ -268,7 +269,13 @@ def with_shards(tensors: list[Tensor]) -> list[Tensor]:
     return [_with_shards(each) for each in tensors]
 
 
-def _tensors(digester: Digester, source: Source) -> Group:
+def _as_plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Refused) and isinstance(tensor.value, DetachedShard):
+        return tensor.value.part
+    return tensor
+
+
+def _tensors(digester: Digester, source: Source, shards: ShardAxes) -> Group:
     if not source.rereadable:
         raise FormatError(
             "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, "
@@ -277,6 +284,8 @@ def _tensors(digester: Digester, source: Source) -> Group:
     everything = Group()
     for group in source.groups():
         tensors = with_shards(group.tensors)
+        if shards:  # The caller says where they lie, and any that it leaves out must agree as replicas.
+            tensors = list(map(_as_plain, tensors))
         everything.extend(digester.transforms.apply(group.with_tensors(tensors)))
     return everything
 
@@ -339,7 +348,7 @@ def share_listings(
 
     def list_here() -> tuple[RankSource, RankReport]:
         digester, source = open_here()
-        opened = RankSource(digester, source, _tensors(digester, source), is_stored)
+        opened = RankSource(digester, source, _tensors(digester, source, shards), is_stored)
         return opened, _report(opened, shards)
 
     opened, reports = ranks.keep_and_gather(list_here)

@@ -15,7 +15,7 @@ from ..framework import Contents, Contiguous, Framework, pytree_node
 from ..walk import Walk, checker_entries, checker_group
 from .modules import contents_of, unread_by_checker, without_stacks
 from .optimizers import is_optimizer, optimizer_contents
-from .stacks.table import contents_by_stack
+from .stacks.table import LiveShards, contents_by_stack
 from .tensors import (
     PLAIN,
     SIMPLE_DTYPES,
@@ -61,6 +61,9 @@ class _Torch(Framework):
 
     def tensor(self, name: str, value: object) -> Tensor | None:
         return from_torch(name, value) if isinstance(value, torch.Tensor) else None
+
+    def live_shards(self) -> LiveShards:
+        return LiveShards()
 
     def pytree(self, value: object) -> Contents | None:
         if (node := torch.utils._pytree.SUPPORTED_NODES.get(type(value))) is None:

@@ -33,13 +33,28 @@ def _wrapped_child(module: torch.nn.Module) -> tuple[str, bool] | None:
     return None
 
 
+def _inside(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What it holds, if it is a wrapper."""
+    wrapper = _wrapped_child(module)
+    return module.get_submodule(wrapper[0]) if wrapper else wrapped_by_stack(module)
+
+
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside the wrappers of torch and of every stack."""
-    inner = wrapped_by_stack(module)
+    inner = _inside(module)
+    return module if inner is None else unwrapped(inner)
+
+
+def without_wrappers(name: str, module: torch.nn.Module) -> str:
+    """A saved name, without the keys that this module's own wrappers add to it."""
+    key, _, rest = name.partition(".")
+    if not rest:
+        return name
+    child = module._modules.get(key)
+    inner = _inside(module)
     if inner is not None:
-        return unwrapped(inner)
-    wrapper = _wrapped_child(module)
-    return unwrapped(module.get_submodule(wrapper[0])) if wrapper else module
+        return without_wrappers(rest if child is inner else name, inner)
+    return name if child is None else f"{key}.{without_wrappers(rest, child)}"
 
 
 def without_stacks(root: torch.nn.Module) -> torch.nn.Module:

@@ -12,7 +12,7 @@ import torch
 
 from ...._base.text import first_line
 from ...._errors import FormatError, RxhashError, warn
-from ..modules import contents_of, unwrapped
+from ..modules import contents_of, unwrapped, without_wrappers
 from . import lightning, peft, sentence_transformers, transformers
 from .view import CheckpointView, Listing
 
@@ -73,6 +73,19 @@ def checkpoint_views(module: torch.nn.Module, listing: Listing) -> list[Checkpoi
     """The ways in which this checkpoint may hold the module. There are none for an ordinary module."""
     if lightning.wrote(listing):
         return [lightning.view(_entries(module), listing)]
+    views = _library_views(module, listing)
+    saved_as = {without_wrappers(name, module): name for name in (*listing.shapes, *listing.values)}
+    if all(plain == name for plain, name in saved_as.items()):
+        return views
+    live = _entries(module)
+    entries = {saved_as.get(name, name): value for name, value in live.items()}
+    if len(entries) < len(live):
+        return views
+    faults = [each for view in views[:1] for each in view.faults if each.name != "active_adapters"]
+    return [CheckpointView("with the names that its wrappers add", entries, faults=faults), *views]
+
+
+def _library_views(module: torch.nn.Module, listing: Listing) -> list[CheckpointView]:
     model = unwrapped(module)
     for library in _LIBRARIES:
         if library.knows(model):

@@ -8,9 +8,22 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import clean_tensor_name
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ...._errors import FormatError
-from .stack import OptimizerShare, Slot, Stack, Substitute, flat_shard, split_state, unplaced, unreadable
+from .stack import (
+    Instances,
+    OptimizerShare,
+    Slot,
+    Stack,
+    Substitute,
+    flat_shard,
+    split_state,
+    unplaced,
+    unreadable,
+)
+
+_HANDLES = Instances(FlatParamHandle)
 
 
 def _placed(
@@ -153,6 +166,12 @@ class _Fsdp1(Stack):
             "belongs to an FSDP1 flat parameter, whose layout only its wrapper knows. Pass the outermost "
             "FullyShardedDataParallel module.",
         )
+
+    def live_shards(self) -> Iterator[torch.Tensor]:
+        for handle in _HANDLES():
+            flat = getattr(handle, "flat_param", None)  # A handle whose set-up failed has none.
+            if flat is not None and handle.uses_sharded_strategy:
+                yield getattr(flat, "_local_shard", flat)
 
     def substitutes(self, module: Any) -> Iterator[Substitute]:
         if not isinstance(module, FullyShardedDataParallel):

@@ -21,13 +21,14 @@ from megatron.core.dist_checkpointing.mapping import (
 )
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from torch.overrides import TorchFunctionMode
 
 from ...._base.libraries import is_instance
 from ...._base.text import first_line
 from ...framework import Contents, holds_arrays
-from .stack import Piece, Shard, Stack, shard_of, unreadable
+from .stack import Instances, Piece, Shard, Stack, shard_of, unreadable
 from .table import world_size
 
 _STALE = (
@@ -238,7 +239,37 @@ def _without_shards(value: object, entries: list[Any], within: set[int]) -> obje
     return rest or _GONE
 
 
+_LAYERS = Instances(ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding)
+_MODULES = Instances(MegatronModule)
+
+
+def _split_parameters(module: Any) -> Iterator[torch.Tensor]:
+    """Megatron marks a parameter that it could split, even if there is only one rank to split it among."""
+    config = getattr(module, "config", None)
+    splits_tensors = getattr(config, "tensor_model_parallel_size", 1) > 1
+    expert_sizes = ("expert_model_parallel_size", "expert_tensor_parallel_size")
+    splits_experts = any((getattr(config, name, None) or 1) > 1 for name in expert_sizes)
+    if not (splits_tensors or splits_experts):
+        return
+    for parameter in module.parameters():
+        marks = parameter.__dict__
+        if marks.get("allreduce") is False:
+            if splits_experts:
+                yield parameter
+        elif splits_tensors and marks.get("tensor_model_parallel"):
+            yield parameter
+
+
 class _Megatron(Stack):
+    def live_shards(self) -> Iterator[torch.Tensor]:
+        for module in _MODULES():
+            yield from _split_parameters(module)
+        # These may stand in a plain module, and have no marks if their initialisation was skipped.
+        for layer in _LAYERS():
+            group = getattr(layer, "tp_group", None)
+            if group is not None and group.size() > 1:
+                yield from layer.parameters() if isinstance(layer, ColumnParallelLinear) else [layer.weight]
+
     def wrapped(self, module: Any) -> torch.nn.Module | None:
         return module.module if isinstance(module, _BaseDataParallel | Float16Module) else None
 

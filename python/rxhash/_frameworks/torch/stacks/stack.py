@@ -5,7 +5,10 @@ A stack only looks at what this rank holds. It never communicates, and it change
 
 from __future__ import annotations
 
+import gc
 import math
+import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -150,6 +153,28 @@ def split_state(
     return own
 
 
+class Instances:
+    """The live objects of some classes and their subclasses, of which no library keeps a list."""
+
+    def __init__(self, *roots: type) -> None:
+        self._roots = roots
+        self._counts: list[int] = []
+        self._found: list[weakref.ref[Any]] = []
+
+    def __call__(self) -> list[Any]:
+        kinds = list(self._roots)
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # An object refers to its class, so the heap is searched again only if one has come or gone.
+        counts = list(map(sys.getrefcount, kinds))
+        if counts != self._counts or any(each() is None for each in self._found):
+            referrers = gc.get_referrers(*kinds)
+            self._found = [weakref.ref(each) for each in referrers if issubclass(type(each), self._roots)]
+            self._counts = counts
+        alive = [each() for each in self._found]
+        return [each for each in alive if each is not None]
+
+
 class Stack:
     """Each method returns None, or nothing, for what it does not know."""
 
@@ -160,6 +185,10 @@ class Stack:
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """A tensor that says by itself what it is part of, as a `Shard`, or as an ordinary one if it is whole."""
         return None
+
+    def live_shards(self) -> Iterable[torch.Tensor]:
+        """The plain tensors in which this process's models keep their shards. `detach()` strips their marks."""
+        return ()
 
     def substitutes(self, module: torch.nn.Module) -> Iterable[Substitute]:
         """The tensors that this module keeps in another form, for itself or for the modules within it."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...._tensor.base import Refused, Tensor
 from ...framework import Contents
@@ -70,8 +71,8 @@ def described(tensor: torch.Tensor) -> torch.Tensor:
     if is_marked and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return unplaced(
             tensor,
-            "is marked tensor_model_parallel, and nothing says where this rank's part of it lies. Pass a whole "
-            "Megatron-Core model, or give state_dict() to rxhash.distributed.digest and name the axes in shards=.",
+            "is marked tensor_model_parallel, and nothing says where this rank's part of it lies. Pass the "
+            "whole Megatron-Core model, on every rank. If another library has split it, pass the gathered tensor.",
         )
     for stack in stacks():
         found = stack.tensor(tensor)
@@ -80,6 +81,39 @@ def described(tensor: torch.Tensor) -> torch.Tensor:
     if "ds_id" in tensor.__dict__:
         return unplaced(tensor, "is a ZeRO-3 placeholder from another process. Read it where it was made.")
     return tensor
+
+
+def _place(tensor: torch.Tensor) -> tuple[StorageWeakRef, int] | None:
+    """Its storage, and its first byte there. None if it has no memory of its own to share."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.numel():
+        return None
+    try:
+        return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+class LiveShards:
+    """The memory in which this process's models have their shards now. It keeps none of that memory alive."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[StorageWeakRef, set[range]] = {}
+        if world_size() < 2:
+            return
+        for stack in stacks():
+            for shard in stack.live_shards():
+                place = _place(shard)
+                if place is not None:
+                    storage, start = place
+                    self._ranges.setdefault(storage, set()).add(range(start, start + shard.nbytes))
+
+    def __contains__(self, tensor: Any) -> bool:
+        place = _place(tensor) if self._ranges else None
+        if place is None:
+            return False
+        storage, start = place
+        # Whole tensors may lie between the shards, in one buffer.
+        return any(start in each for each in self._ranges.get(storage, ()))
 
 
 def is_shard(value: object) -> bool:
