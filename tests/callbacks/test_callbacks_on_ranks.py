@@ -223,3 +223,18 @@ def log_to_a_file_that_is_no_log(rank, stack, folder):
 def test_an_error_of_the_rank_that_logs_is_raised_on_all(stack, tmp_path):
     (tmp_path / "notes.txt").write_text("These are notes.")
     on_ranks(2, log_to_a_file_that_is_no_log, stack, tmp_path)
+
+
+def train_with_a_spread_optimizer(rank, folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from trainer_run import small_llama, trainer
+
+    model = small_llama()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    with pytest.raises(rxhash.FormatError, match="ZeroRedundancyOptimizer"):
+        trainer(folder, rxhash.callbacks.TrainerCallback(), model=model, optimizer=optimizer).train()
+
+
+@pytest.mark.matrix
+def test_an_optimizer_that_cannot_be_read_is_refused_before_the_first_step(tmp_path):
+    on_ranks(2, train_with_a_spread_optimizer, tmp_path)

@@ -185,6 +185,37 @@ def test_two_optimizers_and_weights_that_change_after_the_last_step(tmp_path):
     assert error.names == ["optimizer.1.state.net.3.bias.momentum_buffer"]
     assert rxhash.diff(tmp_path / "4.ckpt", tmp_path / "4.ckpt").passed
     assert [each.name for each in rxhash.diff(path, path).findings] == error.names
+    rxhash.verify(tmp_path / "4.ckpt", against=tmp_path / "rxhash.jsonl")
+
+
+def test_an_average_of_the_weights_is_not_taken_for_them(tmp_path):
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    fit(tmp_path, WeightAveraging(), LightningCallback())
+    for reference in "8.ckpt", "rxhash.jsonl":
+        rxhash.verify(tmp_path / "8.ckpt", against=tmp_path / reference)
+
+
+def test_a_metric_that_lightning_withholds_from_the_scheduler(tmp_path):
+    def training_step(self, batch):
+        loss = (self.net(batch) - batch).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "loss"}}
+
+    def model(**hparams):
+        made = module(training_step=training_step, configure_optimizers=configure_optimizers)
+        made.hparams.update(hparams)
+        return made
+
+    fit(tmp_path, LightningCallback(), model=model(margin=1, data_dir="a"))
+    start = tmp_path / "b", tmp_path / "4.ckpt"
+    assert mismatch(resume, *start, model=model(margin=2)).names == ["arguments.hparams.margin"]
+    assert mismatch(resume, *start, model=model(margin=1, data_dir="b")).names == ["scheduler.last_epoch"]
 
 
 def test_a_layer_that_comes_back_frozen(tmp_path):
@@ -302,6 +333,7 @@ def test_a_checkpoint_without_a_record_is_checked_against_its_own_file(straight,
         ({"max_epochs": 4}, ["arguments.max_epochs"]),
         ({"accumulate_grad_batches": 1}, ["arguments.accumulate_grad_batches"]),
         ({"data_seed": 1}, ["data.rows"]),
+        ({"shuffle": False}, ["data.shuffle"]),
     ],
 )
 def test_a_new_course_is_named_and_exactly_that_can_be_accepted(straight, tmp_path, settings, names):

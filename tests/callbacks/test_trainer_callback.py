@@ -1,5 +1,6 @@
 """`TrainerCallback` with the real Trainer."""
 
+import dataclasses
 import json
 import os
 import random
@@ -190,6 +191,8 @@ def test_a_checkpoint_without_a_record_is_checked_against_its_own_files(straight
     ]
     (checkpoint / "rng_state.pth").unlink()
     assert mismatch(resume, tmp_path, checkpoint).names == ["rng"]
+    shutil.copy(straight / "checkpoint-4/optimizer.pt", checkpoint)
+    assert mismatch(resume, tmp_path, checkpoint).names == ["optimizer.step"]
     (checkpoint / "optimizer.pt").unlink()
     assert parts(mismatch(resume, tmp_path, checkpoint)) == {"optimizer", "scheduler"}
 
@@ -213,6 +216,36 @@ def test_a_damaged_manifest_is_an_error(checkpoint, tmp_path, file):
         resume(tmp_path, checkpoint)
 
 
+def _without_first_label(rows):
+    batch = transformers.default_data_collator(rows)
+    batch["labels"][:, 0] = -100
+    return batch
+
+
+def test_a_methods_own_arguments_and_the_config_count_too(tmp_path):
+    @dataclasses.dataclass
+    class Arguments(transformers.TrainingArguments):
+        beta: float = 0.1
+        server_port: int = 1
+
+    def train(start=None, dropout=0.2, **own):
+        run = trainer(tmp_path, TrainerCallback(), model=small_llama(attention_dropout=dropout), max_steps=4)
+        run.args.__class__ = Arguments
+        vars(run.args).update(own)
+        with mock.patch.object(torch, "save", _skipping(Arguments, torch.save)):
+            run.train(start and str(tmp_path / start))
+
+    train()
+    train("checkpoint-2", server_port=2)
+    error = mismatch(train, "checkpoint-2", dropout=0.1, beta=0.5)
+    assert error.names == ["arguments.beta", "arguments.config.attention_dropout"]
+
+
+def _skipping(kind, save):
+    """A class that a test defines can't be pickled."""
+    return lambda value, path, **options: None if isinstance(value, kind) else save(value, path, **options)
+
+
 @pytest.mark.parametrize(
     ("settings", "names"),
     [
@@ -224,6 +257,7 @@ def test_a_damaged_manifest_is_an_error(checkpoint, tmp_path, file):
         ({"seed": 7}, ["data.seed"]),
         ({"data": ROWS[:9] + ROWS[:1] + ROWS[10:]}, ["data.rows"]),
         ({"data": ROWS + ROWS}, ["data.length", "data.rows"]),
+        ({"collator": _without_first_label}, ["data.rows"]),
     ],
     ids=lambda value: str(next(iter(value))),
 )
@@ -320,22 +354,26 @@ def test_where_the_trainers_own_resume_is_not_exact(tmp_path, settings, exact, n
     assert log_status(tmp_path / "a", tmp_path / "d") == 1
 
 
-def test_sampling_a_dataset_leaves_it_as_it_was(tmp_path):
-    class Noisy(torch.utils.data.Dataset):
-        def __init__(self):
-            self.noise = random.Random(0)
+def test_sampling_a_dataset_leaves_it_as_it_was(tmp_path, request):
+    noise = random.Random()
+    (tmp_path / "order").write_bytes(bytes(range(16)) * 64)
 
+    class Noisy(torch.utils.data.Dataset):
         def __len__(self):
             return len(ROWS)
 
         def __getitem__(self, place):
-            return ROWS[self.noise.randrange(len(ROWS))]
+            return ROWS[(noise.randrange(16) + order.read(1)[0]) % 16]
 
     def final(*callbacks):
+        noise.seed(0)
+        order.seek(0)
         run = trainer(tmp_path, *callbacks, data=Noisy(), max_steps=4)
         run.train()
         return rxhash.digest(run.model)
 
+    order = (tmp_path / "order").open("rb", buffering=0)
+    request.addfinalizer(order.close)
     assert final() == final(TrainerCallback())
     with pytest.warns(UserWarning, match="data.rows"):
         trainer(tmp_path, TrainerCallback(), data=Noisy(), max_steps=4).train(str(tmp_path / "checkpoint-2"))
@@ -394,6 +432,36 @@ def test_older_checkpoints_are_deleted_only_after_the_new_one_is_checked(tmp_pat
     assert sorted(each.name for each in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     assert run.args.save_total_limit == 1
     mismatch(rxhash.verify, tmp_path / "checkpoint-6", against=tmp_path / "checkpoint-6/.rxhash/resume.json")
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("spoil", [torch.zeros_like, lambda each: each.new_empty(0)], ids=["zeros", "empty"])
+def test_weights_that_were_not_gathered_delete_nothing(tmp_path, has_adapter, spoil):
+    import peft
+
+    model = peft.get_peft_model(small_llama(), peft.LoraConfig(r=2)) if has_adapter else small_llama()
+    run = trainer(tmp_path, TrainerCallback(), model=model, save_total_limit=1)
+    save = run._save_rng_state
+
+    def save_badly(folder):
+        save(folder)
+        for path in tmp_path.glob("checkpoint-4/*.safetensors"):
+            save_file({name: spoil(each) for name, each in load_file(path).items()}, path)
+
+    run._save_rng_state = save_badly
+    assert parts(mismatch(run.train)) == {"weights"}
+    rxhash.verify(tmp_path / "checkpoint-2", against=tmp_path / "checkpoint-2/.rxhash/resume.json")
+    mismatch(rxhash.verify, tmp_path / "checkpoint-4", against=tmp_path / "checkpoint-4/.rxhash/resume.json")
+
+
+def test_experts_that_are_saved_apart_are_no_lost_weights(tmp_path):
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_experts": 2, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=101, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, **sizes
+    )
+    model = transformers.Qwen3MoeForCausalLM(config)
+    trainer(tmp_path, TrainerCallback(), model=model, save_total_limit=1, max_steps=4).train()
+    assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
 
 
 def test_peft_checks_the_base_model_too(tmp_path):

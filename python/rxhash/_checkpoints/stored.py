@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from .._base.text import StrPath, first_line, label_of
 from .._diff.comparison import Request
@@ -18,6 +20,7 @@ from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import WHOLE_FILE, hash_files
 from .._hashing.workers import Workers
+from .._hashing.zeros import tree_of_zeros
 from .._io.inputs import open_seekable
 from .._io.opening import locate, open_file, read_bytes
 from .record import KEY, RECORD, CheckpointRecord, Entries, entries_of, from_text, is_own_record, part_of
@@ -31,6 +34,8 @@ STATE_FILES = {
     "scheduler.pt": ("scheduler", ""),
     "scaler.pt": ("scaler", ""),
 }
+#: Lightning's WeightAveraging saves the average as `state_dict`, and the weights that train here.
+_UNAVERAGED = "current_model_state."
 _NUMBERED_STATE = re.compile(r"state\.(\d{1,9})\.")
 
 
@@ -110,12 +115,13 @@ def read_lightning(
 
     `optimizers` has the names of each one's parameters, and `scaler` is the key of the gradient scaler's state.
     """
-    keys = ["state_dict.*", "optimizer_states.*", "lr_schedulers.*", f"{scaler}.*"]
+    keys = ["state_dict.*", f"{_UNAVERAGED}*", "optimizer_states.*", "lr_schedulers.*", f"{scaler}.*"]
     path = _pickle_of_lightning(checkpoint)
     entries = read_entries(path, threads, keys)
     if path != checkpoint:
         entries |= read_entries(f"{checkpoint}/.metadata", threads)
-    saved = as_part(entries, "state_dict.", "weights") or as_part(entries, "model.", "weights")
+    candidates = (as_part(entries, prefix, "weights") for prefix in (_UNAVERAGED, "state_dict.", "model."))
+    saved: Entries = next(filter(None, candidates), {})
     saved |= as_part(entries, f"{scaler}.", "scaler")
     for number, names in enumerate(optimizers):
         part = "optimizer" if len(optimizers) == 1 else f"optimizer.{number}"
@@ -144,7 +150,30 @@ def _is_comparable(name: str, recorded: object, stored: object) -> bool:
     return is_value and not name.endswith(".params")
 
 
-def _judge_contents(name: str, read: Callable[[], Entries], recorded: Entries) -> Outcome:
+def _elements(contents: Collection[tuple[Any, ...]]) -> int:
+    """Tensors of zeros don't count, since a failed gather leaves just those."""
+    return sum(math.prod(shape) for _, shape, nbytes, digest in contents if digest != tree_of_zeros(nbytes))
+
+
+def _unsaved(stored: Entries, recorded: Entries, trained: Collection[str]) -> Iterator[str]:
+    """The trained weights that the file has under no name, as a saved adapter has names of its own.
+
+    One may be there in another dtype or layout, but only if the file has enough values that are nothing else.
+    """
+    held = set(stored.values())
+    absent = {
+        name: each for name in trained if isinstance(each := recorded[name], tuple) and each not in held
+    }
+    known = set(recorded.values())
+    strangers = [each for each in stored.values() if isinstance(each, tuple) and each not in known]
+    forms = {each[:2] for each in strangers}
+    is_too_little = _elements(strangers) < _elements(set(absent.values()))
+    return (name for name, each in absent.items() if is_too_little or each[:2] in forms)
+
+
+def _judge_contents(
+    name: str, read: Callable[[], Entries], recorded: Entries, trained: Collection[str] = ()
+) -> Outcome:
     """Whether what was written is what the run held, which a digest that was taken from the file can't show."""
     try:
         stored = read()
@@ -154,15 +183,16 @@ def _judge_contents(name: str, read: Callable[[], Entries], recorded: Entries) -
         return Outcome(Sort.VALUE, differences=[Difference("unchecked", name, note=first_line(error))])
     except FormatError as error:
         return Outcome(Sort.VALUE, differences=[_about_file("changed", name, first_line(error))])
-    differences = []
+    kinds = dict.fromkeys(_unsaved(stored, recorded, trained), "changed")
+    known = set(recorded.values())
     compared = 0
     for each, content in stored.items():
-        if not _is_comparable(each, recorded.get(each), content):
-            continue
         is_tensor = isinstance(content, tuple)
-        compared += is_tensor
-        if content != recorded[each]:
-            differences.append(Difference("changed" if is_tensor else "extra", each))
+        is_comparable = _is_comparable(each, recorded.get(each), content)
+        compared += is_tensor and (is_comparable or content in known)
+        if is_comparable and content != recorded[each]:
+            kinds[each] = "changed" if is_tensor else "extra"
+    differences = [Difference(kind, each) for each, kind in kinds.items()]
     return Outcome(Sort.VALUE, differences=differences, compared=compared, has_values=compared > 0)
 
 
@@ -171,7 +201,11 @@ def judge_contents(
 ) -> list[Outcome]:
     """One outcome for the weights, and one for each file of other state."""
     recorded = entries_of(record.manifest)
-    outcomes = [_judge_contents("weights", lambda: _read_weights(checkpoint, threads), recorded)]
+    optimized = {f"weights.{name}" for name in record.parameters} - {
+        f"weights.{name}" for name in record.frozen
+    }
+    trained = optimized & recorded.keys()
+    outcomes = [_judge_contents("weights", lambda: _read_weights(checkpoint, threads), recorded, trained)]
     for file in sorted(STATE_FILES.keys() & files):
 
         def read(file: str = file) -> Entries:

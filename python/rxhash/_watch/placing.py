@@ -260,8 +260,13 @@ class Checkpoint:
         self.stated = list(_stated_steps(given, source, values))
         nesting = nesting_of(source, lambda: Recorded(like), is_dict=False)
         if "pytorch-lightning_version" in values:
-            others = [name for name in (*names, *values) if not name.startswith("state_dict.")]
-            nesting = Nesting("state_dict.", {name: name.partition(".")[0] for name in others})
+            keys = {name: name.partition(".")[0] for name in (*names, *values)}
+            # WeightAveraging saves the average as `state_dict`, and the run's own weights apart.
+            key = "current_model_state" if "current_model_state" in keys.values() else "state_dict"
+            nesting = Nesting(f"{key}.", {name: first for name, first in keys.items() if first != key})
+            # Its global step counts each optimizer, and a log counts each batch.
+            if any(name.startswith("optimizer_states.1.") for name in keys):
+                self.stated = []
         own = _every_name(like)
         # A watch of the run's whole state has the checkpoint's own names.
         if nesting is None or not own.keys().isdisjoint(nesting.state):

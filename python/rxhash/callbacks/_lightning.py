@@ -111,7 +111,18 @@ def _course(trainer: Any) -> JsonObject:
     if not trainer.reload_dataloaders_every_n_epochs:  # Otherwise each epoch may rightly have other data.
         values["batch_size"] = [getattr(each, "batch_size", None) for each in loaders]
         data = _data.describe(loaders, trainer.strategy.root_device)
-    return _state.as_json({f"arguments.{name}": value for name, value in values.items()}) | data
+    settings = _state.plain_settings("arguments.hparams", trainer.lightning_module.hparams)
+    return _state.as_json(settings | {f"arguments.{name}": value for name, value in values.items()}) | data
+
+
+def _plateau_faults(trainer: Any) -> Faults:
+    """Lightning steps such a scheduler after it has saved the epoch, and a resume does not make up for that."""
+    for config in trainer.lr_scheduler_configs:
+        is_due = config.reduce_on_plateau and config.interval == "epoch" and config.strict
+        if is_due and config.scheduler.last_epoch < trainer.current_epoch // config.frequency:
+            text = "Lightning saved it before ReduceLROnPlateau had seen that epoch's metric, which is lost"
+            return Faults({"scheduler.last_epoch": text})
+    return Faults()
 
 
 def _own_file_faults(trainer: Any, live: Manifest, threads: int | None) -> Faults:
@@ -253,6 +264,8 @@ class LightningCallback(_Callback):
             faults = state_faults(self._loaded.manifest, live)
             names = {name: "" for name in faults.names if part_of(name) == "scheduler"}
             self._verdict.check(str(_resumed_path(trainer)), lambda: faults._replace(names=names))
+        if self._is_rng_due and _resumed_path(trainer):
+            self._verdict.check(str(_resumed_path(trainer)), lambda: _plateau_faults(trainer))
         names_due = self._look_for_rng(trainer) if self._is_rng_due else []
         if names_due:
             warn(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +44,15 @@ def in_step(step: Callable[[], T]) -> T:
     return Ranks(None).keep_and_gather(lambda: (step(), None))[0] if has_ranks() else step()
 
 
+#: Settings that say where things are, what is logged or how fast it goes, and those that may be credentials.
+_NO_EFFECT = re.compile(
+    r"^_|(^|_)(dir|path|file|root|host|port|url|timeout|proc|workers|log|logging|verbose|cache|version|resume|ckpt"
+    r"|name|id|id2label|label2id|dtype|token|key|secret|password)(_|$)"
+)
+#: A choice, such as a kind of loss. Longer text is a path, a prompt or a credential.
+_WORD = re.compile(r"[a-zA-Z][\w-]{0,23}")
+
+
 def as_json(values: Mapping[str, object]) -> JsonObject:
     """The values as they are once a record has been written and read."""
 
@@ -51,6 +61,21 @@ def as_json(values: Mapping[str, object]) -> JsonObject:
 
     converted: JsonObject = json.loads(json.dumps(values, default=plain))
     return converted
+
+
+def plain_settings(prefix: str, values: Mapping[str, object]) -> JsonObject:
+    """Those of a library's or a user's settings that may change what a run computes."""
+    kept: JsonObject = {}
+    for name, value in values.items():
+        if _NO_EFFECT.search(str(name)):
+            continue
+        if isinstance(value, Mapping):
+            kept |= plain_settings(f"{prefix}.{name}", value)
+        elif isinstance(value, bool | int | float | None) or (
+            isinstance(value, str) and _WORD.fullmatch(value)
+        ):
+            kept[f"{prefix}.{name}"] = value if value == value else "NaN"
+    return kept
 
 
 class Training(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -14,7 +15,7 @@ import torch
 from .._base.parsing import Globs, JsonObject
 from .._base.text import StrPath, label_of
 from .._checkpoints.record import FOLDER, RECORD, CheckpointRecord
-from .._errors import MissingExtraError, StateError
+from .._errors import MismatchError, MissingExtraError, StateError
 from .._manifest import Manifest
 
 try:
@@ -30,6 +31,10 @@ from ._trainer_files import ARGUMENTS, position
 
 #: A resume within an epoch looks at this many later steps, to see whether fetching a batch draws random numbers.
 _FETCHES = 3
+
+_COMMON_ARGUMENTS = [each.name for each in dataclasses.fields(transformers.TrainingArguments)]
+#: A resume takes these from the saved optimizer, whatever the arguments say.
+_OVERRIDDEN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 _Around = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -87,7 +92,13 @@ def _arguments(trainer: Any) -> JsonObject:
     values["per_device_train_batch_size"] = trainer._train_batch_size // max(args.n_gpu, 1)
     if args.max_steps > 0:
         del values["num_train_epochs"]
-    return _state.as_json({f"arguments.{name}": value for name, value in values.items()})
+    # A subclass adds the settings of its method, such as the beta of DPO.
+    added = {each.name for each in dataclasses.fields(args)} - set(_COMMON_ARGUMENTS)
+    settings = _state.plain_settings("arguments", {name: getattr(args, name, None) for name in added})
+    config = getattr(trainer.model, "config", None)
+    if isinstance(config, transformers.PretrainedConfig):
+        settings |= _state.plain_settings("arguments.config", config.to_dict())
+    return _state.as_json(settings | {f"arguments.{name}": value for name, value in values.items()})
 
 
 def _rng_file(checkpoint: str, trainer: Any) -> str:
@@ -309,7 +320,11 @@ class TrainerCallback(transformers.TrainerCallback):
         # Without a shared disk, only some ranks may have the file.
         record = next(filter(None, on_all_ranks(lambda: _trainer_files.read_record(checkpoint))), None)
         _trainer_files.load_skipped_optimizer(trainer, checkpoint)
-        live = in_step(lambda: self._run.manifest(training))
+        try:
+            live = in_step(lambda: self._run.manifest(training))
+        except MismatchError as error:
+            text = f"{label}: its ranks' files are not of one step. {error}"
+            raise MismatchError(text, names=error.names, ranks=error.ranks) from None
         if record:
             faults = state_faults(record.manifest, live).because(
                 _trainer_files.lost_files(trainer, checkpoint)
@@ -332,6 +347,11 @@ class TrainerCallback(transformers.TrainerCallback):
                 )
             if "arguments.world_size" in found.names:
                 found |= Faults({"rng": "each rank has generators of its own"})
+            overridden = [name for name in _OVERRIDDEN if f"arguments.{name}" in found.names]
+            if overridden:
+                found = found.because(
+                    f"The new {' and '.join(overridden)} would have no effect, as the Trainer keeps the checkpoint's."
+                )
             if trainer.args.process_index == 0:
                 found |= self._run.log_faults(
                     os.path.dirname(os.path.abspath(checkpoint)), step, record, live

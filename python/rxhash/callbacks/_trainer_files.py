@@ -225,6 +225,11 @@ def own_file_faults(
                 waiting.remove(part)
                 saved = stored.read_state_file(checkpoint, file, parameters, threads)
                 found |= file_faults(saved, entries, part)
+        counts = [int(each["step"]) for each in trainer.optimizer.state.values() if "step" in each]
+        step = trainer.state.global_step
+        # Only a gradient scaler withholds steps from an optimizer.
+        if counts and (max(counts) > step or (max(counts) < step and "scaler.scale" not in entries)):
+            found |= Faults({"optimizer.step": f"it has taken {max(counts)} steps, and the run {step}"})
         found |= Faults(dict.fromkeys(waiting, "the checkpoint has neither a file nor a record of it"))
         return found.because(lost_files(trainer, checkpoint))
 
