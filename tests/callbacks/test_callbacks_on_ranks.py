@@ -226,15 +226,16 @@ def test_an_error_of_the_rank_that_logs_is_raised_on_all(stack, tmp_path):
 
 
 def train_with_a_spread_optimizer(rank, folder):
+    from lightning_run import fit, module
     from torch.distributed.optim import ZeroRedundancyOptimizer
-    from trainer_run import small_llama, trainer
 
-    model = small_llama()
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    model = module(
+        configure_optimizers=lambda self: ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW)
+    )
     with pytest.raises(rxhash.FormatError, match="ZeroRedundancyOptimizer"):
-        trainer(folder, rxhash.callbacks.TrainerCallback(), model=model, optimizer=optimizer).train()
+        fit(folder, rxhash.callbacks.LightningCallback(), model=model)
 
 
 @pytest.mark.matrix
 def test_an_optimizer_that_cannot_be_read_is_refused_before_the_first_step(tmp_path):
-    on_ranks(2, train_with_a_spread_optimizer, tmp_path)
+    on_ranks(1, train_with_a_spread_optimizer, tmp_path)

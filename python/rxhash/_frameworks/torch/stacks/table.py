@@ -88,7 +88,7 @@ def _place(tensor: torch.Tensor) -> tuple[StorageWeakRef, int] | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.numel():
         return None
     try:
-        return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize
+        return StorageWeakRef(tensor.untyped_storage()), int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[no-untyped-call]
     except (RuntimeError, NotImplementedError):
         return None
 
