@@ -22,6 +22,8 @@ from tinker_loop import check_a_loop
 
 EXAMPLE = ROOT / "examples" / "kernel_baseline.py"
 LORA = ["--model", "model", "--renderer", "role_colon", "--rank", 4]
+#: With AVX-512, the last bit of a trained adapter's outputs depends on the slot that SkyRL gives it.
+OPTIMIZER = ["--optimizer", "--atol", "1e-5"]
 
 
 def make_model(folder):
@@ -133,10 +135,12 @@ def with_an_export(proxy):
     print("\nThe proxy gives SkyRL an export.")
     os.environ["TINKER_BASE_URL"] = proxy.url
     rxhash("init", *LORA, "--seed", 7, "-o", "init.json")
-    assert "bit-identical weights and outputs" in rxhash("restore", "init.json", "--optimizer")
+    report = restore("init.json", *OPTIMIZER)
+    assert (report["weights"]["identical"], report["outputs"]["identical"]) == (True, True)
+    assert report["optimizer"]["passed"]
     print("\nFor one command, the proxy turns each load into one of the weights alone.")
     proxy.drops_optimizer = True
-    assert "an empty optimizer" in rxhash("restore", "init.json", "--optimizer", status=1)
+    assert "an empty optimizer" in rxhash("restore", "init.json", *OPTIMIZER, status=1)
     proxy.drops_optimizer = False
     record = json.loads(Path("init.json").read_text())
     trained = train_one_step(record)
@@ -186,7 +190,7 @@ def with_no_export(proxy):
     os.environ["TINKER_BASE_URL"] = proxy.url
     proxy.translates_export = False
     before = sampler_checkpoints()
-    assert restore("plain.json", "--optimizer")["optimizer"]["weights_identical"]
+    assert restore("plain.json", *OPTIMIZER)["optimizer"]["passed"]
     assert restore("init.json")["weights"]["identical"]
     record = json.loads(Path("init.json").read_text())
     other_init = json.loads(Path("plain.json").read_text())["checkpoint_uri"]

@@ -241,7 +241,7 @@ def test_the_optimizer_is_proved_on_a_copy(server, service, renderer, command):
         ({"m": 0.0}, "different: the same step gave other outputs"),
         ({"v": 0.0}, "different: the same step gave other outputs"),
         ({"steps": 0}, "different: the same step gave other outputs"),
-        ({"b": 0.0}, "not checked: a trained checkpoint gave other outputs"),
+        ({"b": 0.0}, "not checked: a trained checkpoint's outputs moved"),
     ],
 )
 def test_state_that_a_load_loses(server, service, renderer, lost, says):

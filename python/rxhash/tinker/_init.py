@@ -74,8 +74,12 @@ def _optimizer_report(
     report |= dict.fromkeys(("parity", "weights_only_parity", "weights_identical"))
     saved, loaded = (probe(client, batch)["logprobs"] for client in (scratch, restored))
     if describe_mismatch(saved, loaded, atol, rtol):
-        note = "not checked: a trained checkpoint gave other outputs once loaded, before any step"
-        return report | {"note": note, "parity": parity_errors(saved, loaded)}
+        errors = parity_errors(saved, loaded)
+        note = (
+            f"not checked: a trained checkpoint's outputs moved by up to {errors['max_abs']:.3g} once loaded, "
+            "before any step. If that is the server's noise, give atol= (--atol)"
+        )
+        return report | {"note": note, "parity": errors}
 
     clients = scratch, restored, restored_client(service, uri)
     for client in clients:
