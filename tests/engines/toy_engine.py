@@ -6,7 +6,7 @@ import json
 import torch
 from torch.nn import Parameter
 
-from rxhash._engines.asking import Connection
+from rxhash._engines.connection import Connection
 from rxhash._engines.worker import Rank, answer
 
 
@@ -85,6 +85,12 @@ class ToyRank(Rank):
         self.builds += 1
         return Toy(self.served.rank)
 
+    def folder(self):
+        return ""
+
+    def group(self):
+        return None
+
     def ties_embeddings(self):
         return True
 
@@ -96,4 +102,4 @@ class ToyEngine(Connection):
         self.ranks = [ToyRank(rank, weights) for rank in range(2)]
 
     def ask(self, request):
-        return [json.loads(answer(rank, request)) for rank in self.ranks]
+        return [json.loads(answer(rank, request.text())) for rank in self.ranks]

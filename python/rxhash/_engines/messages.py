@@ -13,10 +13,8 @@ from .._base.text import shown
 from .._errors import FormatError
 
 VERSION = 1
-#: vLLM's path, which its API key guards since it starts with /v1, and the action for SGLang's own route.
-VLLM_PATH, SGLANG_ACTION = "/v1/rxhash", "rxhash"
-#: With a nonce after it, this asks SGLang for the answers of its later pipeline stages.
-SGLANG_COLLECT = "collect "
+#: vLLM's path, which its API key guards since it starts with /v1.
+VLLM_PATH = "/v1/rxhash"
 MAX_REQUEST, MAX_TENSORS, MAX_NAME, MAX_AXES, MAX_ELEMENTS = 64 << 20, 400_000, 512, 8, 1 << 44
 ASLEEP = "it is asleep, so its weights are not in memory. Wake it, at least its weights, and check again"
 

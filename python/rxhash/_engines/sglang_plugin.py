@@ -15,7 +15,7 @@ _CHECK = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeigh
 def _around_check(original: Any, manager: object, request: Any) -> object:
     if getattr(request, "action", None) != "rxhash":
         return original(manager, request)
-    from .sglang_server import in_scheduler
+    from .sglang import in_scheduler
 
     return in_scheduler(manager, request)
 

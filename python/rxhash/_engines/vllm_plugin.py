@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
 
 def _in_worker(worker: object, request: object) -> str:
-    from .vllm_server import in_worker
+    from .vllm import in_worker
 
     return in_worker(worker, request)
 
 
 def _in_core(core: object, request: bytes) -> str:
-    from .vllm_server import in_core
+    from .vllm import in_core
 
     return in_core(core, request)
 
@@ -44,7 +44,7 @@ class Route:
         from .messages import VLLM_PATH
 
         async def endpoint(request: Any) -> object:
-            from .vllm_server import in_route
+            from .vllm import in_route
 
             return await in_route(request)
 

@@ -50,6 +50,14 @@ class Rank(abc.ABC):
     def ties_embeddings(self) -> bool:
         """Whether its config says that the output head is the embedding."""
 
+    @abc.abstractmethod
+    def folder(self) -> str:
+        """The checkpoint that the engine was started with: a path, or a name on the hub."""
+
+    @abc.abstractmethod
+    def group(self) -> torch.distributed.ProcessGroup | None:
+        """The ranks that share out each tensor with this one. They must all get a request at the same time."""
+
     def unchecked(self) -> list[str]:
         """What else it serves with, such as a draft model."""
         return []

@@ -1,22 +1,29 @@
-"""What runs inside each of SGLang's schedulers when a request comes."""
+"""All that rxhash knows of SGLang: what runs in each of its schedulers, and how to reach those."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import json
+import time
 import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-
-from .._base.text import first_line
-from .messages import SGLANG_ACTION, SGLANG_COLLECT
+from .._base.parsing import parse_json
+from .._base.text import first_line, shortened
+from .._errors import StateError
+from .connection import PATIENCE, Connection, HttpRoute
+from .messages import EngineRequest
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
     import torch
 
+#: The action for SGLang's own route.
+SGLANG_ACTION = "rxhash"
+#: With a nonce after it, this asks for the answers of the later pipeline stages.
+SGLANG_COLLECT = "collect "
 
 # Brings the answers of SGLang's later pipeline stages to the first, by way of their process group's store.
 #
@@ -33,10 +40,14 @@ def _key(rank: int, nonce: str) -> str:
 
 
 def _store() -> Any:
+    import torch.distributed as dist
+
     return dist.distributed_c10d._get_default_store()
 
 
 def _leave(answer: str) -> None:
+    import torch.distributed as dist
+
     nonce, data = json.loads(answer)["nonce"], zlib.compress(answer.encode(), 1)
     key, starts = _key(dist.get_rank(), nonce), range(0, len(data), _CHUNK)
     for number, start in enumerate(starts):
@@ -46,6 +57,8 @@ def _leave(answer: str) -> None:
 
 def _collect(nonce: str, ranks_of_a_stage: int) -> list[str]:
     """All their answers to one request, or none if one has yet to come. It never waits."""
+    import torch.distributed as dist
+
     store, keys = _store(), [_key(rank, nonce) for rank in range(ranks_of_a_stage, dist.get_world_size())]
     if dist.get_rank() or not (keys and store.check(keys)):
         return []
@@ -104,6 +117,15 @@ class _Scheduler(Rank):
     def ties_embeddings(self) -> bool:
         return bool(getattr(self._runner.model_config.hf_text_config, "tie_word_embeddings", False))
 
+    def folder(self) -> str:
+        return str(self._runner.model_config.model_path)
+
+    def group(self) -> torch.distributed.ProcessGroup | None:
+        from sglang.srt.distributed import get_tp_group
+
+        group: torch.distributed.ProcessGroup = get_tp_group().cpu_group
+        return group
+
     def unchecked(self) -> list[str]:
         return ["the draft model"] if self._manager.draft_worker else []
 
@@ -137,3 +159,86 @@ def in_scheduler(manager: Any, request: Any) -> object:
     except Exception as error:
         cause = f"rxhash can't reach the ranks of this version of SGLang ({first_line(error)})"
         return CheckWeightsReqOutput(success=False, message=f"{cause}. Upgrade rxhash there")
+
+
+# The client's side.
+
+
+class _SglangConnection(Connection):
+    @abc.abstractmethod
+    def _send(self, text: str) -> list[Any]: ...
+
+    def _answers_in(self, success: object, message: object, ranks: Any) -> list[Any]:
+        if not success and "Unsupported action" in str(message):
+            raise StateError(
+                f"{self.label}: it has not loaded the rxhash plugin. Install rxhash in its environment, name it in "
+                "SGLANG_PLUGINS if that is set, and restart it."
+            )
+        if not success:
+            raise StateError(f"{self.label}: {shortened(str(message), 400).rstrip('.')}.")
+        return [parse_json(each["checksums"][SGLANG_ACTION], self.label) for each in ranks or ()]
+
+    def ask(self, request: EngineRequest) -> list[Any]:
+        """SGLang's reply has only its first pipeline stage, and the others' answers have to be fetched."""
+        answers = self._send(request.text())
+        try:
+            stages = answers[0]["place"]["pp"][1]
+        except (LookupError, TypeError):  # The caller says what is wrong with them.
+            return answers
+        later, deadline = dict[object, Any](), time.monotonic() + PATIENCE
+        while stages != 1 and time.monotonic() < deadline:
+            fetched = self._send(SGLANG_COLLECT + request.nonce)
+            later |= {json.dumps(each.get("place")): each for each in fetched}
+            if len(later) >= len(answers) * (stages - 1) or any("error" in each for each in fetched):
+                break
+            time.sleep(0.05)
+        return [*answers, *later.values()]
+
+
+class _SglangServer(_SglangConnection):
+    def __init__(self, address: str) -> None:
+        self._route = HttpRoute(address, "/weights_checker", "SGLANG_ADMIN_API_KEY")
+        self.label = self._route.label
+
+    def _send(self, text: str) -> list[Any]:
+        status, reply = self._route.post(json.dumps({"action": SGLANG_ACTION, "names": [text]}))
+        if status == 403:
+            raise StateError(
+                f"{self.label}: its weight checker is closed. Start it with --admin-api-key, and put that key in "
+                "SGLANG_ADMIN_API_KEY."
+            )
+        if status == 401:
+            raise self._route.refusal()
+        try:
+            return self._answers_in(reply["success"], reply["message"], reply.get("ranks"))
+        except (ValueError, LookupError, TypeError):
+            raise self._route.strange_reply(status, "SGLang") from None
+
+
+class _SglangObject(_SglangConnection):
+    label = "the SGLang engine"
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def _send(self, text: str) -> list[Any]:
+        if self._engine.loop.is_running():
+            raise StateError(
+                f"{self.label}: its event loop is running, so this call can't wait. Call it outside the loop."
+            )
+        try:
+            from sglang.srt.managers.io_struct import CheckWeightsReqInput
+
+            asked = self._engine.tokenizer_manager.check_weights(
+                CheckWeightsReqInput(action=SGLANG_ACTION, names=[text])
+            )
+            success, message, ranks, _ = self._engine.loop.run_until_complete(asked)
+        except Exception as error:
+            raise StateError(
+                f"{self.label}: rxhash can't reach its ranks ({first_line(error)}). See its log."
+            ) from None
+        return self._answers_in(success, message, ranks)
+
+
+def connect(engine: object) -> Connection:
+    return _SglangServer(engine) if isinstance(engine, str) else _SglangObject(engine)

@@ -1,4 +1,4 @@
-"""What runs inside vLLM when a request comes: in the route, in each engine core, and in each worker."""
+"""All that rxhash knows of vLLM: what runs in its workers, its engine cores and its route, and how to reach those."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._base.text import first_line
-from .._errors import FormatError
-from .messages import ASLEEP, check_length, parse_request
+from .._base.libraries import is_async_vllm
+from .._base.text import first_line, shortened
+from .._errors import FormatError, StateError
+from .connection import Connection, HttpRoute
+from .messages import ASLEEP, VLLM_PATH, EngineRequest, check_length, parse_request
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
@@ -73,6 +75,15 @@ class _Worker(Rank):
         return bool(
             getattr(self._worker.vllm_config.model_config.hf_text_config, "tie_word_embeddings", False)
         )
+
+    def folder(self) -> str:
+        return str(self._worker.vllm_config.model_config.model)
+
+    def group(self) -> torch.distributed.ProcessGroup | None:
+        from vllm.distributed.parallel_state import get_tp_group
+
+        group: torch.distributed.ProcessGroup = get_tp_group().cpu_group
+        return group
 
     def unchecked(self) -> list[str]:
         return ["the draft model"] if self._worker.vllm_config.speculative_config else []
@@ -140,3 +151,77 @@ async def in_route(request: Any) -> object:
         cause = f"rxhash can't reach the workers of this vLLM ({first_line(error)}). Install one version on each node"
         return JSONResponse({"error": cause}, 500)
     return Response(f'{{"replicas":{replicas},"cores":[{",".join(cores)}]}}', media_type="application/json")
+
+
+# The client's side.
+
+
+def _no_plugin(label: str) -> StateError:
+    return StateError(
+        f"{label}: it has not loaded the rxhash plugin. Install rxhash in its environment, and start it with rxhash "
+        "among the names in VLLM_PLUGINS."
+    )
+
+
+class _VllmServer(Connection):
+    def __init__(self, address: str) -> None:
+        self._route = HttpRoute(address, VLLM_PATH, "VLLM_API_KEY")
+        self.label = self._route.label
+
+    def ask(self, request: EngineRequest) -> list[Any]:
+        status, reply = self._route.post(request.text())
+        if status in (401, 403):
+            raise self._route.refusal()
+        if status in (404, 405):
+            raise _no_plugin(self.label)
+        try:
+            if status != 200 and isinstance(reply["error"], str):
+                raise StateError(f"{self.label}: {shortened(reply['error'], 400).rstrip('.')}.")
+            self.replicas = int(reply["replicas"])
+            return [answer for core in reply["cores"] for answer in core]
+        except (ValueError, LookupError, TypeError):
+            raise self._route.strange_reply(status, "vLLM") from None
+
+
+class _VllmObject(Connection):
+    label = "the vLLM engine"
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+
+    def _from_each_core(self, request: bytes) -> list[str]:
+        if is_async_vllm(self._llm):
+            return self._through_its_loop(request)
+        client = self._llm.llm_engine.engine_core
+        if hasattr(client, "call_utility"):
+            return [client.call_utility("rxhash_check", request)]
+        return [client.engine_core.rxhash_check(request)]
+
+    def _through_its_loop(self, request: bytes) -> list[str]:
+        loop = (handler := self._llm.output_handler) and handler.get_loop()
+        if not (loop and loop.is_running()) or loop is asyncio._get_running_loop():
+            raise StateError(
+                f"{self.label}: an AsyncLLM answers on the event loop that made it, which this call must not "
+                "block. From that loop, use: await asyncio.to_thread(rxhash.verify, engine, against=...)."
+            )
+        self.replicas = self._llm.vllm_config.parallel_config.data_parallel_size
+        return asyncio.run_coroutine_threadsafe(ask_each_core(self._llm, request), loop).result()
+
+    def ask(self, request: EngineRequest) -> list[Any]:
+        try:
+            return [
+                answer
+                for core in self._from_each_core(request.text().encode())
+                for answer in json.loads(core)
+            ]
+        except StateError:
+            raise
+        except Exception as error:
+            if "no attribute 'rxhash_check'" in str(error):
+                raise _no_plugin(self.label) from None
+            cause = first_line(error)
+            raise StateError(f"{self.label}: rxhash can't reach its core ({cause}). See its log.") from None
+
+
+def connect(engine: object) -> Connection:
+    return _VllmServer(engine) if isinstance(engine, str) else _VllmObject(engine)
