@@ -37,6 +37,7 @@ format: setup-dev
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
+bench: ENGINES = vllm
 bench: setup-dev setup-engines setup-llama
 	cargo bench --bench kernels
 	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing gguf_files signing engines sass; do \
@@ -60,12 +61,13 @@ test-stacks: setup-dev
 	$(BIN)/pytest -m matrix
 
 # Real vLLM and SGLang servers on this CPU. ONLY picks tests by name, as pytest's -k does.
+# ENGINES names the environments to install, such as vllm or sglang-0.5.12. The default is every version.
 export RXHASH_TEST_ENGINES := $(CACHE)/engines
 test-engines: setup-engines
 	$(BIN)/pytest -m engines -k '$(ONLY)' tests/engines
 
 setup-engines: setup-dev
-	tests/engines/install $(VENV) $(RXHASH_TEST_ENGINES)
+	tests/engines/install $(VENV) $(RXHASH_TEST_ENGINES) $(ENGINES)
 
 # SkyRL needs Python 3.12 and pins an older Tinker SDK, so it has an environment of its own (6 GB).
 SKYRL ?= $(CACHE)/skyrl

@@ -25,12 +25,13 @@ KEY = "key-of-the-tests"
 KEYS = {"VLLM_API_KEY": KEY, "SGLANG_ADMIN_API_KEY": KEY}
 
 
-def python_of(engine, *arguments, **options):
-    """A Python in which that engine starts."""
+def python_of(environment, *arguments, **options):
+    """The Python of an environment such as "vllm" or "vllm-0.24", in which that engine starts."""
     path = os.pathsep.join([str(STAND_INS), *filter(None, [os.environ.get("PYTHONPATH")])])
     env = {name: value for name, value in os.environ.items() if name not in KEYS}
     env |= {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "VLLM_PLUGINS": "stand_ins,rxhash"}
-    return subprocess.Popen([ENVIRONMENTS / engine / "bin/python", *arguments], env=env, text=True, **options)
+    python = ENVIRONMENTS / environment / "bin/python"
+    return subprocess.Popen([python, *arguments], env=env, text=True, **options)
 
 
 def _flags(options):
@@ -60,10 +61,14 @@ class Server:
 
 
 class Launcher:
-    def __init__(self, engine):
-        self._engine = engine
+    def __init__(self, environment):
+        self._engine = environment.partition("-")[0]
         self._process = python_of(
-            engine, STAND_INS / "launcher.py", engine, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            environment,
+            STAND_INS / "launcher.py",
+            self._engine,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
         )
 
     def close(self):
