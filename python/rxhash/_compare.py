@@ -81,6 +81,14 @@ def _hear_engine(expected: object, actual: object, request: Request) -> Evidence
     return hear_engine(expected, actual, request)
 
 
+def _hear_bare(expected: object, actual: object, request: Request) -> Evidence:
+    if is_engine(actual):
+        from ._engines.check import manifest_of
+
+        actual = manifest_of(actual, request.options)
+    return hear_bare(expected, actual, request)
+
+
 def _hear_record(expected: object, actual: object, request: Request) -> Evidence:
     from ._checkpoints.stored import hear_record
 
@@ -106,7 +114,7 @@ _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
     (lambda expected, actual, request: request.key is not None, _hear_signed),
     (lambda expected, actual, request: _is_log(expected), _hear_logged),
     (lambda expected, actual, request: request.adapter is not None, _hear_merged),
-    (lambda expected, actual, request: bare_digest(expected), hear_bare),
+    (lambda expected, actual, request: bare_digest(expected), _hear_bare),
     (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
     (lambda expected, actual, request: is_record(expected) or is_own_record(expected, actual), _hear_record),
     (lambda expected, actual, request: True, _hear_sources),
@@ -213,7 +221,7 @@ def verify(
     """Raise `MismatchError` unless `source` holds the tensors of `against`. The other options are `diff`'s.
 
     Args:
-        source: Any source, or a running engine: `vllm://HOST:PORT`, `sglang://HOST:PORT`, or its object.
+        source: Any source, or running engines: `vllm://HOST:PORT`, `sglang://HOST:PORT`, an object, or a list.
         against: A source, a manifest, a digest such as `"tree:<hex>"`, a log of `watch`, or with `key` a signature.
         key: The file of the signer's public key. No option may then narrow the check.
         allow: Findings that don't fail the check, each as `kind` or `kind:glob`.

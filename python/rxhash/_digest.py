@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ._base.libraries import is_engine
 from ._base.parsing import Globs
 from ._hashing.digester import Digester
 from ._hashing.options import CastTo, DigestOptions, Rename, Split
@@ -28,7 +29,7 @@ def digest(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
-    """Digest the tensors of a checkpoint, a model, an array, or a mapping or iterable of them.
+    """Digest the tensors of a checkpoint, a model, a running engine, an array, or a mapping or iterable of them.
 
     Tensors that come without names, as from `model.parameters()`, are named by their position.
 
@@ -49,7 +50,11 @@ def digest(
         progress: Called now and then with the bytes done and the bytes known of so far.
     """
     options = DigestOptions.among(locals())
-    if not isinstance(source, str | os.PathLike) and options.are_plain():
+    if is_engine(source):
+        from ._engines.check import manifest_of
+
+        source = manifest_of(source, options)
+    if not isinstance(source, str | Manifest | os.PathLike) and options.are_plain():
         from ._hashing.small import digest_if_plain  # A digest of files has no need of it.
 
         if manifest := digest_if_plain(source, scheme, threads):

@@ -32,9 +32,8 @@ def open_source(given: object, reading: Reading) -> Source:
     """The caller closes the source."""
     if is_engine(given):
         raise FormatError(
-            "The ranks of a running engine hold only slices of a model, which have no digest of their own. "
-            "Check it against the weights that it should hold: rxhash verify vllm://HOST:PORT --against "
-            "SOURCE."
+            "No values leave a running engine, so it can only be digested, or checked against the weights that "
+            "it should hold: rxhash verify vllm://HOST:PORT --against SOURCE."
         )
     if isinstance(given, str | os.PathLike):
         return open_stored(given, reading)

@@ -6,26 +6,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from toy_engine import ToyEngine, checkpoint
+from toy_engine import ADDRESS, ToyEngine, checkpoint, found
 
 from rxhash import FormatError, MismatchError, RxhashError, diff, digest, verify
-from rxhash._engines import check, messages
+from rxhash._engines import messages
 from rxhash._engines.worker import answer
-
-ADDRESS = "vllm://toy"
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    def start(weights):
-        monkeypatch.setattr(check, "connect", lambda _, engine=ToyEngine(weights): engine)  # noqa: B008
-        return check.connect(ADDRESS)
-
-    return start
-
-
-def found(reference, **options):
-    return [(each.kind, each.name, each.detail) for each in diff(reference, ADDRESS, **options).findings]
 
 
 def test_every_element_of_every_parameter_counts(serve, tmp_path):
@@ -39,7 +24,7 @@ def test_every_element_of_every_parameter_counts(serve, tmp_path):
                 ((kind, _, detail),) = found(weights)
                 assert (kind, detail.partition(";")[0]) == ("changed", f"on rank {number}")
                 element[0] ^= 1
-    assert [rank.builds for rank in engine.ranks] == [1, 1]
+    assert [rank.builds for rank in engine.ranks] == [2, 2]  # One twin is inspected, and one is traced.
 
 
 def test_every_element_of_the_reference_counts(serve):
@@ -136,7 +121,7 @@ def test_planning_leaves_the_servers_generator_alone(serve):
         (lambda answers: [answers[0], answers[1] | {"nonce": "0" * 32}], "an earlier request"),
         (lambda answers: [], "no rank answered"),
         (
-            lambda answers: [each | {"slices": [[0, [[0, 99], [0, 1]], [], 0, ""]]} for each in answers],
+            lambda answers: [each | {"slices": [[0, [[0, 99], [0, 1]], [], 0, "", []]]} for each in answers],
             "understands",
         ),
     ],
@@ -159,7 +144,8 @@ def test_an_engine_that_cannot_be_traced_says_so(serve):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": 1},
+        {"wanted": "weights"},
         {"nonce": 5},
         {"key": "1" * 64},
         {"listing": [["w", "object", [1]]]},
@@ -173,23 +159,31 @@ def test_an_engine_that_cannot_be_traced_says_so(serve):
 )
 def test_a_worker_refuses_a_bad_request_and_raises_nothing(change):
     rank = ToyEngine(checkpoint()).ranks[0]
-    request = {"version": 1, "nonce": "0" * 32, "key": "0" * 64, "listing": [["w", "F32", [1]]]} | change
+    request = {
+        "version": messages.VERSION,
+        "wanted": "slices",
+        "nonce": "0" * 32,
+        "key": "0" * 64,
+        "listing": [["w", "F32", [1]]],
+    } | change
     assert "error" in json.loads(answer(rank, json.dumps(request)))
     assert rank.builds == 0
 
 
 def test_what_does_not_go_with_an_engine(serve):
     serve(weights := checkpoint())
+    with pytest.raises(FormatError, match="have no names"):
+        digest(ADDRESS)
     for call, message in [
-        (lambda: verify(ADDRESS, against=digest(weights)), "can't be read by range"),
-        (lambda: verify(ADDRESS, against=iter(weights.items())), "can't be read by range"),
-        (lambda: verify(ADDRESS, against=str(digest(weights))), "no digest of their own"),
+        (lambda: verify(ADDRESS, against=digest(weights, scheme="flat")), "only into tree"),
+        (lambda: verify(ADDRESS, against=digest(weights), cast="bf16"), "no values to cast"),
         (lambda: verify(weights, against=ADDRESS), "can't be the expected side"),
         (lambda: verify(ADDRESS, against=weights, rename={"a": "b"}), "own loader"),
         (lambda: verify(ADDRESS, against=weights, include="nothing"), "matches nothing"),
         (lambda: verify(ADDRESS, against={}), "a check of nothing"),
         (lambda: verify(ADDRESS, against=weights, exclude="*"), "a check of nothing"),
-        (lambda: digest(ADDRESS), "no digest of their own"),
+        (lambda: digest([ADDRESS] * 2), "no one digest"),
+        (lambda: digest(ADDRESS, scheme="flat"), "only the tree"),
     ]:
         with pytest.raises(FormatError, match=message):
             call()
@@ -203,3 +197,28 @@ def test_no_option_and_no_tie_hides_a_gap(serve):
     assert {kind for kind, *_ in found(weights, cast="f8_e4m3")} == {"changed"}
     del weights["qkv.weight"]
     assert "qkv" in diff(weights, ADDRESS, include="down.*").unchecked
+
+
+def test_one_bucket_is_checked_with_include(serve, tmp_path):
+    save_file(weights := checkpoint(), tmp_path / "model.safetensors")
+    serve(weights, folder=tmp_path)
+    bucket = [(name, weights[name]) for name in ("qkv.weight", "scale")]
+    assert found(bucket, include=["qkv.weight", "scale"]) == []
+    assert found(digest(bucket), include="q*") == []
+    assert {kind for kind, *_ in found(bucket)} == {"unexpected"}
+
+
+def test_a_table_that_the_engine_computes_is_checked(serve):
+    served = serve(weights := checkpoint()).ranks[1].served
+    served.cos = torch.cat([served.cos, served.cos]).bfloat16()
+    assert found(weights) == []
+    served.cos.zero_()
+    assert [each[:2] for each in found(weights)] == [("changed", "cos")]
+
+
+def test_each_of_a_list_of_servers_is_checked(serve):
+    serve(weights := checkpoint())
+    serve(weights | {"scale": -weights["scale"]}, "vllm://other")
+    for reference in weights, digest(weights), iter(weights.items()):
+        (finding,) = diff(reference, [ADDRESS, "vllm://other"]).findings
+        assert (finding.name, finding.detail) == ("scale", "in vllm://other on ranks 0, 1")

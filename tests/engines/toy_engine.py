@@ -2,12 +2,19 @@
 
 import contextlib
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.nn import Parameter
 
+from rxhash import diff
+from rxhash._engines import check, seals
 from rxhash._engines.connection import Connection
 from rxhash._engines.worker import Rank, answer
+from rxhash._ranks import collectives
+from rxhash._ranks.collectives import Ranks
 
 
 def checkpoint(seed=0, dtype=torch.bfloat16):
@@ -35,6 +42,7 @@ class Toy(torch.nn.Module):
         }.items():
             setattr(self, name, Parameter(torch.empty(shape, dtype=torch.bfloat16)))
         self.router = Parameter(torch.rand(3))
+        self.register_buffer("cos", torch.arange(6.0).cos().view(3, 2), persistent=False)
 
     def load_weights(self, weights):
         halves = {}
@@ -64,10 +72,47 @@ class Toy(torch.nn.Module):
                 raise KeyError(name)
 
 
+class Repacking:
+    """A method of quantisation, which runs `repack` on the layer."""
+
+    def __init__(self, repack):
+        self.repack = repack
+
+    def process_weights_after_loading(self, layer):
+        self.repack(layer)
+
+
+class ThreadRanks(Ranks):
+    """Ranks that are threads. The real engines' tests join slices over gloo."""
+
+    def __init__(self, group):
+        self.rank, self._posts, self._barrier = group
+        self.size, self.global_ranks = 2, [0, 1]
+
+    def _swap(self, messages):
+        self._posts[self.rank] = messages
+        self._barrier.wait(20)
+        received = [memoryview(each[self.rank]) for each in self._posts]
+        self._barrier.wait(20)
+        return received
+
+
 class ToyRank(Rank):
-    def __init__(self, rank, weights):
-        self.served, self.builds = Toy(rank), 0
+    def __init__(self, group, weights, repack, is_sealed, folder):
+        self._group, self._repack, self._folder, self.builds = group, repack, str(folder), -1
+        self.served = self.build()
+        if is_sealed:
+            seals.attach(self.served, self)
+        self.load(weights)
+        self.process()
+
+    def load(self, weights):
         self.served.load_weights((name, each.clone()) for name, each in weights.items())
+
+    def process(self):
+        if self._repack:
+            with torch.no_grad():
+                self.served.quant_method.process_weights_after_loading(self.served)
 
     def engine(self):
         return "Toy 1.0"
@@ -83,13 +128,15 @@ class ToyRank(Rank):
 
     def build(self):
         self.builds += 1
-        return Toy(self.served.rank)
+        built = Toy(self._group[0])
+        built.quant_method = self._repack and Repacking(self._repack)
+        return built
 
     def folder(self):
-        return ""
+        return self._folder
 
     def group(self):
-        return None
+        return self._group
 
     def ties_embeddings(self):
         return True
@@ -98,8 +145,39 @@ class ToyRank(Rank):
 class ToyEngine(Connection):
     label = "the toy"
 
-    def __init__(self, weights):
-        self.ranks = [ToyRank(rank, weights) for rank in range(2)]
+    def __init__(self, weights, repack=None, is_sealed=False, folder="no-such-folder"):
+        shared = [None, None], threading.Barrier(2)
+        self.ranks = [ToyRank((rank, *shared), weights, repack, is_sealed, folder) for rank in range(2)]
+
+    def load(self, weights):
+        for rank in self.ranks:
+            rank.load(weights)
+
+    def process(self):
+        for rank in self.ranks:
+            rank.process()
 
     def ask(self, request):
-        return [json.loads(answer(rank, request.text())) for rank in self.ranks]
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda rank: json.loads(answer(rank, request.text())), self.ranks))
+
+
+ADDRESS = "vllm://toy"
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    engines = {}
+
+    def start(weights, address=ADDRESS, **settings):
+        engines[address] = ToyEngine(weights, **settings)
+        engines[address].label = address
+        return engines[address]
+
+    monkeypatch.setattr(check, "connect", engines.get)
+    monkeypatch.setattr(collectives, "Ranks", ThreadRanks)
+    return start
+
+
+def found(reference, **options):
+    return [(each.kind, each.name, each.detail) for each in diff(reference, ADDRESS, **options).findings]

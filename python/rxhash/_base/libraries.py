@@ -30,6 +30,9 @@ def is_sglang_object(value: object) -> bool:
 
 
 def is_engine(value: object) -> bool:
+    """Also true of a list of them."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_engine, value))
     if isinstance(value, str):
         return bool(ADDRESS.match(value))
     return is_vllm_object(value) or is_sglang_object(value)

@@ -16,9 +16,9 @@ from .._base.text import counted, shortened
 from .._errors import FormatError, StateError
 from . import sglang, vllm
 from .connection import Connection
-from .messages import Answer, EngineRequest, Listed, Slice, parse_request
+from .messages import Answer, EngineRequest, Listed, Receipt, Slice, Wanted, parse_listed, parse_request
 
-_TEXTS = ("refused", "untraced", "unfilled", "spoiled")
+_TEXTS = ("refused", "untraced", "unsealed", "broken", "unfilled", "spoiled")
 
 
 class RankAnswer(NamedTuple):
@@ -50,7 +50,7 @@ def _round(connection: Connection, request: EngineRequest) -> list[Any]:
 
 
 def _slice(entry: Any, listing: Sequence[Listed], parameters: int) -> Slice:
-    tensor, box, casts, parameter, digest = entry
+    tensor, box, casts, parameter, digest, receipts = entry
     ranges = tuple((start, stop) for start, stop in box)
     is_inside = is_count(tensor) and all(
         is_count(start) and is_count(stop) and start < stop <= size
@@ -58,11 +58,18 @@ def _slice(entry: Any, listing: Sequence[Listed], parameters: int) -> Slice:
     )
     if not (is_inside and parameter in range(parameters) and all(each in LIBRARY_NAME for each in casts)):
         raise ValueError
-    return Slice(tensor, ranges, tuple(casts), parameter, str(digest))
+    return Slice(
+        tensor,
+        ranges,
+        tuple(casts),
+        parameter,
+        str(digest),
+        [Receipt(str(whole), str(part)) for whole, part in receipts],
+    )
 
 
 def _checked(answer: Any, listing: Sequence[Listed]) -> Answer:
-    parameters = [(str(name), str(doubt)) for name, doubt in answer["parameters"]]
+    parameters = list(map(str, answer["parameters"]))
     texts = {key: {name: str(why) for name, why in answer[key].items()} for key in _TEXTS}
     place = {kind: (int(index), int(size)) for kind, (index, size) in answer["place"].items()}
     return Answer(
@@ -70,12 +77,13 @@ def _checked(answer: Any, listing: Sequence[Listed]) -> Answer:
         place=place,
         slices=[_slice(each, listing, len(parameters)) for each in answer["slices"]],
         parameters=parameters,
-        repacked=list(answer.get("repacked", ())),
         unchecked=list(map(str, answer["unchecked"])),
         ties_embeddings=answer["ties_embeddings"] is True,
         loader_error=str(answer["loader_error"]),
         refused=texts["refused"],
         untraced=texts["untraced"],
+        unsealed=texts["unsealed"],
+        broken=texts["broken"],
         unfilled=texts["unfilled"],
         spoiled=texts["spoiled"],
     )
@@ -107,8 +115,10 @@ def _by_rank(answers: list[Answer], connection: Connection) -> list[RankAnswer]:
     return ranks
 
 
-def ask_every_rank(connection: Connection, listing: list[Listed], on_device: bool) -> list[RankAnswer]:
-    request = EngineRequest(secrets.token_hex(16), json_digest(listing), None, on_device)
+def ask_every_rank(
+    connection: Connection, listing: list[Listed], on_device: bool, wanted: Wanted
+) -> list[RankAnswer]:
+    request = EngineRequest(secrets.token_hex(16), json_digest(listing), None, on_device, wanted)
     answers = _round(connection, request)
     if any(each.get("needs_listing") for each in answers):
         request = request._replace(nonce=secrets.token_hex(16), listing=listing)
@@ -122,7 +132,22 @@ def ask_every_rank(connection: Connection, listing: list[Listed], on_device: boo
     try:
         return _by_rank([_checked(each, listing) for each in answers], connection)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        raise StateError(
-            f"{connection.label}: its answer is not one that this rxhash understands. Install the same "
-            "version of rxhash here and on the server."
-        ) from None
+        raise _not_understood(connection) from None
+
+
+def ask_for_listing(connection: Connection) -> list[Listed]:
+    """That of the checkpoint that it was started with, or else that of a recent check. It may be empty."""
+    answers = _round(
+        connection, EngineRequest(secrets.token_hex(16), json_digest([]), None, False, Wanted.LISTING)
+    )
+    try:
+        return max((list(map(parse_listed, each["listing"])) for each in answers), key=len)
+    except (LookupError, TypeError):
+        raise _not_understood(connection) from None
+
+
+def _not_understood(connection: Connection) -> StateError:
+    return StateError(
+        f"{connection.label}: its answer is not one that this rxhash understands. Install the same "
+        "version of rxhash here and on the server."
+    )

@@ -54,6 +54,10 @@ class BlockLink(NamedTuple):
         return BlockLink(self.here + start * axis.here, self.there + start * axis.there, axes)
 
 
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple((0, size) for size in shape)
+
+
 def steps_of(shape: Sequence[int]) -> list[int]:
     """The steps of a row-major tensor."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

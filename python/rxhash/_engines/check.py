@@ -1,305 +1,49 @@
-"""Checks a running engine against a reference, for `diff` and `verify`."""
+"""Checks running engines against a reference, and gives the manifest of what one holds."""
 
 from __future__ import annotations
 
-import math
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from .. import _manifest, _native
 from .._base.dtypes import BITS, size_of
 from .._base.libraries import is_engine
 from .._base.text import counted
 from .._diff.comparison import Request
-from .._diff.findings import Difference, Unchecked, Weight
-from .._diff.not_finite import overflows
-from .._diff.sides import cast_difference, describe_cast, describe_dtype
+from .._diff.result import Diff
 from .._diff.summary import Advice, Context
-from .._diff.verdict import Evidence, Ledger, Outcome, Sort
-from .._errors import FormatError
+from .._diff.verdict import Allow, Evidence, Ledger, conclude
+from .._errors import FormatError, MismatchError
 from .._hashing.options import DigestOptions
-from .._hashing.zeros import tree_of_zeros
-from .asking import RankAnswer, ask_every_rank, connect
-from .boxes import Box, volume
-from .messages import Slice
-from .reference import Reference, ReferenceBox
+from .._manifest import Manifest
+from .asking import RankAnswer, ask_every_rank, ask_for_listing, connect
+from .boxes import whole_box
+from .connection import Connection
+from .judge import EngineJudge, wanted_parts
+from .messages import Listed, Wanted
+from .reference import Reference
 
-# Judges the answers of an engine's ranks.
-#
-# A match needs every slice equal, every parameter filled, and every element of the reference held somewhere.
-
-#: Old checkpoints hold masks and tables that every loader computes for itself.
-_NO_WEIGHT = re.compile(
-    r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|\.position_ids|\.(attn|attention)\.(masked_)?bias)$"
+_HOW_TO_SEAL = (
+    "To prove weights that the engine reworks, start it with rxhash among the names in VLLM_PLUGINS, or for SGLang "
+    "in SGLANG_PLUGINS. It then seals each layer as it processes it."
 )
-_EMBEDDING = re.compile(
-    r"(^|\.)(lm_head|output|embed_out|embed_in|embed_tokens|embeddings|word_embeddings|wte)\.weight$"
-)
-_MOST_RANKS = 8
 
 
-def _whole(reference: Reference, name: str) -> ReferenceBox:
-    return ReferenceBox(name, tuple((0, size) for size in reference.tensors[name].shape))
-
-
-def _dtype(reference: Reference, piece: Slice) -> str:
-    return (reference.listing[piece.tensor].dtype, *piece.casts)[-1]
-
-
-def _with_parts(
-    reference: Reference, ranks: Sequence[RankAnswer]
-) -> Iterator[tuple[RankAnswer, Slice, list[ReferenceBox]]]:
-    """Each slice, with what it may equal. The last is what it should equal.
-
-    A 16-bit engine keeps a few tensors in float32, and the caller's `cast` need not have reached those.
-    """
-    is_narrow = any(
-        _dtype(reference, each) in ("BF16", "F16") for rank in ranks for each in rank.answer["slices"]
-    )
-    for rank in ranks:
-        for piece in rank.answer["slices"]:
-            name = reference.names[reference.listing[piece.tensor].name]
-            part = ReferenceBox(name, piece.box, piece.casts)
-            is_cast = reference.stored_dtype(name) != reference.tensors[name].dtype
-            is_kept_wide = is_cast and is_narrow and piece.casts[-1:] == ("F32",)
-            yield rank, piece, [part, part._replace(is_uncast=True)] if is_kept_wide else [part]
-
-
-def _possible_ties(reference: Reference, ranks: Sequence[RankAnswer]) -> list[str]:
-    """A checkpoint may hold a tied head twice, and the engine then loads only one of the two."""
-    if not all(rank.answer["ties_embeddings"] for rank in ranks):
-        return []
-    names = [name for name in reference.tensors if _EMBEDDING.search(name)]
-    loaded = {
-        reference.names[reference.listing[each.tensor].name]
-        for rank in ranks
-        for each in rank.answer["slices"]
-    }
-    return [] if loaded.issuperset(names) else names
-
-
-def _wanted_parts(reference: Reference, ranks: Sequence[RankAnswer]) -> Iterator[ReferenceBox]:
-    kept = {listed for name, listed in reference.names.items() if reference.filters.keeps(name)}
-    for _, _, parts in _with_parts(reference, ranks):
-        yield from (part for part in parts if part.name in kept)
-    yield from (_whole(reference, name) for name in _possible_ties(reference, ranks))
-
-
-def _loses_bits(old: str, new: str) -> bool:
-    return new != old and BITS[new] <= BITS[old]
-
-
-#: For each name that some rank says something about: what the first says, and which ranks do.
-_Said = dict[str, tuple[str, list[RankAnswer]]]
-
-
-class _Seen(NamedTuple):
-    """One slice on one rank."""
-
-    rank: RankAnswer
-    piece: Slice
-    is_equal: bool
-    #: The engine keeps it in float32, and it has only the bits that the caller's `cast` leaves.
-    is_rounded: bool
-
-
-def _on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> Difference:
-    labels = {rank.number: rank.label for rank in ranks}
-    numbers = tuple(sorted(labels))
-    place = "on ranks " if len(numbers) > 1 else "on rank "
-    place += ", ".join(labels[number] for number in numbers[:_MOST_RANKS])
-    if len(numbers) > _MOST_RANKS:
-        place += f" and {len(numbers) - _MOST_RANKS:,} more"
-    return Difference(kind, name, note=note, place=place, ranks=numbers)
-
-
-class _EngineJudge:
-    """Gives an outcome to each tensor of the reference, and to each of the engine's that none of them fills."""
-
-    def __init__(
-        self, reference: Reference, ranks: Sequence[RankAnswer], digests: Mapping[ReferenceBox, str]
-    ) -> None:
-        self._reference = reference
-        self._ranks = ranks
-        self._digests = digests
-        self._seen: dict[str, list[_Seen]] = {}
-        self._boxes: dict[str, list[Box]] = {}
-        #: The parameters of each rank in which some slice is equal, which shows that they were not repacked.
-        self._intact: set[tuple[int, int]] = set()
-        self._filled_in_part: set[str] = set()
-        for rank, piece, parts in _with_parts(reference, ranks):
-            self._note(rank, piece, parts)
-        self._refused, self._untraced = self._by_name("refused"), self._by_name("untraced")
-        self._ties = _possible_ties(reference, ranks)
-
-    def ledger(self) -> Ledger:
-        reference = self._reference
-        keeps = reference.filters.keeps
-        tied: dict[str, list[str]] = {}
-        for name, listed in reference.names.items():
-            if keeps(name):
-                tied.setdefault(listed, []).append(name)
-        outcomes = [self._judge(listed, names) for listed, names in tied.items()]
-        unfilled = self._by_name("unfilled")
-        spoiled = self._by_name("spoiled")
-        outcomes += (self._judge_parameter(name, unfilled, spoiled) for name in unfilled | spoiled)
-        # No checkpoint holds the engine's other tensors, and no engine is asked about the reference's other items.
-        derived = list(
-            filter(keeps, dict.fromkeys(n for rank in self._ranks for n in rank.answer["unchecked"]))
-        )
-        beside = list(filter(keeps, dict.fromkeys(reference.beside)))
-        files = list(reference.source.side_files)
-        outcomes.append(
-            Outcome(Sort.VALUE, beside, derived, outside=list(map(Unchecked, [*derived, *beside])))
-        )
-        outcomes.append(Outcome(Sort.FILE, files, outside=[Unchecked(name, Weight.OTHER) for name in files]))
-        if not reference.ranks:  # A shard can't be read by itself.
-            outcomes.append(overflows((reference.tensors[name] for name in tied), reference.workers))
-        items = {
-            Sort.TENSOR: (list(filter(keeps, reference.names)), list(unfilled | spoiled)),
-            Sort.VALUE: (beside, derived),
-            Sort.FILE: (files, []),
-        }
-        return Ledger(items, outcomes)
-
-    def _judge_parameter(self, name: str, unfilled: _Said, spoiled: _Said) -> Outcome:
-        filters = self._reference.filters
-        is_kept = filters.keeps(name)
-        differences = []
-        outside = []
-        if name in unfilled and not filters.rules.excludes(name):
-            # What a fused parameter lacks has no name here, so it may be just what `include` asks for.
-            if is_kept or name in self._filled_in_part:
-                differences.append(_on_ranks("unexpected", name, *unfilled[name]))
-            else:
-                outside.append(Unchecked(name, Weight.SUSPECT, unfilled[name][0]))
-        if name in spoiled and is_kept:
-            differences.append(_on_ranks("changed", name, *spoiled[name]))
-        return Outcome(Sort.TENSOR, (), [name], differences, outside)
-
-    def _note(self, rank: RankAnswer, piece: Slice, parts: list[ReferenceBox]) -> None:
-        is_equal = any(self._digests.get(part) == piece.digest for part in parts)
-        is_rounded = is_equal and self._digests.get(parts[-1]) != piece.digest
-        seen = _Seen(rank, piece, is_equal, is_rounded)
-        self._seen.setdefault(self._reference.listing[piece.tensor].name, []).append(seen)
-        self._boxes.setdefault(parts[0].name, []).append(piece.box)
-        self._filled_in_part.add(rank.answer["parameters"][piece.parameter][0])
-        if is_equal:
-            self._intact.add((rank.number, piece.parameter))
-
-    def _by_name(self, key: str) -> _Said:
-        found: _Said = {}
-        for rank in self._ranks:
-            for name, why in rank.answer[key].items():  # type: ignore[literal-required]
-                found.setdefault(name, (why, []))[1].append(rank)
-        return found
-
-    def _doubt(self, seen: _Seen) -> str:
-        number = seen.piece.parameter
-        is_intact = (seen.rank.number, number) in self._intact
-        if is_intact and number in seen.rank.answer["repacked"]:
-            return ""
-        return seen.rank.answer["parameters"][number][1]
-
-    def _is_zero(self, piece: Slice) -> bool:
-        dtype = _dtype(self._reference, piece)
-        return piece.digest == tree_of_zeros(
-            size_of(dtype, tuple(stop - start for start, stop in piece.box)) or 0
-        )
-
-    def _compare(self, name: str) -> Iterator[Difference]:
-        differing = [each for each in self._seen.get(name, ()) if not each.is_equal]
-        certain = [each for each in differing if not self._doubt(each)]
-        if certain:
-            kind = "zeroed" if all(self._is_zero(each.piece) for each in certain) else "changed"
-            yield _on_ranks(kind, name, "", (each.rank for each in certain))
-        elif differing:
-            note = f"it differs, but {self._doubt(differing[0])}"
-            yield _on_ranks("unchecked", name, note, (each.rank for each in differing))
-        elif name in self._untraced:
-            yield _on_ranks("unchecked", name, *self._untraced[name])
-
-    def _judge(self, listed: str, names: list[str]) -> Outcome:
-        """One tensor, under those of its names that the options keep."""
-        differences = [each for name in names for each in self._compare(name)]
-        outside = []
-        # A slice that can't be followed is not among the boxes, and already has its finding.
-        if not any(name in self._untraced for name in names):
-            if listed not in self._boxes and names[0] not in self._refused and _NO_WEIGHT.search(names[0]):
-                outside.append(Unchecked(names[0], Weight.SUSPECT, "the engine computes this for itself"))
-            else:
-                differences += self._lacking(listed, names[0])
-        differences += self._narrowed(listed, names)
-        for name in names if listed in self._boxes else ():
-            is_known = name in self._seen or name in self._untraced
-            if not (is_known or _EMBEDDING.search(name) or name in self._reference.declared_ties):
-                note = "the engine loads its values only under another name"
-                differences.append(Difference("missing", name, note=note))
-        is_compared = any(name in self._seen for name in names)
-        has_values = is_compared and self._reference.tensors[listed].nbytes > 0
-        return Outcome(Sort.TENSOR, names, (), differences, outside, int(is_compared), has_values)
-
-    def _lacking(self, listed: str, name: str) -> Iterator[Difference]:
-        """Nothing, if each of the tensor's elements is held by some rank."""
-        shape = self._reference.tensors[listed].shape
-        total = math.prod(shape)
-        held = volume(self._boxes.get(listed, ()))
-        if held == total:
-            return
-        error = next(filter(None, (rank.answer["loader_error"] for rank in self._ranks)), "")
-        twins = [each for each in self._ties if each in self._boxes] if listed in self._ties else []
-        if name in self._refused:
-            note = (
-                f"the engine's loader refuses this name or the shape {list(shape)}: {self._refused[name][0]}"
-            )
-        elif held:
-            note = f"no rank holds {total - held:,} of its {counted(total, 'element')}"
-        elif error:
-            note = f"the engine's loader stopped before it: {error}"
-        elif not twins:
-            note = "the engine's loader passes it over"
-        else:
-            if not any(self._are_copies(listed, twin) for twin in twins):
-                yield Difference(
-                    "changed", name, note=f"the engine ties it to {twins[0]}, which has other values"
-                )
-            return
-        yield Difference("missing", name, note=note)
-
-    def _are_copies(self, name: str, other: str) -> bool:
-        first, second = (_whole(self._reference, each) for each in (name, other))
-        return first.box == second.box and self._digests[first] == self._digests[second]
-
-    def _narrowed(self, listed: str, names: list[str]) -> Iterator[Difference]:
-        """The engine holds what its loader makes of the tensor, which is less if the loader narrows it."""
-        old = self._reference.tensors[listed].dtype
-        for name in names:
-            routes = {each.piece.casts for each in self._seen.get(name, ()) if each.is_equal}
-            losses = {(cast, route[-1]) for route in routes for cast in route if _loses_bits(old, cast)}
-            detours = sorted((cast, new) for cast, new in losses if _loses_bits(new, cast))
-            if detours:
-                cast, new = detours[0]
-                yield Difference(
-                    "changed", name, note=f"{describe_cast(old, new)} through {describe_dtype(cast)}"
-                )
-            elif losses:
-                yield cast_difference(name, None, old, min(new for _, new in losses))
-            elif any(each.is_rounded for each in self._seen.get(name, ())):
-                note = (
-                    f"the engine keeps it in float32, but it was rounded to {describe_dtype(old)} on the way"
-                )
-                yield Difference("widened", name, note=note, dtype="F32")
-
-
-#: An engine's label, and the answers of its ranks.
-_Answered = tuple[str, list[RankAnswer]]
+class _Answered(NamedTuple):
+    label: str
+    ranks: list[RankAnswer]
+    #: Whether `include` may ask for a tensor of the engine's that the reference lacks.
+    lacks_a_wanted_name: bool = True
 
 
 def _refuse_misuse(reference: object, options: DigestOptions) -> None:
     if is_engine(reference):
         raise FormatError(
             "A running engine can't be the expected side. Give it as the source, against the weights that it "
-            "should hold. To compare two servers, check each, or compare their own weight checkers' replies."
+            "should hold. To compare two servers, check one against the manifest of the other (rxhash hash -o)."
         )
     given = {"rename": options.rules.rename, "split": options.rules.split, "whole": options.whole}
     for name, is_given in given.items():
@@ -310,51 +54,172 @@ def _refuse_misuse(reference: object, options: DigestOptions) -> None:
             )
 
 
-def _ask(engine: object, reference: Reference, on_device: bool) -> list[_Answered]:
-    """Each rank of a trainer may have an engine of its own. One that several ranks name is asked by the first."""
-    addresses = reference.on_each_rank(lambda: engine if isinstance(engine, str) else None)
+def _lacks_a_wanted_name(connection: Connection, reference: Reference, ranks: Sequence[RankAnswer]) -> bool:
+    """A bucket may cut a fused parameter. That is a gap only if `include` asks for the rest, which no plan names."""
+    rules = reference.filters.rules
+    if not rules.include or not any(rank.answer["unfilled"] for rank in ranks):
+        return True
+    if all(
+        pattern.text in reference.names and not re.search(r"[*?[]", pattern.text) for pattern in rules.include
+    ):
+        return False
+    own = {each.name for each in ask_for_listing(connection)}
+    lacking = own - reference.names.keys()
+    has_its_names = all(name in own for name in reference.names if rules.includes(name))
+    return not has_its_names or any(rules.includes(name) and not rules.excludes(name) for name in lacking)
+
+
+def _ask(given: object, reference: Reference, on_device: bool) -> list[_Answered]:
+    """Each rank of a trainer may have engines of its own. An address that several ranks name is asked by the first."""
+    engines = list(given) if isinstance(given, list | tuple) else [given]
+    addresses = reference.on_each_rank(lambda: [each for each in engines if isinstance(each, str)])
     rank = reference.ranks.rank if reference.ranks else 0
+    wanted = Wanted.RECEIPTS if reference.manifest else Wanted.SLICES
 
-    def ask_own() -> _Answered | None:
-        if isinstance(engine, str) and addresses.index(engine) != rank:
-            return None
-        connection = connect(engine)
-        label = (
-            connection.label
-            if isinstance(engine, str) or not reference.ranks
-            else f"trainer rank {rank}'s engine"
-        )
-        return label, ask_every_rank(connection, reference.listing, on_device)
+    def ask_own() -> list[_Answered]:
+        answered = []
+        for number, engine in enumerate(engines):
+            if isinstance(engine, str) and any(engine in each for each in addresses[:rank]):
+                continue
+            connection = connect(engine)
+            label = connection.label
+            if not isinstance(engine, str):
+                label = f"trainer rank {rank}'s engine" if reference.ranks else label
+                label += f" {number}" if len(engines) > 1 else ""
+            ranks = ask_every_rank(connection, reference.listing, on_device, wanted)
+            answered.append(_Answered(label, ranks, _lacks_a_wanted_name(connection, reference, ranks)))
+        return answered
 
-    return [each for each in reference.on_each_rank(ask_own) if each]
+    return [each for own in reference.on_each_rank(ask_own) for each in own]
 
 
-def hear_engine(given: object, engine: object, request: Request) -> Evidence:
-    options = request.options
-    _refuse_misuse(given, options)
-    with Reference(options) as reference:
-        reference.open(given)
-        engines = _ask(engine, reference, options.on_device)
-        digests = reference.digests(part for _, ranks in engines for part in _wanted_parts(reference, ranks))
-        ledgers = []
-        for label, ranks in engines:
-            ledger = _EngineJudge(reference, ranks, digests).ledger()
-            ledgers.append(ledger._replace(place=f"in {label}") if len(engines) > 1 else ledger)
-        reference.filters.check_matched()
+def _evidence(reference: Reference, engines: Sequence[_Answered], request: Request) -> Evidence:
+    digests = reference.digests(part for each in engines for part in wanted_parts(reference, each.ranks))
+    ledgers: list[Ledger] = []
+    for label, ranks, lacks_a_wanted_name in engines:
+        ledger = EngineJudge(reference, ranks, digests, lacks_a_wanted_name).ledger()
+        ledgers.append(ledger._replace(place=f"in {label}") if len(engines) > 1 else ledger)
+    reference.filters.check_matched()
     if not any(each.has_values or each.differences for each in ledgers):
         raise FormatError(
             "The options leave no tensor that the engine holds, and a check of nothing never passes. Change "
             "include= (--include) or exclude= (--exclude) so that some tensors remain."
         )
-    labels = ", ".join(label for label, _ in engines)
-    count = sum(len(ranks) for _, ranks in engines)
+    labels = ", ".join(each.label for each in engines)
+    ranks = [rank for each in engines for rank in each.ranks]
+    unsealed = [name for rank in ranks for name in rank.answer["unsealed"]]
+    rules = request.options.rules
+    recorded = reference.manifest.options if reference.manifest else {}
     context = Context(
         reference.source.label,
         labels,
-        {"expected": options.rules.record(), "actual": options.rules.only_filters().record()},
+        {"expected": recorded | rules.record(), "actual": rules.only_filters().record()},
         Advice.ENGINE,
         names=tuple(reference.tensors),
         measured=request.values,
-        followed=f"{labels} holds the reference on {counted(count, 'rank')}",
+        followed=f"{labels} {'holds' if len(engines) == 1 else 'hold'} the reference on {counted(len(ranks), 'rank')}",
+        remarks=(_HOW_TO_SEAL,) if any(map(reference.filters.keeps, unsealed)) else (),
+        compared_settings=False,
     )
     return Evidence(ledgers, context)
+
+
+def hear_engine(given: object, engine: object, request: Request) -> Evidence:
+    _refuse_misuse(given, request.options)
+    with Reference(request.options) as reference:
+        reference.open(given)
+        return _evidence(reference, _ask(engine, reference, request.options.on_device), request)
+
+
+# The manifest of what an engine holds.
+
+
+def _as_held(listing: list[Listed], ranks: Sequence[RankAnswer]) -> list[Listed]:
+    """The listing in the engine's own dtypes, where those are narrower."""
+    held = list(listing)
+    for piece in (piece for rank in ranks for piece in rank.answer["slices"] if piece.casts):
+        if BITS[piece.casts[-1]] <= BITS[listing[piece.tensor].dtype]:
+            held[piece.tensor] = listing[piece.tensor]._replace(dtype=piece.casts[-1])
+    return held
+
+
+def _likeliest_digests(listing: list[Listed], ranks: Sequence[RankAnswer]) -> dict[str, str]:
+    """For each tensor, the digest that most of its slices vouch for."""
+    votes: dict[str, Counter[str]] = {}
+    for piece in (piece for rank in ranks for piece in rank.answer["slices"]):
+        entry = listing[piece.tensor]
+        is_whole = piece.box == whole_box(entry.shape) and not piece.casts and piece.digest
+        wholes = (
+            [piece.digest]
+            if is_whole
+            else [each.whole for each in piece.receipts if each.part == piece.digest]
+        )
+        votes.setdefault(entry.name, Counter()).update(wholes)
+    return {name: each.most_common(1)[0][0] for name, each in votes.items() if each}
+
+
+def manifest_of(engine: object, options: DigestOptions, like: Manifest | None = None) -> Manifest:
+    """Its tensors have the names of `like`, or else those of the checkpoint that the engine was started with.
+
+    It is checked against the engine like any other manifest, so that there is none unless all ranks bear it out.
+    """
+    if isinstance(engine, list | tuple):
+        raise FormatError(
+            "Several engines have no one digest. Give one of them, or verify them all against a manifest."
+        )
+    if options.scheme != "tree" or options.whole or options.rules.cast or options.rules.split:
+        raise FormatError(
+            "A running engine has only the tree digests of its tensors, as it holds them. Leave out scheme=, "
+            "whole=, cast= and split= (--scheme, --whole, --cast, --split)."
+        )
+    connection = connect(engine)
+    aliases = like.aliases if like else {}
+    if like:
+        rows = {**like.tensors, **{alias: like.tensors[name] for alias, name in aliases.items()}}
+        listing = [Listed(name, rows[name].dtype, rows[name].shape) for name in sorted(rows)]
+    else:
+        listing = ask_for_listing(connection)
+    if not listing:
+        raise FormatError(
+            f"{connection.label}: the checkpoint that it was started with can't be read there, so its tensors have "
+            "no names. Verify it against a checkpoint or a manifest."
+        )
+    ask = functools.partial(ask_every_rank, connection, on_device=options.on_device, wanted=Wanted.RECEIPTS)
+    ranks = ask(listing)
+    if not like and _as_held(listing, ranks) != listing:
+        listing = _as_held(listing, ranks)
+        ranks = ask(listing)
+    digests = _likeliest_digests(listing, ranks)
+    digests |= {
+        name: digests[alias] for alias, name in aliases.items() if alias in digests and name not in digests
+    }
+    # A checkpoint may have tensors that the engine passes over, such as a draft layer or a tied head.
+    taken = {listing[piece.tensor].name for rank in ranks for piece in rank.answer["slices"]}
+    taken.update(name for rank in ranks for key in ("untraced", "unsealed") for name in rank.answer[key])
+    taken.update([aliases[name] for name in taken if name in aliases])
+    unheld = {each.name for each in listing} - taken
+    entries: list[_native.Row] = []
+    for name, dtype, shape in listing:
+        if name not in aliases:
+            entries.append((name, dtype, shape, size_of(dtype, shape) or 0, digests.get(name, "0" * 64)))
+    recorded = like.options if like else {}
+    request = Request(options._replace(rules=options.rules.only_filters()))
+    with Reference(request.options) as reference:
+        reference.open(_manifest.build("tree", entries, aliases, options=recorded))
+        evidence = _evidence(reference, [_Answered(connection.label, ranks, not like)], request)
+    (ledger,) = evidence.ledgers
+    outcomes = [
+        each._replace(differences=[d for d in each.differences if d.name not in unheld])
+        for each in ledger.outcomes
+    ]
+    result = Diff(conclude(evidence._replace(ledgers=[ledger._replace(outcomes=outcomes)]), Allow()))
+    if not result.passed:
+        raise MismatchError(
+            f"{connection.label} has no digest, as its ranks don't provably hold one checkpoint.\n{result}",
+            result,
+            names=list(dict.fromkeys(each.name for each in result.findings)),
+        )
+    kept = [row for row in entries if row[0] not in unheld]
+    return _manifest.build(
+        "tree", kept, {alias: name for alias, name in aliases.items() if name not in unheld}, options=recorded
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeGuard
 
 from .._base.dtypes import LIBRARY_NAME
@@ -12,7 +14,7 @@ from .._base.parsing import is_count, parse_json
 from .._base.text import shown
 from .._errors import FormatError
 
-VERSION = 1
+VERSION = 2
 #: vLLM's path, which its API key guards since it starts with /v1.
 VLLM_PATH = "/v1/rxhash"
 MAX_REQUEST, MAX_TENSORS, MAX_NAME, MAX_AXES, MAX_ELEMENTS = 64 << 20, 400_000, 512, 8, 1 << 44
@@ -27,6 +29,14 @@ class Listed(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Wanted(enum.StrEnum):
+    SLICES = enum.auto()
+    #: The slices with their receipts, for a reference that has only the digests of whole tensors.
+    RECEIPTS = enum.auto()
+    #: The listing of the checkpoint that the engine was started with, and no digest.
+    LISTING = enum.auto()
+
+
 class EngineRequest(NamedTuple):
     #: A random text that each rank sends back, since a rank's reply may be one to an earlier request.
     nonce: str
@@ -35,9 +45,17 @@ class EngineRequest(NamedTuple):
     #: None at first, so that the listing is sent only to workers that ask for it.
     listing: list[Listed] | None
     on_device: bool
+    wanted: Wanted = Wanted.SLICES
 
     def text(self) -> str:
         return json.dumps({"version": VERSION, **self._asdict()}, separators=(",", ":"))
+
+
+class Receipt(NamedTuple):
+    """The tensor whose digest is `whole` has the digest `part` in some box. That stays true for good."""
+
+    whole: str
+    part: str
 
 
 class Slice(NamedTuple):
@@ -51,25 +69,27 @@ class Slice(NamedTuple):
     #: The parameter's position in the answer's `parameters`.
     parameter: int
     digest: str
+    receipts: Sequence[Receipt] = ()
 
 
 class Answer(TypedDict):
-    """One rank's reply. It has an `error`, or `needs_listing`, or else all the rest."""
+    """One rank's reply. It has an `error`, `needs_listing` or a `listing`, or else all the rest."""
 
     nonce: str
     #: For each kind of parallelism, this rank's index and the number of such ranks.
     place: dict[str, tuple[int, int]]
     error: NotRequired[str]
     needs_listing: NotRequired[bool]
+    listing: NotRequired[list[Listed]]
     slices: NotRequired[list[Slice]]
-    #: The name of each parameter, and what may have rewritten it after loading, if anything.
-    parameters: NotRequired[list[tuple[str, str]]]
-    #: The positions of those that may have been repacked. One equal slice shows that such a one was not.
-    repacked: NotRequired[list[int]]
+    parameters: NotRequired[list[str]]
     #: Tensors of the reference that the loader refused, or that it took in a way that can't be followed.
     refused: NotRequired[dict[str, str]]
     untraced: NotRequired[dict[str, str]]
-    #: Parameters that get no value, or not all of theirs, from the reference, and those with wrong padding.
+    #: Tensors of the reference whose layer is reworked and has no seal, and those whose seal is broken.
+    unsealed: NotRequired[dict[str, str]]
+    broken: NotRequired[dict[str, str]]
+    #: Parameters that get no value, or not all of theirs, from the reference, and wrong padding or tables.
     unfilled: NotRequired[dict[str, str]]
     spoiled: NotRequired[dict[str, str]]
     #: The engine's other tensors, which no checkpoint holds.
@@ -85,7 +105,7 @@ def _is_shape(shape: object) -> TypeGuard[list[int]]:
     return bool(math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS)
 
 
-def _listed(entry: Any) -> Listed:
+def parse_listed(entry: Any) -> Listed:
     name, dtype, shape = entry if isinstance(entry, list) and len(entry) == 3 else (None, None, None)
     if not (isinstance(name, str) and len(name) <= MAX_NAME and _is_shape(shape)):
         raise FormatError(
@@ -107,12 +127,14 @@ def parse_request(text: str | bytes) -> EngineRequest:
     data = parse_json(text, "The request")
     if not isinstance(data, dict) or data.get("version") != VERSION:
         raise FormatError("the request is not of this version of rxhash. Install one version on both sides")
-    nonce, key, listing, on_device = map(data.get, EngineRequest._fields)
+    nonce, key, listing, on_device, wanted = map(data.get, EngineRequest._fields)
     if not all(isinstance(each, str) and re.fullmatch("[0-9a-f]{32,64}", each) for each in (nonce, key)):
         raise FormatError("the request has no valid nonce and key")
     if not (listing is None or (isinstance(listing, list) and len(listing) <= MAX_TENSORS)):
         raise FormatError(f"the request's listing is not a list of up to {MAX_TENSORS:,} tensors")
-    entries = None if listing is None else list(map(_listed, listing))
+    entries = None if listing is None else list(map(parse_listed, listing))
     if entries and len({each.name for each in entries}) < len(entries):
         raise FormatError("the request's listing has a name twice")
-    return EngineRequest(str(nonce), str(key), entries, on_device is True)
+    if wanted not in list(Wanted):
+        raise FormatError("the request does not say what it wants")
+    return EngineRequest(str(nonce), str(key), entries, on_device is True, Wanted(str(wanted)))

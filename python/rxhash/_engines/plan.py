@@ -1,11 +1,10 @@
-"""The plan of where an engine keeps each box of a reference, and the digests of what lies in those places."""
+"""Turns the trace of a loader into a plan: which box of the reference lies where in which parameter."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,9 +15,9 @@ from .._frameworks.torch.tensors import from_torch
 from .._hashing.digests import hash_tensors
 from .._hashing.workers import Workers
 from .._tensor.base import Refused, Tensor, require_readable
-from .._tensor.views import cut_of
+from .._tensor.views import cut_of, renamed
 from .boxes import BlockLink, Box, TooIrregular, as_boxes, covered
-from .messages import Listed, Slice
+from .messages import Listed
 from .tracer import (
     Block,
     Copied,
@@ -31,10 +30,11 @@ from .tracer import (
     storage_of,
 )
 
-# Turns the trace of a loader into a plan: which box of the reference lies where in which parameter.
+#: The method by which both engines turn a loaded layer into what their kernels read.
+PROCESS = "process_weights_after_loading"
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """A view of a parameter, as `as_strided` takes it, whose elements are in the order of a box's."""
 
     shape: tuple[int, ...]
@@ -46,11 +46,11 @@ class PlacedBox(NamedTuple):
     tensor: int
     box: Box
     casts: tuple[str, ...]
-    place: _Place
+    place: Place
 
 
 @dataclasses.dataclass
-class _Parameter:
+class PlannedParameter:
     """One parameter of the twin, or a buffer that the loader writes."""
 
     #: Tied parameters have several names.
@@ -59,7 +59,7 @@ class _Parameter:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     pieces: list[PlacedBox] = dataclasses.field(default_factory=list)
-    padding: list[tuple[_Place, float]] = dataclasses.field(default_factory=list)
+    padding: list[tuple[Place, float]] = dataclasses.field(default_factory=list)
     #: The tensors of the reference that reach it in a way that can't be followed, each with that way.
     untraced: dict[int, str] = dataclasses.field(default_factory=dict)
     #: Says so if some of its elements get no value from the reference.
@@ -70,18 +70,20 @@ class LoadingPlan(NamedTuple):
     """It holds no tensor and no digest, so it stays true while the weights change."""
 
     names: list[str]
-    parameters: list[_Parameter]
+    parameters: list[PlannedParameter]
     refused: dict[int, str]
     #: An error of the loader's that came after it had seen some tensors.
     error: str
+    #: The plain attributes that the loader makes from parameters, each with the names of those.
+    derived: dict[str, list[str]]
 
 
 def _add(
-    parameter: _Parameter, content: Copied | Filled | Opaque, first: int, listing: Sequence[Listed]
+    parameter: PlannedParameter, content: Copied | Filled | Opaque, first: int, listing: Sequence[Listed]
 ) -> None:
-    def place(link: BlockLink) -> _Place:
+    def place(link: BlockLink) -> Place:
         sizes, _, strides = zip(*link.axes, strict=True) if link.axes else ((), (), ())
-        return _Place(sizes, strides, link.there - first)
+        return Place(sizes, strides, link.there - first)
 
     if isinstance(content, Filled):
         parameter.padding.append((place(content.link.turned()), content.value))
@@ -113,8 +115,8 @@ def _gap(tensor: torch.Tensor, block: Block) -> str:
     return f"the reference has no value for {rest:,} of its {counted(tensor.numel(), 'element')}" * (rest > 0)
 
 
-def _parameter(name: str, tensor: torch.Tensor, block: Block, listing: Sequence[Listed]) -> _Parameter:
-    parameter = _Parameter([name], tensor.dtype, tuple(tensor.shape), tensor.stride())
+def _parameter(name: str, tensor: torch.Tensor, block: Block, listing: Sequence[Listed]) -> PlannedParameter:
+    parameter = PlannedParameter([name], tensor.dtype, tuple(tensor.shape), tensor.stride())
     if tensor.itemsize != block.tensor.itemsize or tensor.numel() != block.count:
         parameter.untraced = dict.fromkeys(block.sources(), "it shares its memory with other parameters")
     elif block.sources() or block.is_written:
@@ -126,68 +128,133 @@ def _parameter(name: str, tensor: torch.Tensor, block: Block, listing: Sequence[
     return parameter
 
 
-def _tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+def registered(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
 
 
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters, buffers and plain attributes, without those of the modules in it."""
+    values = vars(module) | module._buffers | module._parameters
+    return {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def processors(module: torch.nn.Module) -> list[Any]:
+    """What processes the module once it is loaded: its method of quantisation, and then the module itself."""
+    owners = getattr(module, "quant_method", None), module
+    # A method may be a module too, and is then no layer of its own.
+    is_method = hasattr(module, "create_weights") and hasattr(module, "apply") and not own_tensors(module)
+    return [] if is_method else [each for each in owners if callable(getattr(each, PROCESS, None))]
+
+
 class Builder(Protocol):
-    def loading(self) -> AbstractContextManager[object]:
+    def loading(self) -> contextlib.AbstractContextManager[object]:
         """The settings under which the engine builds one model and loads it."""
 
     def build(self) -> Any:
         """A new model like the one that is served, with nothing loaded."""
 
 
-def _trace(
-    builder: Builder, tensors: Mapping[int, Listed]
-) -> tuple[torch.nn.Module, LoadingTracer, Refusals]:
-    with builder.loading():
+class Twin:
+    """A second model that has no storage. Make it and use it within the builder's `loading`."""
+
+    def __init__(self, builder: Builder) -> None:
         with WithoutStorage() as building:
-            twin = builder.build()
-        tracer = LoadingTracer((tensor for _, tensor in _tensors(twin)), building.zeros)
-        return twin, tracer, run_loader(tracer, tensors, twin.load_weights)
+            self.model: torch.nn.Module = builder.build()
+        self._zeros = building.zeros
+
+    @contextlib.contextmanager
+    def _unprocessed(self) -> Iterator[None]:
+        """A loader that quantises processes each layer as soon as it is full. The plan is of what goes into that."""
+        methods = [getattr(each, "quant_method", None) for each in self.model.modules()]
+        own = {id(each): (vars(each), vars(each).get(PROCESS)) for each in methods if hasattr(each, PROCESS)}
+        for attributes, _ in own.values():
+            attributes[PROCESS] = lambda *_, **__: None
+        try:
+            yield
+        finally:
+            for attributes, before in own.values():
+                del attributes[PROCESS]
+                attributes.update({PROCESS: before} if before else {})
+
+    def trace(self, tensors: Mapping[int, Listed]) -> tuple[LoadingTracer, Refusals]:
+        tracer = LoadingTracer((tensor for _, tensor in registered(self.model)), self._zeros)
+        with self._unprocessed():
+            return tracer, run_loader(tracer, tensors, self.model.load_weights)  # type: ignore[arg-type]
 
 
-def make_plan(builder: Builder, listing: Sequence[Listed]) -> LoadingPlan:
-    twin, tracer, refusals = _trace(builder, dict(enumerate(listing)))
-    if (refused := refusals.by_tensor) and not refusals.error:
-        # A loader that was interrupted forgets tensors that it had put aside, so it gets one clean run.
-        twin, tracer, last = _trace(
-            builder, {at: each for at, each in enumerate(listing) if at not in refused}
-        )
-        refusals = Refusals(refused | last.by_tensor, last.error)
-    found: dict[object, _Parameter] = {}
+def _derived(
+    twin: Twin, tracer: LoadingTracer, parameters: Sequence[PlannedParameter]
+) -> dict[str, list[str]]:
+    stored = {storage_of(tensor) for _, tensor in registered(twin.model)}
+    derived = {}
+    for path, module in twin.model.named_modules():
+        for name, value in vars(module).items():
+            is_apart = isinstance(value, torch.Tensor) and storage_of(value) not in stored
+            sources = tracer.sources([value]) if is_apart else ()
+            if sources:
+                fed = [each for each in parameters if any(piece.tensor in sources for piece in each.pieces)]
+                derived[joined(path, name)] = [each.names[0] for each in fed]
+    return derived
+
+
+def _plan_of(
+    twin: Twin, tracer: LoadingTracer, refusals: Refusals, listing: Sequence[Listed], is_complete: bool
+) -> LoadingPlan:
+    found: dict[object, PlannedParameter] = {}
     # The tensors are listed anew, because a loader may replace one.
-    for name, tensor in _tensors(twin):
+    for name, tensor in registered(twin.model):
         block = tracer.blocks.get(storage_of(tensor)) or Block(tensor)
-        if (key := (storage_of(tensor), tensor.storage_offset(), tensor.shape)) in found:
+        key = storage_of(tensor), tensor.storage_offset(), tensor.shape
+        if key in found:
             found[key].names.append(name)
-        elif tensor.numel() and (block.sources() or isinstance(tensor, torch.nn.Parameter)):
+        elif tensor.numel() and (block.sources() or (is_complete and isinstance(tensor, torch.nn.Parameter))):
             found[key] = _parameter(name, tensor, block, listing)
-    if refusals.error and not (refusals.by_tensor or any(each.pieces for each in found.values())):
-        raise FormatError(f"its loader failed on the reference's names and shapes ({refusals.error})")
+    parameters = list(found.values())
+    names = [each.name for each in listing]
     return LoadingPlan(
-        [each.name for each in listing], list(found.values()), refusals.by_tensor, refusals.error
+        names, parameters, refusals.by_tensor, refusals.error, _derived(twin, tracer, parameters)
     )
 
 
-# Finds a plan's places in the model that the engine really serves, and digests them. It only reads.
+def make_plan(builder: Builder, listing: Sequence[Listed]) -> LoadingPlan:
+    with builder.loading():
+        twin = Twin(builder)
+        tracer, refusals = twin.trace(dict(enumerate(listing)))
+    refused = refusals.by_tensor
+    if refused and not refusals.error:
+        # A loader that was interrupted forgets tensors that it had put aside, so it gets one clean run.
+        with builder.loading():
+            twin = Twin(builder)
+            tracer, last = twin.trace({at: each for at, each in enumerate(listing) if at not in refused})
+        refusals = Refusals(refused | last.by_tensor, last.error)
+    plan = _plan_of(twin, tracer, refusals, listing, is_complete=True)
+    if plan.error and not (plan.refused or any(each.pieces for each in plan.parameters)):
+        raise FormatError(f"its loader failed on the reference's names and shapes ({plan.error})")
+    return plan
 
-#: The kernels that read a weight as it was loaded. Others may repack it and keep its shape.
-_PLAIN_BACKENDS = ("TRITON", "BATCHED_TRITON", "NONE")
-_CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 
-
-def _plain_name(name: str) -> str:
-    """An engine wraps layers when LoRA is enabled."""
-    return name.replace(".base_layer.", ".")
+def loaded_parameters(builder: Builder, twin: Twin, listing: Sequence[Listed]) -> LoadingPlan:
+    """The plan for some tensors of a stream. It has only the parameters that they reach."""
+    with builder.loading():
+        tracer, refusals = twin.trace(dict(enumerate(listing)))
+    return _plan_of(twin, tracer, refusals, listing, is_complete=False)
 
 
 def _without_ones(tensor_shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
     return [axis for axis in zip(tensor_shape, strides, strict=True) if axis[0] != 1]
 
 
-def _views(parameter: _Parameter, live: torch.Tensor, places: list[_Place]) -> list[torch.Tensor] | None:
+def views_of(
+    parameter: PlannedParameter, live: torch.Tensor, places: Iterable[Place]
+) -> list[torch.Tensor] | None:
     """The places in the live tensor, or None if the engine has changed its form since loading."""
     if live.dtype != parameter.dtype or isinstance(from_torch("", live), Refused):
         return None
@@ -215,118 +282,11 @@ def _views(parameter: _Parameter, live: torch.Tensor, places: list[_Place]) -> l
     return views
 
 
-def _repacker(module: torch.nn.Module | None) -> str:
-    """The kernels that may have rearranged the module's weights in place, if any."""
-    method = getattr(module, "quant_method", None)
-    for key in ("unquantized_backend", "fp8_backend"):
-        backend = getattr(getattr(method, key, None), "name", "NONE")
-        if backend not in _PLAIN_BACKENDS:
-            return backend
-    return ""
-
-
-def _attributes(modules: Mapping[str, torch.nn.Module]) -> Iterator[str]:
-    """Tensors that an engine derives after loading, or holds for LoRA, are plain attributes."""
-    for path, module in modules.items():
-        for name, value in vars(module).items():
-            first = value[0] if isinstance(value, tuple | list) and value else value
-            if isinstance(first, torch.Tensor) and first.numel() and "cache" not in name:
-                yield f"{path}.{name}".removeprefix(".")
-
-
-class LiveModel:
-    """One look at the served model."""
-
-    def __init__(self, model: torch.nn.Module, plan: LoadingPlan) -> None:
-        self._plan = plan
-        self._modules = {_plain_name(f"{path}.")[:-1]: each for path, each in model.named_modules()}
-        named = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
-        self._tensors = {_plain_name(name): tensor for name, tensor in named}
-        self._slices: list[tuple[Slice, torch.Tensor]] = []
-        self._padding: list[tuple[str, torch.Tensor, float]] = []
-        self._untraced: dict[str, str] = {}
-        self._unfilled: dict[str, str] = {}
-        self._unchecked: list[str] = []
-        #: The modules in which the engine has changed the form of some parameter.
-        self._reworked: set[str] = set()
-        loaded = [self._tensors.get(name) for each in plan.parameters if not each.gap for name in each.names]
-        self._loaded = set(map(id, loaded))
-        for number, parameter in enumerate(plan.parameters):
-            self._look_at(number, parameter)
-
-    def _look_at(self, number: int, parameter: _Parameter) -> None:
-        name, names = parameter.names[0], self._plan.names
-        self._untraced |= {names[tensor]: why for tensor, why in parameter.untraced.items()}
-        # A parameter that was tied when loading may since have been replaced under one of its names.
-        tensors = {id(each): each for each in map(self._tensors.get, parameter.names) if each is not None}
-        is_loaded = bool(parameter.pieces or parameter.untraced)
-        if parameter.gap and not tensors.keys() <= self._loaded:
-            # Engines create scales for a quantised KV cache, which few checkpoints have.
-            if not is_loaded and _CACHE_SCALE.search(name):
-                self._unchecked.append(name)
-            else:
-                self._unfilled[name] = parameter.gap
-        places = [piece.place for piece in parameter.pieces] + [place for place, _ in parameter.padding]
-        found: list[torch.Tensor | None] = [*tensors.values()] or [None]
-        for live in found if places else ():
-            if live is None or (views := _views(parameter, live, places)) is None:
-                now = "gone" if live is None else f"{live.dtype} {list(live.shape)}".removeprefix("torch.")
-                why = f"the engine has reworked it since loading, and {name} is now {now}"
-                self._untraced |= {names[piece.tensor]: why for piece in parameter.pieces}
-                self._reworked.add(name.rpartition(".")[0])
-                continue
-            for piece, view in zip(parameter.pieces, views, strict=False):
-                self._slices.append((Slice(piece.tensor, piece.box, piece.casts, number, ""), view))
-            rest = zip(parameter.padding, views[len(parameter.pieces) :], strict=True)
-            self._padding += ((name, view, value) for (_, value), view in rest)
-
-    def _doubt(self, name: str) -> tuple[str, bool]:
-        """What may have rewritten a parameter, and whether that would have moved all of it."""
-        path = name.rpartition(".")[0]
-        module = self._modules.get(path)
-        if path in self._reworked:
-            return "the engine has reworked its layer since loading, as when it requantises", False
-        if _repacker(module):
-            return f"the {_repacker(module)} kernels may repack it after loading", True
-        if getattr(getattr(module, "quant_method", None), "use_deep_gemm", False) is True:
-            return "DeepGEMM may requantise it after loading", False
-        return "", False
-
-    def report(self, workers: Workers) -> dict[str, Any]:
-        """The parts of an `Answer` that tell of the weights."""
-        views = [view for _, view in self._slices]
-        for _, view, value in self._padding:
-            views += view, torch.full((), value).to(view.dtype).expand(view.shape)
-        tensors: list[Tensor] = [from_torch(str(number), view) for number, view in enumerate(views)]
-        require_readable(tensors)
-        by_name = {row[0]: row[4] for row in hash_tensors("tree", tensors, workers).rows()}
-        digests = (by_name[tensor.name] for tensor in tensors)
-        slices = [each._replace(digest=next(digests)) for each, _ in self._slices]
-        pairs = [(name, value, next(digests), next(digests)) for name, _, value in self._padding]
-        plan, planned = self._plan, {name for each in self._plan.parameters for name in each.names}
-        others = {
-            id(tensor): name
-            for name, tensor in self._tensors.items()
-            if name not in planned and tensor.numel()
-        }
-        doubts = [(each.names[0], *self._doubt(each.names[0])) for each in plan.parameters]
-        return {
-            "slices": slices,
-            "parameters": [(name, doubt) for name, doubt, _ in doubts],
-            "repacked": [number for number, (_, _, is_repacked) in enumerate(doubts) if is_repacked],
-            "refused": {plan.names[tensor]: why for tensor, why in plan.refused.items()},
-            "untraced": self._untraced,
-            "unfilled": self._unfilled,
-            "spoiled": {
-                name: f"its padding is not all {value:g}"
-                for name, value, ours, theirs in pairs
-                if ours != theirs
-            },
-            # A report names only the first few, and what the engine derives from weights matters most.
-            "unchecked": [
-                *_attributes(self._modules),
-                *(name for key, name in others.items() if key not in self._loaded),
-                *self._unchecked,
-            ],
-            "loader_error": plan.error,
-        }
+def digests_of(tensors: Iterable[torch.Tensor | Tensor], workers: Workers) -> list[str]:
+    named = [
+        renamed(each, str(number)) if isinstance(each, Tensor) else from_torch(str(number), each.detach())
+        for number, each in enumerate(tensors)
+    ]
+    require_readable(named)
+    by_name = {row[0]: row[4] for row in hash_tensors("tree", named, workers).rows()}
+    return [by_name[each.name] for each in named]

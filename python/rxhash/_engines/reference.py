@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .._base.closing import Closing
 from .._errors import FormatError
-from .._frameworks.opening import is_module
+from .._frameworks.opening import IterableSource, is_module, is_pairs
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.transforms import Transforms
-from .._manifest import Recorded
+from .._manifest import Manifest, Recorded, extras_of, is_whole
+from .._ranks.tap import Tap
 from .._tensor.base import ZERO_3, Refused, Tensor
 from .._tensor.source import Group, Source
-from .._tensor.views import Cut, cast_to, cut_out, renamed
-from .boxes import Box
+from .._tensor.views import Cut, Outline, cast_to, cut_out, renamed
+from .boxes import Box, whole_box
 from .messages import Listed
 
 if TYPE_CHECKING:
@@ -34,6 +36,15 @@ class ReferenceBox(NamedTuple):
     is_uncast: bool = False
 
 
+def box_of(tensor: Tensor, box: Box) -> Tensor:
+    sizes = tuple(stop - start for start, stop in box)
+    return cut_out(tensor, tensor.name, Cut(tuple(start for start, _ in box), sizes, tuple(range(len(box)))))
+
+
+def in_dtype(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor if dtype == tensor.dtype else cast_to(tensor, dtype)
+
+
 def _is_shard(tensor: Tensor) -> bool:
     if not isinstance(tensor, Refused) or tensor.value is None:
         return False
@@ -48,6 +59,8 @@ class Reference(Closing):
     def __init__(self, options: DigestOptions) -> None:
         super().__init__()
         self.ranks: Ranks | None = None
+        #: Set if the reference has only the digests of whole tensors, so that no box can be cut from it.
+        self.manifest: Manifest | None = None
         self.filters = Transforms(options.rules.only_filters())
         rules = options.rules.without_filters()
         self._digester = Digester(options._replace(scheme="tree", rules=rules, as_saved=True))
@@ -62,16 +75,15 @@ class Reference(Closing):
         ties = getattr(given, "all_tied_weights_keys", None) if is_module(given) else None
         #: The names that a model ties to others, of which its checkpoint has only one.
         self.declared_ties = {*ties, *ties.values()} if ties else set()
+        if is_pairs(given) and len(dict(given)) == len(given):  # A bucket can be read again, unlike a stream.
+            given = dict(given)
         self.source = source = self.resources.enter_context(self._digester.open(given, is_expected=True))
-        if isinstance(source, Recorded) or not source.rereadable:
-            raise FormatError(
-                f"Each rank of the engine holds slices of tensors, and {source.label} can't be read by "
-                "range, so the same slices can't be cut from it. Give a folder, a file, an address on the "
-                "hub, a model, or a dict of tensors."
-            )
         self._group = Group()
-        for group in source.groups():
-            self._group.extend(group)
+        if source.rereadable:
+            for group in source.groups():
+                self._group.extend(group)
+        else:
+            self._take_digests(given)
         if any(map(_is_shard, self._group.tensors)):
             from .._ranks import collectives
 
@@ -81,6 +93,25 @@ class Reference(Closing):
             raise FormatError(
                 "The ranks of the trainer hold different tensors, as pipeline stages do. Check its checkpoint instead."
             )
+
+    def _take_digests(self, given: Any) -> None:
+        source = self.source
+        if isinstance(source, Recorded) and (source.manifest.scheme != "tree" or is_whole(source.manifest)):
+            raise FormatError(
+                "An engine's ranks can join their slices only into tree digests of tensors. Make the manifest "
+                "without scheme= (--scheme) and whole=True (--whole), or give the weights themselves."
+            )
+        if isinstance(source, IterableSource):  # A tap also reads a stream of shards.
+            stream = Tap(iter(given), self._digester)
+            collections.deque(stream, maxlen=0)
+            manifest = stream.manifest
+        else:
+            manifest = self._digester.read(source).manifest
+        self.manifest = manifest
+        self._digester = Digester(DigestOptions(), self.workers)  # The cast is in the digests.
+        outlines = [Outline(*each[:4]) for each in manifest.tensors.values()]
+        buffers = [Outline(*each[:4]) for each in manifest.buffers.values()]
+        self._group = Group(outlines, buffers, extras_of(manifest), dict(manifest.aliases))
 
     def _list(self) -> list[Listed]:
         tensors = self._group.tensors
@@ -122,16 +153,21 @@ class Reference(Closing):
         return self._stored[name].dtype
 
     def _view(self, part: ReferenceBox, name: str) -> Tensor:
-        starts, sizes = tuple(start for start, _ in part.box), tuple(stop - start for start, stop in part.box)
         # Cutting comes before casting, so that a tensor in memory or on a GPU is still read in place.
-        tensor = cut_out(self._stored[part.name], name, Cut(starts, sizes, tuple(range(len(sizes)))))
+        tensor = box_of(self._stored[part.name], part.box)
         for dtype in (*(() if part.is_uncast else (self.tensors[part.name].dtype,)), *part.casts):
-            tensor = tensor if dtype == tensor.dtype else cast_to(tensor, dtype)
+            tensor = in_dtype(tensor, dtype)
         return renamed(tensor, name)
 
     def digests(self, parts: Iterable[ReferenceBox]) -> dict[ReferenceBox, str]:
-        """Replicas hold the same parts, which are read once."""
+        """Replicas hold the same parts, which are read once. A manifest gives only those that are whole."""
         distinct = sorted(set(parts))
+        if self.manifest:
+            rows = self.manifest.tensors
+            wholes = (
+                part for part in distinct if part == ReferenceBox(part.name, whole_box(rows[part.name].shape))
+            )
+            return {part: rows[part.name].digest for part in wholes}
         if not distinct:
             return {}
         digester = Digester(DigestOptions(), self.workers)

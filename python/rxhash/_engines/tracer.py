@@ -28,7 +28,12 @@ from .messages import Listed
 aten = torch.ops.aten
 #: Up to this size, a table of constants stays real, since a loader may look things up in it.
 _SMALL = 1 << 14
-_UNSET = (aten.empty.memory_format, aten.empty_strided.default)
+_UNSET = (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.empty_like.default,
+    aten.new_empty.default,
+)
 #: These would also move the generator from which the server samples.
 _RANDOM = (aten.rand.default, aten.randn.default)
 _CONSTANT = (aten.zeros.default, aten.ones.default, aten.full.default)
@@ -141,6 +146,10 @@ def _can_be_cast(old: str | None, new: str | None) -> bool:
     return any(old in kind and new in kind for kind in (FLOATS, INTEGERS))
 
 
+class KernelCall(RuntimeError):
+    """The code hands tensors of the reference to a kernel, which can't run without their memory."""
+
+
 class LoadingTracer(TorchDispatchMode):
     def __init__(self, own: Iterable[torch.Tensor], zeros: Iterable[int]) -> None:
         """`own` are the twin's tensors, and `zeros` the storages that began as zeros."""
@@ -154,18 +163,26 @@ class LoadingTracer(TorchDispatchMode):
 
     def source(self, number: int, entry: Listed) -> torch.Tensor:
         tensor = torch.empty(entry.shape, dtype=getattr(torch, LIBRARY_NAME[entry.dtype]), device=_META)
+        self.mark(number, tensor)
+        return tensor
+
+    def mark(self, number: int, tensor: torch.Tensor) -> None:
+        """From here on, the tensor stands for the reference's tensor with this number."""
         if tensor.numel():
             self._block(tensor).copied.append(Copied(link_of(tensor, tensor), number))
-        return tensor
 
     def _block(self, tensor: torch.Tensor) -> Block:
         if (key := storage_of(tensor)) not in self.blocks:
             self.blocks[key] = Block(tensor.detach())
         return self.blocks[key]
 
-    def _sources(self, tensors: Iterable[torch.Tensor]) -> frozenset[int]:
+    def sources(self, tensors: Iterable[torch.Tensor]) -> frozenset[int]:
         blocks = (self.blocks.get(storage_of(each)) for each in tensors)
         return frozenset().union(*(block.sources() for block in blocks if block))
+
+    def _is_traced(self, tensor: torch.Tensor) -> bool:
+        block = self.blocks.get(storage_of(tensor))
+        return tensor.is_meta or bool(block and block.copied)
 
     def _write(self, into: torch.Tensor, contents: Iterable[Content]) -> None:
         """A copy that is overwritten stays on record, so a tensor that gets two values must equal both."""
@@ -216,7 +233,7 @@ class LoadingTracer(TorchDispatchMode):
             if into.numel():
                 self._write(into, self._moved(source, into))
         except TooIrregular:
-            self._obscure(into, self._sources([source]), "a copy that is too irregular to follow")
+            self._obscure(into, self.sources([source]), "a copy that is too irregular to follow")
 
     def _item(self, tensor: torch.Tensor) -> object:
         """A loader's checks of values get the answer that a healthy checkpoint gives.
@@ -237,8 +254,9 @@ class LoadingTracer(TorchDispatchMode):
         """Note a write in place of doing it, since the twin may share a tensor with the live model."""
         into = kwargs.get("out", args[0])
         value: Any = args[1] if len(args) > 1 else 0
-        if not isinstance(into, torch.Tensor):
-            raise RuntimeError(f"the loader calls {func}")
+        # A kernel's result need not be its first argument.
+        if not isinstance(into, torch.Tensor) or func.namespace != "aten":
+            raise (KernelCall if self.sources(tensors) else RuntimeError)(f"the loader calls {func}")
         if func in (aten.copy_.default, aten.fill_.Tensor):
             torch.empty_like(into, device=_META).copy_(
                 torch.empty_like(value, device=_META)
@@ -249,7 +267,7 @@ class LoadingTracer(TorchDispatchMode):
         elif func in _FILLS:
             self._fill(into, value)
         else:
-            self._obscure(into, self._sources(tensors), str(func.overloadpacket.__name__))
+            self._obscure(into, self.sources(tensors), str(func.overloadpacket.__name__))
         return into
 
     def _join(self, parts: Sequence[torch.Tensor], axis: int, joined: torch.Tensor, stacks: bool) -> None:
@@ -267,7 +285,7 @@ class LoadingTracer(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        is_traced = any(each.is_meta for each in tensors)
+        is_traced = any(map(self._is_traced, tensors))
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             if is_traced or any(storage_of(each) in self.blocks for each in tensors[:1]):
                 return self._mutate(func, args, kwargs, tensors)
@@ -280,7 +298,7 @@ class LoadingTracer(TorchDispatchMode):
         if func in (aten.equal.default, aten.allclose.default):
             return True
         if func.namespace != "aten":  # A kernel would be handed tensors that have no memory.
-            raise RuntimeError(f"the loader calls {func}")
+            raise (KernelCall if self.sources(tensors) else RuntimeError)(f"the loader calls {func}")
         result = func(*args, **kwargs)
         if func in _COPIES:
             self._copy(args[0], result)
@@ -296,7 +314,7 @@ class LoadingTracer(TorchDispatchMode):
             inputs = set(map(storage_of, tensors))
             for each in tree_leaves(result):
                 if isinstance(each, torch.Tensor) and storage_of(each) not in inputs and inputs:
-                    self._obscure(each, self._sources(tensors), name)
+                    self._obscure(each, self.sources(tensors), name)
         return result
 
     def _pad(self, source: torch.Tensor, widths: Sequence[int], value: float, padded: torch.Tensor) -> None:

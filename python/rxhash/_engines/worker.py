@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import json
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.json_digest import json_digest
 from .._base.text import first_line
 from .._errors import FormatError, RxhashError
 from .._hashing.workers import Workers
-from .messages import ASLEEP, EngineRequest, parse_request
+from .messages import ASLEEP, EngineRequest, Listed, Wanted, parse_request
 
 if TYPE_CHECKING:
     import torch
 
+    from .._tensor.base import Tensor
+    from .inspection import Inspection
+    from .live import LiveModel
     from .plan import LoadingPlan
+    from .receipts import HeldSlice, Receipts
 
 MAX_PLANS = 2
-#: The plans are kept on the model, so that they go when it does.
-_PLANS = "_rxhash_plans"
+#: What a rank has learnt is kept on the model, so that it goes when the model does.
+_MEMORY = "_rxhash_memory"
 
 
 class Rank(abc.ABC):
@@ -63,27 +69,139 @@ class Rank(abc.ABC):
         return []
 
 
-def _plan(rank: Rank, request: EngineRequest) -> LoadingPlan | None:
-    from .plan import make_plan
+@dataclasses.dataclass
+class _Memory:
+    """It holds no digest of what the engine holds now, so every check reads the weights anew."""
 
-    plans: dict[str, LoadingPlan] = vars(rank.model()).setdefault(_PLANS, {})
+    inspection: Inspection
+    receipts: Receipts
+    plans: dict[str, tuple[list[Listed], LoadingPlan]] = dataclasses.field(default_factory=dict)
+    #: The tensors of the engine's own checkpoint that have been read for their receipts.
+    looked_up: set[str] = dataclasses.field(default_factory=set)
+
+
+def _memory(rank: Rank) -> _Memory:
+    from .inspection import inspect_engine
+    from .receipts import Receipts
+    from .seals import seals_of
+
+    model = rank.model()
+    if _MEMORY not in vars(model):
+        devices = [each.device for each in model.parameters()]
+        inspection = inspect_engine(rank, next((each for each in devices if each.type != "cpu"), devices[0]))
+        seals = seals_of(model)
+        if seals:
+            seals.reworked = inspection.reworked
+        vars(model)[_MEMORY] = _Memory(inspection, seals.receipts if seals else Receipts())
+    memory: _Memory = vars(model)[_MEMORY]
+    return memory
+
+
+def _look(rank: Rank, request: EngineRequest, workers: Workers) -> LiveModel | None:
+    """None if the rank has no plan for the request, and needs its listing."""
+    from .live import LiveModel
+    from .plan import make_plan
+    from .seals import seals_of
+
+    if request.listing is not None and request.key != json_digest(request.listing):
+        raise FormatError("the request's key is not the digest of its listing")
+    memory = _memory(rank)
+    plans = memory.plans
     if request.key not in plans and request.listing is not None:
-        if request.key != json_digest(request.listing):
-            raise FormatError("the request's key is not the digest of its listing")
-        plans[request.key] = make_plan(rank, request.listing)
+        plans[request.key] = request.listing, make_plan(rank, request.listing)
         while len(plans) > MAX_PLANS:
             del plans[next(iter(plans))]
-    return plans.get(request.key)
+    if request.key not in plans:
+        return None
+    listing, plan = plans[request.key]
+    seals = seals_of(rank.model())
+    if seals:
+        seals.workers = workers
+    live = LiveModel(rank.model(), listing, plan, memory.inspection, seals, workers)
+    if seals and live.has_new_places:
+        seals.layout.add(plan, listing)
+    return live
+
+
+@contextlib.contextmanager
+def _checkpoint(rank: Rank) -> Iterator[list[Tensor]]:
+    """The tensors that the engine was started with. On dummy weights its folder may have none."""
+    from .._hashing.digester import Digester
+    from .._hashing.options import DigestOptions
+
+    digester = Digester(DigestOptions())
+    with contextlib.ExitStack() as resources:
+        tensors = []
+        with contextlib.suppress(RxhashError, OSError):
+            tensors = digester.whole(resources.enter_context(digester.open(rank.folder()))).tensors
+        yield tensors
+
+
+def _own_listing(rank: Rank) -> list[Listed]:
+    with _checkpoint(rank) as tensors:
+        listing = sorted(Listed(each.name, each.dtype, each.shape) for each in tensors)
+    plans = _memory(rank).plans
+    return listing or max((each for each, _ in plans.values()), key=len, default=[])
+
+
+def _look_up(rank: Rank, held: Sequence[HeldSlice], workers: Workers) -> None:
+    """The slices that were sealed at the start have no receipts, but the checkpoint that they came from gives them."""
+    memory = _memory(rank)
+    lacking: dict[str, list[HeldSlice]] = {}
+    for each in held:
+        name = each.holding.tensor.name
+        is_sealed = each.view is None and each.holding.needs_receipt
+        if is_sealed and name not in memory.looked_up and not memory.receipts.wholes(each):
+            lacking.setdefault(name, []).append(each)
+    if not lacking:
+        return
+    with _checkpoint(rank) as tensors:
+        for tensor in tensors:
+            holdings = [each.holding for each in lacking.get(tensor.name, ())]
+            boxes = [(box, dtype) for listed, box, dtype in holdings if listed.shape == tensor.shape]
+            memory.receipts.take(tensor, boxes, workers)
+    memory.looked_up.update(lacking)
+
+
+def _with_receipts(rank: Rank, request: EngineRequest, workers: Workers) -> LiveModel | None:
+    """The ranks of the group take each step together, so that one that fails leaves none waiting."""
+    from .._ranks.collectives import Ranks
+
+    def look() -> tuple[LiveModel | None, bool]:
+        live = _look(rank, request, workers)
+        if live:
+            _look_up(rank, live.held, workers)
+        return live, live is not None
+
+    group = rank.group()
+    if group is None:
+        return look()[0]
+    ranks = Ranks(group)
+    live, are_ready = ranks.keep_and_gather(look)
+    if live is None or not all(are_ready):
+        return None
+    _memory(rank).receipts.join(ranks, live.held, workers)
+    return live
 
 
 def _weights(rank: Rank, request: EngineRequest) -> dict[str, Any]:
-    from .plan import LiveModel
-
-    if (plan := _plan(rank, request)) is None:
+    if request.wanted is Wanted.LISTING:
+        return {"listing": _own_listing(rank)}
+    workers = Workers(on_device=request.on_device)
+    wants_receipts = request.wanted is Wanted.RECEIPTS
+    live = (_with_receipts if wants_receipts else _look)(rank, request, workers)
+    if live is None:
         return {"needs_listing": True}
-    report = LiveModel(rank.model(), plan).report(Workers(on_device=request.on_device))
+    slices = live.slices()
+    if wants_receipts:
+        receipts = _memory(rank).receipts
+        slices = [
+            each._replace(receipts=receipts.of(held.holding))
+            for each, held in zip(slices, live.held, strict=True)
+        ]
+    report = {**live.report(), "slices": slices, "ties_embeddings": rank.ties_embeddings()}
     report["unchecked"] += rank.unchecked()
-    return report | {"ties_embeddings": rank.ties_embeddings()}
+    return report
 
 
 def answer(rank: Rank, text: str | bytes, is_asleep: bool = False) -> str:

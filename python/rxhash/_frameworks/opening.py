@@ -29,6 +29,17 @@ def _is_pair(item: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
 
 
+def is_pairs(item: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(item, tuple | list) and all(map(_is_pair, item))
+
+
+def pairs_in(item: object) -> Iterable[object]:
+    """A sender may yield its tensors in buckets: lists of pairs, or mappings."""
+    if isinstance(item, Mapping):
+        return item.items()
+    return item if is_pairs(item) else [item]
+
+
 def _copy_of(tensor: Tensor) -> Tensor:
     span = tensor.span(0, tensor.nbytes)
     data = memoryview(_native.read(tensor.read(0, tensor.nbytes) if span is None else span))
@@ -58,7 +69,7 @@ class IterableSource(Source):
             return str(position), item
         raise WrongTypeError(
             f"The iterable yields a {type(item).__name__} at position {position}. Yield only "
-            "(name, tensor) pairs, as named_parameters() does, or only tensors."
+            "(name, tensor) pairs, as named_parameters() does, or lists of them, or only tensors."
         )
 
     def _tensors(self, name: str, value: object) -> list[Tensor]:
@@ -81,6 +92,10 @@ class IterableSource(Source):
 
         Small tensors are copied and wait for the next large one, whose spare lanes they fill.
         """
+        for pair in pairs_in(item):
+            yield from self._take_one(pair, in_bulk)
+
+    def _take_one(self, item: object, in_bulk: bool) -> Iterator[Group]:
         name, value = self._named(item)
         plain = plain_tensor(name, value, self._walk.shard_memory) if in_bulk else None
         if plain:

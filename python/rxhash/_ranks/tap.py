@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from .. import _native
 from .._base.parsing import Globs
 from .._errors import FormatError, StateError, WrongTypeError
-from .._frameworks.opening import IterableSource
+from .._frameworks.opening import IterableSource, pairs_in
 from .._hashing.digester import Digester, Tally
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
@@ -23,7 +23,9 @@ Item = TypeVar("Item")
 def _is_shard(item: object) -> bool:
     from .._frameworks.torch.stacks.table import is_shard
 
-    return is_shard(item[-1] if isinstance(item, tuple | list) and item else item)
+    return any(
+        is_shard(each[-1] if isinstance(each, tuple | list) and each else each) for each in pairs_in(item)
+    )
 
 
 class _ShardStream:
@@ -152,11 +154,11 @@ def tap(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Tap[Item]:
-    """Yield each `(name, tensor)` as it is, and digest it on the way. Afterwards, `.manifest` has the digests.
+    """Yield each `(name, tensor)`, or each bucket of them, as it is, and digest it on the way.
 
-    A tensor is read before it is yielded, so the sender and the receiver may both reuse its memory. The
-    options are those of `digest`, and they shape only the manifest. If the tensors are shards, every rank must
-    iterate, and gets the manifest of the whole tensors.
+    Afterwards, `.manifest` has the digests. A tensor is read before it is yielded, so the sender and the receiver
+    may both reuse its memory. The options are those of `digest`, and they shape only the manifest. If the tensors
+    are shards, every rank must iterate, and gets the manifest of the whole tensors.
     """
     options = DigestOptions.among(locals())
     if (

@@ -452,7 +452,7 @@ class Watch:
             )
 
     def find(self, manifest: object) -> int | None:
-        """The last recorded step whose weights this checkpoint, adapter, manifest or `tree:<hex>` has, or None.
+        """The last recorded step whose weights this checkpoint, adapter, engine, manifest or `tree:<hex>` has, or None.
 
         The last step is found even if it has no record. Step 0 is a hit too, so test the result with `is None`.
         """

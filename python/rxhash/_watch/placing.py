@@ -322,10 +322,20 @@ class Checkpoint:
         return _manifest.build(first.scheme, rows, first.aliases, options=first.options)
 
 
+def _readable(given: object, options: DigestOptions, like: Manifest) -> object:
+    """An engine gives its manifest under the names of the run."""
+    if not is_engine(given):
+        return given
+    from .._engines.check import manifest_of
+
+    return manifest_of(given, options._replace(scheme=like.scheme), like)
+
+
 def step_of(
     given: object, first: Manifest, options: DigestOptions, lookup: Callable[[str], int | None]
 ) -> int | None:
     """For a watch, which keeps only its first record and the digests of the others. `lookup` gives a digest's step."""
+    given = _readable(given, options, first)
     request = Request(options, team=team_of(needs_ranks(given, options.rules)))
     with TwoSides(first, given, options, request.team) as sides:
         checkpoint = Checkpoint(sides, first, request)
@@ -412,10 +422,10 @@ def _sentences(facts: LogFacts, label: str, differs: bool, is_renamed: bool) -> 
 
 
 def hear_logged(log: StrPath, given: object, request: Request) -> Evidence:
-    if request.adapter is not None or request.options.whole or is_engine(given):
+    if request.adapter is not None or request.options.whole:
         raise FormatError(
-            "A log has only the digests of a run's weights, so it does not go with adapter= (--adapter), whole=True "
-            "(--whole) or a running engine. Check the checkpoint by itself."
+            "A log has only the digests of a run's weights, so it does not go with adapter= (--adapter) or "
+            "whole=True (--whole). Check the checkpoint by itself."
         )
     label = label_of(log)
     with contextlib.ExitStack() as resources:
@@ -424,6 +434,7 @@ def hear_logged(log: StrPath, given: object, request: Request) -> Evidence:
         records = together(lambda: resources.enter_context(read(log)))
         opening = together(lambda: next(records))
         like = opening.contents.manifest()
+        given = _readable(given, request.options, like)
         sides = resources.enter_context(TwoSides(like, given, request.options, request.team))
         checkpoint = Checkpoint(sides, like, request)
         search = _Search(checkpoint)

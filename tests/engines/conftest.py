@@ -1,0 +1,1 @@
+from toy_engine import serve  # noqa: F401
