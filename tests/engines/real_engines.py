@@ -36,6 +36,8 @@ def python_of(environment, *arguments, **options):
 
 def _flags(options):
     for name, value in options.items():
+        if value is None:
+            continue
         yield f"--{name.replace('_', '-')}"
         yield from () if value is True else (str(value),)
 

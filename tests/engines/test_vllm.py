@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from small_models import build, saved
 from support import ROOT, cli
 
-from rxhash import RxhashError, diff, verify
+from rxhash import RxhashError, diff, digest, verify
 
 pytestmark = pytest.mark.engines
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -168,43 +168,6 @@ def test_a_sharded_trainer(launcher, tmp_path):
                 each.kill()
 
 
-IN_PROCESS = """
-import os, sys, vllm_without_kernels as stand_ins
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = sys.argv[1]
-stand_ins.prepare()
-import rxhash, vllm
-llm = vllm.LLM(sys.argv[2], **stand_ins.SMALL)
-rxhash.verify(llm, against=sys.argv[2])
-assert len(rxhash.diff(sys.argv[3], llm).findings) == 45
-"""
-
-
-@pytest.mark.parametrize("has_own_process", ["0", "1"])
-def test_an_engine_in_this_process(has_own_process, tmp_path):
-    folders = (saved("qwen3_moe", tmp_path / str(seed), seed) for seed in (0, 1))
-    assert python_of("vllm", "-c", IN_PROCESS, has_own_process, *folders).wait(300) == 0
-
-
-IN_A_LOOP = """
-import asyncio, sys, vllm_without_kernels as stand_ins
-stand_ins.prepare()
-import pytest, rxhash, vllm
-
-async def main():
-    engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(sys.argv[1], **stand_ins.SMALL))
-    await asyncio.to_thread(rxhash.verify, engine, against=sys.argv[1])
-    with pytest.raises(rxhash.RxhashError, match="to_thread"):
-        rxhash.verify(engine, against=sys.argv[1])
-    engine.shutdown()
-
-asyncio.run(main())
-"""
-
-
-def test_an_asynchronous_engine(tmp_path):
-    assert python_of("vllm", "-c", IN_A_LOOP, saved("llama", tmp_path)).wait(300) == 0
-
-
 def test_the_example():
     server = [ENVIRONMENTS / "vllm/bin/python", STAND_INS / "vllm_without_kernels.py"]
     example = python_of("vllm", ROOT / "examples" / "engine_sync.py", *server, stdout=subprocess.PIPE)
@@ -215,3 +178,95 @@ def test_the_example():
         "DIFFERENT",
         "IDENTICAL",
     ]
+
+
+# Each version that a framework pins, and the newest.
+
+
+@pytest.fixture(scope="module", params=["vllm-0.24", "vllm-0.29", "vllm", "vllm-newest"])
+def environment(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def each_launcher(environment):
+    with contextlib.closing(Launcher(environment)) as started:
+        yield started
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_version(each_launcher, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    first, second = (saved("qwen3_moe", tmp_path / str(seed), seed) for seed in (0, 1))
+    repacked = "model.layers.0.self_attn.o_proj"
+    settings = DEV_MODE | {"REPACKED_LAYER": repacked}
+    with each_launcher.serving(first, settings, tensor_parallel_size=ranks, root_path="/v") as server:
+        assert found(first, server) == []
+        assert len(found(second, server)) == 45
+        assert found(digest(first), server) == []
+
+        # This is the layerwise reload.
+        assert server.call("update_from", "all", second).status == 200
+        assert found(second, server) == []
+        assert found(digest(second), server) == []
+        assert len(found(digest(first), server)) == 45
+        assert digest(server.address).tensors == digest(second).tensors
+
+        # The bytes are now the checkpoint's, which are not those that the kernel needs.
+        assert server.call("load_without_processing", f"0.{ranks - 1}", second).status == 200
+        (finding,) = diff(second, server.address).findings
+        assert (finding.name, f"on rank {ranks - 1}" in finding.detail) == (f"{repacked}.weight", True)
+
+        # Under this root path, the older versions' own guard lets every request through.
+        for key in ("", "wrong"):
+            assert server.request("/v1/rxhash", {}, key=key).status == 401
+        assert server.request("/v1/rxhash", {}).status == 400
+
+
+def test_without_a_key_the_route_answers_only_on_loopback(each_launcher, tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    options = {"api_key": None, "middleware": "faults.restate_settings"}
+    with each_launcher.serving(saved("llama", tmp_path), **options) as server:
+        assert found(tmp_path, server) == []
+        for host in (None, "", "0.0.0.0", "::", "192.0.2.7", "localhost.example"):
+            server.request("/settings", {"host": host})
+            assert server.request("/v1/rxhash", {}).status == 403
+        done = cli("verify", server.address, "--against", tmp_path)
+        assert (done.returncode, done.stderr.count("\n"), "--api-key" in done.stderr) == (2, 1, True)
+        for settings in ({"host": "localhost"}, {"host": "::1"}, {"host": None, "uds": "vllm.sock"}):
+            server.request("/settings", settings)
+            assert found(tmp_path, server) == []
+
+        server.request("/settings", {"uds": None, "api_key": ["another", KEY]})
+        assert server.request("/v1/rxhash", {}, key="").status == 401
+        monkeypatch.setenv("VLLM_API_KEY", KEY)
+        assert found(tmp_path, server) == []
+
+
+def run_ranks(environment, case, folder, count=1):
+    """Runs a function of vllm_in_process.py in that many processes."""
+    for seed in (0, 1):
+        saved("qwen3_moe", folder / str(seed), seed)
+    script = STAND_INS / "vllm_in_process.py"
+    ranks = [python_of(environment, script, case, folder, str(rank), str(count)) for rank in range(count)]
+    try:
+        return [each.wait(400) for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
+
+
+def test_engines_in_this_process(environment, tmp_path):
+    assert run_ranks(environment, "objects", tmp_path) == [0]
+
+
+def test_an_external_launcher(environment, tmp_path):
+    assert run_ranks(environment, "launched", tmp_path, 2) == [0, 0]
+
+
+def test_two_launched_engines_in_one_world(tmp_path):
+    assert run_ranks("vllm", "launched", tmp_path, 4) == [0] * 4
+
+
+def test_installing_rxhash_changes_nothing(tmp_path):
+    assert run_ranks("vllm", "unnamed", tmp_path) == [0]

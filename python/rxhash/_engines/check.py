@@ -25,6 +25,7 @@ from .connection import Connection
 from .judge import EngineJudge, wanted_parts
 from .messages import Listed, Wanted
 from .reference import Reference
+from .vllm import in_step
 
 _HOW_TO_SEAL = (
     "To prove weights that the engine reworks, start it with rxhash among the names in VLLM_PLUGINS, or for SGLang "
@@ -87,7 +88,9 @@ def _ask(given: object, reference: Reference, on_device: bool) -> list[_Answered
                 label = f"trainer rank {rank}'s engine" if reference.ranks else label
                 label += f" {number}" if len(engines) > 1 else ""
             ranks = ask_every_rank(connection, reference.listing, on_device, wanted)
-            answered.append(_Answered(label, ranks, _lacks_a_wanted_name(connection, reference, ranks)))
+            lacks_a_wanted_name = _lacks_a_wanted_name(connection, reference, ranks)
+            if connection.is_first_caller or not reference.ranks:
+                answered.append(_Answered(label, ranks, lacks_a_wanted_name))
         return answered
 
     return [each for own in reference.on_each_rank(ask_own) for each in own]
@@ -126,7 +129,7 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
 
 def hear_engine(given: object, engine: object, request: Request) -> Evidence:
     _refuse_misuse(given, request.options)
-    with Reference(request.options) as reference:
+    with in_step(engine), Reference(request.options) as reference:
         reference.open(given)
         return _evidence(reference, _ask(engine, reference, request.options.on_device), request)
 

@@ -26,6 +26,8 @@ class Connection(abc.ABC):
     label: str
     #: How many data-parallel replicas the engine's front has, if it says.
     replicas = 1
+    #: Several processes may share one engine, and each then gets all of its answers.
+    is_first_caller = True
 
     @abc.abstractmethod
     def ask(self, request: EngineRequest) -> list[Any]:

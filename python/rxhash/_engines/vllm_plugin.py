@@ -23,15 +23,22 @@ def _in_core(core: object, request: bytes) -> str:
 
 
 def register() -> None:
-    """Add a method to the workers and to the engine core. This leaves `worker_extension_cls` free."""
+    """Add a method to the workers and to the engine core. This leaves `worker_extension_cls` free.
+
+    vLLM calls this whenever rxhash is installed. Whatever changes a server waits for the user to name the plugin.
+    """
     try:
+        from vllm import envs
         from vllm.v1.engine.core import EngineCore
         from vllm.v1.worker.worker_base import WorkerBase
-    except (
-        ImportError
-    ):  # Another version must start as it would without rxhash. The client says what is amiss.
-        return
-    WorkerBase.rxhash_answer, EngineCore.rxhash_check = _in_worker, _in_core
+    except ImportError:
+        return  # Another version must start as it would without rxhash. The client says what is amiss.
+    WorkerBase.rxhash_answer = _in_worker
+    EngineCore.rxhash_check = _in_core
+    if Route.name in (envs.VLLM_PLUGINS or ()):
+        from .vllm import add_hooks
+
+        add_hooks(Route().attach_router)
 
 
 class Route:
@@ -51,4 +58,4 @@ class Route:
         app.add_route(VLLM_PATH, endpoint, methods=["POST"])
 
     async def init_state(self, engine_client: object, state: Any, args: object) -> None:
-        state.rxhash_engine = engine_client
+        """The route needs only what vLLM itself puts in the state."""

@@ -1,6 +1,7 @@
 """vLLM's CPU platform, with something in the place of each kernel that loading needs."""
 
 import os
+import sys
 
 import torch
 from vllm.platforms import cpu, interface
@@ -15,7 +16,7 @@ class PlatformWithoutKernels(cpu.CpuPlatform):
     @classmethod
     def import_kernels(cls):
         kernels = torch.ops._C
-        kernels.gelu_new = kernels.init_cpu_memory_env = lambda *_: None
+        kernels.gelu_new = kernels.silu_and_mul = kernels.init_cpu_memory_env = lambda *_: None
         kernels.causal_conv1d_weight_pack = lambda weight: weight.unsqueeze(1)
         kernels.prepack_moe_weight = lambda source, target, _: target.copy_(source)
 
@@ -30,6 +31,9 @@ class PlatformWithoutKernels(cpu.CpuPlatform):
         system_utils.cuda_is_in_bad_fork = lambda: False
         # Each replica would want a NUMA node of its own.
         cpu_worker.get_worker_memory_nodes = lambda *_, **__: [0]
+        # Older versions run the model once as they start.
+        if runner := getattr(sys.modules.get("vllm.v1.worker.cpu_model_runner"), "CPUModelRunner", None):
+            runner.warming_up_model = runner.profile_run = lambda *_: None
         if getattr(vllm_config.model_config, "quantization", None) == "fp8":
             from vllm.model_executor.kernels.linear.scaled_mm import cpu as fp8
 

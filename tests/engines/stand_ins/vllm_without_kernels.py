@@ -5,6 +5,7 @@ python vllm_without_kernels.py serve MODEL ...
 
 import os
 import sys
+import tempfile
 
 SETTINGS = {
     # Without an address, vLLM would look for its own by way of a public one.
@@ -34,13 +35,21 @@ def prepare():
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
     from vllm.model_executor.models import registry
+    from vllm.v1.executor import multiproc_executor, uniproc_executor
 
     # vLLM looks at a model's class in a new process, which would import everything again.
     registry._run_in_subprocess = lambda function: function()
+    # Some versions would have their ranks meet at a TCP store, which listens on every interface.
+    for executor in (multiproc_executor, uniproc_executor):
+        executor.get_distributed_init_method = lambda *_: f"file://{tempfile.mkdtemp()}/store"
 
 
 def main(arguments):
     prepare()
+    if prefix := os.environ.get("REPACKED_LAYER"):
+        import faults
+
+        faults.repack(prefix)
     from vllm.entrypoints.cli import main as cli
 
     sys.argv = ["vllm", *arguments]
