@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import hmac
+import importlib
+import inspect
+import ipaddress
 import json
 import time
 import zlib
@@ -15,15 +19,18 @@ from .._base.text import first_line, shortened
 from .._errors import StateError
 from .connection import PATIENCE, Connection, HttpRoute
 from .messages import EngineRequest
+from .sglang_plugin import ACTION
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
     import torch
 
-#: The action for SGLang's own route.
-SGLANG_ACTION = "rxhash"
 #: With a nonce after it, this asks for the answers of the later pipeline stages.
-SGLANG_COLLECT = "collect "
+_COLLECT = "collect "
+_UNGUARDED = (
+    "no key guards its weight checker, and it may listen beyond loopback, so rxhash gives no answer there. Start "
+    "it with --admin-api-key and one tokenizer worker, and put that key in SGLANG_ADMIN_API_KEY"
+)
 
 # Brings the answers of SGLang's later pipeline stages to the first, by way of their process group's store.
 #
@@ -71,13 +78,26 @@ def _collect(nonce: str, ranks_of_a_stage: int) -> list[str]:
     ]
 
 
-class _Scheduler(Rank):
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
+def _from_sglang(module: str, name: str) -> Any:
+    """A function or class of SGLang's, or None if this version has no such thing."""
+    try:
+        return getattr(importlib.import_module(f"sglang.srt.{module}"), name, None)
+    except ModuleNotFoundError:
+        return None
 
-    @property
-    def _runner(self) -> Any:
-        return self._manager.tp_worker.model_runner
+
+def _gets_requests_alone(runner: Any) -> bool:
+    """Whether each replica of the attention gets a request in a step of its own, while the others go on serving."""
+    if is_local := _from_sglang("runtime_context", "is_control_broadcast_local"):
+        return bool(is_local())
+    settings = runner.server_args
+    return bool(settings.enable_dp_attention and settings.enable_dp_attention_local_control_broadcast)
+
+
+class _Scheduler(Rank):
+    def __init__(self, runner: Any, has_draft: bool = False) -> None:
+        self._runner = runner
+        self._has_draft = has_draft
 
     def engine(self) -> str:
         import sglang
@@ -85,15 +105,18 @@ class _Scheduler(Rank):
         return f"SGLang {sglang.__version__}"
 
     def place(self) -> dict[str, tuple[int, int]]:
-        from sglang.srt.runtime_context import get_parallel
-
-        parallel = get_parallel()
+        if hasattr(self._runner, "tp_rank"):
+            ranks = self._runner
+            settings = self._runner.server_args
+            replicas = 1 if settings.enable_dp_attention else settings.dp_size
+        else:
+            ranks = _from_sglang("runtime_context", "get_parallel")()
+            replicas = ranks.dp_size if ranks.attn_dp_size == 1 else 1
         # Where only attention is data-parallel, its replicas are among the tensor-parallel ranks.
-        replicas = (parallel.dp_rank or 0, parallel.dp_size) if parallel.attn_dp_size == 1 else (0, 1)
         return {
-            "dp": replicas,
-            "pp": (parallel.pp_rank, parallel.pp_size),
-            "tp": (parallel.tp_rank, parallel.tp_size),
+            "dp": (ranks.dp_rank if replicas > 1 else 0, replicas),
+            "pp": (ranks.pp_rank, ranks.pp_size),
+            "tp": (ranks.tp_rank, ranks.tp_size),
         }
 
     def model(self) -> torch.nn.Module:
@@ -102,16 +125,35 @@ class _Scheduler(Rank):
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
+        from sglang.srt.layers.rotary_embedding.factory import _ROPE_DICT
         from sglang.srt.model_loader.utils import set_default_torch_dtype
 
-        with self._runner.model_context(), set_default_torch_dtype(self._runner.model_config.dtype):
-            yield
+        model_context = getattr(self._runner, "model_context", contextlib.nullcontext)
+        # SGLang would hand the twin the live model's rotary modules, which the twin's are to be compared with.
+        live_modules = dict(_ROPE_DICT)
+        _ROPE_DICT.clear()
+        try:
+            with model_context(), set_default_torch_dtype(self._runner.model_config.dtype):
+                yield
+        finally:
+            _ROPE_DICT.clear()
+            _ROPE_DICT.update(live_modules)
 
     def build(self) -> torch.nn.Module:
+        import torch
+        from sglang.srt.model_executor.model_runner import reserve_rope_cache_for_long_sequences as lengthen
         from sglang.srt.model_loader import loader
 
-        configs = self._runner.model_config, self._runner.load_config
-        twin: torch.nn.Module = loader._initialize_model(*configs, loader._get_quantization_config(*configs))
+        runner = self._runner
+        configs = runner.model_config, runner.load_config
+        quantization = loader._get_quantization_config(*configs)
+        with torch.device(runner.device):
+            twin: torch.nn.Module = loader._initialize_model(*configs, quantization)
+        # SGLang lengthens the live model's rotary tables at its start, so the twin's must grow too.
+        if "server_args" in inspect.signature(lengthen).parameters:
+            lengthen(twin, runner.server_args, runner.model_config)
+        else:
+            lengthen(twin, runner.model_config)
         return twin
 
     def ties_embeddings(self) -> bool:
@@ -123,42 +165,104 @@ class _Scheduler(Rank):
     def group(self) -> torch.distributed.ProcessGroup | None:
         from sglang.srt.distributed import get_tp_group
 
+        if _gets_requests_alone(self._runner):
+            raise StateError(
+                "its ranks get a request at different times, so they can't join their slices. Give a checkpoint "
+                "as the reference, or start it without --enable-dp-attention-local-control-broadcast"
+            )
         group: torch.distributed.ProcessGroup = get_tp_group().cpu_group
         return group
 
     def unchecked(self) -> list[str]:
-        return ["the draft model"] if self._manager.draft_worker else []
+        return ["the draft model"] if self._has_draft else []
+
+
+# Digests of small slices would tell a caller the weights, and older versions leave the route open to all.
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _serving_settings(owner: Any) -> Any:
+    get_serving = _from_sglang("runtime_context", "get_serving")
+    return get_serving() if get_serving else owner.server_args
+
+
+def _is_guarded(settings: Any) -> bool:
+    """Whether a server with these settings keeps strangers out. An `Engine` states loopback by default."""
+    if _is_loopback(settings.host):
+        return True
+    # Versions without that table of routes check no key once they have several tokenizer workers.
+    checks_keys = settings.tokenizer_worker_num == 1 or _from_sglang("utils.auth", "AUTH_LEVELS")
+    return bool(checks_keys and (settings.admin_api_key or settings.api_key))
+
+
+def admit(manager: Any, request: Any) -> None:
+    """Refuse an HTTP request that has neither the key nor come by loopback.
+
+    The ranks judge by the stated settings. But a program may serve SGLang's routes itself, at another address than
+    the stated one and without SGLang's check of the key.
+    """
+    from starlette.exceptions import HTTPException
+
+    host, _ = request.scope.get("server") or (None, None)
+    if _is_loopback(host):
+        return
+    settings = _serving_settings(manager)
+    key = settings.admin_api_key or settings.api_key
+    if not key:
+        raise HTTPException(403, _UNGUARDED)
+    if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
+        raise HTTPException(401, "Unauthorized")
+
+
+def _gather(manager: Any, own: object) -> list[Any]:
+    """What each rank has, of those that run this request together."""
+    import torch.distributed as dist
+
+    if gather := _from_sglang("distributed.communication_op", "control_request_all_gather_object"):
+        return list(gather(own))
+    if _gets_requests_alone(manager.tp_worker.model_runner):
+        return [own]  # If any rank goes unheard this way, the client says which.
+    everyone = [None] * dist.get_world_size(manager.tp_cpu_group)
+    dist.all_gather_object(everyone, own, manager.tp_cpu_group)
+    return everyone
 
 
 def _answers(manager: Any, text: str) -> list[str]:
     """The answers that this rank passes on. SGLang heeds only what the first pipeline stage returns."""
-    from sglang.srt.distributed.communication_op import control_request_all_gather_object
-    from sglang.srt.runtime_context import get_parallel
+    runner = manager.tp_worker.model_runner
+    rank = _Scheduler(runner, has_draft=manager.draft_worker is not None)
+    place = rank.place()
+    is_first_stage = place["pp"][0] == 0
+    # Each node has settings of its own, and the first rank is on the one that listens.
+    if is_first_stage and not _gather(manager, _is_guarded(_serving_settings(runner)))[0]:
+        raise StateError(_UNGUARDED)
+    if text.startswith(_COLLECT):
+        return _collect(text.removeprefix(_COLLECT), place["tp"][1])
+    own = answer(rank, text, "weights" in manager.offload_tags)
+    if is_first_stage:
+        return _gather(manager, own)
+    _leave(own)
+    return []
 
-    if text.startswith(SGLANG_COLLECT):
-        return _collect(text.removeprefix(SGLANG_COLLECT), get_parallel().tp_size)
-    own = answer(_Scheduler(manager), text, "weights" in manager.offload_tags)
-    if get_parallel().pp_rank:
-        _leave(own)
-        return []
-    return list(control_request_all_gather_object(own))
 
-
-def in_scheduler(manager: Any, request: Any) -> object:
-    """SGLang's own reply, with each rank's answer in the place of its checksums."""
+def in_scheduler(manager: Any, text: str) -> object:
+    """SGLang's own reply, whose message has a line for each answer. Its other fields differ between versions."""
     from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 
     try:
-        from sglang.srt.managers.io_struct import ChecksumInfo
-
-        payload = [
-            ChecksumInfo(checksums={SGLANG_ACTION: each}, per_gpu_checksum="", parallelism_info=[])
-            for each in _answers(manager, "".join(request.names or ()))
-        ]
-        return CheckWeightsReqOutput(success=True, message="", payload=payload)
+        lines = "".join(f"\n{each}\n" for each in _answers(manager, text))
+        return CheckWeightsReqOutput(success=True, message=lines)
+    except StateError as error:
+        cause = str(error)
     except Exception as error:
-        cause = f"rxhash can't reach the ranks of this version of SGLang ({first_line(error)})"
-        return CheckWeightsReqOutput(success=False, message=f"{cause}. Upgrade rxhash there")
+        cause = f"rxhash can't reach the ranks of this version of SGLang ({first_line(error)}). Upgrade rxhash there"
+    return CheckWeightsReqOutput(success=False, message=cause)
 
 
 # The client's side.
@@ -168,15 +272,18 @@ class _SglangConnection(Connection):
     @abc.abstractmethod
     def _send(self, text: str) -> list[Any]: ...
 
-    def _answers_in(self, success: object, message: object, ranks: Any) -> list[Any]:
-        if not success and "Unsupported action" in str(message):
+    def _answers_in(self, success: object, message: str) -> list[Any]:
+        if not success and "Unsupported action" in message:
             raise StateError(
                 f"{self.label}: it has not loaded the rxhash plugin. Install rxhash in its environment, name it in "
                 "SGLANG_PLUGINS if that is set, and restart it."
             )
         if not success:
-            raise StateError(f"{self.label}: {shortened(str(message), 400).rstrip('.')}.")
-        return [parse_json(each["checksums"][SGLANG_ACTION], self.label) for each in ranks or ()]
+            cause = message.partition(" | ")[0]  # SGLang joins the messages of its replicas.
+            raise StateError(f"{self.label}: {shortened(cause, 400).rstrip('.')}.")
+        # Each replica of a data-parallel attention passes on the answers of all.
+        lines = dict.fromkeys(message.split("\n"))
+        return [parse_json(line, self.label) for line in lines if line.startswith("{")]
 
     def ask(self, request: EngineRequest) -> list[Any]:
         """SGLang's reply has only its first pipeline stage, and the others' answers have to be fetched."""
@@ -187,7 +294,7 @@ class _SglangConnection(Connection):
             return answers
         later, deadline = dict[object, Any](), time.monotonic() + PATIENCE
         while stages != 1 and time.monotonic() < deadline:
-            fetched = self._send(SGLANG_COLLECT + request.nonce)
+            fetched = self._send(_COLLECT + request.nonce)
             later |= {json.dumps(each.get("place")): each for each in fetched}
             if len(later) >= len(answers) * (stages - 1) or any("error" in each for each in fetched):
                 break
@@ -201,7 +308,7 @@ class _SglangServer(_SglangConnection):
         self.label = self._route.label
 
     def _send(self, text: str) -> list[Any]:
-        status, reply = self._route.post(json.dumps({"action": SGLANG_ACTION, "names": [text]}))
+        status, reply = self._route.post(json.dumps({"action": ACTION + text}))
         if status == 403:
             raise StateError(
                 f"{self.label}: its weight checker is closed. Start it with --admin-api-key, and put that key in "
@@ -210,8 +317,8 @@ class _SglangServer(_SglangConnection):
         if status == 401:
             raise self._route.refusal()
         try:
-            return self._answers_in(reply["success"], reply["message"], reply.get("ranks"))
-        except (ValueError, LookupError, TypeError):
+            return self._answers_in(reply["success"], reply["message"])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise self._route.strange_reply(status, "SGLang") from None
 
 
@@ -229,15 +336,13 @@ class _SglangObject(_SglangConnection):
         try:
             from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
-            asked = self._engine.tokenizer_manager.check_weights(
-                CheckWeightsReqInput(action=SGLANG_ACTION, names=[text])
-            )
-            success, message, ranks, _ = self._engine.loop.run_until_complete(asked)
+            asked = self._engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action=ACTION + text))
+            success, message, *_ = self._engine.loop.run_until_complete(asked)
         except Exception as error:
             raise StateError(
                 f"{self.label}: rxhash can't reach its ranks ({first_line(error)}). See its log."
             ) from None
-        return self._answers_in(success, message, ranks)
+        return self._answers_in(success, message)
 
 
 def connect(engine: object) -> Connection:

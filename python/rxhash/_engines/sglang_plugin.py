@@ -1,26 +1,51 @@
 """The SGLang plugin named `rxhash`. Every SGLang process loads this file, so it imports next to nothing.
 
-It adds an action to SGLang's own weight checker, whose route needs the server's admin key.
+It adds an action to SGLang's own weight checker. The request follows the action's name in the same string, since
+that is the only field that every version carries to its ranks.
 """
 
 from __future__ import annotations
+
+import importlib.util
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_CHECK = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.check_weights"
+ACTION = "rxhash "
+_MANAGERS = "sglang.srt.managers"
 
 
-def _around_check(original: Any, manager: object, request: Any) -> object:
-    if getattr(request, "action", None) != "rxhash":
-        return original(manager, request)
+def _is_ours(request: object) -> bool:
+    action = getattr(request, "action", None)
+    return isinstance(action, str) and action.startswith(ACTION)
+
+
+def _before_front(manager: object, obj: object, request: object = None) -> None:
+    if request is not None and _is_ours(obj):
+        from .sglang import admit
+
+        admit(manager, request)
+
+
+def _around_check(original: Any, manager: object, recv_req: Any) -> object:
+    if not _is_ours(recv_req):
+        return original(manager, recv_req)
     from .sglang import in_scheduler
 
-    return in_scheduler(manager, request)
+    return in_scheduler(manager, recv_req.action.removeprefix(ACTION))
+
+
+def _updater() -> str:
+    """The class that takes a scheduler's requests about weights."""
+    if importlib.util.find_spec(f"{_MANAGERS}.scheduler_components"):
+        return f"{_MANAGERS}.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+    return f"{_MANAGERS}.scheduler_update_weights_mixin.SchedulerUpdateWeightsMixin"
 
 
 def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register(_CHECK, _around_check, HookType.AROUND)
+    front = f"{_MANAGERS}.tokenizer_control_mixin.TokenizerControlMixin"
+    HookRegistry.register(f"{front}.check_weights", _before_front, HookType.BEFORE)
+    HookRegistry.register(f"{_updater()}.check_weights", _around_check, HookType.AROUND)

@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
 from unittest import mock
 
@@ -52,21 +53,34 @@ class MockKernels:
         module.__getattr__ = anything
 
 
+def _on_loopback(original, host=None, port=0):
+    return original(host or "127.0.0.1", port)
+
+
+def _store_on_loopback(**options):
+    """torch's store would listen on every interface."""
+    import torch.distributed as dist
+
+    if options["is_master"]:
+        options["master_listen_fd"] = socket.create_server(("127.0.0.1", options["port"])).detach()
+    return dist.TCPStore(**options)
+
+
 def add_test_actions():
-    """A request to the weight checker with the action "flip" changes a bit on one rank."""
-    import torch
-    from faults import flip_bit
+    """The plugin named `stand_ins`."""
+    import sglang_faults
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    def check_weights(original, runner, action, *arguments, **options):
-        if action != "flip":
-            return original(runner, action, *arguments, **options)
-        rank, name = options["names"]
-        return flip_bit(runner.model, name) if torch.distributed.get_rank() == int(rank) else None
-
-    HookRegistry.register(
-        "sglang.srt.model_executor.model_runner.ModelRunner.check_weights", check_weights, HookType.AROUND
-    )
+    importlib.import_module("torch.distributed.rendezvous").TCPStore = _store_on_loopback
+    hooks = {
+        "utils.network._get_addrinfos_for_bind": _on_loopback,
+        "model_executor.model_runner.ModelRunner.check_weights": sglang_faults.around_check,
+    }
+    if os.environ.get("REPACK"):
+        method = "layers.quantization.unquant.UnquantizedLinearMethod"
+        hooks[f"{method}.process_weights_after_loading"] = sglang_faults.repack
+    for target, hook in hooks.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
 
 
 def prepare(ranks=2):
