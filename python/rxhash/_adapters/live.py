@@ -100,21 +100,27 @@ _WRAPPERS = (
 
 def without_adapter(module: Any) -> Any:
     """The base of a PEFT model. It shares the model's tensors, and the model is left as it is."""
-    return _base_of(survey_modules(module).root)  # That root has no wrapper of a stack.
-
-
-def _base_of(module: Any) -> Any:
-    if vars(module).get("merged_adapters"):
+    root = survey_modules(module).root  # That root has no wrapper of a stack.
+    if any(vars(each).get("merged_adapters") for each in root.modules()):
         raise FormatError(
             "The model's adapter is merged into its weights, so they are no longer the base's. Call "
             "unmerge_adapter() first, or give the base's folder."
         )
+    return base_of(root)
+
+
+def base_of(module: Any, keeps_saved_modules: bool = False) -> Any:
+    """With `keeps_saved_modules`, the trained copies of `modules_to_save` stand in the place of their originals."""
+    if keeps_saved_modules and is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
+        for adapter in module.active_adapters:
+            if adapter in module.modules_to_save:
+                return base_of(module.modules_to_save[adapter], keeps_saved_modules)
     for library, kind, attribute in _WRAPPERS:
         if is_instance(module, library, kind):
-            return _base_of(getattr(module, attribute))
+            return base_of(getattr(module, attribute), keeps_saved_modules)
     children = {}
     for name, child in module._modules.items():
-        children[name] = None if child is None else _base_of(child)
+        children[name] = None if child is None else base_of(child, keeps_saved_modules)
     if children == module._modules:
         return module
     twin = object.__new__(type(module))

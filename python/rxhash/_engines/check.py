@@ -31,6 +31,12 @@ _HOW_TO_SEAL = (
     "To prove weights that the engine reworks, start it with rxhash among the names in VLLM_PLUGINS, or for SGLang "
     "in SGLANG_PLUGINS. It then seals each layer as it processes it."
 )
+_MERGED_HERE = (
+    "The engine has no adapter of this PEFT model, so it was compared with the model's merge as that would be now. "
+    "A sync that merges, sends and unmerges, as TRL's does, moves the base weights by rounding, so that no later "
+    "merge equals what it sent. Then check while the model is merged, or pass what the sync sends through rxhash.tap "
+    "and check against that."
+)
 
 
 class _Answered(NamedTuple):
@@ -113,6 +119,9 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
     unsealed = [name for rank in ranks for name in rank.answer["unsealed"]]
     rules = request.options.rules
     recorded = reference.manifest.options if reference.manifest else {}
+    remarks = [_HOW_TO_SEAL] if any(map(reference.filters.keeps, unsealed)) else []
+    if reference.is_computed_merge and any(d.kind == "changed" for each in ledgers for d in each.differences):
+        remarks.append(_MERGED_HERE)
     context = Context(
         reference.source.label,
         labels,
@@ -121,7 +130,7 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
         names=tuple(reference.tensors),
         measured=request.values,
         followed=f"{labels} {'holds' if len(engines) == 1 else 'hold'} the reference on {counted(len(ranks), 'rank')}",
-        remarks=(_HOW_TO_SEAL,) if any(map(reference.filters.keeps, unsealed)) else (),
+        remarks=tuple(remarks),
         compared_settings=False,
     )
     return Evidence(ledgers, context)

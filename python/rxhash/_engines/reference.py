@@ -53,6 +53,11 @@ def _is_shard(tensor: Tensor) -> bool:
     return needs_all_ranks(tensor)
 
 
+def is_peft_model(given: Any) -> bool:
+    """It may be wrapped, or be a model of transformers that has had an adapter added."""
+    return is_module(given) and any(vars(each).get("peft_config") for each in given.modules())
+
+
 class Reference(Closing):
     """If it is sharded, every rank of the trainer takes each step, and no tensor is gathered."""
 
@@ -67,11 +72,14 @@ class Reference(Closing):
         self.workers = self._digester.workers
 
     def open(self, given: object) -> None:
-        if is_module(given) and hasattr(given, "peft_config"):
-            raise FormatError(
-                "The reference is a PEFT model, and an engine's adapters can't be checked. Give the base's "
-                "weights, or the merged ones if those are what you send."
-            )
+        merge = None
+        if is_peft_model(given):
+            from .._adapters.live_merge import LiveMerge  # It loads torch.
+
+            merge = LiveMerge(given)
+            given = merge.module
+        #: Whether its values are those of a merge that was computed here, and that nobody has sent.
+        self.is_computed_merge = merge is not None and merge.is_computed
         ties = getattr(given, "all_tied_weights_keys", None) if is_module(given) else None
         #: The names that a model ties to others, of which its checkpoint has only one.
         self.declared_ties = {*ties, *ties.values()} if ties else set()
@@ -84,6 +92,8 @@ class Reference(Closing):
                 self._group.extend(group)
         else:
             self._take_digests(given)
+        if merge:
+            self._group.tensors = merge.apply(self._group.tensors)
         if any(map(_is_shard, self._group.tensors)):
             from .._ranks import collectives
 
