@@ -159,13 +159,8 @@ def test_an_engine_that_cannot_be_traced_says_so(serve):
 )
 def test_a_worker_refuses_a_bad_request_and_raises_nothing(change):
     rank = ToyEngine(checkpoint()).ranks[0]
-    request = {
-        "version": messages.VERSION,
-        "wanted": "slices",
-        "nonce": "0" * 32,
-        "key": "0" * 64,
-        "listing": [["w", "F32", [1]]],
-    } | change
+    request = {"version": messages.VERSION, "wanted": "slices", "nonce": "0" * 32, "key": "0" * 64}
+    request |= {"listing": [["w", "F32", [1]]]} | change
     assert "error" in json.loads(answer(rank, json.dumps(request)))
     assert rank.builds == 0
 

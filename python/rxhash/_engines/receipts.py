@@ -90,13 +90,16 @@ class Receipts:
         for each in slices:
             if each.view is not None and each.holding.needs_receipt:
                 own.setdefault(each.holding.tensor, []).append(each)
-                for whole in self.wholes(each):  # What is in use is kept longest.
-                    self._add(each.holding, Receipt(whole, each.digest))
         offer = {
             tensor: _Offer(_outermost(held), set.intersection(*map(self.wholes, held)))
             for tensor, held in own.items()
         }
-        shares = _shares(ranks.gather(lambda: offer), ranks.rank)
+        offers = ranks.gather(lambda: offer)
+        for tensor, held in own.items():  # The receipts that are in use are kept longest.
+            for whole in set.intersection(*(each[tensor].wholes for each in offers if tensor in each)):
+                for each in held:
+                    self._add(each.holding, Receipt(whole, each.digest))
+        shares = _shares(offers, ranks.rank)
         if not shares:
             return
         tensors = [
