@@ -1,6 +1,8 @@
-"""Checks of a real vLLM on this CPU: the cost of one check, of a first plan, and of the plugin at start-up."""
+"""Checks of a real vLLM on this CPU: the cost of a check, of a seal, of a first plan, and of the plugin at start-up."""
 
 import contextlib
+import itertools
+import json
 import os
 import statistics
 import subprocess
@@ -9,7 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from common import MODELS, ROUNDS, model_folder, report_cost, title
+from safetensors.torch import load_file, save_file
 
 import rxhash
 from rxhash._bench import timing
@@ -30,24 +34,68 @@ print(time.perf_counter() - start)
 """
 
 
-def checking(launcher: real_engines.Launcher) -> None:
+def checking(launcher: real_engines.Launcher, scratch: Path) -> None:
     folder = model_folder(MODELS[0])
-    digest = rxhash.digest(folder)
+    manifest = rxhash.digest(folder)
+    weights = load_file(folder / "model.safetensors")
+    steps = itertools.count(1)
+    latest = [manifest]
+
+    def update() -> None:
+        """Every slice is new after a sync, so the ranks must join them all again."""
+        step = next(steps)
+        for tensor in weights.values():
+            tensor.view(torch.int16).bitwise_xor_(step ^ (step - 1))
+        save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+        server.call("update_from", "all", scratch)
+        latest[0] = rxhash.digest(weights)
+
+    def passes(result: rxhash.Diff) -> bool:
+        return result.identical
+
+    digests = Contender(lambda: [rxhash.digest(folder) for _ in range(2)], timing.equals([manifest] * 2))
     for ranks in (1, 3):
-        with launcher.serving(folder, tensor_parallel_size=ranks) as server:
+        with launcher.serving(folder, {"VLLM_SERVER_DEV_MODE": "1"}, tensor_parallel_size=ranks) as server:
             start = time.perf_counter()
             rxhash.verify(server.address, against=folder)
             print(f"First check at TP={ranks}, with its plan   {time.perf_counter() - start:6.2f} s")
+            rxhash.verify(server.address, against=manifest)
             contenders = {
-                "check": Contender(
-                    lambda: rxhash.diff(folder, server.address), lambda result: result.identical
-                ),
-                "digests": Contender(
-                    lambda: [rxhash.digest(folder) for _ in range(2)], timing.equals([digest] * 2)
-                ),
+                "a folder": Contender(lambda: rxhash.diff(folder, server.address), passes),
+                "a manifest": Contender(lambda: rxhash.diff(manifest, server.address), passes),
             }
-            times = race(contenders, ROUNDS)
-        report_cost(f"A check at TP={ranks}", times["check"], times["digests"], "two digests", 3)
+            synced = {
+                "a new manifest": Contender(lambda: rxhash.diff(latest[0], server.address), passes, update)
+            }
+            for checks in contenders, synced:
+                times = race(checks | {"digests": digests}, ROUNDS)
+                for name in checks:
+                    report_cost(
+                        f"Against {name} at TP={ranks}", times[name], times["digests"], "two digests", 3
+                    )
+
+
+def sealing() -> None:
+    script = Path(__file__).with_name("engine_loads.py")
+    run = real_engines.python_of(
+        "vllm", script, model_folder(MODELS[0]), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    results = [json.loads(line) for line in run.communicate()[0].splitlines()]
+    assert run.returncode == 0, "a sealed engine failed its check"
+
+    def median(name: str, *kinds: bool) -> float:
+        return statistics.median(
+            each for is_sealed, found in results if is_sealed in kinds for each in found[name]
+        )
+
+    digest = median("digest", False, True)
+    for name in "reload", "start":
+        plain, sealed = median(name, False), median(name, True)
+        more = (sealed - plain) / digest
+        print(
+            f"A sealed {name:<25} {sealed * 1000:6.0f} ms, and plain {plain * 1000:.0f} ms: {more:.2f} digests of "
+            f"{digest * 1000:.0f} ms more, goal 2.5: {'met' if more <= 2.5 else 'MISSED'}"
+        )
 
 
 def planning(launcher: real_engines.Launcher, scratch: Path) -> None:
@@ -86,6 +134,7 @@ if __name__ == "__main__":
     os.environ.update(real_engines.KEYS)
     title(f"{MODELS[0]} in vLLM, and then the listing of a MoE")
     with contextlib.closing(real_engines.Launcher("vllm")) as vllm, tempfile.TemporaryDirectory() as folder:
-        checking(vllm)
+        checking(vllm, Path(folder))
         planning(vllm, Path(folder))
+    sealing()
     start_up()

@@ -145,7 +145,9 @@ def latent_attention(folder):
     engine.do(keep_apart)
     assert not engine.found(first)
     engine.do(load, second)
-    assert engine.found(second) == {("changed", f"model.layers.{n}.self_attn.kv_b_proj.weight") for n in (0, 1)}
+    assert engine.found(second) == {
+        ("changed", f"model.layers.{n}.self_attn.kv_b_proj.weight") for n in (0, 1)
+    }
     engine.do(process)
     assert not engine.found(second)
 

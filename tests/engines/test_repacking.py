@@ -17,7 +17,9 @@ def save_models(folder):
             small_models.saved(name, folder / name / str(seed), seed)
         path = small_models.saved_in_fp8("block", folder / "fp8" / str(seed)) / "model.safetensors"
         if seed:
-            save_file({name: (each.float() * 0.7).to(each.dtype) for name, each in load_file(path).items()}, path)
+            save_file(
+                {name: (each.float() * 0.7).to(each.dtype) for name, each in load_file(path).items()}, path
+            )
 
 
 def test_reworked_and_derived_weights(tmp_path):
