@@ -54,6 +54,10 @@ def process(worker):
         process_weights_after_loading(worker.get_model(), worker.model_config, torch.device("cpu"))
 
 
+def reload_layerwise(worker, folder):
+    worker.reload_weights(weights_iterator=iter(load_file(f"{folder}/model.safetensors").items()))
+
+
 def flip(worker, name):
     if worker.rank == worker.parallel_config.world_size - 1:
         flip_bit(worker.get_model(), name, 5)
@@ -91,12 +95,13 @@ def six_states(models, parameter, is_idempotent, **options):
     assert engine.found(first) == {("changed", name) for name in rxhash.digest(first).tensors}
     engine.do(process)
     assert is_idempotent or engine.kinds(second) == {"changed"}
-    engine.do(lambda worker: worker.reload_weights(weights_path=str(first)))
+    engine.do(reload_layerwise, first)
     assert not engine.found(first)
     engine.do(flip, parameter)
     assert engine.kinds(first) == {"changed"}
 
 
+LATENT = [f"model.layers.{number}.self_attn.kv_b_proj.weight" for number in (0, 1)]
 EXPERTS = "model.layers.0.mlp.experts.routed_experts.w13_weight"
 
 
@@ -107,7 +112,7 @@ def experts(folder):
 
 def experts_from_dummy_weights(folder):
     interleave_experts()
-    six_states(folder / "qwen3_moe", EXPERTS, False, load_format="dummy", enable_lora=False)
+    six_states(folder / "qwen3_moe", EXPERTS, False, load_format="dummy")
 
 
 def fp8(folder):
@@ -115,13 +120,41 @@ def fp8(folder):
     six_states(folder / "fp8", "model.layers.1.mlp.down_proj.weight", True, tensor_parallel_size=2)
 
 
-def unsealed(folder):
+def quantized_at_load(folder):
+    """vLLM's own flow for `quantization="fp8"`, with plain torch in the place of its kernel."""
+    from vllm import _custom_ops
+
+    def quantize(weight, scale=None, **_):
+        scale = weight.abs().max().float().reshape(1) / 448
+        return (weight / scale).to(torch.float8_e4m3fn), scale
+
+    _custom_ops.scaled_fp8_quant = quantize
+    first, second = folder / "llama/0", folder / "llama/1"
+    engine = Engine(first, quantization="fp8")
+    assert not engine.found(first)
+    engine.do(reload_layerwise, second)
+    assert not engine.found(second)
+    assert engine.kinds(first) == {"changed"}
+
+
+def install_without_naming():
     os.environ["VLLM_PLUGINS"] = "stand_ins"
     vllm.plugins.load_general_plugins()
     del os.environ["VLLM_PLUGINS"]
     from rxhash._engines import vllm_plugin
 
     vllm_plugin.register()
+
+
+def keep_apart(worker):
+    """A quantised or repacked source makes MLA's projections copies. In bf16 they may be views."""
+    for name, parameter in worker.get_model().named_parameters():
+        if name.endswith(("W_UK_T", "W_UV")):
+            parameter.data = parameter.data.clone()
+
+
+def unsealed(folder):
+    install_without_naming()
     interleave_experts()
     engine = Engine(model := folder / "qwen3_moe/0")
     for _ in "as it started", "loaded and never processed":
@@ -131,23 +164,22 @@ def unsealed(folder):
         engine.do(load, model)
 
 
+def unsealed_latent_attention(folder):
+    install_without_naming()
+    engine = Engine(first := folder / "deepseek_v3/0")
+    engine.do(keep_apart)
+    assert engine.found(first) == {("unchecked", name) for name in LATENT}
+
+
 def latent_attention(folder):
     first, second = folder / "deepseek_v3/0", folder / "deepseek_v3/1"
     engine = Engine(first)
     assert not engine.found(first)
 
-    def keep_apart(worker):
-        """A quantised or repacked source makes the projections copies. In bf16 they may be views."""
-        for name, parameter in worker.get_model().named_parameters():
-            if name.endswith(("W_UK_T", "W_UV")):
-                parameter.data = parameter.data.clone()
-
     engine.do(keep_apart)
     assert not engine.found(first)
     engine.do(load, second)
-    assert engine.found(second) == {
-        ("changed", f"model.layers.{n}.self_attn.kv_b_proj.weight") for n in (0, 1)
-    }
+    assert engine.found(second) == {("changed", name) for name in LATENT}
     engine.do(process)
     assert not engine.found(second)
 

@@ -8,12 +8,13 @@ from real_engines import python_of
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.engines
-CASES = ["experts", "experts_from_dummy_weights", "fp8", "unsealed", "latent_attention"]
+CASES = ["experts", "experts_from_dummy_weights", "fp8", "quantized_at_load", "unsealed"]
+CASES += ["latent_attention", "unsealed_latent_attention"]
 
 
 def save_models(folder):
     for seed in 0, 1:
-        for name in "qwen3_moe", "deepseek_v3":
+        for name in "llama", "qwen3_moe", "deepseek_v3":
             small_models.saved(name, folder / name / str(seed), seed)
         path = small_models.saved_in_fp8("block", folder / "fp8" / str(seed)) / "model.safetensors"
         if seed:

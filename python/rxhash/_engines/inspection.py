@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._base.text import first_line
-from .plan import PROCESS, Builder, Twin, joined, layer_of, own_tensors, processors, registered
+from .plan import PROCESS, Builder, Twin, joined, layer_of, own_tensors, processors, registered, within_reach
 from .tracer import Copied, KernelCall, LoadingTracer, link_of, storage_of
 
 
@@ -84,7 +84,6 @@ class _Probe:
                 self._tracer.guard(parameter)
                 self._names.append(name)
             self._built[name] = numbers[id(parameter)], parameter.detach()
-        self._stored = {storage_of(built) for _, built in self._built.values()}
         self.found = Inspection(set(), {}, {}, {})
 
     def _is_as_built(self, name: str, now: torch.Tensor | None) -> bool:
@@ -117,11 +116,12 @@ class _Probe:
             self.found.doubtful.update(dict.fromkeys(layers, first_line(error) or type(error).__name__))
         for name, tensor in own_tensors(module).items():
             sources = self._tracer.sources([tensor])
-            if sources and joined(path, name) not in self._built and storage_of(tensor) not in self._stored:
+            if sources and joined(path, name) not in self._built:
                 self.found.derived[joined(path, name)] = [self._names[each] for each in sorted(sources)]
 
     def run(self) -> None:
         modules = dict(self._model.named_modules())
+        paths = {id(module): path for path, module in modules.items()}
         methods: list[tuple[str, torch.nn.Module, Any]] = []
         others = methods.copy()
         for path, module in modules.items():
@@ -130,7 +130,9 @@ class _Probe:
         for path, module, process in methods:
             self._process(path, module, functools.partial(process, module), {path})
         for path, module, process in reversed(others):  # A module comes after those in it.
-            layers = {layer_of(joined(path, name)) for name, _ in module.named_parameters()}
+            layers = {
+                paths[id(each)] for each in within_reach(module) if id(each) in paths and each._parameters
+            }
             # Older engines pass the dtype of the activations.
             arguments = [torch.get_default_dtype()] if inspect.signature(process).parameters else []
             self._process(path, module, functools.partial(process, *arguments), layers)

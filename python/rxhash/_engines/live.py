@@ -34,6 +34,11 @@ def _plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+def _short(name: str) -> str:
+    """Without the layer's path, a report can group the findings of all layers."""
+    return name.rpartition(".")[2]
+
+
 def _every_tensor(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     # A wrapped layer comes after its wrapper, and so its tensors win.
@@ -142,11 +147,11 @@ class LiveModel:
         """Whether the kernels read the parameter as it was loaded. If not, or if that is unknown, it says so."""
         layer = layer_of(name)
         if layer in self._inspection.reworked:
-            self._say("unsealed", [name], f"the engine reworks {layer} after loading it")
+            self._say("unsealed", [name], "the engine reworks its layer after loading")
             return False
         error = self._inspection.doubtful.get(layer)
         if error and not (self._seals and self._seals.by_layer.get(layer)):
-            self._say("unsealed", [name], f"the engine may rework {layer} after loading it ({error})")
+            self._say("unsealed", [name], f"the engine may rework its layer after loading ({error})")
             return False
         return True
 
@@ -158,7 +163,9 @@ class LiveModel:
         if views is None:
             now = "gone" if live is None else f"{live.dtype} {list(live.shape)}".removeprefix("torch.")
             self._say(
-                "unsealed", [name], f"the engine has reworked it since loading, and {name} is now {now}"
+                "unsealed",
+                [name],
+                f"the engine has reworked it since loading, and {_short(name)} is now {now}",
             )
             return
         self._pieces += ((number, piece, view) for piece, view in zip(parameter.pieces, views, strict=False))
@@ -177,13 +184,11 @@ class LiveModel:
             elif digest is None:
                 self.has_new_places = True
                 self._said["untraced"][tensor] = (
-                    f"{layer_of(name)} was last processed with no tensor of this name and shape loaded, as on dummy "
+                    "its layer was last processed with no tensor of this name and shape loaded, as on dummy "
                     "weights. Check it after the next update"
                 )
             else:
-                self._said["broken"][tensor] = (
-                    f"{layer_of(name)} was processed again without being loaded anew"
-                )
+                self._said["broken"][tensor] = "its layer was processed again without being loaded anew"
                 self._pieces.append((number, piece, digest))
         for place, value in parameter.padding:
             if (name, place) in went_in:
@@ -205,9 +210,11 @@ class LiveModel:
             by_layer.setdefault(layer_of(name), []).append(name)
         for layer, kinds in seals.by_layer.items():
             for seal in kinds.values():
-                inputs = [*by_layer.get(layer, ()), *seal.made_from]
+                inputs = [*by_layer.get(layer, ()), *(name for name, _ in seal.went_in), *seal.made_from]
                 made = {name for name in seal.made if not self._is_view(name, inputs)}
-                self._checked |= seal.made
+                # A seal that does not know all that a tensor is derived from can't tell whether it is stale.
+                derived = self._inspection.derived
+                self._checked.update(name for name in seal.made if set(derived.get(name, ())) <= set(inputs))
                 if made or seals.is_sealed(layer):
                     self._look_at_seal(seals, seal, made, inputs)
 
@@ -215,7 +222,7 @@ class LiveModel:
         spots = [spot for spot in seal.came_out if spot[0] in made or spot[0] not in seal.made]
         now = seals.read(spots)
         for name in dict.fromkeys(spot[0] for spot in spots if now[spot] != seal.came_out[spot]):
-            why = f"{name} has been written since the engine processed it: loaded and not processed again, or damaged"
+            why = f"{_short(name)} was written after the engine processed it, by a bare load_weights or by damage"
             if not self._say("broken", inputs if name in made or name not in self._planned else [name], why):
                 self._said["spoiled"][name] = why
         known = [self._inspection.derived.get(name, seal.made_from) for name in made]
@@ -223,13 +230,17 @@ class LiveModel:
         for (name, _), digest in seals.read((name, None) for name in sources).items():
             if digest != seal.made_from[name]:
                 self._say(
-                    "broken", [name], f"{min(made)} is stale, as it was derived from earlier values of {name}"
+                    "broken",
+                    [name],
+                    f"{_short(min(made))} is stale, as it was derived from its earlier values",
                 )
 
     def _look_at_derived(self) -> None:
         for name, sources in (self._inspection.derived | self._plan.derived).items():
             if name in self._tensors and name not in self._checked and not self._is_view(name, sources):
-                self._say("unsealed", sources, f"the engine derives {name} from it, which may be stale")
+                self._say(
+                    "unsealed", sources, f"the engine derives {_short(name)} from it, which may be stale"
+                )
             self._checked.add(name)
 
     def _look_at_tables(self) -> None:

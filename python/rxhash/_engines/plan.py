@@ -146,6 +146,12 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def within_reach(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules whose weights its processing may read: those in it, and those that it only refers to."""
+    referred = [each for each in vars(module).values() if isinstance(each, torch.nn.Module)]
+    return [inner for each in (module, *referred) for inner in each.modules()]
+
+
 def processors(module: torch.nn.Module) -> list[Any]:
     """What processes the module once it is loaded: its method of quantisation, and then the module itself."""
     owners = getattr(module, "quant_method", None), module

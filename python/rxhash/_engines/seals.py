@@ -33,6 +33,7 @@ from .plan import (
     own_tensors,
     processors,
     views_of,
+    within_reach,
 )
 from .receipts import Receipts
 
@@ -143,6 +144,7 @@ class Seals:
         self.reworked: Collection[str] | None = None
         #: For each layer, a seal by each kind of thing that has processed it.
         self.by_layer: dict[str, dict[str, Seal]] = {}
+        self._derived: dict[tuple[str, str], Seal] = {}
         # These are the names that a twin has too. An engine wraps layers later, as for LoRA.
         self._modules = dict(model.named_modules())
         self._paths = {id(module): path for path, module in self._modules.items()}
@@ -279,7 +281,7 @@ class Seals:
             for name, sources in self.layout.derived.items():
                 if is_all or not self._loaded_now.isdisjoint(sources):
                     seal = Seal({}, self.read([(name, None)]), {name}, self._wholes(sources))
-                    self.by_layer.setdefault(layer_of(name), {})[name] = seal
+                    self._keep(layer_of(name), name, seal)
 
     # Processing.
 
@@ -318,7 +320,7 @@ class Seals:
                 seal = finish()
                 # An engine may skip a layer that it believes it has processed, whatever was loaded into it since.
                 is_skipped = old and not old.is_plain and seal.is_plain and activity.is_idle
-                seals[kind] = old if old and is_skipped else seal
+                self._keep(path, kind, old if old and is_skipped else seal)
                 seals[kind].setup = setup()
         return result
 
@@ -351,11 +353,7 @@ class Seals:
                 elif name in module._buffers and tensor.numel() <= _SCALES:
                     scales.append(joined(path, name))
             came_out = self.read(spot for name in names for spot in self._spots(name, is_output=True))
-            inner = (joined(path, name) for name, _ in module.named_parameters() if "." in name)
-            sources = [name.replace(".base_layer.", ".") for name in inner] if made else []
-            seal = Seal(
-                went_in, came_out, made, self._wholes(name for name in sources if name in self._built)
-            )
+            seal = Seal(went_in, came_out, made, self._wholes(self._sources(module) if made else ()))
             seal.made.update(() if seal.is_plain else scales)
             seal.came_out |= self.read((name, None) for name in seal.made)
             for other, name in in_step:
@@ -369,15 +367,20 @@ class Seals:
 
         return finish
 
+    def _sources(self, module: torch.nn.Module) -> list[str]:
+        others = [each for each in within_reach(module) if each is not module and id(each) in self._paths]
+        names = [joined(self._paths[id(each)], name) for each in others for name in each._parameters]
+        return [name for name in names if name in self._built]
+
     def _made_from(self, names: Collection[str]) -> Iterator[tuple[Seal, str]]:
-        """The seals of the enclosing modules that name one of these parameters as a source."""
-        for name in names:
-            path = layer_of(name)
-            while path:
-                path = layer_of(path)
-                yield from (
-                    (seal, name) for seal in self.by_layer.get(path, {}).values() if name in seal.made_from
-                )
+        """The seals that name one of these parameters as a source."""
+        for seal in self._derived.values():
+            yield from ((seal, name) for name in names if name in seal.made_from)
+
+    def _keep(self, layer: str, kind: str, seal: Seal) -> None:
+        self.by_layer.setdefault(layer, {})[kind] = seal
+        if seal.made_from:
+            self._derived[layer, kind] = seal
 
 
 def attach(model: torch.nn.Module, builder: Builder) -> None:
