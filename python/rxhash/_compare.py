@@ -5,6 +5,7 @@ Every comparison gathers evidence, and `conclude` makes the verdict from it.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -121,6 +122,14 @@ _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
 )
 
 
+def _in_step(actual: object) -> contextlib.AbstractContextManager[None]:
+    if not is_engine(actual):
+        return contextlib.nullcontext()
+    from ._engines.vllm import in_step
+
+    return in_step(actual)
+
+
 def _compare(expected: object, actual: object, arguments: Mapping[str, Any]) -> Diff:
     """`arguments` are the `locals()` of the public function."""
     options = DigestOptions.among(arguments)
@@ -141,7 +150,8 @@ def _compare(expected: object, actual: object, arguments: Mapping[str, Any]) -> 
 
     # Ranks that see different files must still take one path, on which they then fail together.
     _, hear = _COMPARISONS[min(request.team.on_each_rank(first_fitting))]
-    return Diff(conclude(hear(expected, actual, request), request.allow))
+    with _in_step(actual):
+        return Diff(conclude(hear(expected, actual, request), request.allow))
 
 
 def _refuse_bare_digest(side: object) -> None:

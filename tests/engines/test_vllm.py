@@ -213,7 +213,8 @@ def test_a_version(each_launcher, ranks, tmp_path, monkeypatch):
         assert digest(server.address).tensors == digest(second).tensors
 
         # The bytes are now the checkpoint's, which are not those that the kernel needs.
-        assert server.call("load_without_processing", f"0.{ranks - 1}", second).status == 200
+        last = f"0.{ranks - 1}"
+        assert server.call("load_without_processing", last, second, f"{repacked}.weight").status == 200
         (finding,) = diff(second, server.address).findings
         assert (finding.name, f"on rank {ranks - 1}" in finding.detail) == (f"{repacked}.weight", True)
 
@@ -221,6 +222,14 @@ def test_a_version(each_launcher, ranks, tmp_path, monkeypatch):
         for key in ("", "wrong"):
             assert server.request("/v1/rxhash", {}, key=key).status == 401
         assert server.request("/v1/rxhash", {}).status == 400
+
+        # A rank that can't be checked leaves no other waiting, and the server goes on.
+        server.call("lose_an_internal", last)
+        for reference in (build("llama"), digest(build("llama"))):
+            with pytest.raises(RxhashError, match="initialize_model"):
+                diff(reference, server.address)
+        assert server.request("/health", method="GET").status == 200
+        assert server.call("random_state").status == 200
 
 
 def test_without_a_key_the_route_answers_only_on_loopback(each_launcher, tmp_path, monkeypatch):

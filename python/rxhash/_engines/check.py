@@ -25,7 +25,6 @@ from .connection import Connection
 from .judge import EngineJudge, wanted_parts
 from .messages import Listed, Wanted
 from .reference import Reference
-from .vllm import in_step
 
 _HOW_TO_SEAL = (
     "To prove weights that the engine reworks, start it with rxhash among the names in VLLM_PLUGINS, or for SGLang "
@@ -138,7 +137,7 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
 
 def hear_engine(given: object, engine: object, request: Request) -> Evidence:
     _refuse_misuse(given, request.options)
-    with in_step(engine), Reference(request.options) as reference:
+    with Reference(request.options) as reference:
         reference.open(given)
         return _evidence(reference, _ask(engine, reference, request.options.on_device), request)
 

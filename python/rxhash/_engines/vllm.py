@@ -380,7 +380,8 @@ def in_step(engine: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _end(first_line(error))
+        with contextlib.suppress(RuntimeError):  # Another rank may be gone, and this error says more.
+            _end(first_line(error))
         raise
     _raise_for_failure(_end(""))
 

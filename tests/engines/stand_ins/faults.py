@@ -42,9 +42,16 @@ class Faults:
         if self._is_among(ranks):
             self.reload_weights(weights_path=folder)
 
-    def load_without_processing(self, ranks, folder):
+    def load_without_processing(self, ranks, folder, name):
         if self._is_among(ranks):
-            self.get_model().load_weights(load_file(f"{folder}/model.safetensors").items())
+            self.get_model().load_weights([(name, load_file(f"{folder}/model.safetensors")[name])])
+
+    def lose_an_internal(self, ranks):
+        """As a later version might."""
+        from vllm.model_executor.model_loader import utils
+
+        if self._is_among(ranks):
+            del utils.initialize_model
 
     def fail(self, ranks):
         if self._is_among(ranks):

@@ -10,6 +10,8 @@ import pytest
 import torch.distributed as dist
 import vllm_without_kernels as stand_ins
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import rxhash
 
@@ -69,7 +71,7 @@ def launched(folder, rank, ranks):
     assert rxhash.digest(llm).tensors == rxhash.digest(own).tensors
 
     # One rank has no reference, then another one, and then sleeps.
-    with pytest.raises(rxhash.RxhashError, match="absent"):
+    with pytest.raises(FileNotFoundError if place else rxhash.RxhashError, match="absent"):
         rxhash.verify(llm, against=folder / "absent" if place else own)
     weights = load_file(own / "model.safetensors")
     with pytest.raises(rxhash.RxhashError, match="same call"):
@@ -82,8 +84,15 @@ def launched(folder, rank, ranks):
 
     if place == 1:
         llm.apply_model(lambda model: faults.flip_bit(model, O_PROJ))
-    (finding,) = rxhash.diff(own, llm).findings
-    assert (finding.name, finding.detail) == (O_PROJ, "on rank 1")
+    references = [own]
+    if ranks == 2:  # A trainer that is sharded over the same processes.
+        mesh = init_device_mesh("cpu", (2,))
+        references.append(
+            {name: distribute_tensor(weights[name], mesh, [Shard(0)]) for name in sorted(weights)}
+        )
+    for reference in references:
+        (finding,) = rxhash.diff(reference, llm).findings
+        assert (finding.name, finding.detail) == (O_PROJ, "on rank 1")
 
 
 if __name__ == "__main__":
