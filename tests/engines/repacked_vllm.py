@@ -171,6 +171,18 @@ def unsealed_latent_attention(folder):
     assert engine.found(first) == {("unchecked", name) for name in LATENT}
 
 
+def every_linear_layer(folder):
+    """DeepSeek's modules have several parents, and MLA derives its projections from a layer that is reworked."""
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    def repack(_, layer):
+        layer.weight.data = layer.weight.data.flip(0)
+
+    UnquantizedLinearMethod.process_weights_after_loading = repack
+    down = "model.layers.0.mlp.down_proj.weight"
+    six_states(folder / "deepseek_v3", down, False, tensor_parallel_size=2)
+
+
 def latent_attention(folder):
     first, second = folder / "deepseek_v3/0", folder / "deepseek_v3/1"
     engine = Engine(first)

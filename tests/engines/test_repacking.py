@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.engines
 CASES = ["experts", "experts_from_dummy_weights", "fp8", "quantized_at_load", "unsealed"]
-CASES += ["latent_attention", "unsealed_latent_attention"]
+CASES += ["every_linear_layer", "latent_attention", "unsealed_latent_attention"]
 
 
 def save_models(folder):

@@ -15,7 +15,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._base.text import first_line
-from .plan import PROCESS, Builder, Twin, joined, layer_of, own_tensors, processors, registered, within_reach
+from .plan import (
+    PROCESS,
+    Builder,
+    Twin,
+    joined,
+    layer_of,
+    own_tensors,
+    parameters_of,
+    processors,
+    registered,
+    within_reach,
+)
 from .tracer import Copied, KernelCall, LoadingTracer, link_of, storage_of
 
 
@@ -77,7 +88,7 @@ class _Probe:
         #: For each name, its number, and the tensor as it was built.
         self._built: dict[str, tuple[int, torch.Tensor]] = {}
         numbers: dict[int, int] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+        for name, parameter in parameters_of(model):
             if id(parameter) not in numbers:
                 numbers[id(parameter)] = len(self._names)
                 self._tracer.mark(len(self._names), parameter)

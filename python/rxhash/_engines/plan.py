@@ -128,8 +128,20 @@ def _parameter(name: str, tensor: torch.Tensor, block: Block, listing: Sequence[
     return parameter
 
 
-def registered(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+def registered(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its parameters and then its buffers. A tied one has each of its names, and a shared module only its first."""
+    modules = list(model.named_modules())
+    found = [
+        (joined(path, name), each) for path, module in modules for name, each in module._parameters.items()
+    ]
+    found += (
+        (joined(path, name), each) for path, module in modules for name, each in module._buffers.items()
+    )
+    return [(name, each) for name, each in found if each is not None]
+
+
+def parameters_of(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [(name, each) for name, each in registered(model) if isinstance(each, torch.nn.Parameter)]
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:

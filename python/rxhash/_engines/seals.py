@@ -31,6 +31,7 @@ from .plan import (
     layer_of,
     loaded_parameters,
     own_tensors,
+    parameters_of,
     processors,
     views_of,
     within_reach,
@@ -148,7 +149,7 @@ class Seals:
         # These are the names that a twin has too. An engine wraps layers later, as for LoRA.
         self._modules = dict(model.named_modules())
         self._paths = {id(module): path for path, module in self._modules.items()}
-        self._built = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        self._built = {name for name, _ in parameters_of(model)}
         self._arrived: list[Listed] = []
         #: The parameters that have been loaded since their layer was processed, and within the load under way.
         self._loaded: set[str] = set()
