@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from small_models import build, saved
 from support import cli
 
-from rxhash import RxhashError, diff, verify
+from rxhash import RxhashError, diff, digest, verify
 
 pytestmark = pytest.mark.engines
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -51,8 +51,11 @@ def test_a_version_over_http(launcher_of, version, ranks, tmp_path):
     with launcher_of(version).serving(first, NAMED if ranks == 2 else {}, tp_size=ranks) as server:
         assert verify(server.address, against=first).identical
         assert [kind for kind, _, _ in found(second, server)] == ["changed"] * 21
-        assert server.request("/update_weights_from_disk", {"model_path": str(second)}).status == 200
+        update(server, second)
         assert verify(server.address, against=second).identical
+        assert verify(server.address, against=digest(second)).identical
+        assert len(found(digest(first), server)) == 21
+        assert diff(second, digest(server.address), tensors_only=True).identical
 
         # Only the settings say that it listens elsewhere.
         fault(server, "state", "0.0.0.0")
@@ -79,6 +82,7 @@ def test_an_older_version_with_no_key_on_loopback(launcher_of, version, layout, 
     monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
     with launcher_of(version).serving(saved("llama", tmp_path), admin_api_key=None, **{layout: 2}) as server:
         assert "on 2 ranks" in str(verify(server.address, against=tmp_path))
+        assert verify(server.address, against=digest(tmp_path)).identical
         fault(server, "flip", 1 if layout == "pp_size" else 0, DOWN)
         assert [name for _, name, _ in found(tmp_path, server)] == [DOWN]
 
@@ -92,7 +96,7 @@ def test_a_weight_sync(launcher, tmp_path, monkeypatch):
         assert diff(before, own_checker(server, "raw_checksum")).identical
 
         assert [detail for *_, detail in found(second, server)] == ["on ranks 0, 1"] * 21
-        assert server.request("/update_weights_from_disk", {"model_path": str(second)}).status == 200
+        update(server, second)
         assert verify(server.address, against=build("llama", 1, torch.float32), cast="bf16").identical
 
         before = [own_checker(server, action) for action in ("raw_checksum", "checksum")]
@@ -129,16 +133,83 @@ def test_a_weight_sync(launcher, tmp_path, monkeypatch):
         ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
         ("llama", {"dp_size": 2}),
         ("llama", {"pp_size": 2}),
+        ("qwen3_moe", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}),
     ],
     ids=str,
 )
 def test_an_architecture_on_two_ranks(launcher, name, options, tmp_path):
-    with launcher.serving(saved(name, tmp_path), **options) as server:
+    with launcher.serving(saved(name, tmp_path), NAMED, **options) as server:
         assert "on 2 ranks" in str(verify(server.address, against=tmp_path))
+        assert verify(server.address, against=digest(tmp_path)).identical
         weights = load_file(tmp_path / "model.safetensors")
         for tensor in weights.values():
             tensor.view(-1).view(torch.uint8)[-2] ^= 1
         assert {each for _, each, _ in found(weights, server)} == weights.keys()
+
+
+def kinds_found(reference, server):
+    return {name: kind for kind, name, _ in found(reference, server)}
+
+
+def update(server, folder):
+    assert server.request("/update_weights_from_disk", {"model_path": str(folder)}).status == 200
+
+
+def test_a_repacked_layer_is_sealed(launcher, tmp_path):
+    first, second = (saved("llama", tmp_path / str(seed), seed) for seed in (0, 1))
+    repacked = {DOWN, DOWN.replace(".1.", ".0.")}
+    with launcher.serving(first, NAMED | {"REPACK": "1"}, tp_size=2) as server:
+        assert found(first, server) == found(digest(first), server) == []
+        stale = kinds_found(second, server)
+        assert (len(stale), set(stale.values())) == (21, {"changed"})
+
+        fault(server, "load", second)
+        assert kinds_found(second, server) == dict.fromkeys(repacked, "changed")
+        fault(server, "process")
+        assert found(second, server) == found(digest(second), server) == []
+        fault(server, "process")
+        assert kinds_found(second, server) == dict.fromkeys(repacked, "changed")
+
+        update(server, first)
+        assert found(first, server) == []
+        fault(server, "flip", 1, DOWN)
+        assert kinds_found(first, server) == kinds_found(digest(first), server) == {DOWN: "changed"}
+
+    with launcher.serving(first, {"REPACK": "1"}) as server:
+        assert kinds_found(first, server) == dict.fromkeys(repacked, "unchecked")
+        assert "SGLANG_PLUGINS" in str(diff(first, server.address))
+        fault(
+            server, "load", first
+        )  # The bytes now equal the checkpoint's, but the kernel would misread them.
+        assert kinds_found(first, server) == dict.fromkeys(repacked, "unchecked")
+
+
+def test_the_projections_that_mla_derives_are_sealed(launcher, tmp_path):
+    first, second = (saved("deepseek_v3", tmp_path / str(seed), seed) for seed in (0, 1))
+    attention = "model.layers.1.self_attn"
+    source = f"{attention}.kv_b_proj.weight"
+    with launcher.serving(first, NAMED, tp_size=2) as server:
+        assert found(first, server) == []
+        update(server, second)
+        assert found(second, server) == []
+        fault(server, "damage", f"{attention}.w_vc")
+        assert kinds_found(second, server) == {source: "changed"}
+
+        update(server, first)
+        assert found(first, server) == []
+        fault(server, "load_but_keep", second, f"{attention}.w_kc")
+        assert kinds_found(second, server) == {source: "changed"}
+        update(server, first)
+        fault(server, "write", second, source)
+        assert kinds_found(
+            load_file(first / "model.safetensors")
+            | {source: load_file(second / "model.safetensors")[source]},
+            server,
+        ) == {source: "changed"}
+
+        update(server, first)
+        fault(server, "damage", f"{attention}.rotary_emb.cos_sin_cache")
+        assert {name.rpartition(".")[2] for name in kinds_found(first, server)} == {"cos_sin_cache"}
 
 
 @pytest.mark.parametrize(
@@ -158,14 +229,15 @@ def test_a_server_that_is_not_set_up(launcher_of, version, tmp_path, settings, o
 
 
 IN_PROCESS = """
-import os, sys, sglang_without_kernels as stand_ins
+import os, sys, types, sglang_without_kernels as stand_ins
 folder, ranks = sys.argv[1], int(sys.argv[2])
 os.environ["SGLANG_PLUGINS"] = "stand_ins,rxhash"
 stand_ins.prepare(ranks)
 import rxhash, sglang
 from safetensors.torch import load_file
 
-engine = sglang.Engine(model_path=folder, load_format="dummy", tp_size=ranks, **stand_ins.SMALL)
+key = "a-key" if ranks == 2 else None
+engine = sglang.Engine(model_path=folder, load_format="dummy", tp_size=ranks, admin_api_key=key, **stand_ins.SMALL)
 try:
     weights = list(load_file(f"{folder}/model.safetensors").items())
     assert len(rxhash.diff(folder, engine).findings) >= len(weights)
@@ -175,6 +247,18 @@ try:
         assert success, message
     getattr(engine, "end_weight_update", tuple)()
     rxhash.verify(engine, against=folder)
+    rxhash.verify(engine, against=rxhash.digest(folder))
+    rxhash.verify(rxhash.digest(engine), against=folder, tensors_only=True)
+
+    # A program may serve SGLang's routes itself, at any address. Here they are called with no socket.
+    import httpx
+    from sglang.srt.entrypoints import http_server
+    http_server.set_global_state(types.SimpleNamespace(tokenizer_manager=engine.tokenizer_manager))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(http_server.app), base_url="http://0.0.0.0")
+    def status(given):
+        body, headers = {"action": "rxhash {}"}, {"Authorization": f"Bearer {given}"}
+        return engine.loop.run_until_complete(client.post("/weights_checker", json=body, headers=headers)).status_code
+    assert (status("wrong"), status("a-key")) == ((401, 200) if key else (403, 403))
 finally:
     engine.shutdown()
 """

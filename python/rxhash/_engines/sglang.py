@@ -177,6 +177,30 @@ class _Scheduler(Rank):
         return ["the draft model"] if self._has_draft else []
 
 
+#: The runner that is about to build the model that it will serve. It is empty while a twin or a draft is built.
+_starting: list[Any] = []
+
+
+def around_loading(load_model: Any, runner: Any, *arguments: Any, **options: Any) -> object:
+    if not getattr(runner, "is_draft_worker", False):
+        _starting.append(runner)
+    try:
+        return load_model(runner, *arguments, **options)
+    finally:
+        _starting.clear()
+
+
+def around_building(build: Any, *arguments: Any, **options: Any) -> object:
+    """Every loader of SGLang's builds its model by this one function, before it loads any weight."""
+    from . import seals
+
+    runner = _starting.pop() if _starting else None
+    model = build(*arguments, **options)
+    if runner is not None:
+        seals.attach(model, _Scheduler(runner))
+    return model
+
+
 # Digests of small slices would tell a caller the weights, and older versions leave the route open to all.
 
 

@@ -7,6 +7,7 @@ that is the only field that every version carries to its ranks.
 from __future__ import annotations
 
 import importlib.util
+import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,8 +45,17 @@ def _updater() -> str:
 
 
 def register() -> None:
+    """SGLang calls this whenever rxhash is installed. Sealing waits for the user to name the plugin."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     front = f"{_MANAGERS}.tokenizer_control_mixin.TokenizerControlMixin"
     HookRegistry.register(f"{front}.check_weights", _before_front, HookType.BEFORE)
     HookRegistry.register(f"{_updater()}.check_weights", _around_check, HookType.AROUND)
+    if "rxhash" in map(str.strip, os.environ.get("SGLANG_PLUGINS", "").split(",")):
+        from .sglang import around_building, around_loading
+
+        runner = "sglang.srt.model_executor.model_runner.ModelRunner"
+        HookRegistry.register(f"{runner}.load_model", around_loading, HookType.AROUND)
+        HookRegistry.register(
+            "sglang.srt.model_loader.loader._initialize_model", around_building, HookType.AROUND
+        )

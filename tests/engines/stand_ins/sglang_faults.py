@@ -44,6 +44,12 @@ def load_but_keep(runner, folder, name):
     getattr(layer, attribute).copy_(before)
 
 
+def write(runner, folder, name):
+    """Write one parameter as a transfer into its memory would, so that nothing is derived from it."""
+    parameter = runner.model.get_parameter(name)
+    parameter.weight_loader(parameter, load_file(f"{folder}/model.safetensors")[name])
+
+
 def state(runner, host, key="", workers="1"):
     """Change what the rank's settings say. The server goes on listening on 127.0.0.1 alone."""
     from rxhash._engines.sglang import _serving_settings

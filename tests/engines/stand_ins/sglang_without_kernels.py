@@ -4,6 +4,7 @@ python sglang_without_kernels.py --model-path MODEL ...
 """
 
 import importlib.machinery
+import inspect
 import itertools
 import math
 import multiprocessing
@@ -66,9 +67,17 @@ def _store_on_loopback(**options):
     return dist.TCPStore(**options)
 
 
+def _bind_threads(original, runner):
+    """Older versions want a core for each tensor-parallel rank, and none for the other ranks."""
+    cores = os.environ["SGLANG_CPU_OMP_THREADS_BIND"].split("|")
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(cores[: runner.tp_size])
+    return original(runner)
+
+
 def add_test_actions():
     """The plugin named `stand_ins`."""
     import sglang_faults
+    from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     importlib.import_module("torch.distributed.rendezvous").TCPStore = _store_on_loopback
@@ -76,6 +85,8 @@ def add_test_actions():
         "utils.network._get_addrinfos_for_bind": _on_loopback,
         "model_executor.model_runner.ModelRunner.check_weights": sglang_faults.around_check,
     }
+    if "tp_size" in inspect.signature(ModelRunner).parameters:
+        hooks["model_executor.model_runner.ModelRunner.init_threads_binding"] = _bind_threads
     if os.environ.get("REPACK"):
         method = "layers.quantization.unquant.UnquantizedLinearMethod"
         hooks[f"{method}.process_weights_after_loading"] = sglang_faults.repack
