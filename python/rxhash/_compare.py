@@ -83,6 +83,10 @@ def _hear_engine(expected: object, actual: object, request: Request) -> Evidence
 
 
 def _hear_bare(expected: object, actual: object, request: Request) -> Evidence:
+    if is_engine(actual) and request.adapter is not None:
+        raise FormatError(
+            "A digest such as tree:<hex> does not go with adapter= (--adapter). Give the base or its manifest."
+        )
     if is_engine(actual):
         from ._engines.check import manifest_of
 
@@ -114,7 +118,7 @@ _Hear = Callable[[object, object, Request], Evidence]
 _COMPARISONS: tuple[tuple[_Fits, _Hear], ...] = (
     (lambda expected, actual, request: request.key is not None, _hear_signed),
     (lambda expected, actual, request: _is_log(expected), _hear_logged),
-    (lambda expected, actual, request: request.adapter is not None, _hear_merged),
+    (lambda expected, actual, request: request.adapter is not None and not is_engine(actual), _hear_merged),
     (lambda expected, actual, request: bare_digest(expected), _hear_bare),
     (lambda expected, actual, request: is_engine(expected) or is_engine(actual), _hear_engine),
     (lambda expected, actual, request: is_record(expected) or is_own_record(expected, actual), _hear_record),
@@ -196,7 +200,8 @@ def diff(
     Args:
         values: Also measure how far each changed tensor's values moved.
         allow: Findings that the report and `to_dict()` mark as accepted, each as `kind` or `kind:glob`.
-        adapter: A LoRA adapter's folder, or a PEFT model. The expected side is the base with it merged in.
+        adapter: A LoRA adapter's folder, or a PEFT model. The expected side is the base with it merged in,
+            or for a running engine the base with that adapter loaded beside it.
         tensors_only: Leave out the model's settings, such as its config and tokenizer, and its computed buffers.
     """
     if adapter is None:

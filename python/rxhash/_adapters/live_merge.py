@@ -37,10 +37,6 @@ def _layers(root: Any) -> list[Any]:
     ]
 
 
-def is_merged(model: Any) -> bool:
-    return any(layer.merged for layer in _layers(model))
-
-
 def _copy_with(module: Any, clones: dict[int, torch.Tensor]) -> Any:
     """A merge also writes to the layer's lists and caches, so the copy has its own."""
     twin = object.__new__(type(module))
@@ -118,7 +114,7 @@ class LiveMerge:
         #: For each weight that the merge may write, the layers that do so, in order. Tied layers share one.
         self._writers: dict[int, list[Any]] = {}
         self._live: dict[int, torch.Tensor] = {}
-        if not is_merged(root):
+        if not any(layer.merged for layer in _layers(root)):
             self._find_writers(model, root)
         # The experts of a layer come from two weights in turn.
         self._merge = functools.lru_cache(2)(_merge)

@@ -218,7 +218,8 @@ html_flag = click.option(
 adapter_flag = click.option(
     "--adapter",
     metavar="SOURCE",
-    help="Check a merge: take EXPECTED as the base model, and merge this LoRA adapter into it for the check.",
+    help="Check a merge: take EXPECTED as the base model, and merge this LoRA adapter into it for the check. "
+    "A running engine must have loaded the adapter instead.",
 )
 allow_flag = click.option(
     "--allow",

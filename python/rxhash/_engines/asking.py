@@ -13,10 +13,20 @@ from .._base.json_digest import json_digest
 from .._base.libraries import is_vllm_object
 from .._base.parsing import is_count
 from .._base.text import counted, shortened
-from .._errors import FormatError, StateError
+from .._errors import FormatError, RxhashError, StateError
 from . import sglang, vllm
 from .connection import Connection
-from .messages import Answer, EngineRequest, Listed, Receipt, Slice, Wanted, parse_listed, parse_request
+from .messages import (
+    AdapterAnswer,
+    Answer,
+    EngineRequest,
+    Listed,
+    Receipt,
+    Slice,
+    Wanted,
+    parse_listed,
+    parse_request,
+)
 
 _TEXTS = ("refused", "untraced", "unsealed", "broken", "unfilled", "spoiled")
 
@@ -68,15 +78,34 @@ def _slice(entry: Any, listing: Sequence[Listed], parameters: int) -> Slice:
     )
 
 
+def _place(answer: Any) -> dict[str, tuple[int, int]]:
+    return {kind: (int(index), int(size)) for kind, (index, size) in answer["place"].items()}
+
+
+def _adapter(entry: Any) -> AdapterAnswer:
+    error, dtype, scale, digests, changed, unexpected, unread = entry
+    if not (error or dtype in ("F32", "BF16", "F16")):
+        raise ValueError
+    return AdapterAnswer(
+        shortened(str(error), 300),
+        dtype,
+        None if scale is None else float(scale),
+        {name: str(digest) for name, digest in digests.items()},
+        {name: str(why) for name, why in changed.items()},
+        list(map(str, unexpected)),
+        list(map(str, unread)),
+    )
+
+
 def _checked(answer: Any, listing: Sequence[Listed]) -> Answer:
     parameters = list(map(str, answer["parameters"]))
     texts = {key: {name: str(why) for name, why in answer[key].items()} for key in _TEXTS}
-    place = {kind: (int(index), int(size)) for kind, (index, size) in answer["place"].items()}
     return Answer(
         nonce=answer["nonce"],
-        place=place,
+        place=_place(answer),
         slices=[_slice(each, listing, len(parameters)) for each in answer["slices"]],
         parameters=parameters,
+        adapters=list(map(str, answer["adapters"])),
         unchecked=list(map(str, answer["unchecked"])),
         ties_embeddings=answer["ties_embeddings"] is True,
         loader_error=str(answer["loader_error"]),
@@ -131,6 +160,23 @@ def ask_every_rank(
         answers = _round(connection, request)
     try:
         return _by_rank([_checked(each, listing) for each in answers], connection)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise _not_understood(connection) from None
+
+
+def ask_for_factors(
+    connection: Connection, listing: list[Listed] | None, on_device: bool
+) -> list[RankAnswer]:
+    """With no listing, the ranks only name their adapters."""
+    request = EngineRequest(secrets.token_hex(16), json_digest(listing), listing, on_device, Wanted.ADAPTERS)
+    answers = []
+    try:
+        for answer in _round(connection, request):
+            factors = {name: _adapter(entry) for name, entry in answer["factors"].items()}
+            answers.append(Answer(nonce=request.nonce, place=_place(answer), factors=factors))
+        return _by_rank(answers, connection)
+    except RxhashError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise _not_understood(connection) from None
 

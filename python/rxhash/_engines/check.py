@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .. import _manifest, _native
 from .._base.dtypes import BITS, size_of
@@ -15,23 +15,30 @@ from .._base.text import counted
 from .._diff.comparison import Request
 from .._diff.result import Diff
 from .._diff.summary import Advice, Context
-from .._diff.verdict import Allow, Evidence, Ledger, conclude
+from .._diff.verdict import Allow, Evidence, Ledger, Outcome, Sort, conclude
 from .._errors import FormatError, MismatchError
 from .._hashing.options import DigestOptions
 from .._manifest import Manifest
-from .asking import RankAnswer, ask_every_rank, ask_for_listing, connect
+from .._ranks.team import ALONE
+from .asking import RankAnswer, ask_every_rank, ask_for_factors, ask_for_listing, connect
 from .boxes import whole_box
 from .connection import Connection
-from .judge import EngineJudge, wanted_parts
+from .judge import EngineJudge, unnamed_adapters, wanted_parts
 from .messages import Listed, Wanted
-from .reference import Reference
+from .reference import Reference, is_merged, is_peft_model
+
+if TYPE_CHECKING:
+    from .._ranks.collectives import Ranks
+    from .adapters.named import NamedAdapter
+
+T = TypeVar("T")
 
 _HOW_TO_SEAL = (
     "To prove weights that the engine reworks, start it with rxhash among the names in VLLM_PLUGINS, or for SGLang "
     "in SGLANG_PLUGINS. It then seals each layer as it processes it."
 )
 _MERGED_HERE = (
-    "The engine has no adapter of this PEFT model, so it was compared with the model's merge as that would be now. "
+    "The engine has no adapter loaded, so it was compared with the PEFT model's merge as that would be now. "
     "A sync that merges, sends and unmerges, as TRL's does, moves the base weights by rounding, so that no later "
     "merge equals what it sent. Then check while the model is merged, or pass what the sync sends through rxhash.tap "
     "and check against that."
@@ -43,6 +50,8 @@ class _Answered(NamedTuple):
     ranks: list[RankAnswer]
     #: Whether `include` may ask for a tensor of the engine's that the reference lacks.
     lacks_a_wanted_name: bool = True
+    #: What each rank has of the adapter that the user named.
+    factors: Sequence[RankAnswer] = ()
 
 
 def _refuse_misuse(reference: object, options: DigestOptions) -> None:
@@ -75,37 +84,68 @@ def _lacks_a_wanted_name(connection: Connection, reference: Reference, ranks: Se
     return not has_its_names or any(rules.includes(name) and not rules.excludes(name) for name in lacking)
 
 
-def _ask(given: object, reference: Reference, on_device: bool) -> list[_Answered]:
+def _from_each(given: object, ranks: Ranks | None, ask: Callable[[str, Connection], T]) -> list[T]:
     """Each rank of a trainer may have engines of its own. An address that several ranks name is asked by the first."""
     engines = list(given) if isinstance(given, list | tuple) else [given]
-    addresses = reference.on_each_rank(lambda: [each for each in engines if isinstance(each, str)])
-    rank = reference.ranks.rank if reference.ranks else 0
-    wanted = Wanted.RECEIPTS if reference.manifest else Wanted.SLICES
+    own_addresses = [each for each in engines if isinstance(each, str)]
+    taken = ranks.gather(lambda: own_addresses)[: ranks.rank] if ranks else []
 
-    def ask_own() -> list[_Answered]:
+    def ask_own() -> list[T]:
         answered = []
         for number, engine in enumerate(engines):
-            if isinstance(engine, str) and any(engine in each for each in addresses[:rank]):
+            if isinstance(engine, str) and any(engine in each for each in taken):
                 continue
             connection = connect(engine)
             label = connection.label
             if not isinstance(engine, str):
-                label = f"trainer rank {rank}'s engine" if reference.ranks else label
+                label = f"trainer rank {ranks.rank}'s engine" if ranks else label
                 label += f" {number}" if len(engines) > 1 else ""
-            ranks = ask_every_rank(connection, reference.listing, on_device, wanted)
-            lacks_a_wanted_name = _lacks_a_wanted_name(connection, reference, ranks)
-            if connection.is_first_caller or not reference.ranks:
-                answered.append(_Answered(label, ranks, lacks_a_wanted_name))
+            answer = ask(label, connection)
+            if connection.is_first_caller or not ranks:
+                answered.append(answer)
         return answered
 
-    return [each for own in reference.on_each_rank(ask_own) for each in own]
+    return [each for own in ranks.gather(ask_own) for each in own] if ranks else ask_own()
 
 
-def _evidence(reference: Reference, engines: Sequence[_Answered], request: Request) -> Evidence:
+def _ranks_of(request: Request) -> Ranks | None:
+    if request.team is ALONE:
+        return None
+    from .._ranks.collectives import Ranks
+
+    return Ranks(None)
+
+
+def _ask(
+    given: object, reference: Reference, request: Request, adapter: NamedAdapter | None
+) -> list[_Answered]:
+    wanted = Wanted.RECEIPTS if reference.manifest else Wanted.SLICES
+    on_device = request.options.on_device
+
+    def ask(label: str, connection: Connection) -> _Answered:
+        ranks = ask_every_rank(connection, reference.listing, on_device, wanted)
+        factors = ask_for_factors(connection, adapter.listing, on_device) if adapter else []
+        return _Answered(label, ranks, _lacks_a_wanted_name(connection, reference, ranks), factors)
+
+    return _from_each(given, _ranks_of(request) if adapter else reference.ranks, ask)
+
+
+def _has_adapters(given: object, request: Request) -> bool:
+    def ask(label: str, connection: Connection) -> bool:
+        return any(rank.answer["factors"] for rank in ask_for_factors(connection, None, False))
+
+    return any(_from_each(given, _ranks_of(request), ask))
+
+
+def _evidence(
+    reference: Reference, engines: Sequence[_Answered], request: Request, adapter: NamedAdapter | None = None
+) -> Evidence:
     digests = reference.digests(part for each in engines for part in wanted_parts(reference, each.ranks))
     ledgers: list[Ledger] = []
-    for label, ranks, lacks_a_wanted_name in engines:
+    for label, ranks, lacks_a_wanted_name, factors in engines:
         ledger = EngineJudge(reference, ranks, digests, lacks_a_wanted_name).ledger()
+        named, outcome = adapter.judge(factors) if adapter else ([], Outcome(Sort.TENSOR))
+        ledger = ledger._replace(outcomes=[*ledger.outcomes, outcome, unnamed_adapters(ranks, named)])
         ledgers.append(ledger._replace(place=f"in {label}") if len(engines) > 1 else ledger)
     reference.filters.check_matched()
     if not any(each.has_values or each.differences for each in ledgers):
@@ -121,6 +161,7 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
     remarks = [_HOW_TO_SEAL] if any(map(reference.filters.keeps, unsealed)) else []
     if reference.is_computed_merge and any(d.kind == "changed" for each in ledgers for d in each.differences):
         remarks.append(_MERGED_HERE)
+    held = "the reference and its adapter" if adapter else "the reference"
     context = Context(
         reference.source.label,
         labels,
@@ -128,7 +169,7 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
         Advice.ENGINE,
         names=tuple(reference.tensors),
         measured=request.values,
-        followed=f"{labels} {'holds' if len(engines) == 1 else 'hold'} the reference on {counted(len(ranks), 'rank')}",
+        followed=f"{labels} {'holds' if len(engines) == 1 else 'hold'} {held} on {counted(len(ranks), 'rank')}",
         remarks=tuple(remarks),
         compared_settings=False,
     )
@@ -138,8 +179,21 @@ def _evidence(reference: Reference, engines: Sequence[_Answered], request: Reque
 def hear_engine(given: object, engine: object, request: Request) -> Evidence:
     _refuse_misuse(given, request.options)
     with Reference(request.options) as reference:
-        reference.open(given)
-        return _evidence(reference, _ask(engine, reference, request.options.on_device), request)
+        named = request.adapter
+        # A trainer sends either its merged weights or its adapter, and only the engine can tell which.
+        if named is None and is_peft_model(given) and not is_merged(given) and _has_adapters(engine, request):
+            named = given
+        if named is None:
+            reference.open(given)
+            return _evidence(reference, _ask(engine, reference, request, None), request)
+        # These load NumPy, which a plain check should not wait for.
+        from .._adapters.opening import open_adapter
+        from .adapters.named import NamedAdapter
+
+        with open_adapter(named, request.team) as opened:
+            reference.open(given, is_base=True)
+            adapter = NamedAdapter(opened, reference, request.team)
+            return _evidence(reference, _ask(engine, reference, request, adapter), request, adapter)
 
 
 # The manifest of what an engine holds.

@@ -113,7 +113,7 @@ class _Seen(NamedTuple):
     is_known: bool
 
 
-def _on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> Difference:
+def on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> Difference:
     labels = {rank.number: rank.label for rank in ranks}
     numbers = tuple(sorted(labels))
     place = "on ranks " if len(numbers) > 1 else "on rank "
@@ -121,6 +121,20 @@ def _on_ranks(kind: str, name: str, note: str, ranks: Iterable[RankAnswer]) -> D
     if len(numbers) > _MOST_RANKS:
         place += f" and {len(numbers) - _MOST_RANKS:,} more"
     return Difference(kind, name, note=note, place=place, ranks=numbers)
+
+
+def adapter_title(name: str) -> str:
+    return f"adapter {name}"
+
+
+def unnamed_adapters(ranks: Sequence[RankAnswer], named: Sequence[str]) -> Outcome:
+    """No option narrows this, as a request for such an adapter gets other outputs than the reference gives."""
+    note = "the engine has loaded this LoRA adapter. Name it with adapter= (--adapter), or unload it"
+    differences = []
+    for name in sorted({name for rank in ranks for name in rank.answer["adapters"]}.difference(named)):
+        holders = (rank for rank in ranks if name in rank.answer["adapters"])
+        differences.append(on_ranks("unchecked", adapter_title(name), note, holders))
+    return Outcome(Sort.TENSOR, differences=differences)
 
 
 class EngineJudge:
@@ -187,11 +201,11 @@ class EngineJudge:
         if name in unfilled and not filters.rules.excludes(name):
             # What a fused parameter lacks has no name here, so it may be just what `include` asks for.
             if is_kept or (name in self._filled_in_part and self._lacks_a_wanted_name):
-                differences.append(_on_ranks("unexpected", name, *unfilled[name]))
+                differences.append(on_ranks("unexpected", name, *unfilled[name]))
             else:
                 outside.append(Unchecked(name, Weight.SUSPECT, unfilled[name][0]))
         if name in spoiled and is_kept:
-            differences.append(_on_ranks("changed", name, *spoiled[name]))
+            differences.append(on_ranks("changed", name, *spoiled[name]))
         return Outcome(Sort.TENSOR, (), [name], differences, outside)
 
     def _note(self, rank: RankAnswer, piece: Slice, parts: list[ReferenceBox]) -> None:
@@ -243,25 +257,25 @@ class EngineJudge:
         beyond = self._beyond_a_manifest(name, seen)
         if name in self._broken:
             why, ranks = self._broken[name]
-            yield _on_ranks("changed", name, why, [*ranks, *(each.rank for each in certain)])
+            yield on_ranks("changed", name, why, [*ranks, *(each.rank for each in certain)])
         elif beyond:
             yield Difference("unchecked", name, note=beyond)
         elif certain:
             kind = "zeroed" if all(self._is_zero(each.piece) for each in certain) else "changed"
-            yield _on_ranks(kind, name, "", (each.rank for each in certain))
+            yield on_ranks(kind, name, "", (each.rank for each in certain))
         elif foreign:
             kind = "zeroed" if all(self._is_zero(each.piece) for each in differing) else "changed"
             if kind == "zeroed" or len({each.rank.number for each in differing}) == 1:
-                yield _on_ranks(kind, name, "", (each.rank for each in differing))
+                yield on_ranks(kind, name, "", (each.rank for each in differing))
             else:
                 yield Difference(kind, name, note="a digest of the whole tensor can't tell on which rank")
         elif differing:
             note = "no ranks could join its slices into one digest. Check it against the weights themselves"
-            yield _on_ranks("unchecked", name, note, (each.rank for each in differing))
+            yield on_ranks("unchecked", name, note, (each.rank for each in differing))
         elif name in self._unsealed:
-            yield _on_ranks("unchecked", name, *self._unsealed[name])
+            yield on_ranks("unchecked", name, *self._unsealed[name])
         elif name in self._untraced:
-            yield _on_ranks("unchecked", name, *self._untraced[name])
+            yield on_ranks("unchecked", name, *self._untraced[name])
 
     def _judge(self, listed: str, names: list[str]) -> Outcome:
         """One tensor, under those of its names that the options keep."""

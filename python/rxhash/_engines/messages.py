@@ -35,6 +35,8 @@ class Wanted(enum.StrEnum):
     RECEIPTS = enum.auto()
     #: The listing of the checkpoint that the engine was started with, and no digest.
     LISTING = enum.auto()
+    #: What each loaded adapter holds of the listed factors, and nothing of the weights.
+    ADAPTERS = enum.auto()
 
 
 class EngineRequest(NamedTuple):
@@ -72,8 +74,30 @@ class Slice(NamedTuple):
     receipts: Sequence[Receipt] = ()
 
 
+class AdapterAnswer(NamedTuple):
+    """What one rank has of one loaded adapter."""
+
+    #: Why it can't be read. The rest then says nothing.
+    error: str
+    #: That of the slots, and what the kernels multiply by. That is None if the B factors hold the scale.
+    dtype: str = ""
+    scale: float | None = None
+    #: The digest in that dtype of each listed factor that a slot of this rank takes.
+    digests: dict[str, str] = {}
+    #: Factors and buffers that are wrong whatever their digest is.
+    changed: dict[str, str] = {}
+    #: What it has besides the listed factors: other factors, and what can't be read.
+    unexpected: Sequence[str] = ()
+    unread: Sequence[str] = ()
+
+
+def is_of_experts(name: str) -> bool:
+    """Engines restack and rescale the factors of experts in ways that are not followed."""
+    return ".experts." in name
+
+
 class Answer(TypedDict):
-    """One rank's reply. It has an `error`, `needs_listing` or a `listing`, or else all the rest."""
+    """One rank's reply. It has an `error`, `needs_listing`, a `listing` or `factors`, or else all the rest."""
 
     nonce: str
     #: For each kind of parallelism, this rank's index and the number of such ranks.
@@ -81,6 +105,10 @@ class Answer(TypedDict):
     error: NotRequired[str]
     needs_listing: NotRequired[bool]
     listing: NotRequired[list[Listed]]
+    #: By the name of each loaded adapter.
+    factors: NotRequired[dict[str, AdapterAnswer]]
+    #: The names of the loaded adapters.
+    adapters: NotRequired[list[str]]
     slices: NotRequired[list[Slice]]
     parameters: NotRequired[list[str]]
     #: Tensors of the reference that the loader refused, or that it took in a way that can't be followed.

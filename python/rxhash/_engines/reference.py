@@ -58,6 +58,10 @@ def is_peft_model(given: Any) -> bool:
     return is_module(given) and any(vars(each).get("peft_config") for each in given.modules())
 
 
+def is_merged(model: Any) -> bool:
+    return any(vars(each).get("merged_adapters") for each in model.modules())
+
+
 class Reference(Closing):
     """If it is sharded, every rank of the trainer takes each step, and no tensor is gathered."""
 
@@ -71,10 +75,15 @@ class Reference(Closing):
         self._digester = Digester(options._replace(scheme="tree", rules=rules, as_saved=True))
         self.workers = self._digester.workers
 
-    def open(self, given: object) -> None:
+    def open(self, given: object, is_base: bool = False) -> None:
+        """A PEFT model stands for its merge, or with `is_base` for its base."""
         merge = None
-        if is_peft_model(given):
-            from .._adapters.live_merge import LiveMerge  # It loads torch.
+        if is_peft_model(given) and is_base:
+            from .._adapters.live import without_adapter  # It loads torch.
+
+            given = without_adapter(given)
+        elif is_peft_model(given):
+            from .._adapters.live_merge import LiveMerge
 
             merge = LiveMerge(given)
             given = merge.module

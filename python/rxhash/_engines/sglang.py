@@ -25,6 +25,8 @@ from .worker import Rank, answer
 if TYPE_CHECKING:
     import torch
 
+    from .adapters.loaded import LoadedAdapter
+
 #: With a nonce after it, this asks for the answers of the later pipeline stages.
 _COLLECT = "collect "
 _UNGUARDED = (
@@ -172,6 +174,14 @@ class _Scheduler(Rank):
             )
         group: torch.distributed.ProcessGroup = get_tp_group().cpu_group
         return group
+
+    def adapters(self) -> list[LoadedAdapter]:
+        from .adapters.sglang import SglangAdapter
+
+        manager = getattr(self._runner, "lora_manager", None)
+        if manager is None and any(hasattr(each, "set_lora_info") for each in self.model().modules()):
+            raise LookupError("it has layers for LoRA, and no list of its adapters")
+        return [SglangAdapter(manager, uid) for uid in manager.loras] if manager else []
 
     def unchecked(self) -> list[str]:
         return ["the draft model"] if self._has_draft else []

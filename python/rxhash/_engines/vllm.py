@@ -22,6 +22,8 @@ from .worker import Rank, answer
 if TYPE_CHECKING:
     import torch
 
+    from .adapters.loaded import LoadedAdapter
+
 T = TypeVar("T")
 
 #: After a failed call, a worker's replies lag behind by one call, and each further failure may add one.
@@ -113,6 +115,12 @@ class _Worker(_VllmBuilder, Rank):
     def group(self) -> torch.distributed.ProcessGroup | None:
         group: torch.distributed.ProcessGroup = _groups("tp")["tp"].cpu_group
         return group
+
+    def adapters(self) -> list[LoadedAdapter]:
+        from .adapters.vllm import VllmAdapter
+
+        numbers = self._worker.list_loras() if self._worker.vllm_config.lora_config else ()
+        return [VllmAdapter(self._worker, number) for number in sorted(numbers)]
 
     def unchecked(self) -> list[str]:
         return ["the draft model"] if self._worker.vllm_config.speculative_config else []

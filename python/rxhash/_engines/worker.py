@@ -6,6 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from .._tensor.base import Tensor
+    from .adapters.loaded import LoadedAdapter
     from .inspection import Inspection
     from .live import LiveModel
     from .plan import LoadingPlan
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 MAX_PLANS = 2
 #: What a rank has learnt is kept on the model, so that it goes when the model does.
 _MEMORY = "_rxhash_memory"
+#: The buffers for adapters. Those in use are checked with their adapter, and nothing reads the others.
+_SLOTS = re.compile(r"(lora_[ab]_stacked(_2d)?|[AB]_buffer(_qkv|_gate_up)?)$")
 
 
 class Rank(abc.ABC):
@@ -63,6 +67,10 @@ class Rank(abc.ABC):
     @abc.abstractmethod
     def group(self) -> torch.distributed.ProcessGroup | None:
         """The ranks that share out each tensor with this one. They must all get a request at the same time."""
+
+    def adapters(self) -> Sequence[LoadedAdapter]:
+        """The LoRA adapters that it has loaded."""
+        return []
 
     def unchecked(self) -> list[str]:
         """What else it serves with, such as a draft model."""
@@ -188,6 +196,10 @@ def _weights(rank: Rank, request: EngineRequest) -> dict[str, Any]:
     if request.wanted is Wanted.LISTING:
         return {"listing": _own_listing(rank)}
     workers = Workers(on_device=request.on_device)
+    if request.wanted is Wanted.ADAPTERS:
+        from .adapters.loaded import read_adapters
+
+        return {"factors": read_adapters(rank.adapters(), request.listing, workers)}
     wants_receipts = request.wanted is Wanted.RECEIPTS
     live = (_with_receipts if wants_receipts else _look)(rank, request, workers)
     if live is None:
@@ -200,7 +212,8 @@ def _weights(rank: Rank, request: EngineRequest) -> dict[str, Any]:
             for each, held in zip(slices, live.held, strict=True)
         ]
     report = {**live.report(), "slices": slices, "ties_embeddings": rank.ties_embeddings()}
-    report["unchecked"] += rank.unchecked()
+    report["unchecked"] = [name for name in report["unchecked"] if not _SLOTS.search(name)] + rank.unchecked()
+    report["adapters"] = [each.name for each in rank.adapters()]
     return report
 
 

@@ -1,0 +1,1 @@
+"""Proves the LoRA adapters that an engine has loaded beside its weights."""
