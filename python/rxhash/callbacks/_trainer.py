@@ -27,6 +27,7 @@ from . import _data, _state, _trainer_files
 from ._resume import Faults, ResumeCheck, TrainableCheck, course_faults, state_faults, step_faults
 from ._run import WatchedRun
 from ._state import Training, in_step, on_all_ranks
+from ._sync import SyncCheck
 from ._trainer_files import ARGUMENTS, position
 
 #: A resume within an epoch looks at this many later steps, to see whether fetching a batch draws random numbers.
@@ -155,6 +156,7 @@ class TrainerCallback(transformers.TrainerCallback):
         log: The file for the log of `rxhash.watch`. True means `rxhash.jsonl` in `output_dir`. With
             False or None the run is not watched, and checkpoints are still checked.
         allow: What may differ after a resume: a part such as `rng`, or globs such as `optimizer.*.lr`.
+        sync: With a trainer of TRL that generates with vLLM, check the engine after each weight sync.
 
     The other options are those of `rxhash.watch`. `include` and `exclude` apply only to the log.
     """
@@ -166,6 +168,7 @@ class TrainerCallback(transformers.TrainerCallback):
         *,
         log: StrPath | bool | None = True,
         allow: Globs = (),
+        sync: bool = False,
         every: int = 1,
         trace: bool = False,
         background: bool = False,
@@ -178,6 +181,8 @@ class TrainerCallback(transformers.TrainerCallback):
         self._run = WatchedRun(
             self._verdict, log, every, trace, background, include, exclude, on_device, threads
         )
+        self._checks_syncs = sync
+        self._on_device = on_device
         self._trainable: TrainableCheck | None = None
         #: The checks of a resume that must wait until the Trainer has restored the generators.
         self._first_step_check: Callable[[], None] | None = None
@@ -191,6 +196,8 @@ class TrainerCallback(transformers.TrainerCallback):
         self._run.stop(is_left_over=True)  # The Trainer does not tell its callbacks when an error ends a run.
         call = in_step(_current_call)
         trainer = call.trainer
+        if self._checks_syncs:
+            self._follow_syncs(SyncCheck(trainer, self._on_device, self._run.threads))
         loader = trainer.callback_handler.train_dataloader
         course = _arguments(trainer) | _data.describe([loader], args.device)
         feed = self._feed = _Feed(loader)
@@ -223,23 +230,36 @@ class TrainerCallback(transformers.TrainerCallback):
         self._forget()
         self._run.finish()
 
-    def _around(self, trainer: Any, name: str, context: _Around) -> Callable[[], None]:
-        """Until training ends, run each call of a method of this one trainer within `context`."""
-        method = getattr(trainer, name)
-        own = vars(trainer).get(name)
+    def _follow_syncs(self, check: SyncCheck) -> None:
+        self._replace(check.generation, "_iter_named_params", check.stream)
+        self._around(check.generation, "sync_weights", check.syncing)
+        self._around(check.generation, "generate", check.generating)
+
+    def _around(self, owner: Any, name: str, context: _Around) -> Callable[[], None]:
+        """Until training ends, run each call of a method of this one object within `context`."""
+        method = getattr(owner, name)
+
+        def within(*arguments: Any, **options: Any) -> object:
+            with context():
+                return method(*arguments, **options)
+
+        return self._replace(owner, name, within)
+
+    def _replace(self, owner: Any, name: str, replacement: Callable[..., object]) -> Callable[[], None]:
+        method = getattr(owner, name)
+        own = vars(owner).get(name)
 
         @functools.wraps(method)
         def followed(*arguments: Any, **options: Any) -> object:
-            with context() if undo in self._undo else contextlib.nullcontext():
-                return method(*arguments, **options)
+            return (replacement if undo in self._undo else method)(*arguments, **options)
 
         def undo() -> None:
-            if vars(trainer).get(name) is followed:  # Otherwise someone has wrapped it in turn.
-                delattr(trainer, name)
+            if vars(owner).get(name) is followed:  # Otherwise someone has wrapped it in turn.
+                delattr(owner, name)
                 if own is not None:
-                    setattr(trainer, name, own)
+                    setattr(owner, name, own)
 
-        setattr(trainer, name, followed)
+        setattr(owner, name, followed)
         self._undo.append(undo)
         return undo
 
