@@ -61,10 +61,11 @@ test-stacks: setup-dev
 	$(BIN)/pytest -m matrix
 
 # Real vLLM and SGLang servers on this CPU. ONLY picks tests by name, as pytest's -k does.
-# ENGINES names the environments to install, such as vllm or sglang-0.5.12. The default is every version.
+# ENGINES names the environments to install, such as vllm, sglang-0.5.12 or verl. The default is all.
+# slime has no wheel, so its recipe runs only if RXHASH_TEST_SLIME names a checkout.
 export RXHASH_TEST_ENGINES := $(CACHE)/engines
 test-engines: setup-engines
-	$(BIN)/pytest -m engines -k '$(ONLY)' tests/engines
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m engines -k '$(ONLY)' tests/engines
 
 setup-engines: setup-dev
 	tests/engines/install $(VENV) $(RXHASH_TEST_ENGINES) $(ENGINES)

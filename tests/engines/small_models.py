@@ -83,6 +83,17 @@ def build(name, seed=0, dtype=torch.bfloat16, **changes):
     return model.to(dtype)
 
 
+def adapted(model, **settings):
+    from peft import LoraConfig, get_peft_model
+
+    policy = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 7} | settings))
+    generator = torch.Generator().manual_seed(5)
+    for parameter in policy.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3, generator=generator)
+    return policy
+
+
 def saved(name, folder, seed=0, **changes):
     build(name, seed, **changes).save_pretrained(folder)
     return folder

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
-from small_models import build
+from peft import IA3Config, get_peft_model
+from small_models import adapted, build
 from toy_engine import ADDRESS, checkpoint, found
 
 from rxhash import FormatError, diff, digest
@@ -16,15 +16,6 @@ from rxhash._hashing.options import DigestOptions
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TIED = {"tie_word_embeddings": True}
 PLAIN = {"target_modules": ["q_proj", "v_proj", "down_proj"]}
-
-
-def adapted(model, **settings):
-    policy = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 7} | settings))
-    generator = torch.Generator().manual_seed(5)
-    for parameter in policy.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(std=0.3, generator=generator)
-    return policy
 
 
 def digests(model):

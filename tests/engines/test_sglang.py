@@ -76,6 +76,17 @@ def test_a_version_over_http(launcher_of, version, ranks, tmp_path):
         assert DOWN not in server.log.read_text()
 
 
+@pytest.mark.parametrize("version", OLDER)
+def test_a_key_that_guards_only_rxhash(launcher_of, version, tmp_path, monkeypatch):
+    own = {"RXHASH_API_KEY": "another"}
+    with launcher_of(version).serving(saved("llama", tmp_path), own, admin_api_key=None) as server:
+        fault(server, "state", "0.0.0.0")
+        with pytest.raises(RxhashError, match="refused the key"):
+            found(tmp_path, server)
+        monkeypatch.setenv("RXHASH_API_KEY", "another")
+        assert found(tmp_path, server) == []
+
+
 @pytest.mark.parametrize("layout", ["pp_size", "dp_size"])
 @pytest.mark.parametrize("version", OLDER)
 def test_an_older_version_with_no_key_on_loopback(launcher_of, version, layout, tmp_path, monkeypatch):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import abc
+import ipaddress
 import json
 import os
+import secrets
 import urllib.parse
+from collections.abc import Iterable
 from typing import Any
 
 import urllib3
@@ -20,6 +23,25 @@ from .messages import EngineRequest
 PATIENCE = 900
 _TIMEOUT = urllib3.Timeout(connect=10, read=PATIENCE)
 MAX_REPLY = 1 << 30
+#: This key guards only rxhash's answers. An engine's own also guards routes that RL frameworks call with no key.
+OWN_KEY = "RXHASH_API_KEY"
+
+
+def own_key() -> str:
+    return os.environ.get(OWN_KEY, "").strip()
+
+
+def bears_a_key(authorization: str, keys: Iterable[str]) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    is_known = any(secrets.compare_digest(given.encode(), key.encode()) for key in keys)
+    return is_known and scheme.lower() == "bearer"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:  # No host means every interface, and a name may stand for any.
+        return False
 
 
 class Connection(abc.ABC):
@@ -35,12 +57,13 @@ class Connection(abc.ABC):
 
 
 class HttpRoute:
-    """One path of a server, and the key for it, which is in the environment's `variable`."""
+    """One path of a server, and the key for it, which is rxhash's own or else in the environment's `variable`."""
 
     def __init__(self, address: str, path: str, variable: str) -> None:
         engine, scheme, rest = ADDRESS.fullmatch(address.strip()).groups()  # type: ignore[union-attr]
         self.label = label_of(address.strip())
         self._engine = engine.lower()
+        variable = OWN_KEY if own_key() else variable
         self._variable = variable
         try:
             parts = urllib.parse.urlsplit(f"{(scheme or 'http').lower()}://{rest}")

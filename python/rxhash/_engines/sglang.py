@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import hmac
 import importlib
 import inspect
-import ipaddress
 import json
 import time
 import zlib
@@ -17,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from .._base.parsing import parse_json
 from .._base.text import first_line, shortened
 from .._errors import StateError
-from .connection import PATIENCE, Connection, HttpRoute
+from .connection import PATIENCE, Connection, HttpRoute, bears_a_key, is_loopback, own_key
 from .messages import EngineRequest
 from .sglang_plugin import ACTION
 from .worker import Rank, answer
@@ -30,8 +28,9 @@ if TYPE_CHECKING:
 #: With a nonce after it, this asks for the answers of the later pipeline stages.
 _COLLECT = "collect "
 _UNGUARDED = (
-    "no key guards its weight checker, and it may listen beyond loopback, so rxhash gives no answer there. Start "
-    "it with --admin-api-key and one tokenizer worker, and put that key in SGLANG_ADMIN_API_KEY"
+    "no key guards its weight checker, and it may listen beyond loopback, so rxhash gives no answer there. Set "
+    "RXHASH_API_KEY to one secret there and here, or start it with --admin-api-key. Older versions check a key "
+    "only if they have one tokenizer worker"
 )
 
 # Brings the answers of SGLang's later pipeline stages to the first, by way of their process group's store.
@@ -214,13 +213,6 @@ def around_building(build: Any, *arguments: Any, **options: Any) -> object:
 # Digests of small slices would tell a caller the weights, and older versions leave the route open to all.
 
 
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
 def _serving_settings(owner: Any) -> Any:
     get_serving = _from_sglang("runtime_context", "get_serving")
     return get_serving() if get_serving else owner.server_args
@@ -228,11 +220,12 @@ def _serving_settings(owner: Any) -> Any:
 
 def _is_guarded(settings: Any) -> bool:
     """Whether a server with these settings keeps strangers out. An `Engine` states loopback by default."""
-    if _is_loopback(settings.host):
+    if is_loopback(settings.host):
         return True
+    if settings.tokenizer_worker_num == 1:
+        return bool(settings.admin_api_key or settings.api_key or own_key())
     # Versions without that table of routes check no key once they have several tokenizer workers.
-    checks_keys = settings.tokenizer_worker_num == 1 or _from_sglang("utils.auth", "AUTH_LEVELS")
-    return bool(checks_keys and (settings.admin_api_key or settings.api_key))
+    return bool(_from_sglang("utils.auth", "AUTH_LEVELS") and (settings.admin_api_key or settings.api_key))
 
 
 def admit(manager: Any, request: Any) -> None:
@@ -244,13 +237,13 @@ def admit(manager: Any, request: Any) -> None:
     from starlette.exceptions import HTTPException
 
     host, _ = request.scope.get("server") or (None, None)
-    if _is_loopback(host):
+    if is_loopback(host) and not own_key():
         return
     settings = _serving_settings(manager)
-    key = settings.admin_api_key or settings.api_key
-    if not key:
+    keys = [key for key in (settings.admin_api_key or settings.api_key, own_key()) if key]
+    if not keys:
         raise HTTPException(403, _UNGUARDED)
-    if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
+    if not bears_a_key(request.headers.get("Authorization", ""), keys):
         raise HTTPException(401, "Unauthorized")
 
 

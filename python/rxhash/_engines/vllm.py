@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-import ipaddress
 import json
-import secrets
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -15,8 +13,8 @@ from .._base.json_digest import json_digest
 from .._base.libraries import is_async_vllm, is_vllm_object
 from .._base.text import first_line, shortened
 from .._errors import FormatError, StateError
-from .connection import Connection, HttpRoute
-from .messages import ASLEEP, VLLM_PATH, EngineRequest, check_length, parse_request
+from .connection import Connection, HttpRoute, bears_a_key, is_loopback, own_key
+from .messages import ASLEEP, VLLM_PATH, AdapterAnswer, EngineRequest, check_length, parse_request
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
@@ -30,7 +28,7 @@ T = TypeVar("T")
 MAX_LAG = 8
 _NEEDS_KEY = (
     "it has no API key and listens beyond loopback, so its answers would give its weights to anyone who can "
-    "reach it. Start it with --api-key and set VLLM_API_KEY here to that key, or start it with --host 127.0.0.1"
+    "reach it. Set RXHASH_API_KEY to one secret there and here, or start it with --api-key or --host 127.0.0.1"
 )
 
 
@@ -215,13 +213,6 @@ async def ask_each_core(engine: Any, request: bytes) -> list[str]:
     return list(await asyncio.gather(*calls))
 
 
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:  # No host means every interface, and a name may stand for any.
-        return False
-
-
 def _refusal(settings: Any, authorization: str) -> tuple[str, int] | None:
     """Why this caller gets no answer, and the status. Digests of small slices would tell it the weights.
 
@@ -229,13 +220,20 @@ def _refusal(settings: Any, authorization: str) -> tuple[str, int] | None:
     """
     from vllm import envs
 
-    keys = [key for key in settings.api_key or [envs.VLLM_API_KEY] if key]
+    keys = [key for key in (*(settings.api_key or [envs.VLLM_API_KEY]), own_key()) if key]
     if not keys:
-        is_local = settings.uds or _is_loopback(settings.host)
+        is_local = settings.uds or is_loopback(settings.host)
         return None if is_local else (_NEEDS_KEY, 403)
-    scheme, _, given = authorization.partition(" ")
-    is_known = any(secrets.compare_digest(given.encode(), key.encode()) for key in keys)
-    return None if is_known and scheme.lower() == "bearer" else ("Unauthorized", 401)
+    return None if bears_a_key(authorization, keys) else ("Unauthorized", 401)
+
+
+def _adapter_names(state: Any) -> dict[int, str | None]:
+    """By each id that the server has given out. An unloaded adapter has None, though the workers still keep it."""
+    models = getattr(state, "openai_serving_models", None)
+    if models is None:
+        return {}
+    unloaded = dict.fromkeys(range(1, models.lora_id_counter.value + 1))
+    return unloaded | {each.lora_int_id: name for name, each in models.lora_requests.items()}
 
 
 async def in_route(request: Any) -> object:
@@ -257,10 +255,12 @@ async def in_route(request: Any) -> object:
         engine = state.engine_client
         cores = await ask_each_core(engine, text)
         replicas = engine.vllm_config.parallel_config.data_parallel_size
+        adapters = json.dumps(_adapter_names(state))
     except Exception as error:
         cause = f"rxhash can't reach the workers of this vLLM ({first_line(error)}). Install one version on each node"
         return JSONResponse({"error": cause}, 500)
-    return Response(f'{{"replicas":{replicas},"cores":[{",".join(cores)}]}}', media_type="application/json")
+    reply = f'{{"replicas":{replicas},"adapters":{adapters},"cores":[{",".join(cores)}]}}'
+    return Response(reply, media_type="application/json")
 
 
 # The client's side.
@@ -270,6 +270,23 @@ _NO_PLUGIN = (
     "it has not loaded the rxhash plugin. Install rxhash in its environment, and start it with rxhash among the "
     "names in VLLM_PLUGINS"
 )
+
+
+_EVICTED = AdapterAnswer("it is not in memory, and its next request reads it from disk again")
+
+
+def _as_served(answer: dict[str, Any], names: dict[str, str | None]) -> dict[str, Any]:
+    """A worker knows an adapter only by its id, and not whether a request can still name it."""
+
+    def renamed(held: dict[str, Any]) -> dict[str, Any]:
+        served = {name: held.get(number, _EVICTED) for number, name in names.items() if name is not None}
+        return served | {number: each for number, each in held.items() if number not in names}
+
+    if "factors" in answer:
+        answer["factors"] = renamed(answer["factors"])
+    if "adapters" in answer:
+        answer["adapters"] = list(renamed(dict.fromkeys(answer["adapters"])))
+    return answer
 
 
 class _VllmServer(Connection):
@@ -287,8 +304,8 @@ class _VllmServer(Connection):
             if status != 200 and isinstance(reply["error"], str):
                 raise StateError(f"{self.label}: {shortened(reply['error'], 400).rstrip('.')}.")
             self.replicas = int(reply["replicas"])
-            return [answer for core in reply["cores"] for answer in core]
-        except (ValueError, LookupError, TypeError):
+            return [_as_served(answer, reply["adapters"]) for core in reply["cores"] for answer in core]
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise self._route.strange_reply(status, "vLLM") from None
 
 

@@ -14,10 +14,9 @@ from common import FOLDER, MODEL, bare, follow_the_manual, join_ranks, note, try
 
 vllm_without_kernels.prepare()
 follow_the_manual("SkyRL")
-typing.TypedDict = (
-    typing_extensions.TypedDict
-)  # SkyRL is written for Python 3.12, where pydantic takes either.
-os.environ["VLLM_API_KEY"] = "key-of-the-tests"
+# SkyRL is written for Python 3.12, where pydantic takes either.
+typing.TypedDict = typing_extensions.TypedDict
+os.environ["RXHASH_API_KEY"] = "key-of-the-tests"
 
 import requests
 import torch

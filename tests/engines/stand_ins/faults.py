@@ -53,6 +53,12 @@ class Faults:
         if self._is_among(ranks):
             del utils.initialize_model
 
+    def damage_slot(self, ranks, layer, part):
+        """Only what the kernels read, and not the adapter's registered copy."""
+        if self._is_among(ranks):
+            with torch.inference_mode():
+                self.get_model().get_submodule(layer).lora_b_stacked[int(part)][:, 0, 0, 0] += 1
+
     def fail(self, ranks):
         if self._is_among(ranks):
             raise ValueError("a planted failure")

@@ -50,6 +50,16 @@ def write(runner, folder, name):
     parameter.weight_loader(parameter, load_file(f"{folder}/model.safetensors")[name])
 
 
+def activate(runner):
+    """What a request does first: it copies its adapter into a slot."""
+    runner.lora_manager.fetch_new_loras(set(runner.lora_manager.loras))
+
+
+def damage_slot(runner, rank):
+    if torch.distributed.get_rank() == int(rank):
+        runner.lora_manager.memory_pool.B_buffer["down_proj"][1][:, 0, 0] += 1
+
+
 def state(runner, host, key="", workers="1"):
     """Change what the rank's settings say. The server goes on listening on 127.0.0.1 alone."""
     from rxhash._engines.sglang import _serving_settings

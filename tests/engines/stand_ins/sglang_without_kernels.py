@@ -109,7 +109,21 @@ def prepare(ranks=2):
         multiprocessing.set_start_method = lambda *_, **__: None
 
 
+def _without_pinning():
+    """SGLang's LoRA pins memory, which takes a GPU's driver."""
+    import torch
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    for name in "tensor", "zeros", "empty":
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def main(arguments):
+    if "--enable-lora" in arguments:
+        _without_pinning()
     sizes = (
         value
         for flag, value in itertools.pairwise(arguments)

@@ -176,5 +176,5 @@ def read_adapters(
                 answers[adapter.name] = _AdapterReading(adapter, listing).answer(workers)
         except Exception as error:  # Another version of an internal interface can raise anything.
             cause = f"{type(error).__name__}: {first_line(error)}"
-            answers[adapter.name] = AdapterAnswer(cause)
+            answers[adapter.name] = AdapterAnswer(f"rxhash can't read it in this engine ({cause})")
     return answers

@@ -163,7 +163,7 @@ class NamedAdapter:
                 add(
                     "unchecked",
                     adapter_title(loaded),
-                    f"rxhash can't read it in this engine ({answer.error})",
+                    answer.error,
                     [rank],
                 )
             else:
