@@ -124,7 +124,7 @@ def test_an_adapter(version, ranks, tmp_path):
         assert engine.found(base) == []
 
 
-@pytest.mark.parametrize("version", ["vllm", "sglang"])
+@pytest.mark.parametrize("version", ["vllm-0.29", "vllm", "sglang"])
 def test_what_an_engine_drops_or_ignores_as_it_loads(version, tmp_path):
     base = saved("llama", tmp_path / "base")
 
@@ -137,17 +137,22 @@ def test_what_an_engine_drops_or_ignores_as_it_loads(version, tmp_path):
         return findings
 
     with serving(version, base, 2) as engine:
-        assert outcome("one part of a fused layer", target_modules=["v_proj"]) == []
+        assert outcome("fewer", target_modules=["q_proj", "v_proj"]) == []
         assert outcome("one layer", target_modules=["q_proj", "v_proj"], layers_to_transform=[1]) == []
-        assert outcome("embeddings", target_modules=["embed_tokens", "lm_head", "o_proj"]) == []
-        more = outcome("more", "one part of a fused layer", target_modules=["q_proj", "v_proj"])
-        assert {kind for kind, _ in more} == {"unexpected"}
-        fewer = outcome("fewer", "more", target_modules=["v_proj"])
-        assert (len(fewer), {"q_proj" in name for _, name in fewer}) == (4, {True})
+        more = outcome("more", "fewer", target_modules=["q_proj", "k_proj", "v_proj"])
+        assert "unexpected" in {kind for kind, _ in more}
+        fewer = outcome("fewer", "more", target_modules=["q_proj", "v_proj"])
+        assert sum("k_proj" in name for _, name in fewer) == 4
 
-        # Neither engine reads `alpha_pattern`, so it serves another model than PEFT does.
+        # SGLang skips v_proj without q_proj, and vLLM 0.35 has no slots for this model's embeddings.
+        alone = outcome("alone", target_modules=["v_proj"])
+        assert [kind for kind, _ in alone] == ["missing"] * (4 if version == "sglang" else 0)
+        embeddings = outcome("embeddings", target_modules=["embed_tokens", "lm_head", "o_proj"])
+        assert [kind for kind, _ in embeddings] == ["missing"] * (4 if version == "vllm" else 0)
+
+        # An engine that does not read `alpha_pattern` serves another model than PEFT does.
         patterned = outcome("pattern", target_modules=["q_proj", "v_proj"], alpha_pattern={"v_proj": 3})
-        assert [(kind, "v_proj.lora_B" in name) for kind, name in patterned] == [("changed", True)] * 2
+        assert ["v_proj.lora_B" in name for _, name in patterned] == [True] * (0 if version == "vllm" else 2)
 
 
 def test_an_adapter_that_vllm_has_evicted_is_unproved(tmp_path):

@@ -144,7 +144,7 @@ def test_a_weight_sync(launcher, tmp_path, monkeypatch):
         ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
         ("llama", {"dp_size": 2}),
         ("llama", {"pp_size": 2}),
-        ("qwen3_moe", {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True}),
+        ("qwen3_moe", {"tp_size": 2, "attn_dp_size": 2}),
     ],
     ids=str,
 )

@@ -33,17 +33,22 @@ def test_a_colocated_engine(tmp_path):
 
 
 @pytest.mark.engines
-def test_a_router_bias_that_the_engine_keeps_in_float32_and_trl_never_sends(tmp_path):
+def test_latent_attention_goes_stale_and_a_router_bias_does_not(tmp_path):
+    """TRL has nothing derived again. It never sends the bias, which the engine keeps in float32."""
     saved("deepseek_v3", tmp_path / "model", dtype=torch.float32)
     (outcomes,) = outcomes_of("trl", tmp_path, "dtypes")
-    assert outcomes["float32"] == outcomes["bf16"] == {"steps": 3, "passes": 4}
+    stale = [["changed", f"model.layers.{layer}.self_attn.kv_b_proj.weight"] for layer in (0, 1)]
+    assert outcomes["float32"] == outcomes["bf16"] == {"step": 1, "findings": stale}
 
 
 @pytest.mark.engines
 @pytest.mark.parametrize("stack", ["fsdp1", "fsdp2", "zero3"])
 def test_a_sharded_trainer(stack, tmp_path):
-    saved("llama", tmp_path / "model")
+    saved("qwen3", tmp_path / "model")  # vLLM builds a Llama through transformers, which fails under ZeRO-3.
     for outcomes in outcomes_of("trl", tmp_path, stack, ranks=2):
+        if stack == "fsdp1":
+            unsent = [name for _, name in outcomes["as it is"]["findings"]]
+            assert unsent == ["lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"]
         assert outcomes["float32"] == {"steps": 3, "passes": 4}
         assert outcomes["dropped"] == {"step": 2, "findings": [["changed", DROPPED]]}
 

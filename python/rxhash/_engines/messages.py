@@ -6,7 +6,7 @@ import enum
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict, TypeGuard
 
 from .._base.dtypes import LIBRARY_NAME
@@ -83,9 +83,9 @@ class AdapterAnswer(NamedTuple):
     dtype: str = ""
     scale: float | None = None
     #: The digest in that dtype of each listed factor that a slot of this rank takes.
-    digests: dict[str, str] = {}
+    digests: Mapping[str, str] = {}
     #: Factors and buffers that are wrong whatever their digest is.
-    changed: dict[str, str] = {}
+    changed: Mapping[str, str] = {}
     #: What it has besides the listed factors: other factors, and what can't be read.
     unexpected: Sequence[str] = ()
     unread: Sequence[str] = ()

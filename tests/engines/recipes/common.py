@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,12 @@ def follow_the_manual(heading):
         return compile(source + "\nimport rxhash\n", loader.path, "exec")
 
     importlib.machinery.SourceFileLoader.get_code = edited_code
+
+
+def without_flash_attention():
+    for module in "", ".bert_padding", ".utils", ".utils.distributed":
+        name = f"flash_attn{module}"
+        sys.modules[name] = mock.MagicMock(__spec__=types.SimpleNamespace(name=name))
 
 
 def try_syncs(parameters, sync, lose_a_tensor):

@@ -1,17 +1,27 @@
 """with_openrlhf.py FOLDER: OpenRLHF's own sync from the ranks of a ZeRO-3 model. A pipe takes the place of NCCL."""
 
 import os
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import vllm_without_kernels
-from common import DROPPED, FOLDER, MODEL, RANK, Handle, bare, follow_the_manual, get, join_ranks, try_syncs
+from common import (
+    DROPPED,
+    FOLDER,
+    MODEL,
+    RANK,
+    Handle,
+    bare,
+    follow_the_manual,
+    get,
+    join_ranks,
+    try_syncs,
+    without_flash_attention,
+)
 
 vllm_without_kernels.prepare()
 follow_the_manual("OpenRLHF")
-for name in "flash_attn", "flash_attn.bert_padding", "flash_attn.utils", "flash_attn.utils.distributed":
-    sys.modules[name] = mock.MagicMock(__spec__=SimpleNamespace(name=name))
+without_flash_attention()
 os.environ["RAY_ADDRESS"] = "unused"  # Otherwise the actor asks the cluster for it.
 
 import ray

@@ -10,10 +10,21 @@ from types import SimpleNamespace
 
 import typing_extensions
 import vllm_without_kernels
-from common import FOLDER, MODEL, bare, follow_the_manual, join_ranks, note, try_syncs, without_the_tensor
+from common import (
+    FOLDER,
+    MODEL,
+    bare,
+    follow_the_manual,
+    join_ranks,
+    note,
+    try_syncs,
+    without_flash_attention,
+    without_the_tensor,
+)
 
 vllm_without_kernels.prepare()
 follow_the_manual("SkyRL")
+without_flash_attention()
 # SkyRL is written for Python 3.12, where pydantic takes either.
 typing.TypedDict = typing_extensions.TypedDict
 os.environ["RXHASH_API_KEY"] = "key-of-the-tests"

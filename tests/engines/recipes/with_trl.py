@@ -125,15 +125,39 @@ def forget_to_sync(trainer, undo):
     trainer.add_callback(Forgetting())
 
 
-def run(case, fault=None, dtype="float32", lora=False, **settings):
+def unstacked(pairs):
+    """vLLM's loader for DeepSeek does not take the stacked experts that TRL sends."""
+    for name, tensor in pairs:
+        prefix, is_stacked, kind = name.partition(".experts.")
+        if not is_stacked:
+            yield name, tensor
+            continue
+        parts = kind.removesuffix("_proj").split("_")
+        for number, expert in enumerate(tensor):
+            for part, values in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{prefix}.experts.{number}.{part}_proj.weight", values
+
+
+def send_the_root_too(trainer, undo):
+    """TRL keeps the model from before FSDP1 wrapped it, and so never sends what the outermost wrapper holds."""
+
+    class Wrapped(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer.vllm_generation.model = trainer.model_wrapped
+            trainer.model_wrapped.check_is_root()  # Or the first layer that TRL gathers takes itself for it.
+
+    trainer.add_callback(Wrapped())
+
+
+def run(case, *changes, dtype="float32", lora=False, **settings):
     adapter = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]) if lora else None
     trainer = trainer_of(dtype, adapter, **settings)
     passes = []
     stream = trainer.vllm_generation._iter_named_params
-    trainer.vllm_generation._iter_named_params = lambda: (passes.append(1), stream())[1]
+    trainer.vllm_generation._iter_named_params = lambda: (passes.append(1), unstacked(stream()))[1]
     undo = []
-    if fault:
-        fault(trainer, undo)
+    for change in changes:
+        change(trainer, undo)
     try:
         trainer.train()
         note(case, {"steps": trainer.state.global_step, "passes": len(passes)})
@@ -162,5 +186,8 @@ elif CASES == "dtypes":
     run("bf16", dtype="bfloat16")
 else:
     sharding = stacks.trainer_arguments(CASES)
-    run("float32", **sharding)
-    run("dropped", drop_a_tensor, **sharding)
+    mends = [send_the_root_too] if CASES == "fsdp1" else []
+    if mends:
+        run("as it is", **sharding)
+    run("float32", *mends, **sharding)
+    run("dropped", *mends, drop_a_tensor, **sharding)

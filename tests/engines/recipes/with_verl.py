@@ -24,7 +24,9 @@ from verl.workers.rollout.vllm_rollout.vllm_rollout import ServerAdapter
 
 # verl knows no CPU, so its calls to the device do nothing.
 platform = type(get_platform())
-platform.device_module = mock.MagicMock(**{"mem_get_info.return_value": (0, 0)})
+platform.device_module = mock.MagicMock(
+    mem_get_info=lambda *_: (0, 0), memory_allocated=lambda *_: 0, memory_reserved=lambda *_: 0
+)
 platform.current_device = lambda _: "cpu"
 platform.is_ipc_supported = lambda _: False
 

@@ -42,9 +42,10 @@ class Faults:
         if self._is_among(ranks):
             self.reload_weights(weights_path=folder)
 
-    def load_without_processing(self, ranks, folder, name):
+    def load_without_processing(self, ranks, folder, only=None):
         if self._is_among(ranks):
-            self.get_model().load_weights([(name, load_file(f"{folder}/model.safetensors")[name])])
+            weights = load_file(f"{folder}/model.safetensors")
+            self.get_model().load_weights([pair for pair in weights.items() if only in (None, pair[0])])
 
     def lose_an_internal(self, ranks):
         """As a later version might."""

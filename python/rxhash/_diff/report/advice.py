@@ -110,7 +110,9 @@ def _for_an_engine(summary: Summary, failing: list[Difference]) -> Iterator[str]
         yield "Most tensors differ there: it holds another step or another model, or an update did not arrive."
     if "unchecked" in kinds:
         yield "rxhash can't vouch for what is unchecked. To go on without it: --allow unchecked:NAME (allow=)"
-    if "missing" in kinds and "unexpected" not in kinds and not changed:
+    # An adapter's factor is none of the reference's tensors, and the engine has a use for each.
+    missing = {each.name for each in failing if each.kind == "missing"}
+    if missing.intersection(summary.context.names) and "unexpected" not in kinds and not changed:
         yield "If the engine has no use for a missing tensor, as for a draft layer: --allow missing:NAME (allow=)"
     if summary.context.measured and changed:
         yield "No weights leave the engine, so --values has nothing to measure."
