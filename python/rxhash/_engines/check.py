@@ -29,7 +29,7 @@ from .reference import Reference, is_merged, is_peft_model
 
 if TYPE_CHECKING:
     from .._ranks.collectives import Ranks
-    from .adapters.named import NamedAdapter
+    from .named_adapter import NamedAdapter
 
 T = TypeVar("T")
 
@@ -188,7 +188,7 @@ def hear_engine(given: object, engine: object, request: Request) -> Evidence:
             return _evidence(reference, _ask(engine, reference, request, None), request)
         # These load NumPy, which a plain check should not wait for.
         from .._adapters.opening import open_adapter
-        from .adapters.named import NamedAdapter
+        from .named_adapter import NamedAdapter
 
         with open_adapter(named, request.team) as opened:
             reference.open(given, is_base=True)

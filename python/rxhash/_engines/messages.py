@@ -17,6 +17,8 @@ from .._errors import FormatError
 VERSION = 2
 #: vLLM's path, which its API key guards since it starts with /v1.
 VLLM_PATH = "/v1/rxhash"
+#: SGLang's action, which the request follows.
+SGLANG_ACTION = "rxhash "
 MAX_REQUEST, MAX_TENSORS, MAX_NAME, MAX_AXES, MAX_ELEMENTS = 64 << 20, 400_000, 512, 8, 1 << 44
 ASLEEP = "it is asleep, so its weights are not in memory. Wake it, at least its weights, and check again"
 

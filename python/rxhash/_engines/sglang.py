@@ -16,8 +16,7 @@ from .._base.parsing import parse_json
 from .._base.text import first_line, shortened
 from .._errors import StateError
 from .connection import PATIENCE, Connection, HttpRoute, bears_a_key, is_loopback, own_key
-from .messages import EngineRequest
-from .sglang_plugin import ACTION
+from .messages import SGLANG_ACTION, EngineRequest
 from .worker import Rank, answer
 
 if TYPE_CHECKING:
@@ -278,12 +277,12 @@ def _answers(manager: Any, text: str) -> list[str]:
     return []
 
 
-def in_scheduler(manager: Any, text: str) -> object:
+def in_scheduler(manager: Any, action: str) -> object:
     """SGLang's own reply, whose message has a line for each answer. Its other fields differ between versions."""
     from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 
     try:
-        lines = "".join(f"\n{each}\n" for each in _answers(manager, text))
+        lines = "".join(f"\n{each}\n" for each in _answers(manager, action.removeprefix(SGLANG_ACTION)))
         return CheckWeightsReqOutput(success=True, message=lines)
     except StateError as error:
         cause = str(error)
@@ -335,7 +334,7 @@ class _SglangServer(_SglangConnection):
         self.label = self._route.label
 
     def _send(self, text: str) -> list[Any]:
-        status, reply = self._route.post(json.dumps({"action": ACTION + text}))
+        status, reply = self._route.post(json.dumps({"action": SGLANG_ACTION + text}))
         if status == 403:
             raise StateError(
                 f"{self.label}: its weight checker is closed. Start it with --admin-api-key, and put that key in "
@@ -363,7 +362,9 @@ class _SglangObject(_SglangConnection):
         try:
             from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
-            asked = self._engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action=ACTION + text))
+            asked = self._engine.tokenizer_manager.check_weights(
+                CheckWeightsReqInput(action=SGLANG_ACTION + text)
+            )
             success, message, *_ = self._engine.loop.run_until_complete(asked)
         except Exception as error:
             raise StateError(

@@ -13,13 +13,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-ACTION = "rxhash "
 _MANAGERS = "sglang.srt.managers"
 
 
 def _is_ours(request: object) -> bool:
+    from .messages import SGLANG_ACTION
+
     action = getattr(request, "action", None)
-    return isinstance(action, str) and action.startswith(ACTION)
+    return isinstance(action, str) and action.startswith(SGLANG_ACTION)
 
 
 def _before_front(manager: object, obj: object, request: object = None) -> None:
@@ -34,7 +35,7 @@ def _around_check(original: Any, manager: object, recv_req: Any) -> object:
         return original(manager, recv_req)
     from .sglang import in_scheduler
 
-    return in_scheduler(manager, recv_req.action.removeprefix(ACTION))
+    return in_scheduler(manager, recv_req.action)
 
 
 def _updater() -> str:

@@ -153,7 +153,7 @@ class _AdapterReading:
                     served.add(key)
             if index is not None:
                 self._check_slot(slot, index)
-        digests = {}
+        digests: dict[str, str] = {}
         for key in self._registered:
             factors = dict(self._unpack(key))
             if key in served:

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._adapters.factors import factor_named
-from ..._adapters.opening import Adapter
-from ..._diff.findings import Difference
-from ..._diff.verdict import Outcome, Sort
-from ..._errors import FormatError
-from ..._hashing.digests import hash_tensors
-from ..._ranks.team import Team
-from ..._tensor.base import BytesTensor, Tensor
-from ..._tensor.views import cast_bytes
-from ..asking import RankAnswer
-from ..boxes import whole_box
-from ..judge import adapter_title, on_ranks
-from ..messages import AdapterAnswer, Listed, is_of_experts
-from ..reference import Reference, ReferenceBox, in_dtype
+from .._adapters.factors import factor_named
+from .._adapters.opening import Adapter
+from .._diff.findings import Difference
+from .._diff.verdict import Outcome, Sort
+from .._errors import FormatError
+from .._hashing.digests import hash_tensors
+from .._ranks.team import Team
+from .._tensor.base import BytesTensor, Tensor
+from .._tensor.views import cast_bytes
+from .asking import RankAnswer
+from .boxes import whole_box
+from .judge import adapter_title, on_ranks
+from .messages import AdapterAnswer, Listed, is_of_experts
+from .reference import Reference, ReferenceBox, in_dtype
 
 _NONE_LOADED = (
     "the engine has no adapter loaded. Load it, or if the engine holds the merged weights, check against those or "
@@ -90,7 +90,7 @@ class NamedAdapter:
             self._faults.append(Difference("changed", factor.name, note=note))
 
     def _check_others(self, names: list[str]) -> None:
-        """PEFT saves the embeddings beside their factors. The engine serves the base's, which is right if they are equal."""
+        """PEFT saves the embeddings beside their factors. The engine serves the base's, so they must be equal."""
         reference = self._reference
         boxes = {}
         for name in names:
@@ -178,7 +178,7 @@ class NamedAdapter:
         return [on_ranks(kind, name, note, where) for (kind, name), (note, where) in found.items()]
 
     def judge(self, ranks: Sequence[RankAnswer]) -> tuple[list[str], Outcome]:
-        """The loaded adapters that are taken for this one: each that equals it, or else the one that is most like it."""
+        """The loaded adapters that are taken for this one: each that equals it, or else the nearest."""
         names = sorted({name for rank in ranks for name in rank.answer["factors"]})
         if not names:
             return [], Outcome(Sort.TENSOR, differences=[Difference("missing", "adapter", note=_NONE_LOADED)])
