@@ -11,7 +11,7 @@ from real_engines import KEYS, Launcher, found
 from safetensors.torch import load_file, save_file
 from small_models import adapted, build, saved
 
-from rxhash import MismatchError, diff, digest, verify
+from rxhash import FormatError, MismatchError, diff, digest, verify
 
 pytestmark = [pytest.mark.engines, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 TARGETS = {"target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "gate_proj", "down_proj"]}
@@ -55,7 +55,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def serving(version, base, ranks, slots=2):
+def serving(version, base, ranks, slots=2, **more):
     if version.startswith("vllm"):
         settings = RUNTIME
         options = {"tensor_parallel_size": ranks, "max_loras": slots}
@@ -64,7 +64,7 @@ def serving(version, base, ranks, slots=2):
         options = {"tp_size": ranks, "lora_target_modules": "all", "lora_backend": "torch_native"}
     with (
         contextlib.closing(Launcher(version)) as launcher,
-        launcher.serving(base, settings, enable_lora=True, max_lora_rank=8, **options) as server,
+        launcher.serving(base, settings, enable_lora=True, max_lora_rank=8, **options, **more) as server,
         pytest.MonkeyPatch.context() as patch,
     ):
         for name, key in KEYS.items():
@@ -108,6 +108,9 @@ def test_an_adapter(version, ranks, tmp_path):
             ]
             engine.activate()
         assert len(engine.found(build("llama", 1), adapter=own)) == 21
+        assert "'policy'" in str(verify(engine.server.address, against=base, adapter=own))
+        narrowed = edited(own, tmp_path / "narrowed", exclude_modules=["v_proj"])
+        assert ("unexpected", V_A) in engine.found(base, adapter=narrowed)
 
         engine.damage_slot()
         (finding,) = diff(base, engine.server.address, adapter=own).findings
@@ -167,9 +170,29 @@ def test_an_adapter_that_vllm_has_evicted_is_unproved(tmp_path):
 
 def test_a_merged_engine_against_a_peft_model(tmp_path):
     policy = adapted(build("llama"), **TARGETS)
-    copy.deepcopy(policy).merge_and_unload().save_pretrained(tmp_path)
-    with serving("vllm", tmp_path, 2) as engine:
+    copy.deepcopy(policy).merge_and_unload().save_pretrained(tmp_path / "merged")
+    with serving("vllm", tmp_path / "merged", 2) as engine:
         verify(engine.server.address, against=policy)
+        with policy.disable_adapter(), pytest.raises(FormatError, match="disabled"):
+            engine.found(policy)
+        with pytest.raises(FormatError, match="LoRA factors"):
+            engine.found(digest(policy))
+        policy.save_pretrained(tmp_path / "own")
+        without_a_wrapper = build("llama")
+        without_a_wrapper.load_adapter(tmp_path / "own", adapter_kwargs={"local_files_only": True})
+        assert "missing" not in {kind for kind, _ in engine.found(without_a_wrapper)}
+        adapted(build("llama"), target_modules=["q_proj"]).save_pretrained(tmp_path / "other")
+        engine.load("other", tmp_path / "other")
+        assert engine.found(policy) == [("unchecked", "adapter other")]
+        engine.unload("other")
         with torch.no_grad():
             policy.get_parameter(DOWN_B.replace("lora_B", "lora_B.default")).mul_(2)
         assert engine.found(policy) == [("changed", "model.layers.1.mlp.down_proj.weight")]
+
+
+def test_a_fully_sharded_factor_of_which_a_rank_has_nothing(tmp_path):
+    base = saved("llama", tmp_path / "base")
+    adapted(build("llama"), **TARGETS).save_pretrained(tmp_path / "own")
+    with serving("vllm", base, 2, fully_sharded_loras=True) as engine:
+        engine.load("policy", tmp_path / "own")
+        assert engine.found(base, adapter=tmp_path / "own") == []

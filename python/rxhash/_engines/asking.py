@@ -83,7 +83,7 @@ def _place(answer: Any) -> dict[str, tuple[int, int]]:
 
 
 def _adapter(entry: Any) -> AdapterAnswer:
-    error, dtype, scale, digests, changed, unexpected, unread = entry
+    error, dtype, scale, digests, changed, unexpected, unread, unserved = entry
     if not (error or dtype in ("F32", "BF16", "F16")):
         raise ValueError
     return AdapterAnswer(
@@ -94,6 +94,7 @@ def _adapter(entry: Any) -> AdapterAnswer:
         {name: str(why) for name, why in changed.items()},
         list(map(str, unexpected)),
         list(map(str, unread)),
+        list(map(str, unserved)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from .. import _manifest, _native
 from .._base.dtypes import BITS, size_of
 from .._base.libraries import is_engine
-from .._base.text import counted
+from .._base.text import counted, listed
 from .._diff.comparison import Request
 from .._diff.result import Diff
 from .._diff.summary import Advice, Context
@@ -25,7 +26,7 @@ from .boxes import whole_box
 from .connection import Connection
 from .judge import EngineJudge, unnamed_adapters, wanted_parts
 from .messages import Listed, Wanted
-from .reference import Reference, is_merged, is_peft_model
+from .reference import Reference, is_merged, is_peft_model, require_enabled
 
 if TYPE_CHECKING:
     from .._ranks.collectives import Ranks
@@ -38,7 +39,7 @@ _HOW_TO_SEAL = (
     "in SGLANG_PLUGINS. It then seals each layer as it processes it."
 )
 _MERGED_HERE = (
-    "The engine has no adapter loaded, so it was compared with the PEFT model's merge as that would be now. "
+    "The engine has not loaded the adapter, so it was compared with the PEFT model's merge as that would be now. "
     "A sync that merges, sends and unmerges, as TRL's does, moves the base weights by rounding, so that no later "
     "merge equals what it sent. Then check while the model is merged, or pass what the sync sends through rxhash.tap "
     "and check against that."
@@ -142,9 +143,11 @@ def _evidence(
 ) -> Evidence:
     digests = reference.digests(part for each in engines for part in wanted_parts(reference, each.ranks))
     ledgers: list[Ledger] = []
+    matched: set[str] = set()
     for label, ranks, lacks_a_wanted_name, factors in engines:
         ledger = EngineJudge(reference, ranks, digests, lacks_a_wanted_name).ledger()
         named, outcome = adapter.judge(factors) if adapter else ([], Outcome(Sort.TENSOR))
+        matched.update(named)
         ledger = ledger._replace(outcomes=[*ledger.outcomes, outcome, unnamed_adapters(ranks, named)])
         ledgers.append(ledger._replace(place=f"in {label}") if len(engines) > 1 else ledger)
     reference.filters.check_matched()
@@ -161,7 +164,7 @@ def _evidence(
     remarks = [_HOW_TO_SEAL] if any(map(reference.filters.keeps, unsealed)) else []
     if reference.is_computed_merge and any(d.kind == "changed" for each in ledgers for d in each.differences):
         remarks.append(_MERGED_HERE)
-    held = "the reference and its adapter" if adapter else "the reference"
+    held = f"the reference, and its adapter as {listed(sorted(matched))}," if adapter else "the reference"
     context = Context(
         reference.source.label,
         labels,
@@ -176,13 +179,9 @@ def _evidence(
     return Evidence(ledgers, context)
 
 
-def hear_engine(given: object, engine: object, request: Request) -> Evidence:
-    _refuse_misuse(given, request.options)
+def _hear(given: object, named: object, engine: object, request: Request) -> Evidence:
+    """`named` is the adapter that the engine should have loaded, if any."""
     with Reference(request.options) as reference:
-        named = request.adapter
-        # A trainer sends either its merged weights or its adapter, and only the engine can tell which.
-        if named is None and is_peft_model(given) and not is_merged(given) and _has_adapters(engine, request):
-            named = given
         if named is None:
             reference.open(given)
             return _evidence(reference, _ask(engine, reference, request, None), request)
@@ -194,6 +193,24 @@ def hear_engine(given: object, engine: object, request: Request) -> Evidence:
             reference.open(given, is_base=True)
             adapter = NamedAdapter(opened, reference, request.team)
             return _evidence(reference, _ask(engine, reference, request, adapter), request, adapter)
+
+
+def hear_engine(given: object, engine: object, request: Request) -> Evidence:
+    _refuse_misuse(given, request.options)
+    require_enabled(given if request.adapter is None else request.adapter)
+    is_either = request.adapter is None and is_peft_model(given) and not is_merged(given)
+    if not (is_either and _has_adapters(engine, request)):
+        return _hear(given, request.adapter, engine, request)
+
+    def failures(evidence: Evidence) -> int:
+        return len(conclude(evidence, request.allow).failing)
+
+    # A trainer sends either its adapter or its merged weights, and the engine's adapters may be other ones.
+    heard = [_hear(given, given, engine, request)]
+    if failures(heard[0]):
+        with contextlib.suppress(FormatError):  # Not every model's merge can be computed.
+            heard.append(_hear(given, None, engine, request))
+    return min(heard, key=failures)
 
 
 # The manifest of what an engine holds.

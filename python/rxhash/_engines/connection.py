@@ -63,6 +63,7 @@ class HttpRoute:
         engine, scheme, rest = ADDRESS.fullmatch(address.strip()).groups()  # type: ignore[union-attr]
         self.label = label_of(address.strip())
         self._engine = engine.lower()
+        self._engines_own = variable
         variable = OWN_KEY if own_key() else variable
         self._variable = variable
         try:
@@ -107,7 +108,10 @@ class HttpRoute:
 
     def refusal(self) -> StateError:
         cause = f"it refused the key in {self._variable}" if self._key else "it asks for a key"
-        return StateError(f"{self.label}: {cause}. Set {self._variable} to the key that it was started with.")
+        return StateError(
+            f"{self.label}: {cause}. Put the key that it was started with in {self._engines_own}, or in "
+            f"{OWN_KEY}, which is sent instead if it is set."
+        )
 
     def strange_reply(self, status: int, engine: str) -> TransferError:
         return TransferError(

@@ -129,7 +129,7 @@ def adapter_title(name: str) -> str:
 
 def unnamed_adapters(ranks: Sequence[RankAnswer], named: Sequence[str]) -> Outcome:
     """No option narrows this, as a request for such an adapter gets other outputs than the reference gives."""
-    note = "the engine has loaded this LoRA adapter. Name it with adapter= (--adapter), or unload it"
+    note = "the engine has loaded it. Unload it, or check it with adapter= (--adapter) and allow any others"
     differences = []
     for name in sorted({name for rank in ranks for name in rank.answer["adapters"]}.difference(named)):
         holders = (rank for rank in ranks if name in rank.answer["adapters"])

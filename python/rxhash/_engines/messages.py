@@ -84,13 +84,15 @@ class AdapterAnswer(NamedTuple):
     #: That of the slots, and what the kernels multiply by. That is None if the B factors hold the scale.
     dtype: str = ""
     scale: float | None = None
-    #: The digest in that dtype of each listed factor that a slot of this rank takes.
+    #: The digest in that dtype of each listed factor that it has.
     digests: Mapping[str, str] = {}
     #: Factors and buffers that are wrong whatever their digest is.
     changed: Mapping[str, str] = {}
     #: What it has besides the listed factors: other factors, and what can't be read.
     unexpected: Sequence[str] = ()
     unread: Sequence[str] = ()
+    #: The factors of which no slot of this rank takes any part.
+    unserved: Sequence[str] = ()
 
 
 def is_of_experts(name: str) -> bool:

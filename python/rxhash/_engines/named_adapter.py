@@ -74,12 +74,19 @@ class NamedAdapter:
             else:
                 self.listing.append(Listed(name, tensor.dtype, tensor.shape))
                 self._check_fit(tensor, module, tensor.shape[factor.side == "A"])
+                if adapter.settings.targets(module) is False:
+                    note = (
+                        "the adapter's config leaves this layer out, so PEFT ignores what an engine applies"
+                    )
+                    self._faults.append(Difference("unexpected", name, note=note))
                 if factor.side == "B":
                     self._scales[name] = adapter.settings.scale(module, tensor.shape[1])
         if len(others) == len(adapter.tensors):
             raise FormatError(
                 f"{adapter.label}: it has no lora_A or lora_B factors. Give a LoRA adapter of PEFT."
             )
+        if adapter.settings.use_dora:
+            self._faults.append(Difference("unchecked", "use_dora", note="no engine's DoRA can be proved"))
         self._check_others(others)
 
     def _check_fit(self, factor: Tensor, module: str, size: int) -> None:
@@ -148,10 +155,13 @@ class NamedAdapter:
     def _differences(self, loaded: str, ranks: Sequence[RankAnswer]) -> list[Difference]:
         found: dict[tuple[str, str], tuple[str, list[RankAnswer]]] = {}
         # The stages of a pipeline share out the layers, so that one of each line of ranks must serve a factor.
-        lines: dict[object, list[RankAnswer]] = {}
+        lines: dict[tuple[int, ...], list[RankAnswer]] = {}
 
         def add(kind: str, name: str, note: str, where: list[RankAnswer]) -> None:
             found.setdefault((kind, name), (note, []))[1].extend(where)
+
+        def answers_of(some: list[RankAnswer]) -> list[AdapterAnswer]:
+            return [rank.answer["factors"][loaded] for rank in some if loaded in rank.answer["factors"]]
 
         for rank in ranks:
             place = tuple(index for kind, (index, _) in rank.answer["place"].items() if kind != "pp")
@@ -169,12 +179,17 @@ class NamedAdapter:
             else:
                 for fault in self._faults_in(answer):
                     add(*fault, [rank])
-        for line in lines.values():
-            answers = [rank.answer["factors"][loaded] for rank in line if loaded in rank.answer["factors"]]
-            if len(answers) == len(line) and not any(each.error for each in answers):
-                for name, _, _ in self.listing:
-                    if not any(name in each.digests or name in each.changed for each in answers):
-                        add("missing", name, "the engine did not load it, or has no slot for its layer", line)
+        for (replica, *_), line in lines.items():
+            answers = answers_of(line)
+            if len(answers) < len(line) or any(each.error for each in answers):
+                continue
+            # A rank's share of a sharded factor may be empty, so one rank of the replica with a slot is enough.
+            peers = answers_of([rank for rank in ranks if rank.answer["place"]["dp"][0] == replica])
+            served = {name for each in peers for name in each.digests.keys() - each.unserved}
+            for name, _, _ in self.listing:
+                is_held = name in served and any(name in each.digests for each in answers)
+                if not (is_held or any(name in each.changed for each in answers)):
+                    add("missing", name, "the engine did not load it, or has no slot for its layer", line)
         return [on_ranks(kind, name, note, where) for (kind, name), (note, where) in found.items()]
 
     def judge(self, ranks: Sequence[RankAnswer]) -> tuple[list[str], Outcome]:

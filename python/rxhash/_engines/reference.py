@@ -58,6 +58,14 @@ def is_peft_model(given: Any) -> bool:
     return is_module(given) and any(vars(each).get("peft_config") for each in given.modules())
 
 
+def require_enabled(model: Any) -> None:
+    if is_module(model) and any(vars(each).get("_disable_adapters") for each in model.modules()):
+        raise FormatError(
+            "The PEFT model's adapter is disabled, so it computes what its base does. Check it outside "
+            "disable_adapter(), or give the base."
+        )
+
+
 def is_merged(model: Any) -> bool:
     return any(vars(each).get("merged_adapters") for each in model.modules())
 
@@ -156,6 +164,11 @@ class Reference(Closing):
                     if cast.tensors
                     else "Check that it is the file, folder or object that holds the weights."
                 )
+            )
+        if any(".lora_A" in name for name in self.names):
+            raise FormatError(
+                f"There are LoRA factors in {self.source.label}, and no engine holds those among its weights. Verify "
+                "the engine against the PEFT model itself, against what was sent, or against the base with adapter=."
             )
         #: What lies beside its tensors, which no engine is asked about.
         self.beside = [*(each.name for each in self._group.buffers), *self._group.extras]

@@ -154,13 +154,14 @@ class _AdapterReading:
             if index is not None:
                 self._check_slot(slot, index)
         digests: dict[str, str] = {}
+        unserved: list[str] = []
         for key in self._registered:
             factors = dict(self._unpack(key))
-            if key in served:
-                digests |= zip(factors, digests_of(factors.values(), workers), strict=True)
+            digests |= zip(factors, digests_of(factors.values(), workers), strict=True)
+            unserved += () if key in served else factors
         dtype = DTYPE_NAMES[self._adapter.dtype()]
         return AdapterAnswer(
-            "", dtype, self._adapter.scale(), digests, self._changed, self._unexpected, self._unread
+            "", dtype, self._adapter.scale(), digests, self._changed, self._unexpected, self._unread, unserved
         )
 
 
