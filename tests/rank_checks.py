@@ -22,7 +22,6 @@ from torch_support import torch_reference
 
 import rxhash
 from rxhash import FormatError, MismatchError, _native, distributed
-from rxhash._ranks import shards
 
 SCENARIOS = []
 
@@ -110,7 +109,7 @@ def tensor_parallelism_alone_and_with_fsdp2(rank, size, folder):
             fully_shard(parallelize_module(Net(), mesh["tp"], plan), mesh=mesh["dp"]),
             fully_shard(Net(), mesh=mesh),
         ]
-    with mock.patch.object(shards, "ROUND", 65536), mock.patch.object(shards, "LONGEST_RANGE", 100_000):
+    with mock.patch.object(plan, "ROUND", 65536):
         for model in models:
             for scheme in SCHEMES:
                 assert distributed.digest(model, scheme=scheme) == rxhash.digest(Net(), scheme=scheme)

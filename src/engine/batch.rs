@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 use super::{LEAF, Reader, Span};
 use crate::Result;
 use crate::sha256::{self, Kernel, Stream};
+use crate::values::{Glance, Vectors};
 
 pub(super) const MAX_PIECES: usize = 1024;
 const MAX_BYTES: u64 = 2 << 20;
@@ -37,12 +38,13 @@ impl Extent {
     }
 }
 
-/// Gives each stream its piece. The pieces are those of one [`Extent`].
+/// Gives each stream its piece. The pieces are those of one [`Extent`]. Any `glances` get one of each.
 pub(super) fn absorb<'a, 's>(
     kernel: &Kernel,
     reader: &mut Reader<'a>,
     pieces: &[Span<'a>],
     streams: impl Iterator<Item = &'s mut Stream>,
+    glances: &mut [Glance],
 ) -> Result<()> {
     let mut read = reader.read_all(pieces)?;
     let mut work = ArrayVec::<_, MAX_PIECES>::new();
@@ -51,9 +53,14 @@ pub(super) fn absorb<'a, 's>(
             Span::Memory(bytes) => *bytes,
             _ => read.split_off(..piece.size() as usize).expect("the read covers every piece"),
         };
-        work.push((stream, bytes));
+        work.push((work.len(), stream, bytes));
     }
-    work.sort_unstable_by_key(|(_, bytes)| Reverse(bytes.len()));
-    sha256::absorb(kernel, work.iter_mut().map(|(stream, bytes)| (&mut **stream, *bytes)));
+    work.sort_unstable_by_key(|(_, _, bytes)| Reverse(bytes.len()));
+    sha256::absorb(kernel, work.iter_mut().map(|(_, stream, bytes)| (&mut **stream, *bytes)));
+    // The hashing hides the wait for memory, so it comes first. Its last bytes are the likeliest to be in the cache.
+    if !glances.is_empty() {
+        let vectors = Vectors::best();
+        work.iter().rev().for_each(|(at, _, bytes)| glances[*at] = Glance::at(vectors, bytes));
+    }
     Ok(())
 }

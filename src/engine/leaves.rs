@@ -5,6 +5,7 @@ use super::file::check_files;
 use super::{Engine, LEAF, Queue, Reader, Span};
 use crate::Result;
 use crate::sha256::{self, Digest, Kernel, Stream};
+use crate::values::Glance;
 
 /// The leaves that start `skip` bytes into the first span, as many as there are digests to write.
 struct Batch<'a, 'b> {
@@ -66,21 +67,36 @@ impl<'a> Batch<'a, '_> {
 impl Engine<'_> {
     /// The digest of every leaf of every span, in order. Spans are read in the order given.
     pub fn leaves(&mut self, spans: &[Span]) -> Result<Vec<Digest>> {
+        Ok(self.glance_at_leaves(spans, false)?.0)
+    }
+
+    /// The same, with a glance at each leaf if that is wanted.
+    pub fn glance_at_leaves(
+        &mut self,
+        spans: &[Span],
+        is_wanted: bool,
+    ) -> Result<(Vec<Digest>, Vec<Glance>)> {
         let count: u64 = spans.iter().map(|span| span.size().div_ceil(LEAF)).sum();
         let bytes: u64 = spans.iter().map(Span::size).sum();
         let mut digests = vec![[0; 32]; count as usize];
         let kernel = self.kernel;
-        let batches: Queue<_> = plan(self, spans, &mut digests).into_iter().collect();
+        let mut glances = vec![Glance::default(); if is_wanted { count as usize } else { 0 }];
+        let mut unseen = glances.as_mut_slice();
+        let with_glances = plan(self, spans, &mut digests).into_iter().map(|batch| {
+            let glances = unseen.split_off_mut(..batch.digests.len()).unwrap_or_default();
+            (batch, glances)
+        });
+        let batches: Queue<_> = with_glances.collect();
         self.run(batches.count(), bytes + 64 * count, |step| {
             let mut reader = Reader::default();
             let most = MAX_PIECES.min(count as usize);
             let (mut leaves, mut streams) = (Vec::with_capacity(most), Vec::with_capacity(most));
-            while let Some(batch) = batches.pop() {
+            while let Some((batch, glances)) = batches.pop() {
                 leaves.clear();
                 leaves.extend(batch.leaves());
                 streams.clear();
                 streams.resize_with(leaves.len(), Stream::default);
-                batch::absorb(kernel, &mut reader, &leaves, streams.iter_mut())?;
+                batch::absorb(kernel, &mut reader, &leaves, streams.iter_mut(), glances)?;
                 sha256::finish(kernel, &streams, batch.digests);
                 step(leaves.iter().map(Span::size).sum())?;
             }
@@ -88,6 +104,6 @@ impl Engine<'_> {
         })?;
         drop(batches);
         check_files(spans.iter())?;
-        Ok(digests)
+        Ok((digests, glances))
     }
 }

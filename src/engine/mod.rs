@@ -1,5 +1,6 @@
 //! Keeps every lane of every thread busy on byte ranges in memory and in files.
 
+mod backlog;
 mod batch;
 mod computed;
 mod crew;
@@ -11,6 +12,7 @@ mod span;
 mod statistics;
 mod streams;
 
+pub use backlog::{Copies, behind};
 pub use computed::{Cast, Computed, Gather, HasSpan};
 pub use crew::{Engine, Queue, Watcher};
 pub use file::SourceFile;

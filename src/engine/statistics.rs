@@ -1,5 +1,7 @@
 //! Runs the comparison or the survey of whole tensors on all threads, a piece at a time.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::file::check_files;
 use super::{Engine, LEAF, Queue, Reader, Span};
 use crate::Result;
@@ -59,6 +61,31 @@ impl Engine<'_> {
             whole.add(piece, number as u64 * PIECE);
         }
         Ok(whole)
+    }
+
+    /// Whether each pair has equal bytes. A pair's first difference ends the reading of it.
+    pub fn are_equal<'a>(&mut self, pairs: &[(Span<'a>, Span<'a>)]) -> Result<Vec<bool>> {
+        let differ: Vec<_> =
+            pairs.iter().map(|(old, new)| AtomicBool::new(old.size() != new.size())).collect();
+        let mut tasks = Vec::new();
+        for (&(mut old, mut new), differs) in pairs.iter().zip(&differ) {
+            let (mut number, mut size) = (0, 4096);
+            while old.size() > 0 {
+                tasks.push((number.min(1), old.take(size), new.take(size), differs));
+                (number, size) = (number + 1, 4 * LEAF);
+            }
+        }
+        // Each pair's first few bytes come before all else, as they settle most pairs that differ.
+        tasks.sort_by_key(|(is_later, ..)| *is_later);
+        let bytes = pairs.iter().map(|(old, _)| old.size()).sum();
+        self.each_piece(tasks, bytes, |(_, old, new, differs), [first, second]| {
+            if !differs.load(Relaxed) && first.read(old)? != second.read(new)? {
+                differs.store(true, Relaxed);
+            }
+            Ok(((), old.size()))
+        })?;
+        check_files(pairs.iter().flat_map(|(old, new)| [old, new]))?;
+        Ok(differ.iter().map(|differs| !differs.load(Relaxed)).collect())
     }
 
     pub fn survey(&mut self, tensors: &[Elements]) -> Result<Vec<Survey>> {

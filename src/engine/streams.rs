@@ -129,6 +129,7 @@ impl Engine<'_> {
                     &mut reader,
                     &pieces,
                     batch.iter_mut().map(|(stream, _)| &mut **stream),
+                    &mut [],
                 )?;
                 step(pieces.iter().map(Span::size).sum())?;
             }

@@ -20,6 +20,14 @@ pub(super) struct Memory {
 }
 
 impl Memory {
+    /// The caller holds whatever keeps it alive.
+    pub fn at(address: usize, len: usize) -> PyResult<Self> {
+        if address == 0 && len > 0 {
+            return Err(PyValueError::new_err("the address is null"));
+        }
+        Ok(Self { address, len, _export: None })
+    }
+
     pub fn exported(object: &Bound<PyAny>) -> PyResult<Self> {
         let export = PyUntypedBuffer::get(object)?;
         if !export.is_c_contiguous() {
@@ -77,10 +85,7 @@ impl<'py> FromPyObject<'_, 'py> for HeldSpan {
         match object.cast::<PyTuple>().map(|tuple| tuple.len()) {
             Ok(2) => {
                 let (address, len) = object.extract()?;
-                if address == 0 && len > 0 {
-                    return Err(PyValueError::new_err("the address is null"));
-                }
-                Ok(Self::Memory(Memory { address, len, _export: None }))
+                Memory::at(address, len).map(Self::Memory)
             }
             Ok(_) => {
                 let (source, offset, len): (Bound<PyAny>, u64, u64) = object.extract()?;

@@ -1,108 +1,17 @@
-//! Hashers and their results.
-
-use std::collections::hash_map::{Entry, HashMap};
+//! Hashers for bytes that arrive in pieces, and for single spans.
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyTuple};
 
 use super::Run;
 use super::buffer::{HeldSpan, Memory};
-use super::files::{File, Header};
-use crate::dtype;
+use super::table::{Table, tensor};
 use crate::engine::{HasSpan, LEAF, Span};
-use crate::scheme::{self, Scheme, Tensor, hex};
+use crate::scheme::{self, Scheme, hex};
 use crate::sha256::{self, Stream};
 use crate::tokens::{self, IdType};
-
-/// Reads a tensor from a tuple that starts with name, dtype, shape and length.
-fn tensor(row: &Bound<PyTuple>) -> PyResult<Tensor> {
-    let shape = row.get_borrowed_item(2)?;
-    Ok(Tensor {
-        name: row.get_borrowed_item(0)?.extract()?,
-        dtype: dtype::intern(row.get_borrowed_item(1)?.extract()?),
-        shape: shape.cast::<PyTuple>()?.iter_borrowed().map(Borrowed::extract).collect::<PyResult<_>>()?,
-        nbytes: row.get_borrowed_item(3)?.extract()?,
-    })
-}
-
-#[pyclass(frozen)]
-struct Table(scheme::Table);
-
-#[pymethods]
-impl Table {
-    /// Each row is name, dtype, shape, length and digest in hex.
-    #[new]
-    fn new(scheme: &str, rows: Vec<Bound<PyTuple>>) -> PyResult<Self> {
-        let mut table = scheme::Table { scheme: Scheme::named(scheme)?, tensors: vec![], digests: vec![] };
-        for row in rows {
-            let digest = scheme::from_hex(row.get_borrowed_item(4)?.extract()?);
-            table.digests.push(digest.ok_or_else(|| PyValueError::new_err("not a digest"))?);
-            table.tensors.push(tensor(&row)?);
-        }
-        Ok(Self(table))
-    }
-
-    #[staticmethod]
-    fn join(scheme: &str, tables: Vec<PyRef<Self>>) -> PyResult<Self> {
-        let mut whole = scheme::Table { scheme: Scheme::named(scheme)?, tensors: vec![], digests: vec![] };
-        for table in tables {
-            whole.tensors.extend_from_slice(&table.0.tensors);
-            whole.digests.extend_from_slice(&table.0.digests);
-        }
-        Ok(Self(whole))
-    }
-
-    fn __len__(&self) -> usize {
-        self.0.tensors.len()
-    }
-
-    /// The name and shape of each tensor that has no bytes.
-    fn empty_tensors(&self) -> Vec<(&str, Vec<u64>)> {
-        let empty = self.0.tensors.iter().filter(|tensor| tensor.nbytes == 0);
-        empty.map(|tensor| (tensor.name.as_str(), tensor.shape.to_vec())).collect()
-    }
-
-    fn aggregate(&self, py: Python) -> PyResult<String> {
-        Ok(hex(&py.detach(|| self.0.aggregate())?))
-    }
-
-    fn rows<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let list = PyList::empty(py);
-        for (tensor, digest) in self.0.tensors.iter().zip(&self.0.digests) {
-            let shape = PyTuple::new(py, &tensor.shape)?;
-            list.append((&tensor.name, &*tensor.dtype, shape, tensor.nbytes, hex(digest)))?;
-        }
-        Ok(list)
-    }
-
-    /// The weight checker's two dicts: each name's digest, and its metadata. `spell` names a dtype.
-    fn checker_reply<'py>(
-        &self,
-        spell: &Bound<'py, PyAny>,
-    ) -> PyResult<(Bound<'py, PyDict>, Bound<'py, PyDict>)> {
-        let py = spell.py();
-        let (checksums, metadata, mut spelled) = (PyDict::new(py), PyDict::new(py), HashMap::new());
-        for (tensor, digest) in self.0.tensors.iter().zip(&self.0.digests) {
-            let (name, digest) = (PyString::new(py, &tensor.name), PyString::new(py, &hex(digest)));
-            let dtype = match spelled.entry(&tensor.dtype) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(spell.call1((&*tensor.dtype,))?),
-            };
-            let entry = PyDict::new(py);
-            entry.set_item(intern!(py, "name"), &name)?;
-            entry
-                .set_item(intern!(py, "shape"), PyList::new(py, tensor.torch_shape().unwrap_or_default())?)?;
-            entry.set_item(intern!(py, "dtype"), &*dtype)?;
-            entry.set_item(intern!(py, "sha256"), &digest)?;
-            checksums.set_item(&name, digest)?;
-            metadata.set_item(name, entry)?;
-        }
-        Ok((checksums, metadata))
-    }
-}
 
 /// Empty once it has finished or failed, so that it can't give a digest of part of its input.
 #[pyclass]
@@ -119,14 +28,15 @@ impl Hasher {
 impl Hasher {
     /// Each row is name, dtype, shape, length, and the dtype's text if that is not torch's.
     #[new]
-    fn new(scheme: &str, rows: &Bound<PyAny>) -> PyResult<Self> {
+    fn new(scheme: &str, rows: &Bound<PyAny>, takes_clues: bool) -> PyResult<Self> {
         let (mut tensors, mut texts) = (Vec::new(), Vec::<Option<PyBackedStr>>::new());
         for row in rows.try_iter()? {
             let row = row?.cast_into::<PyTuple>()?;
             tensors.push(tensor(&row)?);
             texts.push(row.get_borrowed_item(4)?.extract()?);
         }
-        Ok(Self(Some(scheme::Hasher::new(Scheme::named(scheme)?, tensors, |slot| texts[slot].as_deref())?)))
+        let hasher = scheme::Hasher::new(Scheme::named(scheme)?, tensors, |slot| texts[slot].as_deref())?;
+        Ok(Self(Some(hasher.taking_clues(takes_clues))))
     }
 
     /// Takes an iterable of a tensor's position and its next span. Returns their total length.
@@ -152,32 +62,6 @@ impl Hasher {
         let hasher = self.take()?;
         run.job(py, |engine| hasher.finish(engine)).map(Table)
     }
-}
-
-/// Digests every tensor of some safetensors files, with no Python object made for any of them.
-#[pyfunction]
-#[allow(clippy::needless_pass_by_value)]
-fn digest_files(
-    py: Python,
-    scheme: &str,
-    files: Vec<(PyRef<File>, PyRef<Header>)>,
-    run: Run,
-) -> PyResult<Table> {
-    let scheme = Scheme::named(scheme)?;
-    let files: Vec<_> = files.iter().map(|(file, header)| (&file.0, &header.0)).collect();
-    run.job(py, |engine| {
-        let (mut tensors, mut pieces) = (Vec::new(), Vec::new());
-        for (file, header) in files {
-            for entry in &header.entries {
-                let (offset, len) = (header.data_start + entry.offset, entry.tensor.nbytes);
-                pieces.push((tensors.len(), Span::File { file, offset, len }));
-                tensors.push(entry.tensor.clone());
-            }
-        }
-        let mut hasher = scheme::Hasher::new(scheme, tensors, |_| None)?;
-        hasher.update(engine, &pieces)?;
-        hasher.finish(engine).map(Table)
-    })
 }
 
 /// The plain SHA-256 of each span, side by side.
@@ -289,7 +173,6 @@ pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Table>()?;
     module.add_class::<Hasher>()?;
     module.add_function(wrap_pyfunction!(digest_one, module)?)?;
-    module.add_function(wrap_pyfunction!(digest_files, module)?)?;
     module.add_function(wrap_pyfunction!(sha256_each, module)?)?;
     module.add_function(wrap_pyfunction!(leaves, module)?)
 }

@@ -1,8 +1,12 @@
 //! The private module `rxhash._native._core`. It converts arguments and releases the interpreter.
 
 mod buffer;
+mod columns;
 mod files;
 mod hashing;
+mod modules;
+mod reader;
+mod table;
 mod values;
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
@@ -97,6 +101,8 @@ fn _core(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kernel, module)?)?;
     module.add_function(wrap_pyfunction!(kernels, module)?)?;
     module.add_function(wrap_pyfunction!(default_threads, module)?)?;
+    columns::register(module)?;
+    modules::register(module)?;
     files::register(module)?;
     values::register(module)?;
     hashing::register(module)

@@ -87,6 +87,13 @@ fn compare(
     ))
 }
 
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn are_equal(py: Python, pairs: Vec<(HeldSpan, HeldSpan)>, run: Run) -> PyResult<Vec<bool>> {
+    let pairs: Vec<_> = pairs.iter().map(|(old, new)| (old.span(), new.span())).collect();
+    run.job(py, |engine| engine.are_equal(&pairs))
+}
+
 /// The counts of NaN, infinity and zeros, and the largest magnitude and the norm of the rest.
 type Survey = (u64, u64, u64, f64, f64);
 
@@ -120,6 +127,7 @@ pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("FLOATS", Float::NAMES)?;
     module.add_class::<Recipe>()?;
     module.add_function(wrap_pyfunction!(read, module)?)?;
+    module.add_function(wrap_pyfunction!(are_equal, module)?)?;
     module.add_function(wrap_pyfunction!(compare, module)?)?;
     module.add_function(wrap_pyfunction!(survey, module)?)
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::{Scheme, Table, Tensor};
+use super::{Clues, Scheme, Table, Tensor};
 use crate::engine::{Engine, LEAF, Reader, Span};
 use crate::error::quoted;
 use crate::sha256::Stream;
+use crate::values::Glance;
 use crate::{Error, Result};
 
 /// How many leaves are hashed before their digests are folded in and dropped: 16 GiB of input.
@@ -19,6 +20,8 @@ pub struct Hasher {
     received: Vec<u64>,
     /// Leaves that a piece began and did not end.
     open_leaves: HashMap<usize, Stream>,
+    /// For each tensor, what has been seen of how many of its bytes. It is empty unless clues are wanted.
+    glances: Vec<(Glance, u64)>,
 }
 
 impl Hasher {
@@ -38,7 +41,14 @@ impl Hasher {
             }
         }
         let received = vec![0; tensors.len()];
-        Ok(Self { scheme, tensors, streams, received, open_leaves: HashMap::new() })
+        Ok(Self { scheme, tensors, streams, received, open_leaves: HashMap::new(), glances: Vec::new() })
+    }
+
+    /// Only `tree` gives any.
+    #[must_use]
+    pub fn taking_clues(mut self, is_wanted: bool) -> Self {
+        self.glances.resize(if is_wanted { self.tensors.len() } else { 0 }, Default::default());
+        self
     }
 
     /// Takes the next piece of each tensor named by its position. Positions must ascend.
@@ -75,6 +85,14 @@ impl Hasher {
         self.streams[slot].update(digests);
     }
 
+    /// The same for all leaves of all tensors, end to end.
+    pub fn add_all_leaves(&mut self, engine: &mut Engine, mut digests: Span) -> Result<()> {
+        self.received = self.tensors.iter().map(|tensor| tensor.nbytes).collect();
+        let lengths = self.received.iter().map(|nbytes| 32 * nbytes.div_ceil(LEAF));
+        assert_eq!(lengths.clone().sum::<u64>(), digests.size());
+        engine.absorb_uncounted(self.streams.iter_mut().zip(lengths.map(|len| digests.take(len))))
+    }
+
     /// Hashes the ends of a piece that belong to leaves shared with its neighbours, and returns
     /// the complete leaves between them.
     fn trim_to_leaves<'a>(&mut self, slot: usize, mut span: Span<'a>) -> Result<Span<'a>> {
@@ -102,7 +120,13 @@ impl Hasher {
 
     fn fold(&mut self, engine: &mut Engine, wave: &[(usize, Span)]) -> Result<()> {
         let spans: Vec<_> = wave.iter().map(|(_, span)| *span).collect();
-        let digests = engine.leaves(&spans)?;
+        let (digests, glances) = engine.glance_at_leaves(&spans, !self.glances.is_empty())?;
+        let mut glances = glances.into_iter();
+        for (slot, span) in wave.iter().take(glances.len()) {
+            let (whole, seen) = &mut self.glances[*slot];
+            glances.by_ref().take(span.size().div_ceil(LEAF) as usize).for_each(|leaf| whole.add(leaf));
+            *seen += span.size();
+        }
         let mut rest = digests.as_flattened();
         let shares = wave.iter().map(|(slot, span)| {
             let share = rest.split_off(..32 * span.size().div_ceil(LEAF) as usize);
@@ -126,7 +150,14 @@ impl Hasher {
             }
         }
         let digests = engine.finish(&self.streams)?;
-        Ok(Table { scheme: self.scheme, tensors: self.tensors, digests })
+        let clues_of = |(slot, tensor): (usize, &Tensor)| {
+            let (glance, _) = self.glances.get(slot).filter(|(_, seen)| *seen == tensor.nbytes)?;
+            Some(Clues { is_finite: glance.is_finite(&tensor.dtype), sum: Some(glance.sum) })
+        };
+        let mut table = Table::new(self.scheme);
+        table.clues = self.tensors.iter().enumerate().map(clues_of).collect();
+        (table.tensors, table.digests) = (self.tensors, digests);
+        Ok(table)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The digest definitions: `tree`, `flat` and `strict`.
 
 mod hasher;
+mod json;
 mod table;
 
 use std::borrow::Cow;
@@ -8,7 +9,7 @@ use std::fmt::Write;
 
 pub use hasher::Hasher;
 use smallvec::SmallVec;
-pub use table::{Table, from_hex, hex};
+pub use table::{Clues, Table, from_hex, hex};
 
 use crate::error::quoted;
 use crate::{Error, Result, dtype};
@@ -41,7 +42,7 @@ impl Scheme {
 pub type Shape = SmallVec<[u64; 2]>;
 
 /// What a digest says of a tensor apart from its bytes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
     pub name: String,
     pub dtype: Cow<'static, str>,
@@ -49,7 +50,22 @@ pub struct Tensor {
     pub nbytes: u64,
 }
 
+fn field(out: &mut Vec<u8>, text: &str) {
+    out.extend((text.len() as u64).to_le_bytes());
+    out.extend(text.as_bytes());
+}
+
 impl Tensor {
+    /// Writes its name, dtype and shape as the digest of a whole table has them.
+    pub fn describe(&self, out: &mut Vec<u8>) {
+        field(out, &self.name);
+        field(out, &self.dtype);
+        out.extend((self.shape.len() as u64).to_le_bytes());
+        for size in &self.shape {
+            out.extend(size.to_le_bytes());
+        }
+    }
+
     /// torch packs two F4 values into each element of the last axis, which must then be of even length.
     pub fn torch_shape(&self) -> Option<Shape> {
         let mut shape = self.shape.clone();

@@ -17,7 +17,6 @@ import rxhash
 import rxhash.distributed
 from rxhash import FormatError, MismatchError
 from rxhash._frameworks.torch.stacks.table import is_sharded
-from rxhash._frameworks.torch.tensors import MANY_TENSORS
 
 IDS = torch.arange(16).view(2, 8)
 
@@ -249,7 +248,7 @@ def layouts_that_are_refused(rank):
             with pytest.raises(FormatError, match=cause):
                 digest(source)
 
-    many = torch.nn.ParameterList(torch.ones(2) for _ in range(MANY_TENSORS))
+    many = torch.nn.ParameterList(torch.ones(2) for _ in range(20))
     many[7].tensor_model_parallel = True
     assert_refused(many, "tensor_model_parallel")
     with pytest.raises(FormatError, match="tensor_model_parallel"):

@@ -16,11 +16,12 @@ from .._base.text import listed, shown
 from .._errors import FormatError, StateError, WrongTypeError, warn
 from .._frameworks.opening import is_module
 from .._frameworks.walk import checker_entries, checker_group
-from .._hashing.digests import hash_group, size_of_group
+from .._hashing.digests import hash_group
 from .._hashing.options import TensorRules
 from .._hashing.transforms import Transforms
 from .._hashing.workers import Workers
 from .._tensor.base import require_readable
+from .._tensor.source import Bulk
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -132,15 +133,10 @@ def _spelling(dtype: str) -> str:
 
 def _hash(entries: list[tuple[str, object]], of_module: bool) -> tuple[_native.Table, set[str], list[str]]:
     """The digests in the model's order, the names of its NumPy arrays, and those of values that are no tensors."""
-    if of_module:
-        from .._frameworks.torch.framework import as_checker_lists_it
-
-        group = as_checker_lists_it(entries, in_bulk=True)
-    else:
-        group = checker_group(entries)
+    group = checker_group(entries, Bulk.LIVE if of_module else Bulk.NONE)
     tensors = group.tensors
     require_readable(tensors)
-    if not size_of_group(group):
+    if not group.nbytes:
         cause = "only empty tensors" if tensors else "no tensors"
         raise FormatError(
             f"weights_checker: the model has {cause} to check, and a check of nothing never passes. Load or "

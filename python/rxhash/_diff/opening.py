@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
@@ -15,12 +16,13 @@ from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.digests import hash_tensors
 from .._hashing.options import DigestOptions, TensorRules
+from .._hashing.twins import Twins
 from .._hashing.workers import Workers
 from .._manifest import Manifest, Recorded, by_rank, has_values, is_whole, stateless_optimizers
 from .._manifest.stored import OPTION as REPLY
 from .._ranks.choice import needs_ranks
 from .._ranks.team import ALONE, Team
-from .._tensor.source import Source
+from .._tensor.source import Bulk, Source
 from .sides import Side
 from .verdict import Allow, Evidence, conclude
 
@@ -156,9 +158,29 @@ class TwoSides(Closing):
         rules = self._asked.rules.without_filters()
         return self._digest(EXPECTED, pair[0].source, rules), self._digest(ACTUAL, pair[1].source, rules)
 
+    @functools.cached_property
+    def _twins(self) -> Twins | None:
+        """Only where both sides can be read at will, one of them is in memory, and none of the user's code runs."""
+        options = self.options
+        is_plain = options.scheme != "strict" and not (
+            options.whole or options.progress or options.rules.calls_back
+        )
+        if (
+            not is_plain
+            or self.team is not ALONE
+            or not all(each is None or each.rereadable for each in self._sources)
+        ):
+            return None
+        for side in ACTUAL, EXPECTED:
+            if is_module(self.given[side]) or isinstance(self.given[side], dict):
+                with contextlib.suppress(FormatError):  # Reading the side says what is wrong, if it matters.
+                    return Twins(options.scheme, self.source(side).groups(Bulk.LIVE))
+        return None
+
     def _digest(self, side: int, source: Source, rules: TensorRules) -> Side:
         own = rules._replace(rename=(), split=()) if side == EXPECTED else rules._replace(cast=())
         digester = Digester(self.options._replace(rules=own), self._workers)
+        digester.twins = self._twins if source.rereadable else None
         given = self.given[side]
         is_stored = isinstance(given, str | os.PathLike) and source.rereadable
         if self._is_sharded[side]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .._base.closing import Closing
 from .._errors import FormatError
-from .._frameworks.opening import IterableSource, is_module, is_pairs
+from .._frameworks.iterables import IterableSource, is_pairs
+from .._frameworks.opening import is_module
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._hashing.transforms import Transforms

@@ -14,7 +14,7 @@ from .._io.folders import ListedFolder
 from .._io.inputs import ByteRanges, Input, Reader, open_seekable
 from .._io.spool import Spool
 from .._io.tar import GZIP_MAGIC, members, require_bytes
-from .._tensor.source import Group, Reading, Source
+from .._tensor.source import Bulk, Group, Reading, Source
 from .._tensor.views import origin_of
 from .checkpoint import superseded
 from .choice import choose, is_weights_name
@@ -61,7 +61,7 @@ class Archive(Source):
         super().__init__(opened.label)
         self._input, self._reading = opened, reading
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         paths, kept, shards, held = [], {}, dict[str, StreamedFile](), 0
         self._input.expect_whole_read()
         for path, body in members(self._input.reader):

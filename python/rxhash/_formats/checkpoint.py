@@ -8,7 +8,7 @@ from .._base.text import quoted
 from .._errors import FormatError, warn
 from .._io.folders import Folder
 from .._io.inputs import Input
-from .._tensor.source import Group, Reading, Source
+from .._tensor.source import Bulk, Group, Reading, Source
 from .._tensor.views import renamed
 from .choice import Choice, FolderChoice
 from .format import Shard
@@ -112,8 +112,8 @@ class Checkpoint(Source):
         group.extras = {f"{prefix or ''}{name}": extra for name, extra in group.extras.items()}
         return group
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
-        groups = [self._group(file, in_bulk) for file in self._shards]
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
+        groups = [self._group(file, bulk >= Bulk.FILES) for file in self._shards]
         if self.parallel or len(groups) == 1:
             return iter(groups)
         whole = Group()  # In one group, the tensors of different shards share lanes and threads.

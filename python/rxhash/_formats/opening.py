@@ -9,7 +9,6 @@ import contextlib
 import os
 
 from .. import _manifest
-from .._base.parsing import parse_json
 from .._base.writing import has_weights_suffix
 from .._errors import FormatError, warn
 from .._io.folders import Folder, Location
@@ -38,7 +37,7 @@ def _refuse_posing(opened: Input, reading: Reading) -> None:
 
 
 def _from_json(opened: Input, location: Location | None, reading: Reading) -> Source:
-    data = parse_json(opened.read_whole(is_json=True), opened.label)
+    data = _manifest.stored.parse(opened.read_whole(is_json=True), opened.label)
     is_index = isinstance(data, dict) and "weight_map" in data and not _manifest.is_manifest(data)
     if reading.whole and not is_index and not _manifest.is_manifest(data):
         from .whole import json_group

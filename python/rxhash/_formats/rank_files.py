@@ -14,7 +14,7 @@ from .._base.side_file import SideFile
 from .._base.text import listed
 from .._errors import FormatError, NeedsOptionError, warn
 from .._io.folders import Folder
-from .._tensor.source import Group, Reading, Source
+from .._tensor.source import Bulk, Group, Reading, Source
 from .._tensor.views import renamed
 from .side_files import side_files
 from .table import read_shard
@@ -74,7 +74,7 @@ class _ModelInFile(Source):
     def is_above_one(self, setting: str) -> bool:
         return self.settings.get(setting, extra_of(None)) not in (extra_of(None), extra_of(1))
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         return iter([self.model])
 
     def check_unchanged(self) -> None:

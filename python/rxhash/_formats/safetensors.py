@@ -8,7 +8,7 @@ from .. import _native
 from .._errors import NeedsOptionError, warn
 from .._io.inputs import MAX_TRAILING, Input
 from .._tensor.base import FileTensor
-from .._tensor.source import FileBulk, Group, Reading, Stream
+from .._tensor.source import Group, Reading, Stream
 from .format import Format, Shard
 
 
@@ -26,7 +26,7 @@ class _LocalFile(Shard):
 
     def group(self, in_bulk: bool = False) -> Group:
         if in_bulk:
-            return Group(bulk=[FileBulk(self._file, self.header)])
+            return Group(columns=_native.Columns.of_file(self._file, self.header))
         return Group([FileTensor(*entry, self._file) for entry in self.header.entries()])
 
     def names(self) -> list[str]:

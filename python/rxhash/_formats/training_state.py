@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .. import _manifest
 from .._manifest import Manifest, Recorded
-from .._tensor.source import Group, Source
+from .._tensor.source import Bulk, Group, Source
 from .._tensor.views import renamed
 
 #: torch's optimizers have `param_groups`, and Megatron keeps those in another file.
@@ -152,7 +152,7 @@ class _ModelWithin(Source):
         self.side_files = checkpoint.side_files
         self.is_model_folder = checkpoint.is_model_folder
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         inner = self._nesting.inner
         state = self._nesting.state
         for group in self._checkpoint.groups():

@@ -17,7 +17,7 @@ from .._errors import FormatError
 from .._io.folders import Folder
 from .._io.inputs import Input
 from .._tensor.base import FileTensor
-from .._tensor.source import Group, Reading, Source, Stream
+from .._tensor.source import Bulk, Group, Reading, Source, Stream
 from .._tensor.views import renamed
 from . import torch_file
 from .checkpoint import SHARDS
@@ -331,7 +331,7 @@ class WholeFolder(Source):
             elif re.search("[\ud800-\udfff]", name):
                 self._parts.append(Group(extras={name: uncovered("its name is not valid Unicode")}))
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         together = Group(aliases={})  # In one group, the tensors of different files share lanes and threads.
         for group in self._parts:
             if group.stream:

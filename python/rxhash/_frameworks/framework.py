@@ -6,10 +6,9 @@ import contextlib
 import functools
 import types
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import _native
 from .._base.extras import is_numpy_scalar
 from .._base.libraries import is_instance
 from .._tensor.base import Tensor
@@ -17,10 +16,6 @@ from .._tensor.pickled import PickledDict, PickledTensor
 
 #: Values by their names or positions.
 _Children: TypeAlias = Mapping[Any, object] | Sequence[object]
-
-
-#: A tensor's span, its dtype, and whatever keeps its memory alive. A plain tuple is the quickest to make.
-Contiguous: TypeAlias = tuple["_native.Span", str, object]
 
 
 class Contents(NamedTuple):
@@ -39,6 +34,16 @@ class Contents(NamedTuple):
     bindings: Mapping[str, str] = types.MappingProxyType({})
 
 
+class ShardMemory:
+    """The tensors that look whole, but lie in the memory of a live model's shard."""
+
+    #: The `id` of each storage that holds any.
+    storages: Collection[int] = ()
+
+    def __contains__(self, tensor: Any) -> bool:
+        return False
+
+
 class Framework:
     """Each method returns None for a value that it does not know."""
 
@@ -46,10 +51,10 @@ class Framework:
     tensor_types: tuple[type, ...] = ()
     #: False if `whole=True` takes its objects as pickle stores them, and not by their `contents`.
     serves_whole = True
-
-    def contiguous(self, value: Any) -> Contiguous | None:
-        """The quick way to a value of one of `tensor_types`, if it needs no care of any kind."""
-        return None
+    #: The dtypes in which the core can read such a value by itself, each with its name.
+    simple_dtypes: Mapping[Any, str] = types.MappingProxyType({})
+    #: For tensors that have storages, the attributes that mark one as a shard. None for arrays that export a buffer.
+    marks: frozenset[str] | None = None
 
     def contents(self, value: Any) -> Contents | None:
         """What one of the library's own containers holds."""
@@ -62,9 +67,12 @@ class Framework:
     def tensor(self, name: str, value: Any) -> Tensor | None:
         return None
 
-    def live_shards(self) -> Container[Any]:
-        """Those of its tensors that look whole, but lie in the memory of a live model's shard."""
-        return ()
+    def live_shards(self) -> ShardMemory:
+        return ShardMemory()
+
+    def unwrappers(self) -> Mapping[type, Callable[[Any], object]]:
+        """For a type of shard, a function that gives its local tensor and tag (see `Bulk.SHARDS`), or else None."""
+        return {}
 
     def batch(self, items: Sequence[Any]) -> object | None:
         """What to walk for a list that the user passed, if it is one of the library's batches or results."""
@@ -140,7 +148,8 @@ def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]
     else:
         inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()
     for each in inner if depth else ():
-        yield from arrays_in(each, seen, depth - 1)
+        if type(each) not in SCALARS:
+            yield from arrays_in(each, seen, depth - 1)
 
 
 def holds_arrays(value: object, seen: set[int], depth: int = 8) -> bool:
@@ -168,7 +177,7 @@ def hidden_arrays(holder: object, walked: _Children) -> list[str]:
         is_for_others = key in _HELD_FOR_OTHERS or key.startswith("ds_") or hasattr(each, "param_groups")
         if type(each) not in SCALARS and not is_for_others:
             attributes[key] = each
-    if not attributes:
+    if not any(holds_arrays(each, set()) for each in attributes.values()):
         return []
     names, values = (walked, walked.values()) if isinstance(walked, Mapping) else ((), walked)
     seen = set(map(id, arrays_in(list(values), set())))

@@ -12,9 +12,9 @@ from .._base.text import first_line
 from .._tensor.base import BytesTensor, Placement, Refused, Tensor
 from .._tensor.numbers import as_bytes, dtype_name, refusal
 from .._tensor.views import ByteSwapped
-from .framework import Contents, Contiguous, Framework
+from .framework import Contents, Framework
 
-_LITTLE_ENDIAN = {(kind := np.dtype(f"<{code}")): dtype_name(kind) for code in "?bBhHiIqQefdFD"}
+_LITTLE_ENDIAN = {(kind := np.dtype(f"<{code}")): str(dtype_name(kind)) for code in "?bBhHiIqQefdFD"}
 
 
 class StridedArray(Tensor):
@@ -62,13 +62,7 @@ def from_array(name: str, value: object) -> Tensor:
 
 class _NumPy(Framework):
     tensor_types = (np.ndarray,)
-
-    def contiguous(self, value: np.ndarray[Any, Any]) -> Contiguous | None:
-        dtype = _LITTLE_ENDIAN.get(kind := value.dtype) or (kind.byteorder != ">" and dtype_name(kind))
-        if not dtype or not value.flags.c_contiguous:
-            return None
-        # Only NumPy's own dtypes can be exported as they are.
-        return value if value.ndim and kind in _LITTLE_ENDIAN else as_bytes(value), dtype, value
+    simple_dtypes = _LITTLE_ENDIAN
 
     def contents(self, value: Any) -> Contents | None:
         if is_instance(value, "numpy.random", "RandomState"):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Container
-from typing import Any
+import types
 
 from .. import _native
-from .._base.dtypes import LIBRARY_NAME
-from .._tensor.source import BulkRow
-from .framework import Framework
+from .._tensor.base import FileTensor, Tensor
+from .._tensor.views import cast_to
+from .framework import SCALARS, Framework
 
 #: Each library's name, with the module that has its `FRAMEWORK`.
 _MODULES = {
@@ -30,43 +29,32 @@ def _load(module: str) -> Framework:
     return framework
 
 
-def _framework_of(kind: type) -> Framework | None:
-    """The framework that has this among its commonest types of tensor."""
-    return next((each for each in frameworks() if kind in each.tensor_types), None)
-
-
-framework_of: Callable[[type], Framework | None] = functools.lru_cache(64)(_framework_of)
-
-
-class ShardMemory:
-    """Where live models have their shards. It serves one call, and asks a library only when it meets its tensors."""
-
-    def __init__(self) -> None:
-        self._by_type: dict[type, Container[object]] = {}
-
-    def holds(self, value: object) -> bool:
-        kind = type(value)
-        if kind not in self._by_type:
-            framework = framework_of(kind)
-            self._by_type[kind] = () if framework is None else framework.live_shards()
-        return value in self._by_type[kind]
-
-
-def plain_tensor(
-    name: object, value: Any, shards: ShardMemory
-) -> tuple[BulkRow, _native.Span, object] | None:
-    """What the core needs of a contiguous tensor, and the owner of its memory. None if it needs any care."""
-    framework = framework_of(type(value))
-    if not (found := framework and type(name) is str and name.isascii() and framework.contiguous(value)):
-        return None
-    if shards.holds(value):
-        return None
-    span, dtype, owner = found
-    # A framework's array is its own owner, and only arrays spell their dtype as NumPy does.
-    spelling = LIBRARY_NAME[dtype] if owner is value else None
-    return (str(name), dtype, value.shape, value.nbytes, spelling), span, owner
-
-
-def frameworks() -> list[Framework]:
+def frameworks() -> tuple[Framework, ...]:
     """Those whose libraries the program has imported. No object can belong to any other."""
-    return [_load(module) for library, module in _MODULES.items() if sys.modules.get(library)]
+    return tuple([_load(module) for library, module in _MODULES.items() if sys.modules.get(library)])
+
+
+@functools.cache
+def reader_of(known: tuple[Framework, ...]) -> _native.Reader:
+    """What the core needs to find the bytes of their commonest tensors by itself."""
+    positions = {name: at for at, (name, _, _) in enumerate(_native.DTYPES)}
+    return _native.Reader(
+        {kind: each.marks is not None for each in known for kind in each.tensor_types},
+        {dtype: positions[name] for each in known for dtype, name in each.simple_dtypes.items()},
+        SCALARS | {types.FunctionType, types.MethodType},
+        frozenset(mark for each in known for mark in each.marks or ()),
+    )
+
+
+def unpacked(columns: _native.Columns) -> list[tuple[int, Tensor]]:
+    """An object for each row, with the row's position."""
+    tensors = []
+    for name, stored, shape, nbytes, dtype, is_array, position, origin in columns.unpacked():
+        if isinstance(origin, tuple):
+            file, offset = origin
+            tensor: Tensor | None = FileTensor(name, stored, shape, nbytes, offset, file)
+        else:
+            tensor = _load(_MODULES["numpy" if is_array else "torch"]).tensor(name, origin)
+        assert tensor is not None, "its framework has listed its type"
+        tensors.append((position, tensor if dtype == stored else cast_to(tensor, dtype)))
+    return tensors

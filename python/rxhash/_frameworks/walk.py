@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from .. import _native
 from .._base.extras import BOUND_TO, UNREAD, add_extra, extra_of, extra_of_text, is_numpy_scalar
 from .._base.text import masked_name, quoted
 from .._errors import FormatError, WrongTypeError
 from .._tensor.base import Refused, Tensor
 from .._tensor.pickled import Inert, Named, PickledTensor, text_of
-from .._tensor.source import Group
-from .._tensor.views import renamed
-from .framework import SCALARS, Contents, hidden_arrays, holds_arrays
-from .table import ShardMemory, frameworks
+from .._tensor.source import Bulk, Group
+from .._tensor.views import before_cast, renamed
+from .framework import SCALARS, Contents, ShardMemory, hidden_arrays, holds_arrays
+from .table import frameworks, reader_of, unpacked
 
 T = TypeVar("T")
 
@@ -49,17 +52,31 @@ def _first(answers: Iterable[T | None]) -> T | None:
 class Walk:
     """One walk, which gathers what it finds in `group`."""
 
-    def __init__(self, label: str, for_whole: bool = False) -> None:
+    def __init__(self, label: str, for_whole: bool = False, bulk: Bulk = Bulk.NONE) -> None:
+        """With `bulk`, the group is complete only after `finish`."""
         self.label = label
-        self.group = Group()
-        self._frameworks = [each for each in frameworks() if each.serves_whole or not for_whole]
+        self.group = Group(columns=_native.Columns() if bulk >= Bulk.LIVE else None)
+        self._bulk = bulk
+        self._frameworks = tuple(each for each in frameworks() if each.serves_whole or not for_whole)
         self._by_type = {kind: each for each in self._frameworks for kind in each.tensor_types}
         self._names: set[str] = set()
         self._visited: dict[int, object] = {}
         self._revisits = 0
-        self.shard_memory = ShardMemory()
         #: The outermost container, which is the first that a walk asks about.
-        self._root: object = None
+        self.root: object = None
+
+    @functools.cached_property
+    def _shard_memory(self) -> dict[type, ShardMemory]:
+        found = {each: each.live_shards() for each in set(self._by_type.values())}
+        return {kind: found[each] for kind, each in self._by_type.items()}
+
+    @functools.cached_property
+    def intake(self) -> _native.Intake:
+        """Which values go into columns. `add` would give each of them one tensor, and nothing else."""
+        shunned = {storage for each in self._shard_memory.values() for storage in each.storages}
+        sharding = self._frameworks if self._bulk is Bulk.SHARDS else ()
+        unwrappers = {kind: unwrap for each in sharding for kind, unwrap in each.unwrappers().items()}
+        return _native.Intake(reader_of(self._frameworks), shunned, unwrappers)
 
     def contents(self, value: object) -> Contents | None:
         """What a container holds, or None if the value is no container."""
@@ -68,10 +85,10 @@ class Walk:
             return None
         if isinstance(value, Inert | Named | PickledTensor):
             return None
-        if self._root is None:
-            self._root = value
+        if self.root is None:
+            self.root = value
         found = _first(
-            each.contents_within(value, self._root) or each.contents(value) for each in self._frameworks
+            each.contents_within(value, self.root) or each.contents(value) for each in self._frameworks
         )
         if found is None and not hasattr(type(value), "__array__"):
             return _first(each.pytree(value) for each in self._frameworks)
@@ -80,9 +97,11 @@ class Walk:
     def tensor(self, name: str, value: object) -> Tensor | None:
         """The value as a tensor of the source, or None if it is no array."""
         tensor = self.array(name, value)
-        if tensor is None or isinstance(tensor, Refused) or not self.shard_memory.holds(value):
+        if tensor is None or isinstance(tensor, Refused) or not self.knows(value):
             return tensor
-        return Refused(name, _DETACHED, value=DetachedShard(tensor))
+        if value in self._shard_memory[type(value)]:
+            return Refused(name, _DETACHED, value=DetachedShard(tensor))
+        return tensor
 
     def array(self, name: str, value: object) -> Tensor | None:
         """The same, whatever it may be a part of."""
@@ -119,7 +138,7 @@ class Walk:
         found, self.group = self.group, Group()
         self._names.clear()
         self._visited.clear()
-        self._root = None
+        self.root = None
         return found
 
     def add(self, name: str, value: object, depth: int) -> None:
@@ -137,13 +156,48 @@ class Walk:
                 return
             value = {} if isinstance(contents.children, Mapping) else []
         if name in self._names:
-            raise FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
+            raise self._repeated(name)
         self._names.add(name)
         if tensor is None:
             text = text_of(value)
             add_extra(self.group.extras, name, UNREAD if text is None else extra_of_text(text, name))
         else:
             self.group.tensors.append(without_credential(tensor, self.label))
+
+    def _repeated(self, name: str) -> FormatError:
+        return FormatError(f"{self.label}: two values flatten to the name {quoted(name)}. Rename one.")
+
+    def _left_over(
+        self, prefix: str, pairs: Iterable[tuple[T, object]]
+    ) -> Iterator[tuple[int, tuple[T, object]]]:
+        """The pairs that don't go into columns, each with its position."""
+        columns = self.group.columns
+        if columns is None:
+            yield from enumerate(pairs)
+            return
+        rest = iter(pairs)
+        position = -1
+        while True:
+            before = len(columns)
+            pair = columns.extend(self.intake, prefix, rest, len(self.group.tensors))
+            if pair is None:
+                return
+            position += len(columns) - before + 1
+            yield position, pair
+
+    def finish(self) -> Group:
+        """Tensors that may be tied leave the columns, since the options decide which name such a tensor keeps."""
+        group = self.group
+        if not group.columns:
+            return group
+        if group.columns.repeats_a_name(list(self._names)):
+            raise self._repeated(Counter([*self._names, *group.columns.names()]).most_common(1)[0][0])
+        storages = {id(getattr(before_cast(each), "storage", None)) for each in group.tensors}
+        tied = unpacked(group.columns.split_off_tied(storages))
+        if tied:
+            in_order = sorted([*tied, *enumerate(group.tensors)], key=lambda pair: pair[0])
+            group.tensors = [tensor for _, tensor in in_order]
+        return group
 
     def add_contents(self, prefix: str, container: object, contents: Contents, depth: int) -> None:
         children = contents.children
@@ -155,7 +209,7 @@ class Walk:
                 "repeats its own parts without end. Pass only the part that holds the tensors."
             )
         pairs = children.items() if isinstance(children, Mapping) else enumerate(children)
-        for position, (key, value) in enumerate(pairs):
+        for position, (key, value) in self._left_over(prefix, pairs):
             if isinstance(key, str | int) or not _ADDRESS.search(f"{key}"):
                 self.add(f"{prefix}{key}", value, depth)
             else:  # Such a key reads differently in each process. An optimizer keys its state by tensors.
@@ -184,11 +238,11 @@ class Walk:
                 add_extra(self.group.extras, prefix + name, UNREAD)
 
 
-def flatten(root: object, label: str) -> Group:
+def flatten(root: object, label: str, bulk: Bulk = Bulk.NONE) -> Group:
     """Everything inside `root`, by its dotted path. A lone tensor is named ""."""
-    walk = Walk(label)
+    walk = Walk(label, bulk=bulk)
     walk.add("", root, 0)
-    return walk.group
+    return walk.finish()
 
 
 def as_tensor(name: str, value: object) -> Tensor | None:
@@ -207,8 +261,13 @@ def checker_entries(model: object) -> list[tuple[str, object]]:
     return list(entries.values())
 
 
-def checker_group(entries: Iterable[tuple[str, object]]) -> Group:
+def checker_group(entries: Sequence[tuple[str, object]], bulk: Bulk = Bulk.NONE) -> Group:
+    """The entries keep their order, so they go into columns only if all can, and all lie on the host."""
     walk = Walk("The model")
+    columns = _native.Columns()
+    is_simple = bulk >= Bulk.LIVE and columns.extend(walk.intake, "", iter(entries), 0) is None
+    if is_simple and not (columns.on_devices() or columns.repeats_a_name([])):
+        return Group(aliases={}, columns=columns)
     for name, value in entries:
         walk.add(name, value, 1)
     walk.group.aliases = {}

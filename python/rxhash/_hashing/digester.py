@@ -10,11 +10,12 @@ from .._errors import FormatError
 from .._manifest import Manifest, Recorded
 from .._sources import open_source, walk, walk_whole
 from .._tensor.base import ZERO_3, Tensor
-from .._tensor.source import ITERABLE, Group, Reading, Source
+from .._tensor.source import ITERABLE, Bulk, Group, Reading, Source
 from .._tensor.views import origin_of
-from .digests import hash_group, hash_tensors, joined, size_of_group
+from .digests import Promise, begin_group, hash_tensors, joined
 from .options import DigestOptions
 from .transforms import Transforms
+from .twins import Twins
 from .workers import Workers
 
 
@@ -32,10 +33,23 @@ class Digester:
         self.scheme = options.scheme
         self.transforms = Transforms(options.rules, options.whole, shards)
         self.workers = workers or Workers(options.threads, options.progress, options.on_device)
+        #: In a comparison, the tensors in memory that those of this source may equal.
+        self.twins: Twins | None = None
+
+    @property
+    def bulk(self) -> Bulk:
+        """The most that its options allow."""
+        rules = self.options.rules
+        if rules.split or (self.options.whole and rules.record()):
+            return Bulk.NONE
+        return Bulk.FILES if rules.calls_back or self.workers.progress else Bulk.LIVE
 
     def digest(self, given: object) -> Manifest:
         with self.open(given) as source:
-            manifest = self.read(source).manifest
+            return self.checked(self.read(source).manifest, source)
+
+    def checked(self, manifest: Manifest, source: Source) -> Manifest:
+        """Refuse a pattern that has matched nothing, and a digest of nothing."""
         self.transforms.check_matched()
         self.require_tensors(manifest, source.label)
         return manifest
@@ -60,7 +74,7 @@ class Digester:
             options.lenient,
             self.scheme == "strict",
             is_expected,
-            options.progress is not None,
+            options.on_device,
             whole,
             options.as_saved,
         )
@@ -120,7 +134,8 @@ class Digester:
             source.is_model_folder,
         )
 
-    def read(self, source: Source) -> Digested:
+    def read(self, source: Source, groups: Iterable[Group] | None = None) -> Digested:
+        """`groups` are the source's, if the caller has listed them already."""
         if isinstance(source, Recorded):
             return Digested(self._from_record(source.manifest))
         if self.options.whole and not source.is_whole:
@@ -129,8 +144,11 @@ class Digester:
                 f"tensors of {source.label} were read. Pass whole=True (--whole)."
             )
         tally = Tally(self, source)
-        for group, table in self._hash_groups(source):
-            tally.add(group, table)
+        for group, promise in self._hash_groups(
+            source, source.groups(self.bulk) if groups is None else groups
+        ):
+            tally.add(group, promise)
+            del group  # A stream's sender may need this memory for its next tensor.
         return tally.finish()
 
     def _from_record(self, manifest: Manifest) -> Manifest:
@@ -151,14 +169,16 @@ class Digester:
     def announce(self, group: Group) -> Group:
         """Apply the options to a group, and count its bytes among those to be hashed."""
         group = self.transforms.apply(group)
-        self.workers.expect(size_of_group(group))
+        self.workers.expect(group.nbytes)
         return group
 
-    def hashed(self, group: Group) -> tuple[Group, _native.Table]:
-        return group, hash_group(self.scheme, group, self.workers)
+    def hashed(self, group: Group) -> tuple[Group, Promise]:
+        if self.twins and not group.stream:
+            return group, self.twins.begin(group, self.workers)
+        return group, begin_group(self.scheme, group, self.workers)
 
-    def _hash_groups(self, source: Source) -> Iterator[tuple[Group, _native.Table]]:
-        groups = map(self.announce, source.groups(in_bulk=not self.options.rules.record()))
+    def _hash_groups(self, source: Source, listed: Iterable[Group]) -> Iterator[tuple[Group, Promise]]:
+        groups = map(self.announce, listed)
         if source.parallel is None:
             yield from map(self.hashed, groups)
             return
@@ -175,17 +195,19 @@ class Tally:
 
     def __init__(self, digester: Digester, source: Source) -> None:
         self._digester, self._source = digester, source
-        self._tables: list[_native.Table] = []
+        self._promises: list[Promise] = []
         self._whole = Group()
+        self._had_columns = False
 
-    def add(self, group: Group, table: _native.Table) -> None:
-        self._tables.append(table)
-        if not self._source.keeps_tensors:
-            group = Group((), group.buffers, group.extras, group.aliases)
-        self._whole.extend(group)
+    def add(self, group: Group, promise: Promise) -> None:
+        self._promises.append(promise)
+        self._had_columns |= group.columns is not None
+        tensors = group.tensors if self._source.keeps_tensors else ()
+        self._whole.extend(Group(tensors, group.buffers, group.extras, group.aliases))
 
     def finish(self) -> Digested:
-        digester, source, whole, tables = self._digester, self._source, self._whole, self._tables
+        digester, source, whole = self._digester, self._source, self._whole
+        tables = [promise() for promise in self._promises]
         if source.dropped:
             rows = zip(whole.tensors, (row for table in tables for row in table.rows()), strict=True)
             kept = [row for tensor, row in rows if origin_of(tensor) not in source.dropped]
@@ -194,7 +216,7 @@ class Tally:
         source.check_unchanged()
 
         def tensors() -> list[Tensor]:
-            listed = digester.whole(source) if whole.bulk else whole
+            listed = digester.whole(source) if self._had_columns else whole
             return listed.tensors + listed.buffers
 
         return Digested(manifest, tensors) if source.rereadable else Digested(manifest)

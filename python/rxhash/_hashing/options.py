@@ -192,6 +192,11 @@ class TensorRules(NamedTuple):
     def filters(self) -> bool:
         return bool(self.include or self.exclude)
 
+    @property
+    def calls_back(self) -> bool:
+        """Whether applying them runs the user's code."""
+        return callable(self.rename) or any(callable(new) for _, new in self.rename)
+
     def only_filters(self) -> TensorRules:
         return TensorRules(include=self.include, exclude=self.exclude)
 

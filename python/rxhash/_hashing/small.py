@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from .. import _manifest, _native
 from .._errors import WrongTypeError
-from .._frameworks.table import ShardMemory, framework_of, plain_tensor
-from .._frameworks.walk import as_tensor
+from .._frameworks.table import frameworks, reader_of
+from .._frameworks.walk import Walk, as_tensor
 from .._manifest import Manifest
 from .._tensor.base import Tensor, require_readable
 from .digester import Digester
-from .digests import hash_tensors, new_hasher
+from .digests import hash_tensors
 from .options import DigestOptions
 from .workers import Workers
 
 
 def digest_if_plain(given: Any, scheme: str, threads: int | None) -> Manifest | None:
     """The manifest of a contiguous tensor or a flat dict of them. None for all that needs the general path."""
-    rows, spans, owners = [], [], {}
-    shards = ShardMemory()
-    for name, value in given.items() if type(given) is dict else (("", given),):
-        found = plain_tensor(name, value, shards)
-        # Tensors that share a storage may be tied.
-        if not found or id(found[2]) in owners:
-            return None
-        row, span, owner = found
-        owners[id(owner)] = owner
-        rows.append(row)
-        spans.append(span)
-    if not rows:
+    columns = _native.Columns()
+    pairs = given.items() if type(given) is dict else [("", given)]
+    if columns.extend(Walk("").intake, "", iter(pairs), 0) or not columns or columns.on_devices():
         return None
-    hasher, run = new_hasher(scheme, rows), Workers(threads).run
-    hasher.update(enumerate(spans), run)
-    return _manifest.build(scheme, hasher.finish(run))
+    if len(columns) > 1 and (columns.split_off_tied(set()) or columns.repeats_a_name([])):
+        return None
+    return _manifest.build(scheme, columns.digest(scheme, Workers(threads).run, False))
+
+
+@functools.lru_cache(64)
+def _reader_for(kind: type) -> _native.Reader:
+    """By the time that there is a value of this type, its library has been imported."""
+    return reader_of(frameworks())
 
 
 def _one_tensor(value: object, what: str) -> Tensor:
@@ -52,8 +50,9 @@ def tensor_digest(tensor: object, *, scheme: str = "tree") -> str:
     if (is_tree := scheme == "tree") or scheme == "flat":
         if type(tensor) is bytes:
             return _native.digest_one(tensor, is_tree)
-        if (framework := framework_of(type(tensor))) and (found := framework.contiguous(tensor)):
-            return _native.digest_one(found[0], is_tree)
+        span = _reader_for(type(tensor)).span(tensor)
+        if span is not None:
+            return _native.digest_one(span, is_tree)
     return (
         Digester(DigestOptions.among({"scheme": scheme}))
         .hash([_one_tensor(tensor, "The tensor")])
@@ -71,9 +70,9 @@ def sha256_many(buffers: Iterable[object]) -> list[str]:
     items, workers = list(buffers), Workers()
     if set(map(type, items)) <= {bytes, bytearray}:
         return _native.sha256_each(items, workers.run)
-    found = [(framework := framework_of(type(each))) and framework.contiguous(each) for each in items]
-    if all(found):
-        return _native.sha256_each([each[0] for each in found if each], workers.run)
+    spans = list(map(reader_of(frameworks()).span, items))
+    if not any(each is None for each in spans):
+        return _native.sha256_each(spans, workers.run)
     if all(
         type(each) is memoryview and each.format == "B" and each.c_contiguous and each.ndim for each in items
     ):

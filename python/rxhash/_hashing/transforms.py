@@ -14,6 +14,7 @@ from .._manifest import Manifest, TensorDigest
 from .._tensor.base import Refused, Tensor, require_readable
 from .._tensor.source import Group
 from .._tensor.views import cast_to, renamed
+from .digests import valid_names
 from .options import NO_RULES, Pattern, TensorRules
 
 
@@ -72,6 +73,32 @@ class Transforms:
             self.left_out.add(name)
             return False
         return True
+
+    def _hits_among(self, option: str, pattern: Pattern, names: list[str]) -> list[int]:
+        """The positions of the names that match. No line here runs once for each name."""
+        hits = list(itertools.compress(itertools.count(), map(pattern.matches, names)))
+        if hits:
+            self.matched.add((option, pattern.text))
+        return hits
+
+    def _are_left_out(self, names: list[str]) -> list[bool]:
+        are_left_out = [bool(self.rules.include)] * len(names)
+        for option, patterns in ("include", self.rules.include), ("exclude", self.rules.exclude):
+            for pattern in patterns:
+                for at in self._hits_among(option, pattern, names):
+                    are_left_out[at] = option == "exclude"
+        return are_left_out
+
+    def _dtypes(self, columns: _native.Columns) -> list[str | None]:
+        cast = self.rules.cast
+        if isinstance(cast, str):
+            return [cast] * len(columns)
+        names = columns.names()
+        dtypes: list[str | None] = [None] * len(names)
+        for pattern, dtype in reversed(cast):  # The first pattern to match wins.
+            for at in self._hits_among("cast", pattern, names):
+                dtypes[at] = dtype
+        return dtypes
 
     def note_files(self, names: Iterable[str]) -> None:
         """An `exclude` pattern may name a file of the folder, which a comparison then leaves out."""
@@ -156,15 +183,19 @@ class Transforms:
             (each for each in tensors if not isinstance(each, Refused)),
             extras={name: extra for name, extra in group.extras.items() if extra.digest},
             aliases={},
-            bulk=group.bulk,
+            columns=group.columns,
             stream=group.stream,
         )
 
     def apply(self, group: Group) -> Group:
         group = self._covered(group) if self._whole else group
         tensors, buffers, extras = group.tensors, list(group.buffers), group.extras
+        columns = group.columns or _native.Columns()
         if self.rules.rename:
-            new = self._new_names([*(tensor.name for tensor in (*tensors, *buffers)), *extras])
+            in_columns = columns.names()
+            new = self._new_names([*in_columns, *(tensor.name for tensor in (*tensors, *buffers)), *extras])
+            with valid_names():
+                columns.rename([new[name] for name in in_columns])
             tensors, buffers = ([renamed(each, new[each.name]) for each in own] for own in (tensors, buffers))
             extras = {new[name]: extra for name, extra in extras.items()}
         if self.rules.split:
@@ -172,6 +203,7 @@ class Transforms:
             _check_distinct(((old, part.name) for old, part in made), "split")
             tensors = [part for _, part in made]
         if self.rules.filters:
+            self.left_out.update(columns.split_off_each(self._are_left_out(columns.names())).names())
             tensors = [tensor for tensor in tensors if self.keeps(tensor.name)]
             buffers = [tensor for tensor in buffers if self.keeps(tensor.name)]
             extras = {name: extra for name, extra in extras.items() if self.keeps(name)}
@@ -183,12 +215,15 @@ class Transforms:
             _untie(tensors) if group.aliases is None else (tensors, self._kept(group.aliases, tensors))
         )
         if self.rules.cast:
+            columns.cast(self._dtypes(columns))
             others: dict[str, list[str]] = {}
             for alias, name in aliases.items():
                 others.setdefault(name, []).append(alias)
             tensors = [self._cast(tensor, others.get(tensor.name, ())) for tensor in tensors]
             buffers = list(map(self._cast, buffers))
-        return Group(tensors, buffers, extras, aliases, group.bulk, group.stream)
+        applied = Group(tensors, buffers, extras, aliases, group.columns, group.stream)
+        applied.queue = group.queue
+        return applied
 
     def apply_to_manifest(self, manifest: Manifest) -> Manifest:
         """Apply what can be applied without the tensors' bytes."""

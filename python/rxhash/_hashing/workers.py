@@ -30,6 +30,8 @@ class Workers:
             raise WrongTypeError("progress must be a function that takes the bytes done and the total.")
         self.threads = min(operator.index(threads), 1 << 20)
         self.progress, self.on_device = progress, on_device
+        #: Whether the digest's pass also looks at the values, so that its table has clues.
+        self.takes_clues = False
         self.done = self.total = 0
         #: Set when one of several threads has failed, so that the others stop too.
         self.abandoned = False

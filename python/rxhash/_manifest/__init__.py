@@ -16,7 +16,7 @@ from .._base.side_file import SideFile
 from .._base.text import StrPath, counted, label_of, listed, quoted
 from .._base.writing import write_text
 from .._errors import FormatError
-from .._io.opening import read_json
+from .._io.opening import read_bytes
 from .._tensor.source import Source
 from . import stored
 from .stored import FORMAT as FORMAT
@@ -74,12 +74,12 @@ class Manifest:
 
     def save(self, path: StrPath) -> None:
         """Write the manifest atomically, with one tensor on each line."""
-        write_text(path, stored.as_text(to_json(self)))
+        write_text(path, stored.as_text(to_json(self, with_tensors=False), self._table))
 
     @staticmethod
     def load(path: StrPath) -> Manifest:
         """Read a manifest, or a weight checker's saved result. A damaged file is refused."""
-        return from_json(read_json(path), label_of(path))
+        return from_json(stored.parse(read_bytes(path, is_json=True), label_of(path)), label_of(path))
 
     def __str__(self) -> str:
         return f"{self.scheme}:{self.digest}"
@@ -197,7 +197,7 @@ def build(
     return manifest
 
 
-def to_json(manifest: Manifest) -> JsonObject:
+def to_json(manifest: Manifest, with_tensors: bool = True) -> JsonObject:
     refuse_credentials(manifest)
     optional = {
         "aliases": manifest.aliases,
@@ -211,7 +211,7 @@ def to_json(manifest: Manifest) -> JsonObject:
         "version": stored.WHOLE_VERSION if is_whole(manifest) else stored.VERSION,
         "scheme": manifest.scheme,
         "digest": manifest.digest,
-        "tensors": stored.entries_to_json(manifest.tensors.values()),
+        "tensors": stored.entries_to_json(manifest.tensors.values() if with_tensors else ()),
         **{key: value for key, value in optional.items() if value},
         **({"folder": manifest._is_model_folder} if manifest._is_model_folder or manifest._files else {}),
     }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeGuard
 from .. import _native
 from .._base.dtypes import BITS, FROM_LIBRARY, size_of
 from .._base.extras import UNREAD, Extra, sha256_hex
-from .._base.parsing import JsonMapping, JsonObject, check_version, hex_digest, is_count
+from .._base.parsing import JsonMapping, JsonObject, check_version, hex_digest, is_count, parse_json
 from .._base.side_file import Role, SideFile, role_of
 from .._base.text import quoted, shown
 from .._base.writing import BUNDLE_TYPE
@@ -204,7 +204,7 @@ class StoredParts(NamedTuple):
     """What a stored manifest lists. Its overall digest has yet to be checked against the tensors."""
 
     scheme: str
-    tensors: list[_native.Row]
+    tensors: _native.Table | list[_native.Row]
     aliases: Mapping[str, str]
     buffers: list[_native.Row]
     extras: dict[str, Extra]
@@ -213,12 +213,26 @@ class StoredParts(NamedTuple):
     is_model_folder: bool
 
 
-def as_text(data: JsonMapping) -> str:
+def parse(text: bytes, label: str) -> Any:
+    """Any JSON. If it is a manifest whose tensors are all in order, the core has read those into a table."""
+    found = _native.Table.from_json(text)
+    if found:
+        table, rest = found
+        with contextlib.suppress(FormatError):  # The error would have the wrong position.
+            data = parse_json(rest, label)
+            if data.get("format") == FORMAT:
+                return data | {"tensors": table}
+    return parse_json(text, label)
+
+
+def as_text(data: JsonMapping, tensors: _native.Table) -> str:
     """The text of a manifest's file. Each tensor has its own line, so that two files can be diffed."""
     lines = []
     for key, value in data.items():
         text = json.dumps(value)
-        if isinstance(value, dict) and value:
+        if key == "tensors" and tensors:
+            text = f"{{\n{tensors.to_json()}\n  }}"
+        elif isinstance(value, dict) and value:
             entries = (f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
             text = "{\n" + ",\n".join(entries) + "\n  }"
         lines.append(f'  "{key}": {text}')
@@ -339,19 +353,23 @@ def read_parts(data: JsonMapping, label: str) -> StoredParts:
     scheme = data.get("scheme")
     if scheme not in SCHEMES:
         raise damaged(label, f"its scheme is {shown(scheme)}")
-    rows = entries_from_json(data, "tensors", label)
+    rows = data.get("tensors")
+    if not isinstance(rows, _native.Table):
+        rows = entries_from_json(data, "tensors", label)
     if is_whole and data["version"] != WHOLE_VERSION:
         raise damaged(label, "its version does not fit its options")
     if not rows and not (is_whole and data.get("extras")):
         raise damaged(label, "it lists no tensors")
-    names = {row[0] for row in rows}
+    names = rows if isinstance(rows, _native.Table) else {row[0] for row in rows}
     aliases = _section(data, "aliases", label)
     for alias, name in aliases.items():
         if alias in names or not isinstance(name, str) or name not in names:
             raise damaged(label, f"the alias {quoted(alias)} is not another name for one of its tensors")
     extras, files = _extras_from_json(data, "extras", label), _files_from_json(data, label)
     buffers = entries_from_json(data, "buffers", label)
-    if is_whole and (aliases or buffers or UNREAD in extras.values() or not names.isdisjoint(extras)):
+    if is_whole and (
+        aliases or buffers or UNREAD in extras.values() or any(name in names for name in extras)
+    ):
         raise damaged(label, "it is whole, but it lists something that its digest does not cover")
     # Release 0.1 did not say so.
     is_model_folder = data.get("folder", "config.json" in files or "adapter_config.json" in files) is True

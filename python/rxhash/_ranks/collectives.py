@@ -160,9 +160,10 @@ class Ranks:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise StateError("This rank is not in the group. Call it only on the group's members.")
-        self.global_ranks: list[int] = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self.process_group = group or cast(dist.ProcessGroup, dist.group.WORLD)
+        self.global_ranks: list[int] = dist.get_process_group_ranks(self.process_group)
         with _communicating():
-            on_hosts = host_group(group or cast(dist.ProcessGroup, dist.group.WORLD))
+            on_hosts = host_group(self.process_group)
         self._group = on_hosts or group
         self._device = torch.device("cpu") if on_hosts else torch.accelerator.current_accelerator()
 
@@ -176,27 +177,38 @@ class Ranks:
                 error.add_note(f"This happened on rank {rank}.")
             raise error from own
 
-    def _all_to_all(self, sent: torch.Tensor, sizes: list[int], expected: list[int]) -> torch.Tensor:
-        """It empties `sent`."""
-        received = torch.empty(sum(expected), dtype=sent.dtype, device=self._device)
+    def reaches(self, device: torch.device) -> bool:
+        """Whether the group can carry this device's tensors."""
+        return f"{device.type}:" in dist.get_backend_config(self.process_group)
+
+    def all_to_all(self, sent: torch.Tensor, sizes: list[int], expected: list[int]) -> torch.Tensor:
+        """What arrives is on the device of `sent`, which is emptied. A rank that has failed must still call it."""
+        home = sent.device
+        group = self._group if sent.is_cpu else self.process_group
+        sent = sent.to(self._device) if sent.is_cpu else sent
+        received = sent.new_empty((sum(expected), *sent.shape[1:]))
         with _communicating():
-            work = dist.all_to_all_single(received, sent, expected, sizes, self._group, async_op=True)
+            work = dist.all_to_all_single(received, sent, expected, sizes, group, async_op=True)
             _RECENT.append(work)
             work.wait()
-        result = received.detach().cpu()
+        result = received.detach().to(home)
         # The work keeps these two tensors, but need not keep their memory.
         sent.data = sent.new_empty(0)
         received.data = received.new_empty(0)
         return result
 
+    def counts(self, own: list[int]) -> list[int]:
+        """Send a number to each rank, and return each rank's to this one."""
+        ones = [1] * self.size
+        return self.all_to_all(torch.tensor(own, device="cpu"), ones, ones).tolist()
+
     def _swap(self, messages: list[bytes]) -> list[memoryview]:
         """Send a message to each rank, and return each rank's to this one. It empties `messages`."""
         sizes = list(map(len, messages))
-        sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(self._device)
+        sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
         messages.clear()
-        ones = [1] * self.size
-        expected = self._all_to_all(torch.tensor(sizes, device=self._device), ones, ones).tolist()
-        data = self._all_to_all(sent, sizes, expected).numpy().data
+        expected = self.counts(sizes)
+        data = self.all_to_all(sent, sizes, expected).numpy().data
         return [data[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(expected)])]
 
     def _collective(self, step: Callable[[], list[bytes]]) -> list[Any]:
@@ -208,7 +220,8 @@ class Ranks:
             error = raised
             messages = [pickle.dumps(_Failure(portable(raised)))] * self.size
         values = list(map(pickle.loads, self._swap(messages)))
-        self._raise([each.error if isinstance(each, _Failure) else None for each in values], error)
+        if _Failure in map(type, values):
+            self._raise([each.error if isinstance(each, _Failure) else None for each in values], error)
         return values
 
     def gather(self, step: Callable[[], T]) -> list[T]:

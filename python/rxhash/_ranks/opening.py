@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
+from .. import _native
 from .._base.dtypes import BITS
 from .._base.json_digest import json_digest
 from .._base.parsing import glob
-from .._base.text import listed, quoted, shown
-from .._errors import FormatError, MismatchError, WrongTypeError
+from .._base.text import quoted, shown
+from .._errors import FormatError, WrongTypeError
 from .._frameworks.torch.loaders.view import PartOfSharded
 from .._frameworks.torch.stacks.stack import Shard
 from .._frameworks.torch.tensors import DTYPE_NAMES, from_torch
@@ -22,140 +22,11 @@ from .._frameworks.walk import DetachedShard
 from .._hashing.digester import Digester
 from .._hashing.options import DigestOptions
 from .._tensor.base import Refused, Tensor
-from .._tensor.mosaic import Tile, tiles_exactly
-from .._tensor.source import Group, Source
+from .._tensor.mosaic import Tile
+from .._tensor.source import Bulk, Group, Source
 from .._tensor.views import Outline, cast_to, cut_out, part_of
 from .collectives import Ranks
-
-# Works out the whole model from what each rank holds, and checks that replicas agree.
-
-
-class _TensorOnRank(NamedTuple):
-    """One tensor, as one rank describes it to the others."""
-
-    dtype: str
-    #: The whole shape, or the local one if `axis` is set.
-    shape: tuple[int, ...]
-    nbytes: int
-    from_numpy: bool
-    tiles: list[Tile]
-    #: The axis on which the ranks' plain tensors are joined.
-    axis: int | None = None
-
-
-class GlobalTensor(NamedTuple):
-    """One tensor of the whole model, with the ranks that hold its parts."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    nbytes: int
-    from_numpy: bool
-    #: Each tile, with the ranks that hold it. The first rank's bytes are hashed, and the others are replicas.
-    holders: dict[Tile, list[int]]
-
-    def outline(self) -> Outline:
-        return Outline(self.name, self.dtype, self.shape, self.nbytes, self.from_numpy)
-
-
-def _join(name: str, on_ranks: dict[int, _TensorOnRank], axis: int) -> GlobalTensor:
-    """The tensor that the ranks' plain shards make when they are joined on an axis, in rank order."""
-    first = next(iter(on_ranks.values()))
-    rest = {(each.dtype, each.axis, each.shape[:axis], each.shape[axis + 1 :]) for each in on_ranks.values()}
-    if len(rest) > 1:
-        shapes = ", ".join(
-            f"{each.dtype} {list(each.shape)}" for each in itertools.islice(on_ranks.values(), 8)
-        )
-        raise FormatError(
-            f"The shards of {quoted(name)} don't add up on axis {axis}: the ranks hold {shapes}. "
-            "Check shards=."
-        )
-    holders, length = {}, 0
-    for rank, on_rank in on_ranks.items():
-        if on_rank.nbytes:
-            holders[
-                Tile(tuple(length * (each == axis) for each in range(len(first.shape))), on_rank.shape)
-            ] = [rank]
-        length += on_rank.shape[axis]
-    shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    return GlobalTensor(
-        name, first.dtype, shape, sum(each.nbytes for each in on_ranks.values()), first.from_numpy, holders
-    )
-
-
-def _global_tensor(name: str, on_ranks: dict[int, _TensorOnRank]) -> GlobalTensor:
-    first = next(iter(on_ranks.values()))
-    if first.axis is not None:
-        return _join(name, on_ranks, first.axis)
-    if other := next(
-        (each for each in on_ranks.values() if (*each[:2], each.axis) != (*first[:2], None)), None
-    ):
-        raise FormatError(
-            f"Tensor {quoted(name)} is {first.dtype} {list(first.shape)} on one rank and "
-            f"{other.dtype} {list(other.shape)} on "
-            "another. If the ranks hold shards of it, name its axis in shards=."
-        )
-    holders: dict[Tile, list[int]] = {}
-    for rank, on_rank in on_ranks.items():
-        for tile in on_rank.tiles:
-            holders.setdefault(tile, []).append(rank)
-    if not tiles_exactly(first.shape, list(holders)):
-        raise FormatError(
-            f"The shards of {quoted(name)} don't add up to {list(first.shape)}. Pass a group that has "
-            "all its ranks."
-        )
-    return GlobalTensor(name, first.dtype, first.shape, first.nbytes, first.from_numpy, holders)
-
-
-def global_tensors(
-    reports: list[tuple[dict[str, _TensorOnRank], dict[str, str]]],
-) -> tuple[list[GlobalTensor], dict[str, str]]:
-    """The model's tensors and aliases, from those of each rank. All ranks get the same result or error."""
-    aliases = {alias: name for _, own in reports for alias, name in own.items()}
-    by_name: dict[str, dict[int, _TensorOnRank]] = {}
-    for rank, (on_ranks, own) in enumerate(reports):
-        for name, on_rank in on_ranks.items():
-            if name not in aliases:
-                by_name.setdefault(name, {})[rank] = on_rank
-        # A rank can't see that its empty shards are tied, so those are not held against it.
-        odd = [name for name, on_rank in on_ranks.items() if name in aliases and on_rank.nbytes]
-        if odd := odd or [alias for alias, name in own.items() if aliases[alias] != name]:
-            raise MismatchError(
-                f"Tensor {quoted(odd[0])} is tied to {quoted(aliases[odd[0]])} on some ranks only.", names=odd
-            )
-    return [_global_tensor(name, on_ranks) for name, on_ranks in by_name.items()], aliases
-
-
-def require_agreement(claims: Sequence[tuple[str, Mapping[int, Hashable]]], global_ranks: list[int]) -> None:
-    """Raise `MismatchError` if replicas differ, and blame the ranks that differ from the majority.
-
-    Each claim is about one part of a tensor. It has the tensor's name, and each holder's digest of that part.
-    """
-    blamed: dict[int, list[str]] = {}
-    undecided: dict[tuple[int, ...], list[str]] = {}
-    for name, found in claims:
-        value, count = Counter(found.values()).most_common(1)[0]
-        if 2 * count <= len(found):
-            undecided.setdefault(tuple(sorted(global_ranks[rank] for rank in found)), []).append(name)
-            continue
-        for rank, each in found.items():
-            if each != value:
-                blamed.setdefault(global_ranks[rank], []).append(name)
-    if not (blamed or undecided):
-        return
-    lines = ["The replicas disagree."]
-    for rank, names in sorted(blamed.items())[:8]:
-        lines.append(f"Rank {rank} differs from the majority in {listed(sorted(set(names)))}.")
-    if len(blamed) > 8:
-        lines.append(f"So do {len(blamed) - 8:,} more ranks.")
-    for holders, names in sorted(undecided.items())[:8]:
-        which = ", ".join(map(str, holders[:8])) + (" and more" if len(holders) > 8 else "")
-        lines.append(
-            f"Ranks {which} differ in {listed(sorted(set(names)))}, with no majority to say which is right."
-        )
-    names = sorted(set(itertools.chain(*undecided.values(), *blamed.values())))
-    raise MismatchError("\n".join(lines), names=names, ranks=sorted(blamed))
-
+from .model import GlobalTensor, Roster, TensorOnRank, global_tensors
 
 # Reads the `Shard`s of every stack as global tensors, of which this rank holds some rectangular tiles.
 
@@ -226,16 +97,25 @@ def _from_shard(name: str, shard: Shard) -> Tensor:
 ShardAxes: TypeAlias = Mapping[str, int | None] | None
 
 
-class RankReport(NamedTuple):
-    """What a rank tells the others before anything is hashed."""
+class SharedModel:
+    """What the ranks hold together. It has no tensor and no digest, so it serves for as long as no listing changes."""
 
-    #: The options and, for a checkpoint, its list of tensors. They must be equal on all ranks.
-    request: object
-    #: Each option's patterns that matched here. A pattern needs to match on only one rank.
-    matched: set[tuple[str, str]]
-    #: Empty for a checkpoint, since every rank can read all of it.
-    tensors: dict[str, _TensorOnRank]
-    aliases: dict[str, str]
+    def __init__(
+        self, tensors: list[GlobalTensor], aliases: dict[str, str], on_devices: bool, key: bytes
+    ) -> None:
+        self.tensors = tensors
+        self.aliases = aliases
+        #: Whether every rank can hash its shards on its GPU, so that they need not leave those.
+        self.on_devices = on_devices
+        #: A random name, which is the same on all ranks.
+        self.key = key
+        #: How this rank hashes its share, once that has been worked out.
+        self.plan: Any = None
+
+
+#: For each process group, its latest models, each with the listing that this rank had.
+_KEPT: weakref.WeakKeyDictionary[object, list[tuple[object, SharedModel]]] = weakref.WeakKeyDictionary()
+_MOST_KEPT = 4
 
 
 class RankSource(NamedTuple):
@@ -252,7 +132,7 @@ def tiles_of(tensor: Tensor) -> list[tuple[Tile, Tensor]]:
     """The parts of a tensor that this rank can read, each with its place. Empty parts are left out."""
     if isinstance(tensor, _Sharded):
         return tensor.tiles
-    return [(Tile((0,) * len(tensor.shape), tensor.shape), tensor)] if tensor.nbytes else []
+    return [(_whole_tile(tensor.shape), tensor)] if tensor.nbytes else []
 
 
 def _with_shards(tensor: Tensor) -> Tensor:
@@ -275,14 +155,14 @@ def _as_plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _tensors(digester: Digester, source: Source, shards: ShardAxes) -> Group:
+def _tensors(digester: Digester, source: Source, shards: ShardAxes, bulk: Bulk) -> Group:
     if not source.rereadable:
         raise FormatError(
             "A manifest, a stream or an iterable can't be shared out among ranks. Give a model, "
             "a mapping, or a checkpoint."
         )
-    everything = Group()
-    for group in source.groups():
+    everything = Group(columns=_native.Columns())
+    for group in source.groups(bulk):
         tensors = with_shards(group.tensors)
         if shards:  # The caller says where they lie, and any that it leaves out must agree as replicas.
             tensors = list(map(_as_plain, tensors))
@@ -290,82 +170,152 @@ def _tensors(digester: Digester, source: Source, shards: ShardAxes) -> Group:
     return everything
 
 
-def _shard_axes(opened: RankSource, shards: ShardAxes) -> dict[str, int]:
-    """The axis of each plain tensor that `shards` declares to be a shard. The first pattern to match wins."""
+def columns_of(opened: RankSource) -> _native.Columns:
+    assert opened.group.columns is not None
+    return opened.group.columns
+
+
+def _whole_tile(shape: tuple[int, ...]) -> Tile:
+    return Tile((0,) * len(shape), shape)
+
+
+def _described(opened: RankSource) -> Iterator[tuple[str, TensorOnRank, bool]]:
+    """Each of this rank's tensors, and whether a stack has said where it lies. Those in columns come first."""
+    columns = columns_of(opened)
+    for (name, _, shape, _, dtype, is_array, *_), tag in zip(columns.unpacked(), columns.tags(), strict=True):
+        whole, offsets = tag or (shape, _whole_tile(shape).offsets)
+        tiles = () if offsets is None else (Tile(offsets, shape),)
+        yield (
+            name,
+            TensorOnRank(dtype, whole, math.prod(whole) * BITS[dtype] // 8, is_array, tiles),
+            bool(tag),
+        )
+    yield from map(_description, opened.group.tensors)
+
+
+def _description(tensor: Tensor) -> tuple[str, TensorOnRank, bool]:
+    tiles = tuple(tile for tile, _ in tiles_of(tensor))
+    layout = TensorOnRank(tensor.dtype, tensor.shape, tensor.nbytes, tensor.from_numpy, tiles)
+    return tensor.name, layout, isinstance(tensor, _Sharded)
+
+
+def _roster(opened: RankSource, shards: ShardAxes) -> tuple[Roster, list[TensorOnRank], set[str]]:
+    """With this rank's layouts, and the patterns of `shards` that match here. The first to match a tensor wins."""
     patterns = [(pattern, glob(pattern), axis) for pattern, axis in (shards or {}).items()]
-    aliases, axes = opened.group.aliases or {}, {}
-    for tensor in opened.group.tensors:
-        if not patterns or isinstance(tensor, _Sharded):
-            continue
-        names = [tensor.name, *(alias for alias, name in aliases.items() if name == tensor.name)]
-        hits = [(pattern, axis) for pattern, matches, axis in patterns if any(map(matches, names))]
-        opened.digester.transforms.matched.update(("shards", pattern) for pattern, _ in hits)
-        if hits and (axis := hits[0][1]) is not None:
-            ndim = len(tensor.shape)
+    aliases = opened.group.aliases or {}
+    further: dict[str, list[str]] = {}
+    for alias, name in aliases.items():
+        further.setdefault(name, []).append(alias)
+    kinds: dict[str, int] = {}
+    layouts: dict[TensorOnRank, int] = {}
+    matched = set()
+    for name, layout, is_placed in _described(opened):
+        names = [name, *further.get(name, ())]
+        hits = [
+            (text, axis) for text, matches, axis in patterns if not is_placed and any(map(matches, names))
+        ]
+        matched.update(text for text, _ in hits)
+        axis = hits[0][1] if hits else None
+        if axis is not None:
+            ndim = len(layout.shape)
             if not (type(axis) is int and -ndim <= axis < ndim):
                 raise FormatError(
-                    f"shards= gives {quoted(tensor.name)} the axis {shown(axis)}, but its shape is "
-                    f"{list(tensor.shape)}. Check shards=."
+                    f"shards= gives {quoted(name)} the axis {shown(axis)}, but its shape is "
+                    f"{list(layout.shape)}. Check shards=."
                 )
-            axes[tensor.name] = axis % ndim
-    return axes
+            layout = layout._replace(axis=axis % ndim)
+        kinds[name] = layouts.setdefault(layout, len(layouts))
+    return Roster(kinds, aliases), list(layouts), matched
 
 
-def _report(opened: RankSource, shards: ShardAxes) -> RankReport:
-    transforms, tensors, aliases = (
-        opened.digester.transforms,
-        opened.group.tensors,
-        opened.group.aliases or {},
-    )
-    request = (
-        opened.digester.scheme,
-        opened.digester.options.whole,
-        transforms.rules.record(),
-        dict(shards or {}),
-    )
-    if opened.is_stored:
-        listing = json_digest([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
-        return RankReport((request, listing), transforms.matched, {}, aliases)
-    axes = _shard_axes(opened, shards)
-    described = {
-        each.name: _TensorOnRank(
-            each.dtype,
-            each.shape,
-            each.nbytes,
-            each.from_numpy,
-            [tile for tile, _ in tiles_of(each)],
-            axes.get(each.name),
-        )
-        for each in tensors
-    }
-    return RankReport(request, transforms.matched, described, aliases)
+def _work_out(ranks: Ranks, opened: RankSource, shards: ShardAxes, is_on_device: bool) -> SharedModel:
+    """Only the first of the ranks that have a roster sends it."""
+
+    def describe() -> tuple[Roster, tuple[str, list[TensorOnRank], set[str], bool, bytes]]:
+        roster, layouts, matched = _roster(opened, shards)
+        return roster, (json_digest(roster, canonical=False), layouts, matched, is_on_device, os.urandom(16))
+
+    roster, described = ranks.keep_and_gather(describe)
+    digests, layouts, matched, are_on_devices, keys = zip(*described, strict=True)
+    for pattern in shards or ():
+        if not any(pattern in each for each in matched):
+            raise FormatError(
+                f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the names after split."
+            )
+    holders: dict[str, list[int]] = {}
+    for rank, digest in enumerate(digests):
+        holders.setdefault(digest, []).append(rank)
+    rosters: list[Any] = [roster]
+    if len(holders) > 1:
+        rosters = ranks.gather(lambda: roster if holders[digests[ranks.rank]][0] == ranks.rank else None)
+    tensors, aliases = global_tensors([(rosters[each[0]], each) for each in holders.values()], layouts)
+    return SharedModel(tensors, aliases, all(are_on_devices), keys[0])
+
+
+def _is_on_device(ranks: Ranks, opened: RankSource) -> bool:
+    if not opened.digester.workers.on_device or opened.digester.scheme != "tree":
+        return False
+    from .._hashing.gpu.rows import device_for_kernels
+
+    tiles = [data for each in opened.group.tensors for _, data in tiles_of(each)]
+    device = device_for_kernels(columns_of(opened), tiles)
+    return device is not None and ranks.reaches(device)
 
 
 def share_listings(
-    ranks: Ranks, open_here: Callable[[], tuple[Digester, Source]], is_stored: bool, shards: ShardAxes = None
-) -> tuple[RankSource, list[RankReport]]:
-    """This rank's tensors, and every rank's report. If one rank can't open or list them, all of them raise."""
+    ranks: Ranks,
+    open_here: Callable[[], tuple[Digester, Source]],
+    is_stored: bool,
+    shards: ShardAxes = None,
+    in_bulk: bool = False,
+) -> tuple[RankSource, SharedModel]:
+    """This rank's tensors, and what all hold together. If one rank can't open or list them, all of them raise.
 
-    def list_here() -> tuple[RankSource, RankReport]:
+    Every rank can read all of a checkpoint, so its model is empty.
+    """
+    kept = _KEPT.setdefault(ranks.process_group, [])
+
+    def list_here() -> tuple[
+        tuple[RankSource, object, bool], tuple[str, list[tuple[str, str]], bytes | None]
+    ]:
         digester, source = open_here()
-        opened = RankSource(digester, source, _tensors(digester, source, shards), is_stored)
-        return opened, _report(opened, shards)
+        is_quick = in_bulk and digester.bulk is Bulk.LIVE and digester.scheme == "tree" and not is_stored
+        group = _tensors(digester, source, shards, Bulk.SHARDS if is_quick else Bulk.NONE)
+        opened = RankSource(digester, source, group, is_stored)
+        options = digester.options
+        stored = [(each.name, each.dtype, each.shape) for each in group.tensors] if is_stored else ()
+        axes = {pattern: repr(axis) for pattern, axis in (shards or {}).items()}
+        request = json_digest([options.scheme, options.whole, options.rules.record(), axes, stored])
+        columns = columns_of(opened)
+        objects = [] if is_stored else list(map(_description, group.tensors))
+        is_on_device = _is_on_device(ranks, opened)
+        listing = request, list(axes), is_on_device, columns.outline(), columns.tags(), objects, group.aliases
+        key = next((model.key for own, model in kept if own == listing), None)
+        return (opened, listing, is_on_device), (request, sorted(digester.transforms.matched), key)
 
-    opened, reports = ranks.keep_and_gather(list_here)
-    if any(report.request != reports[0].request for report in reports):
+    (opened, listing, is_on_device), reports = ranks.keep_and_gather(list_here)
+    requests, matched, keys = zip(*reports, strict=True)
+    if len(set(requests)) > 1:
         raise FormatError(
             "The ranks were given different options, or see different files. Make the same call "
             "on each, on storage that all share."
         )
-    opened.digester.transforms.matched.update(*(report.matched for report in reports))
-    return opened, reports
+    opened.digester.transforms.matched.update(*matched)
+    if is_stored:
+        return opened, SharedModel([], opened.group.aliases or {}, False, b"")
+    if keys[0] is not None and len(set(keys)) == 1:
+        model = next(model for own, model in kept if own == listing)
+    else:
+        model = _work_out(ranks, opened, shards, is_on_device)
+    kept[:] = [(listing, model), *(each for each in kept if each[0] != listing)][:_MOST_KEPT]
+    return opened, model
 
 
 @contextlib.contextmanager
 def open_on_all_ranks(
-    ranks: Ranks, given: object, shards: ShardAxes, options: DigestOptions
-) -> Iterator[tuple[RankSource, list[RankReport]]]:
-    """Yield this rank's source and every rank's report. If one rank can't open it, all of them raise."""
+    ranks: Ranks, given: object, shards: ShardAxes, options: DigestOptions, in_bulk: bool = False
+) -> Iterator[tuple[RankSource, SharedModel]]:
+    """If one rank can't open it, all of them raise."""
     is_stored = isinstance(given, str | os.PathLike)
     with contextlib.ExitStack() as resources:
 
@@ -377,12 +327,6 @@ def open_on_all_ranks(
             digester = Digester(options, shards=ranks.size if shards else 1)
             return digester, resources.enter_context(digester.open(given))
 
-        opened, reports = share_listings(ranks, open_here, is_stored, shards)
+        opened, model = share_listings(ranks, open_here, is_stored, shards, in_bulk)
         opened.digester.transforms.check_matched()
-        for pattern in shards or ():
-            if ("shards", pattern) not in opened.digester.transforms.matched:
-                raise FormatError(
-                    f"The shards pattern {quoted(pattern)} matches no plain tensor. It applies to the "
-                    "names after split."
-                )
-        yield opened, reports
+        yield opened, model

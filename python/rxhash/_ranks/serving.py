@@ -20,7 +20,8 @@ from .._tensor.source import Group, Source
 from .._tensor.views import renamed
 from .collectives import Ranks, portable
 from .digest import digest_opened
-from .opening import GlobalTensor, global_tensors, share_listings, tiles_of
+from .model import GlobalTensor
+from .opening import share_listings, tiles_of
 from .team import Team
 
 T = TypeVar("T")
@@ -124,8 +125,8 @@ class AllRanks(Team):
         return [each for each in digested.tensors() if each.name in digested.manifest.tensors]
 
     def join(self, digester: Digester, source: Source) -> Joined:
-        opened, reports = share_listings(self.ranks, lambda: (digester, source), is_stored=False)
-        wholes, aliases = global_tensors([(report.tensors, report.aliases) for report in reports])
+        opened, model = share_listings(self.ranks, lambda: (digester, source), is_stored=False)
+        wholes = model.tensors
         tiles = {each.name: tiles_of(each) for each in opened.group.tensors}
         ties = {each.name: each.identity() for each in opened.group.tensors}
         tensors = []
@@ -137,7 +138,7 @@ class AllRanks(Team):
                 tensors.append(_Served(whole, len(self._offered), self, ties.get(whole.name)))
             sent = [(tile, data) for tile, data in own if whole.holders[tile][0] == self.ranks.rank]
             self._offered.append((whole, sent))
-        group = Group(tensors, opened.group.buffers, opened.group.extras, aliases)
+        group = Group(tensors, opened.group.buffers, opened.group.extras, dict(model.aliases))
         return Joined(group, {whole.name: tiles.get(whole.name, []) for whole in wholes})
 
     def _reply(self, wanted: _Wanted) -> _Reply:

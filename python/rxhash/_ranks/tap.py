@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 from .. import _native
 from .._base.parsing import Globs
 from .._errors import FormatError, StateError, WrongTypeError
-from .._frameworks.opening import IterableSource, pairs_in
+from .._frameworks.iterables import IterableSource, pairs_in
 from .._hashing.digester import Digester, Tally
 from .._hashing.options import CastTo, DigestOptions, Rename, Split
 from .._hashing.workers import Progress
 from .._manifest import Manifest
-from .._tensor.source import Group, Source
+from .._tensor.source import Bulk, Group, Source
 from .choice import has_process_group
 
 Item = TypeVar("Item")
@@ -44,7 +44,7 @@ class _ShardStream:
         from .opening import with_shards
 
         taken = list(itertools.islice(items, 1))
-        found = self._source.take(taken[0], in_bulk=False) if taken else [self._source.take_rest()]
+        found = self._source.take(taken[0], Bulk.NONE) if taken else self._source.take_rest()
         groups = [
             self._digester.transforms.apply(each.with_tensors(with_shards(each.tensors))) for each in found
         ]
@@ -60,7 +60,8 @@ class _ShardStream:
             plain = Digester(DigestOptions(scheme=scheme), self._digester.workers)
             source = Source(self._source.label, Group(group.tensors, aliases={}))
             rows = digest_opened(self._ranks, plain, source, is_stored=False).manifest.tensors.values()
-        self._tally.add(group, _native.Table(scheme, list(rows)))
+        table = _native.Table(scheme, list(rows))
+        self._tally.add(group, lambda: table)
 
     def pass_on(self, items: Iterator[Item]) -> Iterator[Item]:
         while True:
@@ -78,7 +79,7 @@ class _ShardStream:
 
     def check_agreement(self, manifest: Manifest) -> None:
         """Each rank has digested the tensors before the first shard by itself."""
-        from .opening import require_agreement
+        from .model import require_agreement
 
         if len(set(self._ranks.gather(lambda: manifest.digest))) > 1:
             everyone = self._ranks.gather(lambda: dict(manifest.tensors))
@@ -96,9 +97,9 @@ class Tap(Generic[Item]):
         self._passing = self._pass_on(items, digester)
 
     def _pass_on(self, items: Iterator[Item], digester: Digester) -> Iterator[Item]:
-        source = IterableSource(())
+        source = IterableSource((), digester.options.on_device)
         tally = Tally(digester, source)
-        in_bulk = not (digester.options.rules.record() or digester.workers.progress)
+        bulk = digester.bulk
         may_have_shards = has_process_group()
         first_shard = []
         for item in items:
@@ -106,12 +107,14 @@ class Tap(Generic[Item]):
                 first_shard.append(item)
                 del item
                 break
-            for group in source.take(item, in_bulk):
+            for group in source.take(item, bulk):
                 tally.add(*digester.hashed(digester.announce(group)))
                 del group
             yield item
             del item  # The sender may need this memory for its next tensor.
-        tally.add(*digester.hashed(digester.announce(source.take_rest())))
+        for group in source.take_rest():
+            tally.add(*digester.hashed(digester.announce(group)))
+        group = Group()
         shards = _ShardStream(source, digester, tally) if first_shard else None
         if shards:
             yield from shards.pass_on(itertools.chain(first_shard, items))

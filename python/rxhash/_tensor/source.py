@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import copy
+import enum
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from .. import _native
@@ -99,25 +102,17 @@ class Stream:
 
 #: What messages call a source that is an iterable.
 ITERABLE = "the iterable"
-#: A tensor's name, dtype, shape and length, and how `strict` spells its dtype if not as torch does.
-BulkRow: TypeAlias = tuple[str, str, tuple[int, ...], int, str | None]
 
 
-class FileBulk(NamedTuple):
-    """All tensors of a local safetensors file, which the core can list by itself."""
+class Bulk(enum.IntEnum):
+    """Which tensors a caller takes in columns, with no Python object for each. Each value includes those before."""
 
-    file: _native.File
-    header: _native.Header
-
-
-class MemoryBulk(NamedTuple):
-    """Many contiguous tensors in memory, in the form that the core takes. It can be used once."""
-
-    rows: Iterable[BulkRow]
-    spans: Iterable[_native.Span]
-    nbytes: int
-    #: Whatever keeps the memory alive, even if someone assigns to a parameter's `.data`.
-    owners: Sequence[object]
+    NONE = 0
+    FILES = 1
+    #: Their addresses are checked only once, so none of the user's code may run until they have been read.
+    LIVE = 2
+    #: The local part of a sharded tensor, whose tag is its whole shape and the offsets of that part, if it has one.
+    SHARDS = 3
 
 
 class Group:
@@ -129,7 +124,7 @@ class Group:
         buffers: Iterable[Tensor] = (),
         extras: Mapping[str, Extra] | None = None,
         aliases: dict[str, str] | None = None,
-        bulk: Iterable[FileBulk | MemoryBulk] = (),
+        columns: _native.Columns | None = None,
         stream: Stream | None = None,
     ) -> None:
         self.tensors = list(tensors)
@@ -138,19 +133,32 @@ class Group:
         self.extras = dict(extras or {})
         #: Further names of its tensors. None if they are yet to be found, by the tensors' identities.
         self.aliases = aliases
-        #: Further tensors, with no Python object for each. Thousands of small ones are much faster so.
-        self.bulk = list(bulk)
+        #: Further tensors, each of which is one range of bytes and is tied to no other. They can be used once.
+        self.columns = columns
         #: Set if the tensors' bytes arrive once, in order.
         self.stream = stream
+        #: For tensors on a GPU that a stream has set aside, it enters the queue in which they are to be read.
+        self.queue: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Group:
-        return Group(tensors, self.buffers, self.extras, self.aliases, self.bulk, self.stream)
+        twin = copy.copy(self)
+        twin.tensors = list(tensors)
+        twin.buffers = list(self.buffers)
+        twin.extras = dict(self.extras)
+        return twin
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors) + (self.columns.nbytes if self.columns else 0)
 
     def extend(self, other: Group) -> None:
         self.tensors += other.tensors
         self.buffers += other.buffers
         self.extras |= other.extras
-        self.bulk += other.bulk
+        if self.columns is None:
+            self.columns = other.columns
+        elif other.columns is not None:
+            self.columns.absorb(other.columns)
         if other.aliases:
             self.aliases = (self.aliases or {}) | other.aliases
 
@@ -166,8 +174,8 @@ class Reading(NamedTuple):
     as_checker: bool = False
     #: What is expected may be a manifest under any name. What is checked may not pose as weights.
     is_expected: bool = False
-    #: Whether the user's code, such as a progress function, runs while the source is read.
-    calls_back: bool = False
+    #: Whether tensors are hashed on their GPU, so that a stream sets them aside there.
+    on_device: bool = False
     #: Leave nothing outside the digest: no buffer, plain value or file.
     whole: bool = False
     #: Give a transformers or PEFT model the names and layout that `save_pretrained` would write.
@@ -200,8 +208,7 @@ class Source(Closing):
         #: The origins of tensors that turned out not to belong, which are known by then too.
         self.dropped: set[Hashable] = set()
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
-        """`in_bulk` says that the caller has no need to look at each tensor."""
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         return iter(self._groups)
 
     def check_unchanged(self) -> None:

@@ -15,11 +15,12 @@ import torch
 
 from .._base.text import label_of, listed
 from .._errors import StateError
-from .._frameworks.torch.devices import after_queued_work, reading
+from .._frameworks.torch.devices import after_queued_work
 from .._frameworks.torch.stacks.table import is_sharded
 from .._frameworks.torch.tensors import PLAIN, TorchTensor, is_dtensor
 from .._hashing import statistics
 from .._hashing.digester import Digester
+from .._hashing.gpu.rows import HAS_A_NORM, largest_magnitudes
 from .._hashing.options import DigestOptions
 from .._hashing.workers import Workers
 from .._manifest import Manifest
@@ -41,8 +42,6 @@ T = TypeVar("T")
 CLOSING = 10.0
 
 # Finds out for `watch` what digests can't tell: which tensors are buffers, and which are not finite.
-
-_HAS_AMINMAX = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class _TensorSurvey(NamedTuple):
@@ -92,21 +91,14 @@ def flaws_of(tensors: Sequence[Tensor], workers: Workers) -> list[set[str]]:
     for at, each in enumerate(tensors):
         if not each.nbytes:
             continue
-        if isinstance(each, TorchTensor) and not each.tensor.is_cpu and each.tensor.dtype in _HAS_AMINMAX:
+        if isinstance(each, TorchTensor) and not each.tensor.is_cpu and each.tensor.dtype in HAS_A_NORM:
             each.check_storage()
             on_devices.setdefault(each.tensor.device, {})[at] = each.tensor
         elif each.dtype.startswith(("F", "BF", "C")) and has_numbers(each.dtype):
             on_host[at] = each
-    for device, own in on_devices.items():
-        # This runs on the tensors' own device, and a NaN anywhere makes both ends NaN.
-        with reading(device):
-            ends = (
-                torch.stack([end for each in own.values() for end in torch.aminmax(each)])
-                .view(-1, 2)
-                .tolist()
-            )
-        for at, pair in zip(own, ends, strict=True):
-            flaws[at] = {NAN if math.isnan(end) else INFINITY for end in pair if not math.isfinite(end)}
+    for own in on_devices.values():
+        for at, largest in zip(own, largest_magnitudes(list(own.values())), strict=True):
+            flaws[at] = set() if math.isfinite(largest) else {NAN if math.isnan(largest) else INFINITY}
     for at, found in zip(on_host, statistics.survey(list(on_host.values()), workers), strict=True):
         flaws[at] = {flaw for flaw, count in ((NAN, found.nan), (INFINITY, found.infinite)) if count}
     return flaws
@@ -135,6 +127,12 @@ def survey(
         if isinstance(own := before_cast(part), TorchTensor) and own.storage._cdata in of_buffers
     }
     return _TensorSurvey(buffers, _named_flaws(tensors, workers))
+
+
+def suspects_in(manifest: Manifest) -> set[str]:
+    """The names of the tensors that the digest's own pass has not proved to be finite."""
+    names = set(manifest._table.suspects())
+    return names | {alias for alias, name in manifest.aliases.items() if name in names}
 
 
 def _steady_storages(model: torch.nn.Module) -> set[int]:
@@ -243,8 +241,12 @@ class Capture:
 
     def now(self) -> Manifest:
         if not self.is_collective:
-            return Digester(self.options).digest(self._model)
-        return digest_on_all_ranks(Ranks(self._group), self._model, self._shards, self.options)
+            digester = Digester(self.options)
+            digester.workers.takes_clues = True
+            return digester.digest(self._model)
+        return digest_on_all_ranks(
+            Ranks(self._group), self._model, self._shards, self.options, takes_clues=True
+        )
 
     def survey(self, names: Collection[str]) -> _TensorSurvey:
         """Look at those tensors as they are now. For a sharded model, every rank must call it."""
@@ -289,6 +291,7 @@ class Capture:
             flaws = self.survey(moved(manifest)).flaws
             return lambda: (manifest, flaws)
         digester, steady = Digester(self.options), _steady_storages(self._model)
+        digester.workers.takes_clues = True
         with digester.open(self._model) as source:  # A module's tensors stay readable after this.
             group = digester.whole(source)
         later: list[Tensor] = []
@@ -308,7 +311,7 @@ class Capture:
         def finish() -> tuple[Manifest, set[tuple[str, str]]]:
             with in_background():
                 manifest = digester.manifest([taken, digester.hash(later)], group, buffers, source)
-                names = moved(manifest)
+                names = moved(manifest) & suspects_in(manifest)
                 found = _named_flaws(
                     [(each.name, each) for each in later if each.name in names], self.workers
                 )

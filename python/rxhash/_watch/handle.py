@@ -114,10 +114,16 @@ def _weights(manifest: Manifest) -> dict[str, object]:
     return weights | {alias: weights[name] for alias, name in manifest.aliases.items()}
 
 
+def _beside(manifest: Manifest) -> dict[str, object]:
+    """What it has a digest of besides its list of tensors: plain values, buffers and further names."""
+    values: dict[str, object] = {name: digest for name, digest in manifest.extras.items() if digest}
+    values |= {name: buffer[1:] for name, buffer in manifest.buffers.items()}
+    return values | {alias: (manifest._table.row(name) or ())[1:] for alias, name in manifest.aliases.items()}
+
+
 def _contents(manifest: Manifest) -> dict[str, object]:
     """Everything that the manifest has a digest of."""
-    values = {name: digest for name, digest in manifest.extras.items() if digest}
-    return values | {name: buffer[1:] for name, buffer in manifest.buffers.items()} | _weights(manifest)
+    return _beside(manifest) | _weights(manifest)
 
 
 def _unread(manifest: Manifest) -> set[str]:
@@ -167,6 +173,7 @@ class Watch:
                 "its weights first."
             )
         self._initial = _contents(self._first)
+        self._compared: tuple[Manifest, set[str]] = self._first, set()
         self._at_start = self._capture.survey(_weights(self._first))
         #: The tensors that any survey has found to be buffers.
         self._buffers = set(self._at_start.buffers)
@@ -258,7 +265,9 @@ class Watch:
         if capture.is_collective or self._worker is None:
             with _naming(step):
                 manifest = capture.now()
-            self._record(capture, step, manifest, self._flaws(capture, self._differences(manifest)), traces)
+            self._record(
+                capture, step, manifest, self._flaws(capture, manifest, self._differences(manifest)), traces
+            )
         else:
             finish = capture.begin(step, self._differences)
             self._pending = self._worker.submit(lambda: self._record(capture, step, *finish(), traces))
@@ -286,8 +295,7 @@ class Watch:
     def _see(self, step: int, manifest: Manifest, flaws: set[tuple[str, str]]) -> Notes:
         """Keep what the assertions need of the model at this step, and return what the log says of its values."""
         moved = self._differences(manifest)
-        for name in moved:
-            self._changed_at.setdefault(name, step)
+        self._changed_at |= dict.fromkeys(moved.difference(self._changed_at), step)
         flaws = flaws | {each for each in self._at_start.flaws if each[0] not in moved}
         self._last_seen = _Sighting(step, manifest, flaws)
         nan = sorted(name for name, flaw in flaws if flaw == NAN and name not in manifest.aliases)
@@ -306,13 +314,32 @@ class Watch:
             when = f"step {step}" if step - seen_before <= 1 else f"one of steps {seen_before + 1} to {step}"
             warn(f"NaN first appears at {when}, in {listed(new, 8)}.")
 
-    def _flaws(self, capture: Capture, moved: set[str]) -> set[tuple[str, str]]:
-        found = capture.survey(moved)
+    def _flaws(self, capture: Capture, manifest: Manifest, moved: set[str]) -> set[tuple[str, str]]:
+        """The model is read again only for what is new, or what its digest has not proved to be finite."""
+        from .capture import suspects_in
+
+        names = moved & suspects_in(manifest)
+        if not self._initial.keys() >= moved:
+            names |= moved - self._initial.keys()
+        if not names:
+            return set()
+        found = capture.survey(names)
         self._buffers |= found.buffers
         return found.flaws
 
     def _differences(self, manifest: Manifest) -> set[str]:
-        return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
+        """From the first record. A step asks more than once."""
+        compared = self._compared
+        if compared[0] is not manifest:
+            compared = self._compared = manifest, self._compare(manifest)
+        return compared[1]
+
+    def _compare(self, manifest: Manifest) -> set[str]:
+        first = self._first
+        if not (first._table.has_layout_of(manifest._table) and first.aliases == manifest.aliases):
+            return {name for name, _ in self._initial.items() ^ _contents(manifest).items()}
+        beside = {name for name, _ in _beside(first).items() ^ _beside(manifest).items()}
+        return beside.union(manifest._table.unlike(first._table))
 
     @property
     def latest(self) -> Manifest:
@@ -405,7 +432,7 @@ class Watch:
                 "change without training. Give a pattern for parameters."
             )
         moved = names & self._differences(current)
-        flaws = self._flaws(self._reachable, moved) if self._reachable else self._last_seen.flaws
+        flaws = self._flaws(self._reachable, current, moved) if self._reachable else self._last_seen.flaws
         # An infinity that was there at step 0, as in a bias that masks some outputs, is no divergence.
         flaws = {each for each in flaws if each[1] == NAN or each not in self._at_start.flaws}
         if flaws := {(name, flaw) for name, flaw in flaws if name in moved}:
@@ -506,7 +533,7 @@ class Watch:
         try:
             with _naming(self._step):
                 manifest = capture.now()
-            flaws = self._flaws(capture, self._differences(manifest))
+            flaws = self._flaws(capture, manifest, self._differences(manifest))
         except MismatchError:
             raise
         except (RxhashError, RuntimeError, OSError) as error:  # The model may have been offloaded by now.

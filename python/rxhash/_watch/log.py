@@ -128,12 +128,20 @@ def _new_digests(old: JsonObject, new: JsonObject, section: str) -> dict[str, st
     return {name: digest for name, digest in digests if digest != old[section][name]["digest"]}
 
 
-def _changes(whole: JsonObject, last: JsonObject, new: JsonObject) -> JsonObject:
+def _outline(manifest: Manifest) -> list[object]:
+    """As `_layout`, without the tensors."""
+    return _layout(to_json(manifest, with_tensors=False))
+
+
+def _changes(whole: Manifest, last: Manifest, new: Manifest) -> JsonObject:
     """No digest proves the buffers and plain values, so those go by the last whole record, and survive a lost line."""
+    tables = new._table, last._table
     sections = {
-        "tensors": _new_digests(last, new, "tensors"),
-        "buffers": _new_digests(whole, new, "buffers"),
-        "extras": _new_digests(whole, new, "extras"),
+        "tensors": dict(
+            zip(_native.Table.unlike(*tables), _native.Table.digests_unlike(*tables), strict=True)
+        ),
+        "buffers": {name: row.digest for name, row in new.buffers.items() if row != whole.buffers[name]},
+        "extras": {name: digest for name, digest in new.extras.items() if digest != whole.extras[name]},
     }
     return {key: digests for key, digests in sections.items() if digests}
 
@@ -174,25 +182,24 @@ class LogWriter:
                 _require_log(file.read(_PROBE), self.path)
         elif os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode):
             raise FormatError(f"{label_of(path)}: a watch log can't be written to a pipe. Give log= a file.")
-        #: The JSON of the last manifest that was written whole, and of the last of all.
-        self._whole: JsonObject = {}
-        self._last: JsonObject = {}
+        #: The last manifest that was written whole, and the last of all.
+        self._written: tuple[Manifest, Manifest] | None = None
         #: The file and its size after the last record. If either differs, that record may not be there to build on.
         self._end: tuple[int, int] | None = None
 
     def append(self, step: int, manifest: Manifest, notes: Notes) -> None:
         """If the write fails, the log is left as it was."""
-        data = to_json(manifest)
+        whole, last = self._written or (manifest, manifest)
+        is_alike = manifest._table.has_layout_of(whole._table) and _outline(manifest) == _outline(whole)
         # With a buffer, closing the file would write the rest of a line that had been taken back.
         with open(self.path, "a+b", buffering=0) as file:
             status = os.fstat(file.fileno())
             size = status.st_size
-            is_whole = (status.st_ino, size) != self._end or _layout(data) != _layout(self._whole)
-            body = (
-                data
-                if is_whole
-                else {"digest": manifest.digest, "changed": _changes(self._whole, self._last, data)}
-            )
+            if (status.st_ino, size) == self._end and is_alike:
+                body = {"digest": manifest.digest, "changed": _changes(whole, last, manifest)}
+            else:
+                body = to_json(manifest)
+                whole = manifest
             line = _line(step, body, notes)
             if size:
                 file.seek(0)
@@ -209,9 +216,7 @@ class LogWriter:
                     file.truncate(size)
                 raise OSError(error.errno, error.strerror, self.path) from None
         self._end = end
-        self._last = data
-        if is_whole:
-            self._whole = data
+        self._written = whole, manifest
 
 
 def _line(step: int, body: JsonObject, notes: Notes) -> bytes:

@@ -19,7 +19,7 @@ from .._digest import digest
 from .._errors import FormatError, MismatchError, WrongTypeError, warn
 from .._frameworks.torch.stacks.table import is_sharded
 from .._manifest import Manifest
-from .._ranks.opening import require_agreement
+from .._ranks.model import require_agreement
 from .._watch.handle import Watch, watch
 from .._watch.log import LogWriter, logged_at
 from .._watch.stepping import Driven, unheld_message, unheld_parameters

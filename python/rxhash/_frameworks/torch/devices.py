@@ -8,7 +8,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,7 +63,8 @@ def beside_captures(device: torch.device) -> Iterator[None]:
             api.cuThreadExchangeStreamCaptureMode(before)
 
 
-_IN_BACKGROUND = contextvars.ContextVar("in_background", default=False)
+#: Whether the current stream is known to come after all work on the tensors that are read.
+_IS_ORDERED = contextvars.ContextVar("is_ordered", default=False)
 
 
 def has_streams(device: torch.device) -> bool:
@@ -91,16 +92,41 @@ def reading(device: torch.device) -> Iterator[None]:
         yield
         return
     with _entered(device):
-        if not _IN_BACKGROUND.get():
+        if not _IS_ORDERED.get():
             torch.get_device_module(device).synchronize(device)
         yield
 
 
 @functools.cache
-def _background_stream(device: torch.device) -> torch.Stream:
-    """There is only one, because torch keeps freed memory apart for each stream."""
+def own_stream(device: torch.device, purpose: str) -> torch.Stream:
+    """It is kept, because torch keeps freed memory apart for each stream.
+
+    torch hands out 32 streams in turn, also to graph captures, so a new one for each call would meet such a one.
+    """
     stream: torch.Stream = torch.get_device_module(device).Stream(device)
     return stream
+
+
+class CallersQueue(NamedTuple):
+    """Within its context, tensors are read as any operation of the caller's would read them: in stream order."""
+
+    device: torch.device
+    stream: Any
+
+    @classmethod
+    def now(cls, device: torch.device) -> CallersQueue:
+        return cls(
+            device, torch.get_device_module(device).current_stream(device) if has_streams(device) else None
+        )
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_IS_ORDERED.reset, _IS_ORDERED.set(True))
+            if self.stream is not None:
+                stack.enter_context(_entered(self.device))
+                stack.enter_context(torch.get_device_module(self.device).stream(self.stream))
+            yield
 
 
 def after_queued_work(devices: set[torch.device]) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -116,12 +142,12 @@ def after_queued_work(devices: set[torch.device]) -> Callable[[], contextlib.Abs
     @contextlib.contextmanager
     def in_background() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(_IN_BACKGROUND.reset, _IN_BACKGROUND.set(True))
+            stack.callback(_IS_ORDERED.reset, _IS_ORDERED.set(True))
             for device, mark in marks.items():
                 api = torch.get_device_module(device)
                 stack.enter_context(api.device(device))
                 stack.enter_context(beside_captures(device))
-                stream = _background_stream(device)
+                stream = own_stream(device, "background")
                 stream.wait_event(mark)
                 stack.enter_context(api.stream(stream))
             yield

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..._base.extras import UNREAD
 from ..._tensor.base import Tensor
-from ..._tensor.source import Group, Reading, Source
+from ..._tensor.source import Bulk, Group, Reading, Source
 from ..._tensor.views import renamed
-from ..framework import Contents, Contiguous, Framework, pytree_node
+from ..framework import Contents, Framework, pytree_node
 from ..walk import Walk, checker_entries, checker_group
 from .modules import contents_of, unread_by_checker, without_stacks
 from .optimizers import is_optimizer, optimizer_contents
-from .stacks.table import LiveShards, contents_by_stack
-from .tensors import (
-    PLAIN,
-    SIMPLE_DTYPES,
-    are_harmless,
-    from_torch,
-    inner_tensors,
-    split_off_simple,
-)
+from .stacks.table import SHARD_MARKS, LiveShards, contents_by_stack, stacks
+from .tensors import PLAIN, SIMPLE_DTYPES, from_torch, inner_tensors
 
 if TYPE_CHECKING:
     from .loaders.view import CheckpointView
@@ -31,20 +24,8 @@ if TYPE_CHECKING:
 
 class _Torch(Framework):
     tensor_types = PLAIN
-
-    def contiguous(self, value: torch.Tensor) -> Contiguous | None:
-        dtype = SIMPLE_DTYPES.get(value.dtype)
-        if not (dtype and value.is_cpu and are_harmless(value.__dict__)):
-            return None
-        try:
-            storage, address, nbytes = value.untyped_storage(), value.data_ptr(), value.nbytes
-        except RuntimeError:  # It is sparse, or has no storage for some other reason.
-            return None
-        is_plain = not value.is_nested and value.is_contiguous() and not value.is_neg()
-        # A storage that was freed is shorter than its tensor.
-        if is_plain and address and 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes:
-            return (address, nbytes), dtype, storage
-        return None
+    simple_dtypes = SIMPLE_DTYPES
+    marks = SHARD_MARKS
 
     def contents(self, value: object) -> Contents | None:
         if isinstance(value, torch.nn.Module):
@@ -65,6 +46,9 @@ class _Torch(Framework):
     def live_shards(self) -> LiveShards:
         return LiveShards()
 
+    def unwrappers(self) -> Mapping[type, Callable[[Any], object]]:
+        return {kind: unwrap for stack in stacks() for kind, unwrap in stack.unwrappers().items()}
+
     def pytree(self, value: object) -> Contents | None:
         if (node := torch.utils._pytree.SUPPORTED_NODES.get(type(value))) is None:
             return None
@@ -75,12 +59,6 @@ class _Torch(Framework):
 
 
 FRAMEWORK = _Torch()
-
-
-def as_checker_lists_it(entries: list[tuple[str, object]], in_bulk: bool) -> Group:
-    """The entries in their order, so they go in bulk only if all of them can."""
-    parts = split_off_simple(named) if in_bulk and len(named := dict(entries)) == len(entries) else None
-    return Group(aliases={}, bulk=[parts[0]]) if parts and not parts[1] else checker_group(entries)
 
 
 class ModuleSource(Source):
@@ -94,46 +72,36 @@ class ModuleSource(Source):
             view = saved_view(module)
         self._module, self._reading, self._view = module, reading, view
 
-    def _as_viewed(self, view: CheckpointView) -> Group:
-        walk, ready = (
-            Walk("The module"),
-            {n: each for n, each in view.entries.items() if isinstance(each, Tensor)},
-        )
+    def _as_viewed(self, view: CheckpointView, bulk: Bulk) -> Group:
+        walk = Walk("The module", bulk=bulk)
+        ready = {name: each for name, each in view.entries.items() if isinstance(each, Tensor)}
         values = {name: each for name, each in view.entries.items() if name not in ready}
         walk.add_contents("", self._module, contents_of(self._module)._replace(children=values), 1)
         walk.group.tensors += (renamed(each, name) for name, each in ready.items())
         walk.group.aliases = None if view.keeps_ties else {}
-        return walk.group
+        return walk.finish()
 
-    def _as_state_dict(self, in_bulk: bool) -> Group:
-        contents, walk = contents_of(self._module), Walk("The module")
-        if (
-            in_bulk
-            and isinstance(contents.children, Mapping)
-            and (parts := split_off_simple(contents.children))
-        ):
-            walk.group.bulk, contents = [parts[0]], contents._replace(children=parts[1])
-        walk.add_contents("", self._module, contents, 1)
-        return walk.group
+    def _as_state_dict(self, bulk: Bulk) -> Group:
+        walk = Walk("The module", bulk=bulk)
+        walk.add_contents("", self._module, contents_of(self._module), 1)
+        return walk.finish()
 
-    def _as_checker(self, in_bulk: bool) -> Group:
+    def _as_checker(self, bulk: Bulk) -> Group:
         module = without_stacks(self._module)
         entries = checker_entries(module)
-        group, first = as_checker_lists_it(entries, in_bulk), {id(value): name for name, value in entries}
-        group.extras |= dict.fromkeys(unread_by_checker(module), UNREAD)
+        first = {id(value): name for name, value in entries}
         every = (
             *module.named_parameters(remove_duplicate=False),
             *module.named_buffers(remove_duplicate=False),
         )
-        group.aliases = {
-            name: first[id(value)] for name, value in every if first.get(id(value), name) != name
-        }
+        aliases = {name: first[id(value)] for name, value in every if first.get(id(value), name) != name}
+        group = checker_group(entries, Bulk.NONE if aliases else bulk)
+        group.extras |= dict.fromkeys(unread_by_checker(module), UNREAD)
+        group.aliases = aliases
         return group
 
-    def groups(self, in_bulk: bool = False) -> Iterator[Group]:
-        # Addresses in bulk are checked only once, so none of the user's code may run while they are read.
-        in_bulk = in_bulk and not self._reading.calls_back
+    def groups(self, bulk: Bulk = Bulk.NONE) -> Iterator[Group]:
         if self._view is not None:
-            yield self._as_viewed(self._view)
+            yield self._as_viewed(self._view, bulk)
         else:
-            yield self._as_checker(in_bulk) if self._reading.as_checker else self._as_state_dict(in_bulk)
+            yield self._as_checker(bulk) if self._reading.as_checker else self._as_state_dict(bulk)

@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from itertools import filterfalse
 from typing import Any
 
 import torch
 
+from ... import _native
 from ..._base.libraries import is_instance
 from ..._errors import FormatError
-from ..framework import SCALARS, Contents, holds_arrays
+from ..framework import Contents, holds_arrays
 from .stacks.stack import Substitute
 from .stacks.table import contents_by_stack, stacks, world_size, wrapped_by_stack
 
 _ACTIVATION = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 #: What every module has in its `__dict__`.
-_STANDARD_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_STANDARD_ATTRIBUTES = tuple(vars(torch.nn.Module()))
+#: A module that has one of these gets a closer look.
+_TELLING_ATTRIBUTES = frozenset(
+    {"_actual_script_module", "_concrete_type", "state_dict", "_save_to_state_dict"}
+    | {"_disable_adapters", "_adapters_disabled"}
+)
 _ADAPTER_SETTINGS = ("scaling", "_disable_adapters", "_active_adapter")
 
 
@@ -124,66 +129,51 @@ class Survey:
         #: The prefixes that wrappers lengthen, each with its plain form.
         self.prefixes: dict[str, str] = {}
         self.unsaved: dict[str, object] = {}
-        #: What `state_dict` would give, in a third of its time. It holds only if no module is custom.
+        #: What `state_dict` would give, in far less time. It holds only if no module is custom or hooked.
         self.entries: dict[str, object] = {}
         self.is_custom = False
         self.buffers: dict[str, object] = {}
-        #: The number of parameters and buffers. It exceeds that of their names if two share one.
-        self.count = 0
         #: Plain attributes that may hold tensors.
         self.attributes: dict[str, object] = {}
         self.settings: dict[str, object] = {}
         self.extra_states: list[str] = []
         self.modules: list[torch.nn.Module] = []
-        self._kinds: dict[type, tuple[str, bool] | None] = {}
-        self._visit(root, "", "")
+        #: The modules that have hooks to run before they are saved, each with its prefix.
+        self.hooked: list[tuple[torch.nn.Module, str]] = []
+        #: A module of each class that needs no closer look, and of each other class.
+        self.usual: dict[type, torch.nn.Module] = {}
+        self.unusual: dict[type, torch.nn.Module] = {}
+        #: The number of parameters and buffers. It exceeds that of their names if two share one.
+        self.count = _native.walk_modules(root, self, _STANDARD_ATTRIBUTES, _TELLING_ATTRIBUTES)
 
-    def _visit(self, module: torch.nn.Module, stored: str, plain: str) -> None:
+    def look_at(self, module: torch.nn.Module, plain: str) -> tuple[torch.nn.Module, tuple[str, bool] | None]:
+        """The core's walk calls it for the first module of each class, and for each odd one."""
         module = module.__dict__.get("_actual_script_module", module)  # What torch.jit.trace wraps.
-        own, kind, entries = module.__dict__, type(module), self.entries
-        if kind not in self._kinds:
-            self._kinds[kind] = _wrapped_child(module)
-            self.is_custom |= bool(self._kinds[kind]) or not _saves_as_usual(kind)
+        own = module.__dict__
+        kind = type(module)
+        wrapper = None
+        if kind not in self.usual:
+            wrapper = _wrapped_child(module)
+            (self.usual if wrapper is None and _saves_as_usual(kind) else self.unusual)[kind] = module
         if (
-            own.get("_state_dict_hooks")
-            or own.get("_state_dict_pre_hooks")
+            self.unusual
+            or own.get("_state_dict_hooks")
             or "state_dict" in own
             or "_save_to_state_dict" in own
         ):
             self.is_custom = True
-        self.modules.append(module)
         if "_concrete_type" in own:  # A scripted module keeps its attributes in C++.
             self.attributes |= {
                 plain + name: getattr(module, name) for name in own["_concrete_type"].get_attributes()
             }
         if "_disable_adapters" in own:  # A layer of PEFT's, whose factors don't show how they are applied.
             self.settings |= {plain + name: own[name] for name in _ADAPTER_SETTINGS if name in own}
-        if (
-            own.get("_adapters_disabled") and "prompt_encoder" in own["_modules"]
-        ):  # A soft prompt has no layers.
+        # A soft prompt has no layers.
+        if own.get("_adapters_disabled") and "prompt_encoder" in own["_modules"]:
             self.settings[plain + "_disable_adapters"] = True
         if kind.get_extra_state is not torch.nn.Module.get_extra_state:
             self.extra_states.append(plain + "_extra_state")
-        for name in filterfalse(_STANDARD_ATTRIBUTES.__contains__, own):
-            if type(own[name]) not in SCALARS:
-                self.attributes[plain + name] = own[name]
-        for name, value in own["_parameters"].items():
-            if value is not None:
-                entries[plain + name] = value
-                self.count += 1
-        for name, value in own["_buffers"].items():
-            if value is not None:
-                place = self.unsaved if name in module._non_persistent_buffers_set else entries
-                place[plain + name] = self.buffers[plain + name] = value
-                self.count += 1
-        for name, child in own["_modules"].items():
-            wrapper = self._kinds[kind]
-            if wrapper and name == wrapper[0]:
-                inner = f"{stored}{name}." if wrapper[1] else stored
-                self.prefixes[inner] = plain
-                self._visit(child, inner, plain)
-            elif child is not None:
-                self._visit(child, f"{stored}{name}.", f"{plain}{name}.")
+        return module, wrapper
 
     def unread(self, saved: Mapping[str, object], replaced: Iterable[object] = ()) -> list[str]:
         """The names that hold tensors which are neither among `saved` nor buffers, nor `replaced` by those."""
@@ -209,6 +199,11 @@ def contents_of(module: torch.nn.Module) -> Contents:
     if described is not None:
         return described
     survey = survey_modules(module)
+    if survey.hooked and not survey.is_custom:  # FSDP2's hooks put the shards back in place.
+        for each, prefix in survey.hooked:
+            for hook in each._state_dict_pre_hooks.values():
+                hook(each, prefix, True)
+        survey = Survey(survey.root)
     saved = _state_dict(survey.root, survey.prefixes) if survey.is_custom else survey.entries
     replaced = () if survey.root is module else (*module.modules(), *module.parameters())
     unread = survey.unread(saved, replaced)
@@ -228,7 +223,11 @@ def unread_by_checker(module: torch.nn.Module) -> list[str]:
 
 def survey_modules(module: torch.nn.Module) -> Survey:
     try:
-        return Survey(without_stacks(module))
+        survey = Survey(module)
+        examples = [*survey.usual.values(), *survey.unusual.values()]
+        if any(stack.has_taken_over(examples, survey.entries.values()) for stack in stacks()):
+            return Survey(without_stacks(module))
+        return survey
     except RecursionError:
         raise FormatError("The module contains itself, or nests too deeply. Pass one of its parts.") from None
 

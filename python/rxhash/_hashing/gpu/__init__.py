@@ -13,6 +13,7 @@ from ..._frameworks.torch.devices import reading
 from ..workers import Batch, Piece, Workers
 from .leaves import hash_on_device
 from .pull import pulled
+from .rows import begin_rows as begin_rows
 
 
 def from_device(

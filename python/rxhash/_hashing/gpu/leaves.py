@@ -11,6 +11,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ... import _native
 from ..._base.dtypes import BITS, LIBRARY_NAME
@@ -34,20 +35,27 @@ def source() -> bytes:
     return b"".join(importlib.resources.files(__package__).joinpath(name).read_bytes() for name in _FILES)
 
 
-def compile_for(capability: tuple[int, int]) -> bytes:
-    """The kernels' machine code for one architecture."""
+def compile_for(capability: tuple[int, int], form: str = "CUBIN") -> bytes:
+    """The kernels' machine code for one architecture, or with "PTX" what that is made from."""
     nvrtc = importlib.import_module("cuda.bindings.nvrtc")
     program = call(nvrtc, "nvrtcCreateProgram", source(), b"rxhash.cu", 0, [], [])
+
+    def fetched(what: str) -> bytes:
+        data = bytearray(call(nvrtc, f"nvrtcGet{what}Size", program))
+        call(nvrtc, f"nvrtcGet{what}", program, data)
+        return bytes(data)
+
     try:
         call(nvrtc, "nvrtcCompileProgram", program, 1, [b"--gpu-architecture=sm_%d%d" % capability])
-        image = bytearray(call(nvrtc, "nvrtcGetCUBINSize", program))
-        call(nvrtc, "nvrtcGetCUBIN", program, image)
-        return bytes(image)
+        return fetched(form)
+    except RuntimeError as error:
+        log = " ".join(fetched("ProgramLog").decode(errors="replace").rstrip("\0").split())
+        raise RuntimeError(f"{error} ({log})") from None
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-class _Kernels:
+class Kernels:
     """The kernels, loaded into the context that torch uses on one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -117,21 +125,25 @@ def _address_of(piece: Piece) -> int:
     return stored.check_storage() + stored.storage.data_ptr() + start
 
 
-class _Staging:
-    def __init__(self, kernels: _Kernels, pieces: Sequence[Piece]) -> None:
-        self._kernels, self._tables = kernels, dict[tuple[str, str], torch.Tensor]()
-        self.size = min(BUFFER, sum(padded(piece.stop - piece.start) for piece in pieces))
-        self._buffer = torch.empty(self.size, dtype=torch.uint8, device=kernels.device)
+class Stager:
+    """Writes the bytes of pieces to a buffer on their device."""
 
-    def fill(self, batch: Sequence[Piece]) -> list[tuple[int, int]]:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._tables: dict[tuple[str, str], torch.Tensor] = {}
+
+    def write(self, piece: Piece, out: torch.Tensor) -> None:
+        if isinstance(piece.tensor, Cast):
+            self._write_cast(piece, piece.tensor, out)
+        else:
+            _stored_of(piece).copy_to(out, piece.start, piece.stop)
+
+    def fill(self, batch: Sequence[Piece], buffer: torch.Tensor) -> list[tuple[int, int]]:
         """Queue the work that writes the pieces, and return the address and the length of each."""
         spans, end = [], 0
         for piece in batch:
-            out = self._buffer[end : end + piece.stop - piece.start]
-            if isinstance(piece.tensor, Cast):
-                self._write_cast(piece, piece.tensor, out)
-            else:
-                _stored_of(piece).copy_to(out, piece.start, piece.stop)
+            out = buffer[end : end + piece.stop - piece.start]
+            self.write(piece, out)
             spans.append((out.data_ptr(), len(out)))
             end += padded(len(out))
         return spans
@@ -168,18 +180,22 @@ class _Staging:
 #: Bytes for each launch. Their digests take 32 MiB of the device's memory.
 LAUNCH = 64 << 30
 #: Each device's kernels, or None where they can never work.
-_LOADED: dict[torch.device, _Kernels | None] = {}
+_LOADED: dict[torch.device, Kernels | None] = {}
 
 
-def _leaves(kernels: _Kernels, function: str, spans: Sequence[tuple[int, int]]) -> bytes:
-    ranges, count = [], 0
-    for address, length in spans:
-        ranges.append((address, length, count))
-        count += -(-length // _native.LEAF)
-    table = torch.tensor(ranges, dtype=torch.int64, device=kernels.device)
-    digests = torch.zeros((count, 32), dtype=torch.uint8, device=kernels.device)
-    kernels.launch(function, count, table.data_ptr(), len(ranges), count, digests.data_ptr(), 1)
-    return digests.cpu().numpy().tobytes()
+def launch_leaves(kernels: Kernels, function: str, spans: ArrayLike) -> torch.Tensor:
+    """Queue the hashing of spans, each an address and a length, and return where their leaves' digests will be."""
+    addresses, lengths = np.asarray(spans, np.int64).T
+    counts = -(-lengths // _native.LEAF)
+    ranges = np.stack([addresses, lengths, counts.cumsum() - counts], axis=1)
+    table = torch.from_numpy(ranges).to(kernels.device, non_blocking=True)
+    digests = torch.zeros((int(counts.sum()), 32), dtype=torch.uint8, device=kernels.device)
+    kernels.launch(function, len(digests), table.data_ptr(), len(ranges), len(digests), digests.data_ptr(), 1)
+    return digests
+
+
+def _leaves(kernels: Kernels, function: str, spans: Sequence[tuple[int, int]]) -> bytes:
+    return launch_leaves(kernels, function, spans).cpu().numpy().tobytes()
 
 
 def _function_for(piece: Piece) -> str | None:
@@ -192,7 +208,7 @@ def _function_for(piece: Piece) -> str | None:
     return "hash_leaves_as_bf16" if (stored.dtype, tensor.dtype) == ("F32", "BF16") else None
 
 
-def _hashed(kernels: _Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], bytes]]:
+def _hashed(kernels: Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[Piece], bytes]]:
     """Batches of the pieces, each with the digests of its leaves."""
     by_function: dict[str | None, list[Piece]] = {}
     for piece in pieces:
@@ -203,9 +219,11 @@ def _hashed(kernels: _Kernels, pieces: Sequence[Piece]) -> Iterator[tuple[list[P
                 spans = [(_address_of(piece), piece.stop - piece.start) for piece in batch]
                 yield batch, _leaves(kernels, function, spans)
         else:
-            staging = _Staging(kernels, own)
-            for batch in batches(own, max(staging.size, _native.LEAF), 1):
-                yield batch, _leaves(kernels, "hash_leaves", staging.fill(batch))
+            stager = Stager(kernels)
+            size = min(BUFFER, sum(padded(piece.stop - piece.start) for piece in own))
+            buffer = torch.empty(size, dtype=torch.uint8, device=kernels.device)
+            for batch in batches(own, max(size, _native.LEAF), 1):
+                yield batch, _leaves(kernels, "hash_leaves", stager.fill(batch, buffer))
 
 
 def _samples(data: torch.Tensor) -> list[Tensor]:
@@ -224,7 +242,7 @@ def _samples(data: torch.Tensor) -> list[Tensor]:
     ]
 
 
-def _agree_with_the_core(kernels: _Kernels) -> bool:
+def _agree_with_the_core(kernels: Kernels) -> bool:
     # Random bytes hold NaNs and subnormal numbers of every dtype.
     host = torch.from_numpy(np.random.default_rng(0).integers(256, size=3 * _native.LEAF, dtype=np.uint8))
     expected = [_native.leaves([each.read(0, each.nbytes)], (1, None)) for each in _samples(host)]
@@ -250,12 +268,12 @@ def _warn_of_pulling(device: torch.device, error: Exception) -> None:
     )
 
 
-def _kernels(device: torch.device) -> _Kernels | None:
+def kernels_for(device: torch.device) -> Kernels | None:
     if device not in _LOADED:
         try:
             if not is_nvidia(device):
                 raise RuntimeError("it needs an NVIDIA GPU")
-            if not _agree_with_the_core(kernels := _Kernels(device)):
+            if not _agree_with_the_core(kernels := Kernels(device)):
                 raise RuntimeError("its digests differ from the CPU's")
             _LOADED[device] = kernels
         except (RuntimeError, OSError, ImportError) as error:
@@ -269,7 +287,7 @@ def hash_on_device(
     pieces: Sequence[Piece], device: str, take: Callable[[Piece, bytes], None], advance: Callable[[int], None]
 ) -> list[Piece]:
     """Pass the digests of each piece's leaves to `take`. Return the pieces that must be pulled instead."""
-    if (kernels := _kernels(torch.device(device))) is None:
+    if (kernels := kernels_for(torch.device(device))) is None:
         return list(pieces)
     left, arriving = {piece.slot: piece for piece in pieces}, _hashed(kernels, pieces)
     while left:

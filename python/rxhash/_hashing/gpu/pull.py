@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ... import _native
-from ..._frameworks.torch.devices import has_streams
+from ..._frameworks.torch.devices import has_streams, own_stream
 from ..._frameworks.torch.tensors import TorchTensor
 from ..._io.inputs import ahead
 from ..._tensor.base import Tensor
@@ -107,7 +107,7 @@ class StreamQueue(Queue):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.api = torch.get_device_module(device)
-        self.stream = self.api.Stream(device)
+        self.stream = own_stream(device, "copies")
 
     def follow_caller(self) -> None:
         self.stream.wait_stream(self.api.current_stream(self.device))

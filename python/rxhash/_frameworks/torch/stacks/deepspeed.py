@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -234,6 +235,11 @@ class _DeepSpeed(Stack):
                 "leave this tensor out with exclude=.",
             )
         return None
+
+    def has_taken_over(self, examples: Iterable[torch.nn.Module], tensors: Iterable[object]) -> bool:
+        if any(self.wrapped(each) is not None or _is_stage(each) for each in examples):
+            return True
+        return any(map(hasattr, tensors, itertools.repeat("ds_id")))
 
     def substitutes(self, module: Any) -> Iterator[Substitute]:
         for name, parameter in module._parameters.items():

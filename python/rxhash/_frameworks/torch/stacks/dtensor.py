@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
@@ -82,6 +82,23 @@ def _describe(dtensor: DTensor) -> Shard:
 class _DTensors(Stack):
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return _describe(tensor) if isinstance(tensor, DTensor) else None
+
+    def unwrappers(self) -> Mapping[type, Callable[[Any], object]]:
+        tags: dict[Hashable, object] = {}
+
+        def unwrap(dtensor: DTensor) -> object:
+            spec = dtensor._spec
+            local = dtensor._local_tensor
+            key = id(spec.mesh), spec.placements, dtensor.shape, local.shape, type(local)
+            tag = tags.get(key)
+            if tag is None:
+                shard = _describe(dtensor)
+                is_simple = not shard.refusal and len(shard.pieces) == min(local.numel(), 1)
+                offsets = shard.pieces[0].offsets if shard.pieces else None
+                tag = tags[key] = is_simple and (tuple(shard.shape), offsets)
+            return (local, tag) if tag else None
+
+        return {DTensor: unwrap}
 
 
 STACK = _DTensors()

@@ -186,6 +186,14 @@ class Stack:
         """A tensor that says by itself what it is part of, as a `Shard`, or as an ordinary one if it is whole."""
         return None
 
+    def unwrappers(self) -> Mapping[type, Callable[[Any], object]]:
+        """As a framework's. They serve one walk, and give what `tensor` would in far less time."""
+        return {}
+
+    def has_taken_over(self, examples: Iterable[torch.nn.Module], tensors: Iterable[object]) -> bool:
+        """Whether `wrapped` or `substitutes` may find anything in a model. `examples` has a module of each class."""
+        return any(self.wrapped(each) is not None for each in examples)
+
     def live_shards(self) -> Iterable[torch.Tensor]:
         """The plain tensors in which this process's models keep their shards. `detach()` strips their marks."""
         return ()

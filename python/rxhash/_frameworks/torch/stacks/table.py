@@ -12,7 +12,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...._tensor.base import Refused, Tensor
-from ...framework import Contents
+from ...._tensor.source import Bulk
+from ...framework import Contents, ShardMemory
 from ...walk import Walk, flatten
 from .stack import Shard, Stack, unplaced
 
@@ -93,11 +94,12 @@ def _place(tensor: torch.Tensor) -> tuple[StorageWeakRef, int] | None:
         return None
 
 
-class LiveShards:
+class LiveShards(ShardMemory):
     """The memory in which this process's models have their shards now. It keeps none of that memory alive."""
 
     def __init__(self) -> None:
         self._ranges: dict[StorageWeakRef, set[range]] = {}
+        self.storages: set[int] = set()
         if world_size() < 2:
             return
         for stack in stacks():
@@ -106,6 +108,7 @@ class LiveShards:
                 if place is not None:
                     storage, start = place
                     self._ranges.setdefault(storage, set()).add(range(start, start + shard.nbytes))
+                    self.storages.add(id(shard.untyped_storage()))
 
     def __contains__(self, tensor: Any) -> bool:
         place = _place(tensor) if self._ranges else None
@@ -133,4 +136,4 @@ def is_sharded(source: object) -> bool:
     is_container = isinstance(source, torch.nn.Module | torch.Tensor | Mapping | list | tuple)
     if not is_container and Walk("The model").contents(source) is None:
         return False
-    return any(map(needs_all_ranks, flatten(source, "The model").tensors))
+    return any(map(needs_all_ranks, flatten(source, "The model", Bulk.LIVE).tensors))
