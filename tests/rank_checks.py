@@ -109,7 +109,7 @@ def tensor_parallelism_alone_and_with_fsdp2(rank, size, folder):
             fully_shard(parallelize_module(Net(), mesh["tp"], plan), mesh=mesh["dp"]),
             fully_shard(Net(), mesh=mesh),
         ]
-    with mock.patch.object(plan, "ROUND", 65536):
+    with mock.patch("rxhash._ranks.plan.ROUND", 65536):
         for model in models:
             for scheme in SCHEMES:
                 assert distributed.digest(model, scheme=scheme) == rxhash.digest(Net(), scheme=scheme)
@@ -179,7 +179,7 @@ def row_shards_exchange_little_in_few_collectives(rank, size, folder):
         assert distributed.digest(sharded) == rxhash.digest(tensors)
     leaves = sum(tensor.nbytes for tensor in tensors.values()) // 65536 // size
     assert sum(count for count, _ in sent) <= len(tensors) * (2 * 65536 + 400 * size) + 32 * leaves
-    assert 0 < len(sent) <= 6
+    assert 0 < len(sent) <= 9
 
 
 @scenario

@@ -31,7 +31,7 @@ def test_rename():
     assert "rename" in str(diff(expected, A, rename=rules, include="x.a.*"))
     for source, options, says in (
         (A, {"rename": {"[ab]": "c"}}, "both 'a.w' and 'b.w'"),
-        (iter(weights("a", "b", shape=(99999,)).items()), {"rename": lambda name: "c"}, "two tensors"),
+        (iter(weights("a", "b", shape=(999999,)).items()), {"rename": lambda name: "c"}, "two tensors"),
         (A, {"rename": {"z": "y"}}, "matches nothing"),
         (A, {"rename": {"(": "y"}}, "not valid"),
         (A, {"rename": {"a": r"\1"}}, "not valid"),
