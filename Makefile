@@ -37,10 +37,11 @@ format: setup-dev
 	cargo fmt
 	cargo fmt --manifest-path fuzz/Cargo.toml
 
+# ipsec_mb needs Debian's libipsec-mb-dev, which is for x86-64.
 bench: ENGINES = vllm
 bench: setup-dev setup-engines setup-llama
 	cargo bench --bench kernels
-	for script in checkpoints real_work rivals scaling live_models adapters token_windows diffing gguf_files signing engines sass; do \
+	for script in ipsec_mb checkpoints real_work per_tensor ranks rivals scaling live_models adapters token_windows diffing gguf_files signing engines sass; do \
 		$(BIN)/python benches/$$script.py || exit; \
 	done
 

@@ -5,9 +5,11 @@ import os
 import struct
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
+from typing import Any
 
-from rxhash._bench.timing import Timing, machine
+from rxhash._bench.timing import Timing, expected, machine
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -22,6 +24,27 @@ def model_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def tiny_tensors(count: int) -> Any:
+    """A module for each tensor of 64 bytes, in layers of 20, as in an unfused MoE."""
+    import torch
+
+    def layer() -> torch.nn.Module:
+        linears = (torch.nn.Linear(8, 4, bias=False, dtype=torch.bfloat16) for _ in range(20))
+        return torch.nn.Sequential(OrderedDict((f"experts_{n}_proj", each) for n, each in enumerate(linears)))
+
+    torch.manual_seed(0)
+    return torch.nn.Sequential(OrderedDict(layers=torch.nn.Sequential(*(layer() for _ in range(count // 20)))))
+
+
+def reference(tensors: dict[str, Any]) -> dict[str, str]:
+    """The `tree` digests of torch tensors, by `hashlib`."""
+    import torch
+
+    return expected(
+        {name: each.detach().cpu().view(torch.uint8).numpy() for name, each in tensors.items()}, "tree"
+    )
 
 
 def title(text: str) -> None:
@@ -44,9 +67,9 @@ def report_cost(work: str, ours: Timing, base: Timing, base_name: str, goal: flo
     """For a target that is a most: how many times as long as the base the work takes."""
     ratio = ours.median / base.median
     verdict = "" if goal is None else f", goal {goal}: {'met' if ratio <= goal else 'MISSED'}"
-    figure = f"{ours.median * 1000:.0f} ms ±{ours.spread:.0%}"
+    figure = f"{ours.median * 1000:.4g} ms ±{ours.spread:.0%}"
     print(
-        f"{work:<34} {figure:>16} = {ratio:5.2f} x the time of {base_name} ({base.median * 1000:.0f} ms){verdict}",
+        f"{work:<34} {figure:>16} = {ratio:5.2f} x the time of {base_name} ({base.median * 1000:.4g} ms){verdict}",
         flush=True,
     )
 

@@ -1,10 +1,13 @@
-"""A diff of two large checkpoints that differ in one tensor, and a check of a whole folder."""
+"""Comparisons of a model, its folder, and checkpoints that differ in one tensor or in all."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from common import MODELS, ROUNDS, THREADS, model_folder, report, report_cost, title
+import torch
+import transformers
+from common import MODELS, ROUNDS, THREADS, model_folder, reference, report, report_cost, title
+from safetensors.torch import load_file, save_file
 
 import rxhash
 from rxhash._bench import timing
@@ -49,9 +52,42 @@ def whole_folder(scratch: str) -> None:
     report_cost("verify of the folder", times["folder"], times["weights"], "its weights", 1.15)
 
 
+def with_itself_and_another(scratch: str) -> None:
+    folder = model_folder(MODELS[0])
+    path = folder / "model.safetensors"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    for name, parameter in model.named_parameters():
+        parameter.data = tensors[name]  # As it is loaded, it is a mapping of the very file.
+    torch.manual_seed(0)
+    tuned = f"{scratch}/tuned.safetensors"
+    save_file({name: each * (1 + 0.02 * torch.randn_like(each)) for name, each in tensors.items()}, tuned)
+    digest = rxhash.digest(path)
+
+    def differing(values: bool) -> Contender:
+        return Contender(
+            lambda: rxhash.diff(path, tuned, values=values, threads=THREADS),
+            lambda found: [each.kind for each in found.findings] == ["changed"] * len(tensors),
+        )
+
+    contenders = {
+        "base": timing.ours(tensors, reference(tensors), threads=THREADS),
+        "verify(model, against=folder)": Contender(
+            lambda: rxhash.verify(model, against=folder, threads=THREADS),
+            lambda result: result.to_dict()["actual"] == str(digest),
+        ),
+        "diff of files that all differ": differing(False),
+        "with values": differing(True),
+    }
+    times = race(contenders, 2 * ROUNDS)
+    for work, goal in zip(list(contenders)[1:], (1.8, 3.3, 5), strict=True):
+        report_cost(work, times[work], times["base"], "one digest", goal)
+
+
 if __name__ == "__main__":
     title(f"{MODELS[0]}, a copy with its config and tokenizer")
     with tempfile.TemporaryDirectory() as scratch:
+        with_itself_and_another(scratch)
         whole_folder(scratch)
     title(f"{MODELS[1]}, one bit flipped in its largest tensor or in a typical one")
     path = str(model_folder(MODELS[1]) / "model.safetensors")

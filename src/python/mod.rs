@@ -91,6 +91,11 @@ fn default_threads() -> PyResult<usize> {
     Ok(engine::default_threads()?)
 }
 
+#[pyfunction]
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+}
+
 #[pymodule(gil_used = true)]
 fn _core(module: &Bound<PyModule>) -> PyResult<()> {
     let dtypes: Vec<_> = dtype::DTYPES.iter().map(|dtype| (dtype.name, dtype.bits, dtype.torch)).collect();
@@ -101,6 +106,7 @@ fn _core(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kernel, module)?)?;
     module.add_function(wrap_pyfunction!(kernels, module)?)?;
     module.add_function(wrap_pyfunction!(default_threads, module)?)?;
+    module.add_function(wrap_pyfunction!(is_json, module)?)?;
     columns::register(module)?;
     modules::register(module)?;
     files::register(module)?;

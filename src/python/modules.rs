@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyRecursionError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyFrozenSet, PyFunction, PyInt, PyList, PyString, PyTuple};
 
 const MAX_DEPTH: usize = 500;
 
@@ -41,6 +41,15 @@ fn is_scalar(value: &Object) -> bool {
         || value.is_exact_instance_of::<PyString>()
 }
 
+/// Whether it plainly holds no tensor, which spares Python a look at it.
+fn is_inert(value: &Object) -> bool {
+    let holds_nothing = |each: Object| is_scalar(&each) || each.is_instance_of::<PyFunction>();
+    if let Ok(dict) = value.cast_exact::<PyDict>() {
+        return dict.iter().all(|(_, each)| holds_nothing(each));
+    }
+    value.cast_exact::<PyTuple>().map_or_else(|_| is_scalar(value), |tuple| tuple.iter().all(holds_nothing))
+}
+
 fn has_any(own: &Bound<PyDict>, hooks: &Bound<PyString>) -> PyResult<bool> {
     own.get_item(hooks)?.map_or(Ok(false), |hooks| hooks.is_truthy())
 }
@@ -52,26 +61,25 @@ fn each_item<'py>(
     mut visit: impl FnMut(Object<'py>, Object<'py>) -> PyResult<()>,
 ) -> PyResult<()> {
     let holder = own.as_any().get_item(key)?;
-    if holder.cast::<PyDict>().is_ok_and(|dict| dict.is_empty()) {
-        return Ok(());
-    }
-    // The visit runs Python, which could change a dict under an iterator of ours.
-    for item in holder.call_method0(intern!(own.py(), "items"))?.try_iter()? {
-        let (name, value): (Object, Object) = item?.extract()?;
-        if !value.is_none() {
-            visit(name, value)?;
-        }
-    }
-    Ok(())
+    // They are copied, since the visit runs Python, which could change a dict under an iterator of ours.
+    let items: Vec<(Object, Object)> = if let Ok(dict) = holder.cast_exact::<PyDict>() {
+        dict.iter().collect()
+    } else {
+        let items = holder.call_method0(intern!(own.py(), "items"))?;
+        items.try_iter()?.map(|item| item?.extract()).collect::<PyResult<_>>()?
+    };
+    items.into_iter().filter(|(_, value)| !value.is_none()).try_for_each(|(name, value)| visit(name, value))
 }
 
 impl<'py> Walk<'py> {
     /// Its attributes that not every module has.
     fn own_attributes(&self, own: &Bound<'py, PyDict>) -> PyResult<Vec<(Object<'py>, Object<'py>)>> {
-        let mut others = Vec::new();
-        for (at, (name, value)) in own.iter().enumerate() {
-            if !self.standard.get(at).is_some_and(|usual| usual.is(&name))
-                && !self.is_standard.contains(&name)?
+        let (mut others, names) = (Vec::new(), own.keys());
+        let starts_as_usual = names.len() >= self.standard.len()
+            && self.standard.iter().zip(&names).all(|(usual, name)| usual.is(name));
+        for name in names.iter().skip(if starts_as_usual { self.standard.len() } else { 0 }) {
+            if (starts_as_usual || !self.is_standard.contains(&name)?)
+                && let Some(value) = own.get_item(&name)?
             {
                 others.push((name, value));
             }
@@ -119,7 +127,7 @@ impl<'py> Walk<'py> {
         if has_any(&own, intern!(py, "_state_dict_pre_hooks"))? {
             self.found.hooked.append((&module, stored))?;
         }
-        for (name, value) in others.iter().filter(|(_, value)| !is_scalar(value)) {
+        for (name, value) in others.iter().filter(|(_, value)| !is_inert(value)) {
             self.found.attributes.set_item(plain.add(name)?, value)?;
         }
         each_item(&own, intern!(py, "_parameters"), |name, value| {

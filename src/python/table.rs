@@ -1,5 +1,6 @@
 //! The digests of a set of tensors. Python gets an object for a tensor only if it asks for that one.
 
+use std::collections::HashSet;
 use std::collections::hash_map::{Entry, HashMap};
 
 use pyo3::exceptions::PyValueError;
@@ -129,6 +130,13 @@ impl Table {
     /// Its tensors that the other lacks or has otherwise.
     fn unlike(&self, other: &Self) -> Vec<&str> {
         self.0.unlike(&other.0).map(|at| self.name_at(at)).collect()
+    }
+
+    /// Its tensors that have one of these digests.
+    fn holding(&self, digests: Vec<String>) -> Vec<&str> {
+        let wanted: HashSet<_> = digests.iter().filter_map(|digest| scheme::from_hex(digest)).collect();
+        let found = self.0.name_order().iter().filter(|&&at| wanted.contains(&self.0.digests[at]));
+        found.map(|&at| self.name_at(at)).collect()
     }
 
     /// The digests of the same.

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from .. import _native
 from .._errors import FormatError
 from .parsing import MAX_TEXT, encoding_of, is_cut_short
 from .text import StrPath, label_of, refuse_address
@@ -79,6 +80,8 @@ def _holds_more(text: str) -> bool:
     """Whether anything follows the result with which the text begins, such as a second one or notes."""
     if re.match(_PAGE, text):
         return bool(text.partition("</html>")[2].strip())
+    if _native.is_json(text):
+        return False
     try:
         json.loads(text)
     except json.JSONDecodeError as error:

@@ -86,7 +86,7 @@ class Comparison:
             Sort.FILE: (list(ours._files), list(theirs._files)),
         }
         if not self.is_match:
-            self.items[Sort.TENSOR] = (list(expected.names), list(actual.names))
+            self.items[Sort.TENSOR] = ([*expected.listed, *ours.aliases], [*actual.listed, *theirs.aliases])
         #: The items that no judge has taken yet, and among them the names of the tensors.
         self.waiting = {sort: (set(ours), set(theirs)) for sort, (ours, theirs) in self.items.items()}
         self.our_waiting, self.their_waiting = self.waiting[Sort.TENSOR]
@@ -116,12 +116,13 @@ class Comparison:
         return pairing
 
     def waiting_pairs(self) -> list[Pair]:
-        return [pair for pair in self.pairing.pairs if pair.name in self.our_waiting]
+        """Without those of `pairing.same`, which the first judge takes."""
+        return [pair for pair in self.pairing.other_pairs if pair.name in self.our_waiting]
 
     @cached_property
     def differing(self) -> dict[str, Pair]:
         """The pairs whose digests are not known to be equal, by their expected names."""
-        pairs = self.pairing.pairs
+        pairs = self.pairing.other_pairs
         return {
             pair.name: pair
             for pair in pairs

@@ -27,6 +27,9 @@ def _judge_equal(comparison: Comparison) -> Iterator[Outcome]:
         count = len(manifest._table)
         yield Outcome(Sort.TENSOR, ALL_TENSORS, ALL_TENSORS, compared=count, has_values=has_values(manifest))
         return
+    same = list(filter(comparison.our_waiting.__contains__, comparison.pairing.same))
+    has_elements = any(comparison.expected.entry(name).nbytes for name in same)
+    yield Outcome(Sort.TENSOR, same, same, compared=len(same), has_values=has_elements)
     differing = comparison.differing
     pairs = comparison.waiting_pairs()
     yield comparison.of_pairs(
@@ -112,7 +115,7 @@ def hear(comparison: Comparison, first: Sequence[Judge] = ()) -> Evidence:
     differences = ledger.differences
     if differences:
         context = context._replace(
-            names=tuple(expected.manifest.tensors),
+            names=tuple(expected.listed),
             has_bytes=bool(expected.data and actual.data),
             remarks=(*comparison.remarks, *_optimizer_remarks(comparison)),
             movement=measure_movement(comparison, differences) if request.values else None,

@@ -105,6 +105,8 @@ def with_flaws(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[Outc
                 continue
             if theirs.entry.dtype in INTEGERS or theirs.entry.dtype == "BOOL" or not theirs.entry.nbytes:
                 flaws[number, at] = FINITE
+            elif theirs.data is not None and comparison.actual.clues(theirs.entry.name).is_proved_finite:
+                flaws[number, at] = FINITE
             elif difference.values and difference.is_plain:
                 flaws[number, at] = _measured_flaw(difference.values, is_plain=True)
             elif theirs.data is not None and can_survey(theirs.data.dtype):

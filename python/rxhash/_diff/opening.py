@@ -41,14 +41,14 @@ def _share_memory(expected: Side, actual: Side) -> bool:
     """Whether all tensors are torch's, and each is the very one that the other side holds."""
     if expected.manifest != actual.manifest or expected.manifest.aliases != actual.manifest.aliases:
         return False
-    for name in expected.manifest.tensors:
+    for name in expected.listed:
         ours = expected.data.get(name)
         theirs = actual.data.get(name)
         if ours is None or theirs is None or ours.from_numpy:
             return False
         if ours.nbytes and (ours.identity() is None or ours.identity() != theirs.identity()):
             return False
-    return bool(expected.manifest.tensors)
+    return bool(expected.listed)
 
 
 def _standpoint(side: Side) -> object:
@@ -75,6 +75,7 @@ class TwoSides(Closing):
         self.given = expected, actual
         self._asked = options
         self._workers = Workers(options.threads, options.progress, options.on_device)
+        self._workers.takes_clues = True
         self._are_live = not any(isinstance(each, str | os.PathLike | Manifest) for each in self.given)
         self.team = team
         self._is_sharded = [team is not ALONE and needs_ranks(each, options.rules) for each in self.given]

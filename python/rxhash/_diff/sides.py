@@ -41,6 +41,14 @@ class SideTensor(NamedTuple):
     data: Tensor | None
 
 
+class Clues(NamedTuple):
+    """What the digest's pass has learnt of a tensor."""
+
+    is_proved_finite: bool
+    #: No order of the elements, or of packed codes, changes it. It is None if the pass did not take it.
+    nibble_sum: int | None
+
+
 class Side:
     """The expected or the actual source, after it has been digested. `module` is what it is, if it is one."""
 
@@ -50,6 +58,7 @@ class Side:
         self.module = module
         self._digested = digested
         self._digester = digester
+        self._entries: dict[str, TensorDigest] = {}
         #: The names that `include` and `exclude` left out of it, and each option's patterns that matched.
         self.left_out = digester.transforms.left_out
         self.matched = digester.transforms.matched
@@ -96,13 +105,28 @@ class Side:
     @cached_property
     def names(self) -> dict[str, str]:
         """Every name and alias, with the name that its tensor is listed under."""
-        return {name: name for name in self.manifest.tensors} | self.manifest.aliases
+        return dict(zip(self.listed, self.listed, strict=True), **self.manifest.aliases)
+
+    @cached_property
+    def listed(self) -> list[str]:
+        """The names without the aliases, in order."""
+        return self.manifest._table.names()
 
     def entry(self, name: str) -> TensorDigest:
-        return self.manifest.tensors[self.names[name]]
+        """It is made on demand, as a comparison of large models may need few."""
+        if name not in self._entries:
+            row = self.manifest._table.row(self.manifest.aliases.get(name, name))
+            if row is None:
+                raise KeyError(name)
+            self._entries[name] = TensorDigest(*row)
+        return self._entries[name]
 
     def tensor(self, name: str) -> SideTensor:
-        return SideTensor(self.entry(name), self.data.get(self.names[name]))
+        entry = self.entry(name)
+        return SideTensor(entry, self.data.get(entry.name))
+
+    def clues(self, name: str) -> Clues:
+        return Clues(*self.manifest._table.clues(self.manifest.aliases.get(name, name)))
 
     def find(self, name: str) -> SideTensor | None:
         """The tensor or the buffer of that name, if it has one."""

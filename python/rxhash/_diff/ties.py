@@ -85,11 +85,11 @@ def _spare_names(comparison: Comparison, is_expected: bool) -> Outcome:
     if is_expected:
         having, lacking = comparison.expected, comparison.actual
         waiting = comparison.our_waiting
-        twins = {having.names[pair.name]: pair.name for pair in comparison.pairing.pairs}
+        twins = {having.entry(pair.name).name: pair.name for pair in comparison.pairing.other_pairs}
     else:
         having, lacking = comparison.actual, comparison.expected
         waiting = comparison.their_waiting
-        twins = {having.names[pair.other]: pair.other for pair in comparison.pairing.pairs}
+        twins = {having.entry(pair.other).name: pair.other for pair in comparison.pairing.other_pairs}
     tied = {*having.manifest.aliases, *having.manifest.aliases.values()}
     names = sorted(waiting & tied)
     # Most formats keep one name of a tied tensor. A side that lists ties would have listed this one too.
@@ -112,7 +112,7 @@ def _spare_names(comparison: Comparison, is_expected: bool) -> Outcome:
 
 def judge_tied_names(comparison: Comparison) -> Iterator[Outcome]:
     pairing = comparison.pairing
-    rules = {pair.rule for pair in pairing.pairs if pair.rule}
+    rules = {pair.rule for pair in pairing.other_pairs if pair.rule}
     for pair in pairing.repeats:
         if pair.name in comparison.our_waiting and pair.other in comparison.their_waiting:
             # A rule that renames the whole model has been reported, for the tensor's first name.

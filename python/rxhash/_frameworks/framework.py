@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -130,25 +131,35 @@ def attributes_of(value: object) -> dict[str, object]:
     return dict(getattr(value, "__dict__", {})) | slots_of(value)
 
 
+#: A module has a dozen of these, all empty as a rule.
+_HOOK_HOLDERS = frozenset({dict, OrderedDict, set})
+_OPAQUE = (type, types.ModuleType, types.FunctionType)
+
+
+@functools.lru_cache(256)
+def _is_array_type(kind: type) -> bool:
+    generator = getattr(sys.modules.get("torch"), "Generator", PickledTensor)
+    return hasattr(kind, "__array__") or issubclass(kind, (PickledTensor, generator))
+
+
 def arrays_in(value: object, seen: set[int], depth: int = 8) -> Iterator[object]:
     """The arrays that an attribute holds, apart from those whose `id` has been seen."""
-    if type(value) in SCALARS or id(value) in seen or isinstance(value, type | types.ModuleType):
+    if type(value) in SCALARS or id(value) in seen or isinstance(value, _OPAQUE):
         return
-    is_array = hasattr(type(value), "__array__") or isinstance(value, PickledTensor)
-    if is_array or is_instance(value, "torch", "Generator"):
+    if _is_array_type(type(value)):  # type: ignore[arg-type]
         yield from () if is_numpy_scalar(value) else (value,)
         return
     seen.add(id(value))
     if isinstance(value, dict):
         inner: Iterable[object] = value.values()
-    elif isinstance(value, list | tuple | deque | set | frozenset):
+    elif isinstance(value, (list, tuple, deque, set, frozenset)):
         inner = value
     elif isinstance(value, functools.partial):
         inner = (*value.args, *value.keywords.values())
     else:
-        inner = () if isinstance(value, types.FunctionType) else attributes_of(value).values()
+        inner = attributes_of(value).values()
     for each in inner if depth else ():
-        if type(each) not in SCALARS:
+        if type(each) not in SCALARS and (type(each) not in _HOOK_HOLDERS or each):
             yield from arrays_in(each, seen, depth - 1)
 
 

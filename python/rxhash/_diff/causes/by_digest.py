@@ -109,7 +109,7 @@ def explain_swapped(pair: ExaminedPair) -> Explanation | None:
     content = shared.actual_contents.get(pair.names.other)
     owners = shared.expected_by_content.get(content, []) if content else []
     # A name that is tied to this tensor is no other tensor.
-    owner = next((name for name in owners if expected.names[name] != expected.names[pair.names.name]), None)
+    owner = next((name for name in owners if expected.entry(name).name != pair.ours.entry.name), None)
     if owner is None:
         return None
     # Constant tensors, such as the ones of a fresh norm, are often equal by chance. So a constant

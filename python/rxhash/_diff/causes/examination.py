@@ -63,8 +63,11 @@ class Examination:
     def expected_by_content(self) -> dict[Content, list[str]]:
         """The names of the expected tensors that have each content, with the displaced ones first."""
         # Under `strict` a content takes another pass over the tensor, so only the suspects are listed.
-        is_strict = self.scheme == "strict"
-        names = self._lookalikes[0] if is_strict else [*self.displaced, *self.expected.manifest.tensors]
+        if self.scheme == "strict":
+            names = self._lookalikes[0]
+        else:
+            holders = self.expected.manifest._table.holding([each[3] for each in self.actual_contents.values()])
+            names = [*self.displaced, *holders]
         by_content: dict[Content, list[str]] = {}
         for name, content in self.expected.contents(names).items():
             by_content.setdefault(content, []).append(name)
@@ -112,6 +115,13 @@ class ExaminedPair:
     def readable_first(self) -> tuple[SideTensor, SideTensor]:
         """Both tensors, starting with one whose bytes are at hand, if either's are."""
         return (self.ours, self.theirs) if self.ours.data is not None else (self.theirs, self.ours)
+
+    @cached_property
+    def may_have_moved(self) -> bool:
+        """False if the digests' pass shows that no order of the expected elements gives the actual ones."""
+        ours = self.shared.expected.clues(self.names.name).nibble_sum
+        theirs = self.shared.actual.clues(self.names.other).nibble_sum
+        return ours == theirs or None in (ours, theirs) or self.ours.entry.dtype != self.theirs.entry.dtype
 
     @cached_property
     def differing_ranges(self) -> list[tuple[int, int]]:

@@ -92,7 +92,7 @@ _MAX_AXES = 4
 
 def explain_reshaped(pair: ExaminedPair) -> Explanation | None:
     old, new = pair.ours.entry, pair.theirs.entry
-    if old.dtype != new.dtype or old.nbytes != new.nbytes:
+    if old.dtype != new.dtype or old.nbytes != new.nbytes or not pair.may_have_moved:
         return None
     if old.shape != new.shape and _has_same_bytes(pair):
         return Explanation(f"{list(old.shape)} to {list(new.shape)}")
@@ -136,7 +136,7 @@ def explain_reordered(pair: ExaminedPair) -> Explanation | None:
     if ours is None or theirs is None or not pair.has_one_layout or not ours.nbytes:
         return None
     rows = ours.shape[0] if ours.shape else 1
-    if rows == 1 or not contents.may_be_reordered(ours, theirs):
+    if rows == 1 or not pair.may_have_moved or not contents.may_be_reordered(ours, theirs):
         return None
     moved = contents.moved_rows(ours, theirs, pair.differing_ranges)
     return Explanation(f"{moved:,} of {rows:,} rows moved") if moved else None
@@ -153,6 +153,8 @@ _ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
 
 def explain_permuted(pair: ExaminedPair) -> Explanation | None:
     shape, theirs = pair.ours.entry.shape, pair.theirs.data
+    if not pair.may_have_moved:
+        return None
     if len(shape) < 2 or theirs is None or shape != theirs.shape or (source := source_of(pair)) is None:
         return None
     row = theirs.nbytes // shape[0]
@@ -233,7 +235,7 @@ def explain_reinterpreted(pair: ExaminedPair) -> Explanation | None:
 
 def _with_other_strides(pair: ExaminedPair) -> Explanation | None:
     theirs = pair.theirs.data
-    if theirs is None or (source := source_of(pair)) is None:
+    if theirs is None or not pair.may_have_moved or (source := source_of(pair)) is None:
         return None
     width = BITS[source.dtype] // 8
     if source.read(0, width) != theirs.read(0, width):  # No strides move the first element.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from ..._base.text import quoted
@@ -120,24 +122,42 @@ class Pair(NamedTuple):
     rule: Rule | None = None
 
 
+def _unsettled(side: Side, other: Side, tied: set[str]) -> dict[str, str]:
+    """The names that need a look, each with the name that its tensor is listed under."""
+    table = side.manifest._table
+    listed = {*table.unlike(other.manifest._table), *filter(table.__contains__, tied)}
+    return {name: name for name in sorted(listed)} | side.manifest.aliases
+
+
 class Pairing:
     """`find` pairs two sides, and leaves the result in `pairs`, `repeats`, `rules`, `missing` and `unexpected`."""
 
     def __init__(self, expected: Side, actual: Side) -> None:
         self.expected = expected
         self.actual = actual
-        self.pairs: list[Pair] = []
+        #: The untied tensors that both sides have under one name with one content. The core has paired them.
+        self.same: list[str] = []
+        self.other_pairs: list[Pair] = []
         #: Further names of tied tensors, which need no comparison of their own.
         self.repeats: list[Pair] = []
         self.rules: list[Rule] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
 
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return [*map(Pair, self.same, self.same), *self.other_pairs]
+
     def find(self) -> None:
         expected = self.expected
         actual = self.actual
         # Tied names stand for one tensor, which is accounted for once any of them is paired.
-        self._ours, self._theirs = dict(expected.names), dict(actual.names)
+        tied = {name for side in (expected, actual) for tie in side.manifest.aliases.items() for name in tie}
+        self._ours, self._theirs = _unsettled(expected, actual, tied), _unsettled(actual, expected, tied)
+        self.same = list(itertools.filterfalse(self._ours.__contains__, expected.listed))
+        our_rest, their_rest = (
+            [name for name, listed in names.items() if name == listed] for names in (self._ours, self._theirs)
+        )
         self._our_done: set[str] = set()
         self._their_done: set[str] = set()
         self._joined: set[tuple[str, str]] = set()
@@ -157,8 +177,8 @@ class Pairing:
             self._their_keys = self._keys(actual, list(self._theirs))
             self._pair_renamed()
         our_ties, their_ties = self._unmatched_ties()
-        self.missing = [name for name in expected.manifest.tensors if name not in self._our_done] + our_ties
-        self.unexpected = [n for n in actual.manifest.tensors if n not in self._their_done] + their_ties
+        self.missing = [name for name in our_rest if name not in self._our_done] + our_ties
+        self.unexpected = [name for name in their_rest if name not in self._their_done] + their_ties
 
     def _add(self, name: str, other: str, rule: Rule | None = None) -> None:
         ours, theirs = self._ours.pop(name), self._theirs.pop(other)
@@ -172,7 +192,7 @@ class Pairing:
             self.repeats.append(Pair(name, other, rule))
         else:
             self._joined.add((ours, theirs))
-            self.pairs.append(Pair(name, other, rule))
+            self.other_pairs.append(Pair(name, other, rule))
         self._our_done.add(ours)
         self._their_done.add(theirs)
 
@@ -243,7 +263,7 @@ class Pairing:
         by_rule: Counter[Rule | None] = Counter()
         for (_, rule), fitting in zip(guessed, fits, strict=True):
             by_rule[rule] += fitting
-        smaller = min(len(side.manifest.tensors) for side in (self.expected, self.actual))
+        smaller = min(len(side.listed) for side in (self.expected, self.actual))
         fits_most = sum(fits) > smaller / 2
         our_contents, their_contents = set(self._our_keys.values()), set(self._their_keys.values())
 
