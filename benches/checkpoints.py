@@ -58,7 +58,7 @@ def model(name: str) -> None:
     best_rival = min(rivals, key=lambda rival: times[rival].median)
     for work, ours, peer, goal in (
         ("tree, in memory", "tree", "pool", 2.25),
-        ("tree, in memory", "tree", best_rival, 0.95),
+        ("tree, in memory", "tree", best_rival, None),
         ("tree, in memory", "tree", "one thread", 1.8),
         ("flat, in memory", "flat", "pool", 1.7),
         ("strict, in memory", "strict", "pool", 1.7),

@@ -35,7 +35,9 @@ def tiny_tensors(count: int) -> Any:
         return torch.nn.Sequential(OrderedDict((f"experts_{n}_proj", each) for n, each in enumerate(linears)))
 
     torch.manual_seed(0)
-    return torch.nn.Sequential(OrderedDict(layers=torch.nn.Sequential(*(layer() for _ in range(count // 20)))))
+    return torch.nn.Sequential(
+        OrderedDict(layers=torch.nn.Sequential(*(layer() for _ in range(count // 20))))
+    )
 
 
 def reference(tensors: dict[str, Any]) -> dict[str, str]:

@@ -6,10 +6,10 @@ It exits with 1 if a check fails. The goals are for an H100.
     python benches/gpu.py [GIGABYTES]
 """
 
+import subprocess
 import sys
 import time
 import traceback
-import warnings
 from pathlib import Path
 
 import sass
@@ -17,7 +17,7 @@ import torch
 from common import report, title
 
 from rxhash._bench import gpu
-from rxhash._bench.timing import race
+from rxhash._bench.timing import Contender, race
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -52,6 +52,16 @@ def time_all(contenders, nbytes):
             print(f"{name}, goal {ON_DEVICE_GOAL} GB/s: {'met' if is_met else 'MISSED'}")
 
 
+def time_a_seal(nbytes, device):
+    from gpu_checks import sealed_layers
+
+    count = max(nbytes // (4 * 4096 * 4096), 1)
+    load, are_sealed = sealed_layers(count, 4096, device)
+    load()
+    seconds = race({"load": Contender(load, lambda _: are_sealed())}, 3)["load"].median
+    print(f"A sealed load of {count} reworked layers of 64 MiB: {1000 * seconds / count:.1f} ms for each")
+
+
 if __name__ == "__main__":
     started = time.perf_counter()
     if not sass.disassembler():
@@ -61,11 +71,15 @@ if __name__ == "__main__":
         sys.exit("There is no CUDA device, so nothing else can run.")
     title(torch.cuda.get_device_name())
     has_passed = passes_the_checks()
-    # The time of a fallback to pulling must not pass for the kernel's.
-    warnings.filterwarnings("error", "The leaf kernel is not used")
     size, device = int(float(sys.argv[1] if len(sys.argv) > 1 else 16) * 1e9), torch.device("cuda")
-    time_all(*gpu.contenders(size, device))
+    contenders, nbytes = gpu.contenders(size, device)
+    has_passed &= gpu.ON_DEVICE in contenders
+    time_all(contenders, nbytes)
+    del contenders
     title("What a training loop does")
     time_all(*gpu.training_contenders(size // 4, device))
+    time_a_seal(size // 8, device)
+    torch.cuda.empty_cache()
+    has_passed &= subprocess.run([sys.executable, Path(__file__).with_name("gpu_ranks.py")]).returncode == 0
     print(f"\nAll of it took {time.perf_counter() - started:.0f} s.")
     sys.exit(0 if is_lean and has_passed else 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from common import ROUNDS, THREADS, report_cost, reference, tiny_tensors, title
+from common import ROUNDS, THREADS, reference, report_cost, tiny_tensors, title
 
 import rxhash
 from rxhash import _native

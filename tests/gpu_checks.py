@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import types
 import warnings
 from unittest import mock
 
@@ -13,7 +14,8 @@ import torch.distributed as dist
 from support import SCHEMES
 from torch_support import torch_reference
 
-from rxhash import FormatError, digest, distributed, watch
+from rxhash import FormatError, digest, distributed, tap, watch
+from rxhash._engines.seals import Seals
 from rxhash._frameworks.torch.devices import call, driver
 from rxhash._hashing import gpu
 from rxhash._hashing.gpu import leaves, pull
@@ -72,6 +74,40 @@ def awkward_values():
         for dtype in FLOATS[2:]
     }
     return narrow | {"singles": singles, "doubles": doubles, "turned": singles.T}
+
+
+def sealed_layers(count, size, device):
+    """A function that loads a model whose layers repack their weights, and one that tells if all are sealed."""
+
+    class Layer(torch.nn.Linear):
+        def process_weights_after_loading(self):
+            self.weight.data.copy_(self.weight.data.roll(1, 0))
+
+    class Model(torch.nn.Sequential):
+        def load_weights(self, weights):
+            for name, weight in weights:
+                self.get_parameter(name).data.copy_(weight)
+
+    def build():
+        return Model(*(Layer(size, size, bias=False) for _ in range(count)))
+
+    model = build().to(device)
+    weight = torch.randn(size, size)
+    before, after = (digest(each).tensors[""].digest for each in (weight, weight.roll(1, 0)))
+    weight = weight.to(device)
+    builder = types.SimpleNamespace(build=build, loading=contextlib.nullcontext, ties_embeddings=bool)
+    seals = Seals(model, builder)
+
+    def load():
+        model.load_weights((f"{number}.weight", weight) for number in range(count))
+        for layer in model:
+            layer.process_weights_after_loading()
+
+    def are_sealed():
+        found = [seals.by_layer[str(number)]["module"] for number in range(count)]
+        return all([*each.went_in.values(), *each.came_out.values()] == [before, after] for each in found)
+
+    return load, are_sealed
 
 
 def a_gpu_mixed_with_the_cpu():
@@ -204,6 +240,20 @@ def cuda_records_in_the_background():
             assert handle.latest == digest({name: each.cpu() for name, each in model.state_dict().items()})
 
 
+def cuda_taps_without_waiting_for_the_device():
+    buffer = torch.zeros(1000, device="cuda")
+    digest(buffer, on_device=True)
+    elsewhere = torch.cuda.Stream()
+    for _ in range(2):  # The first time, allocating may wait for the device by itself.
+        with torch.cuda.stream(elsewhere):
+            torch.cuda._sleep(4 * 10**9)
+        sent = tap(((str(number), buffer.fill_(number)) for number in range(99)), on_device=True)
+        with nothing_pulled():
+            assert len(list(sent)) == 99
+            assert sent.manifest == digest({str(number): torch.ones(1000) * number for number in range(99)})
+    assert not elsewhere.query()
+
+
 def cuda_makes_no_context_on_device_0():
     if torch.cuda.device_count() < 2:
         raise NotHere("it needs two GPUs")
@@ -238,6 +288,7 @@ CHECKS = [
     cuda_refuses_a_graph_capture,
     cuda_forgets_running_out_of_memory,
     cuda_records_in_the_background,
+    cuda_taps_without_waiting_for_the_device,
     cuda_makes_no_context_on_device_0,
     cuda_ranks_exchange_nothing_through_the_gpu,
     # It comes last, because its failure would leave the device unusable.

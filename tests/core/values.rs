@@ -156,3 +156,19 @@ fn a_cast_of_a_transpose_is_hashed_and_compared_as_its_bytes() {
         assert_eq!(found.map(|found| (found.differing, found.worst)).unwrap(), (1, Some(200 * rows as u64)));
     }
 }
+
+#[test]
+fn a_glance_sees_each_place_of_any_length() {
+    for (vectors, count) in Vectors::available().flat_map(|each| [1, 15, 16, 17, 40_000].map(|n| (each, n))) {
+        let mut values: Vec<_> = (0..count).map(|at| at as f32 - 7.5).collect();
+        let bytes = floats(&values);
+        let glance = Glance::at(vectors, &bytes);
+        assert!(glance.is_finite("F32"));
+        assert_eq!(glance.sum, bytes.iter().map(|byte| u64::from(byte / 16 + byte % 16)).sum::<u64>());
+        for at in [0, count / 2, count - 1] {
+            let old = std::mem::replace(&mut values[at], f32::NEG_INFINITY);
+            assert!(!Glance::at(vectors, &floats(&values)).is_finite("F32"));
+            values[at] = old;
+        }
+    }
+}

@@ -2,6 +2,8 @@
 
 import copy
 
+import random
+
 import pytest
 import safetensors.torch
 import torch
@@ -221,3 +223,31 @@ def test_moments_are_bound_to_their_parameters_outside_the_digest(tmp_path):
     assert not result.unchecked
     for whole in False, True:
         assert digest(live, whole=whole) == digest(saved, whole=whole)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nothing_is_kept_that_outlives_a_change(seed):
+    draw = random.Random(seed)
+    model = torch.nn.ModuleList(torch.nn.Linear(draw.randint(1, 200), 90) for _ in range(6))
+
+    def some():
+        dtype = draw.choice([torch.float32, torch.bfloat16, torch.float64])
+        return torch.randn(draw.randint(1, 300), draw.randint(1, 300), dtype=dtype)
+
+    changes = [
+        lambda layer: layer.weight.data.view(-1)[-1:].add_(1) if layer.weight.is_contiguous() else None,
+        lambda layer: setattr(layer, "weight", torch.nn.Parameter(some())),
+        lambda layer: setattr(layer.weight, "data", some().T),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data[: len(layer.weight) // 2 + 1]),
+        lambda layer: layer.register_buffer(f"b{draw.randrange(3)}", some(), persistent=draw.random() < 0.7),
+        lambda layer: setattr(layer, "bias", None),
+    ]
+    for _ in range(25):
+        draw.choice(changes)(draw.choice(model))
+        state, scheme = model.state_dict(), draw.choice(["tree", "flat"])
+        assert digest(model, scheme=scheme).digest == torch_reference(scheme, state)
+        kept = {name: each.half() for name, each in state.items() if not name.startswith("2.")}
+        assert digest(model, cast="f16", exclude="2.*").digest == torch_reference("tree", kept)
+    model[0].weight.untyped_storage().resize_(0)
+    with pytest.raises(FormatError, match="storage freed"):
+        digest(model)

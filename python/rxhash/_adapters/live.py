@@ -125,6 +125,8 @@ def base_of(module: Any, keeps_saved_modules: bool = False) -> Any:
         return module
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _modules=children, _hf_peft_config_loaded=False)
-    if vars(module).get("_hf_peft_config_loaded"):  # transformers then remembers the names of the adapter's file.
+    if vars(module).get(
+        "_hf_peft_config_loaded"
+    ):  # transformers then remembers the names of the adapter's file.
         vars(twin)["_weight_conversions"] = None
     return twin

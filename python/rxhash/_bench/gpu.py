@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 
 import torch
 
+from .._hashing.gpu import leaves
+from .._ranks.tap import tap
 from . import timing
 from .timing import Contender
 
@@ -18,6 +21,25 @@ def _usual(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
         name: hashlib.sha256(each.cpu().view(torch.uint8).numpy().tobytes()).hexdigest()
         for name, each in tensors.items()
     }
+
+
+def by_the_kernel(contender: Contender, device: torch.device) -> Contender:
+    """It fails where rxhash would fall back to pulling, so that no other time passes for the kernel's."""
+
+    def run() -> object:
+        if not leaves.kernels_for(device):
+            raise RuntimeError(f"The kernel does not work on {device}, so the tensors would be pulled.")
+        with warnings.catch_warnings(action="error"):  # Each later fallback warns.
+            return contender.run()
+
+    return contender._replace(run=run)
+
+
+def on_device(
+    tensors: dict[str, torch.Tensor], expected: dict[str, str], cast: str | None = None
+) -> Contender:
+    device = next(iter(tensors.values())).device
+    return by_the_kernel(timing.ours(tensors, expected, cast=cast, on_device=True), device)
 
 
 def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender], int]:
@@ -36,9 +58,8 @@ def contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Contender],
         USUAL: Contender(lambda: _usual(tensors), timing.equals(flat)),
         PULLED: timing.ours(tensors, tree),
     }
-    if device.type == "cuda":
-        found[ON_DEVICE] = timing.ours(tensors, tree, on_device=True)
-        found[ON_DEVICE].run()  # The first run compiles the kernel, which must not be timed.
+    if leaves.kernels_for(device):  # This compiles the kernel, which must not be timed.
+        found[ON_DEVICE] = on_device(tensors, tree)
     return found, total
 
 
@@ -50,11 +71,19 @@ def training_contenders(nbytes: int, device: torch.device) -> tuple[dict[str, Co
     turned = {name: tensor.T.contiguous().T for name, tensor in halves.items()}
     host = {name: tensor.cpu().view(torch.uint8).numpy() for name, tensor in halves.items()}
     tree, flat = timing.expected(host, "tree"), timing.expected(host, "flat")
+
+    def tapped(is_on_device: bool) -> object:
+        sent = tap(halves.items(), on_device=is_on_device)
+        list(sent)
+        return sent.manifest
+
     return {
         USUAL: Contender(lambda: _usual(halves), timing.equals(flat)),
         FLAT: timing.ours(halves, flat, scheme="flat"),
         "float32 as bf16, pulled": timing.ours(masters, tree, cast="bf16"),
-        "float32 as bf16, on the device": timing.ours(masters, tree, cast="bf16", on_device=True),
+        "float32 as bf16, on the device": on_device(masters, tree, "bf16"),
         "transposed, pulled": timing.ours(turned, tree),
-        "transposed, on the device": timing.ours(turned, tree, on_device=True),
+        "transposed, on the device": on_device(turned, tree),
+        "tap, pulled": Contender(lambda: tapped(False), timing.lists(tree)),
+        "tap, on the device": by_the_kernel(Contender(lambda: tapped(True), timing.lists(tree)), device),
     }, sum(tensor.nbytes for tensor in halves.values())

@@ -1,9 +1,8 @@
 """Finds the differences in which NaN or infinity appears, which no digest shows.
 
-Each tensor that `allow` may accept is read, since the verdict depends on it. For the others it only adds to
-the report, and to read them all would make a comparison of two checkpoints of one run much slower. So the
-search reads the smallest, within an allowance, and reads the rest only if that finds something. A run that
-diverges spreads NaN to its norms and biases in one step, and those are the smallest.
+The digests' pass proves most tensors finite. Of the rest, each that `allow` may accept is read, since the verdict
+depends on it. For the others it only adds to the report, so the search reads the smallest, within an allowance, and
+reads the rest only if that finds something. A run that diverges spreads NaN to its norms and biases in one step.
 """
 
 from __future__ import annotations
@@ -103,9 +102,9 @@ def with_flaws(comparison: Comparison, outcomes: Sequence[Outcome]) -> list[Outc
             theirs = _actual_tensor(comparison, difference) if is_decisive or not is_foreign else None
             if theirs is None:
                 continue
-            if theirs.entry.dtype in INTEGERS or theirs.entry.dtype == "BOOL" or not theirs.entry.nbytes:
-                flaws[number, at] = FINITE
-            elif theirs.data is not None and comparison.actual.clues(theirs.entry.name).is_proved_finite:
+            entry = theirs.entry
+            is_proved = theirs.data is not None and comparison.actual.clues(entry.name).is_proved_finite
+            if is_proved or entry.dtype in INTEGERS or entry.dtype == "BOOL" or not entry.nbytes:
                 flaws[number, at] = FINITE
             elif difference.values and difference.is_plain:
                 flaws[number, at] = _measured_flaw(difference.values, is_plain=True)

@@ -196,7 +196,9 @@ class Seals:
     def read(self, spots: Iterable[Spot]) -> dict[Spot, str]:
         views = {spot: self._view(spot) for spot in spots}
         present = {spot: view for spot, view in views.items() if view is not None}
-        digests = dict(zip(present, digests_of(present.values(), self.workers), strict=True))
+        digests = dict(
+            zip(present, digests_of(present.values(), self.workers) if present else (), strict=True)
+        )
         return {spot: digests.get(spot, "") for spot in views}
 
     def _wholes(self, names: Iterable[str]) -> dict[str, str]:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NamedTuple, TypeAlias
 
 from .._base.extras import is_numpy_scalar
-from .._base.libraries import is_instance
 from .._tensor.base import Tensor
 from .._tensor.pickled import PickledDict, PickledTensor
 

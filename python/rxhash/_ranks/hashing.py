@@ -300,7 +300,8 @@ class LiveHashing:
             self._steps(functools.partial(take, each, self._exchange(each, holdings)))
 
         def finish() -> bytes:
-            assert hasher is not None and holdings is not None
+            assert hasher is not None
+            assert holdings is not None
             whole = [
                 renamed(holdings.tensor(plan.row_of(number)), each.name) if each.nbytes else each.outline()
                 for number in share[plan.moved_here :]

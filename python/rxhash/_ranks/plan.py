@@ -171,7 +171,7 @@ class _Geometry:
         for piece in self.pieces:
             piece.senders = sorted(piece.tiles)
         self.crew = np.array(sorted({holders[0] for holders in tensor.holders.values()}), np.intp)
-        #: Runs of pieces that give each rank of the crew about one, with that share and the pieces that concern this rank.
+        #: Runs of about a piece for each rank of the crew, with that share and the pieces that concern this rank.
         self.bands: list[tuple[int, list[tuple[int, _MovedPiece]]]] = []
         for at in range(0, len(self.pieces), max(len(self.crew), 1)):
             band = self.pieces[at : at + len(self.crew)]

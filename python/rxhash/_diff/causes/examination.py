@@ -66,7 +66,9 @@ class Examination:
         if self.scheme == "strict":
             names = self._lookalikes[0]
         else:
-            holders = self.expected.manifest._table.holding([each[3] for each in self.actual_contents.values()])
+            holders = self.expected.manifest._table.holding(
+                [each[3] for each in self.actual_contents.values()]
+            )
             names = [*self.displaced, *holders]
         by_content: dict[Content, list[str]] = {}
         for name, content in self.expected.contents(names).items():

@@ -30,7 +30,6 @@ __constant__ u32 K[64] = {
 
 static __device__ inline u32 rotate(u32 x, int bits) { return x >> bits | x << (32 - bits); }
 
-#ifdef __CUDA_ARCH__
 static __device__ inline u32 swap_bytes(u32 x) { return __byte_perm(x, 0, 0x0123); }
 
 // The upper halves of two words, as SHA-256 reads them when they lie in memory one after the other.
@@ -43,11 +42,6 @@ static __device__ inline u32 add(u32 x, u32 y, u32 one) {
     asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(x), "r"(one), "r"(y));
     return sum;
 }
-#else
-static inline u32 swap_bytes(u32 x) { return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24; }
-static inline u32 upper_halves(u32 x, u32 y) { return swap_bytes(x >> 16 | (y & 0xffff0000)); }
-static inline u32 add(u32 x, u32 y, u32 one) { return x * one + y; }
-#endif
 
 // A leaf whose bytes are hashed as they lie in memory.
 struct Stored {

@@ -1,32 +1,29 @@
-// A stand-in for libcuda.so.1, which runs the kernels' own source on the CPU. NVIDIA's bindings load it.
+// A stand-in for libcuda.so.1, which runs the kernels' PTX as ptx.py has translated it. NVIDIA's bindings load it.
 
+#include <cstdint>
 #include <cstring>
 
-#define __global__
-#define __device__
-#define __constant__ const
-static struct {
-    unsigned x;
-} blockIdx, blockDim, gridDim, threadIdx;
+using u64 = uint64_t;
+using Thread = void(u64 **parameters, u64 blocks, u64 threads, u64 block, u64 thread);
+extern "C" Thread hash_leaves, hash_leaves_as_bf16, cast_values;
+extern "C" void *checked(u64 address, u64 size);
 
-#include "kernels.cu"
-
-static int depth;
+static thread_local int depth;
+static int context_and_module;
 
 extern "C" {
 // The tests read and set these.
 int launches, load_status, capture_mode;
-bool spoils_digests;
-u64 unmapped_from = ~0ull, unmapped_to;
+u64 spoils_digests, unmapped_from, unmapped_to;
 
 int cuInit(unsigned) { return 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
-int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &depth, 0; }
-int cuCtxPushCurrent(void *context) { return depth++, context != &depth; }
+int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &context_and_module, 0; }
+int cuCtxPushCurrent(void *context) { return depth++, context != &context_and_module; }
 int cuCtxPopCurrent(void **) { return depth--, 0; }
 
 int cuModuleLoadData(void **module, const char *image) {
-    *module = &launches;
+    *module = &context_and_module;
     return depth != 1 || std::memcmp(image, "\177ELF", 4) ? 1 : load_status;
 }
 
@@ -35,7 +32,7 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
                 : !std::strcmp(name, "hash_leaves_as_bf16") ? (void *)hash_leaves_as_bf16
                 : !std::strcmp(name, "cast_values")         ? (void *)cast_values
                                                             : nullptr;
-    return module != &launches || !*function;
+    return module != &context_and_module || !*function;
 }
 
 int cuPointerGetAttribute(bool *is_mapped, int attribute, u64 address) {
@@ -51,13 +48,8 @@ int cuLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsi
                    unsigned shared, void *stream, u64 **a, void **extra) {
     if (depth != 1 || !blocks || y * z * ty * tz != 1 || shared || extra || stream != (void *)0x123456789a) return 1;
     launches++;
-    gridDim.x = blocks, blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-            if (function == (void *)cast_values)
-                cast_values((void *)*a[0], *a[1], (void *)*a[2], *a[3], *a[4], (void *)*a[5]);
-            else ((decltype(&hash_leaves))function)((Range *)*a[0], *a[1], *a[2], (u32 *)*a[3], *a[4]);
-    if (spoils_digests && function != (void *)cast_values) *(u32 *)*a[3] ^= 1;
+    for (u64 at = 0; at < (u64)blocks * threads; at++) ((Thread *)function)(a, blocks, threads, at / threads, at % threads);
+    if (spoils_digests && function != (void *)cast_values) *(char *)checked(*a[3], 1) ^= 1;
     return 0;
 }
 
