@@ -69,6 +69,12 @@ def comparable(facts):
     """Each signature has a new key, and the last digits of a norm depend on the CPU."""
     facts = json.loads(json.dumps(facts), parse_float=lambda text: f"{float(text):.4g}")
     facts.get("signature", {}).pop("key", None)
+    # A finding now also says where, in a key of its own and at the end of its words.
+    for each in facts.get("findings", ()):
+        if each["kind"] == "changed" and not each["cause"]:
+            each.update(where=None, detail=None)
+        else:
+            each.pop("where", None)
     return facts
 
 

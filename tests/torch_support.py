@@ -9,6 +9,7 @@ from support import aggregate, tensor_digest
 NAMES = {
     "bfloat16": "BF16",
     "float32": "F32",
+    "float64": "F64",
     "float16": "F16",
     "int64": "I64",
     "complex64": "C64",

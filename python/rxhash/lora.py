@@ -151,6 +151,13 @@ def _why_not_trained(pairs: list[FactorPair], untrained: dict[str, str]) -> list
             which = f" in the adapter that has {quoted(names[0])}" if len(adapters) > 1 else ""
             causes = Counter(untrained[name] for name in names)
             reasons += [f"{cause} in {counted(count, 'pair')}{which}" for cause, count in causes.items()]
+    shards = {pair.name: shard for pair in pairs if not pair.may_be_fused and (shard := pair.lone_shard())}
+    if shards:
+        name, (number, count) = min(shards.items())
+        reasons.append(
+            f"B is zero outside one rank's rows in {counted(len(shards), 'pair')}, such as shard {number} of {count} "
+            f"of {quoted(name)}, so it was saved without being gathered"
+        )
     return reasons
 
 

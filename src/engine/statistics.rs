@@ -5,11 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::file::check_files;
 use super::{Engine, LEAF, Queue, Reader, Span};
 use crate::Result;
-use crate::values::{self, Comparison, Number, Survey, Vectors};
+use crate::values::{self, Comparison, Locator, Number, Survey, Vectors};
 
 /// The elements in one piece. Results are added up in the order of the pieces, so that no sum
 /// depends on the number of threads.
 const PIECE: u64 = LEAF;
+
+type Runs = Vec<(usize, usize)>;
 
 /// Elements of one dtype.
 #[derive(Clone, Copy)]
@@ -88,20 +90,62 @@ impl Engine<'_> {
         Ok(differ.iter().map(|differs| !differs.load(Relaxed)).collect())
     }
 
-    pub fn survey(&mut self, tensors: &[Elements]) -> Result<Vec<Survey>> {
+    /// Shows the locator some ranges of two tensors, each after the number of its first element.
+    pub fn locate<'a>(&mut self, locator: &Locator, ranges: &[(u64, Span<'a>, Span<'a>)]) -> Result<()> {
+        let (mut tasks, size) = (Vec::new(), PIECE * locator.width as u64);
+        for &(mut first, mut old, mut new) in ranges {
+            while old.size() > 0 {
+                tasks.push((first, old.take(size), new.take(size)));
+                first += PIECE;
+            }
+        }
+        let bytes = ranges.iter().map(|(_, old, _)| old.size()).sum();
+        self.each_piece(tasks, bytes, |(at, old, new), [first, second]| {
+            locator.add(at, first.read(old)?, second.read(new)?);
+            Ok(((), old.size()))
+        })?;
+        check_files(ranges.iter().flat_map(|(_, old, new)| [old, new]))
+    }
+
+    /// The first few offsets at which the span has these bytes, among the multiples of `width`.
+    pub fn find(&mut self, span: Span, wanted: &[u8], width: usize) -> Result<Vec<u64>> {
+        const FEW: usize = 8;
+        let finder = memchr::memmem::Finder::new(wanted);
+        let tasks = (0..span.size()).step_by(4 * LEAF as usize).collect();
+        let found = self.each_piece(tasks, span.size(), |start, [reader, _]| {
+            let mut rest = span;
+            let _ = rest.take(start);
+            let places = finder.find_iter(reader.read(rest.take(4 * LEAF + (wanted.len() - width) as u64))?);
+            let aligned = places.filter(|at| at % width == 0).map(|at| start + at as u64);
+            Ok((aligned.take(FEW).collect::<Vec<_>>(), 0))
+        })?;
+        check_files([span].iter())?;
+        Ok(found.into_iter().flatten().take(FEW).collect())
+    }
+
+    /// For each tensor, its figures and its runs of zero bytes that are long or lie at an end.
+    pub fn survey(&mut self, tensors: &[Elements]) -> Result<Vec<(Survey, Runs)>> {
         let numbered = tensors.iter().enumerate();
         let tasks = numbered.flat_map(|(slot, each)| each.pieces().map(move |piece| (slot, piece))).collect();
         let bytes = tensors.iter().map(|each| each.span.size()).sum();
         let pieces = self.each_piece(tasks, bytes, |(slot, piece), [reader, _]| {
-            Ok((
-                (slot, values::survey(Vectors::best(), tensors[slot].dtype, reader.read(piece)?)),
-                piece.size(),
-            ))
+            let bytes = reader.read(piece)?;
+            let survey = values::survey(Vectors::best(), tensors[slot].dtype, bytes);
+            Ok(((slot, survey, values::zero_runs(bytes), bytes.len()), piece.size()))
         })?;
         check_files(tensors.iter().map(|each| &each.span))?;
-        let mut found = vec![Survey::default(); tensors.len()];
-        for (slot, piece) in pieces {
-            found[slot].add(piece);
+        let mut found = vec![(Survey::default(), Runs::new()); tensors.len()];
+        let mut offsets = vec![0; tensors.len()];
+        for (slot, piece, runs, len) in pieces {
+            let ((survey, joined), offset) = (&mut found[slot], offsets[slot]);
+            survey.add(piece);
+            for (start, stop) in runs {
+                let start =
+                    joined.pop_if(|last| last.1 == offset + start).map_or(offset + start, |last| last.0);
+                joined.pop_if(|last| last.0 > 0 && last.1 - last.0 < values::LONG_RUN);
+                joined.push((start, offset + stop));
+            }
+            offsets[slot] += len;
         }
         Ok(found)
     }

@@ -9,7 +9,7 @@ use super::buffer::HeldSpan;
 use crate::engine::{Cast, Computed, Elements, Gather, HasSpan, Reader};
 use crate::scheme::hex;
 use crate::tokens::{self, IdType};
-use crate::values::{Float, Layout, Number};
+use crate::values::{self, Float, Layout, Number};
 
 /// How to make bytes from others. With an offset and a length, it is a span.
 #[pyclass(frozen)]
@@ -94,8 +94,14 @@ fn are_equal(py: Python, pairs: Vec<(HeldSpan, HeldSpan)>, run: Run) -> PyResult
     run.job(py, |engine| engine.are_equal(&pairs))
 }
 
-/// The counts of NaN, infinity and zeros, and the largest magnitude and the norm of the rest.
-type Survey = (u64, u64, u64, f64, f64);
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value)]
+fn find(py: Python, span: HeldSpan, wanted: &[u8], width: usize, run: Run) -> PyResult<Vec<u64>> {
+    run.job(py, |engine| engine.find(span.span(), wanted, width))
+}
+
+/// The counts of NaN, infinity and zeros, and the largest magnitude and the norm of the rest; and the runs of zero bytes.
+type Survey = (u64, u64, u64, f64, f64, Vec<(usize, usize)>);
 
 /// Each tensor is a span and its dtype.
 #[pyfunction]
@@ -103,7 +109,48 @@ type Survey = (u64, u64, u64, f64, f64);
 fn survey(py: Python, tensors: Vec<(HeldSpan, String)>, run: Run) -> PyResult<Vec<Survey>> {
     let tensors = tensors.iter().map(elements).collect::<crate::Result<Vec<_>>>()?;
     let found = run.job(py, |engine| engine.survey(&tensors))?;
-    Ok(found.iter().map(|each| (each.nan, each.infinite, each.zeros, each.largest, each.norm)).collect())
+    Ok(found
+        .into_iter()
+        .map(|(each, runs)| (each.nan, each.infinite, each.zeros, each.largest, each.norm, runs))
+        .collect())
+}
+
+#[pyclass(frozen)]
+struct Locator(values::Locator);
+
+/// The fields of the core's `Location`.
+type Location = (u64, (u64, u64), Vec<Vec<(u64, u64)>>, Vec<String>, bool, bool, bool);
+
+#[pymethods]
+#[allow(clippy::needless_pass_by_value)]
+impl Locator {
+    #[new]
+    fn new(shape: Vec<u64>, width: usize, weighs: bool) -> Self {
+        assert!(!shape.is_empty() && !shape.contains(&0) && width.is_power_of_two() && width <= 16);
+        Self(values::Locator::new(&shape, width, weighs))
+    }
+
+    /// Each range is the number of its first element, and the expected and the actual span.
+    fn add(&self, py: Python, ranges: Vec<(u64, HeldSpan, HeldSpan)>, run: Run) -> PyResult<()> {
+        let ranges: Vec<_> =
+            ranges.iter().map(|(first, old, new)| (*first, old.span(), new.span())).collect();
+        for (first, old, new) in &ranges {
+            assert!(
+                old.size() == new.size() && first + old.size() / self.0.width as u64 <= self.0.elements()
+            );
+        }
+        run.job(py, |engine| engine.locate(&self.0, &ranges))
+    }
+
+    fn is_everywhere(&self) -> bool {
+        self.0.is_everywhere()
+    }
+
+    fn location(&self) -> Location {
+        let found = self.0.location();
+        let [elements, nibbles] = found.is_balanced;
+        (found.count, found.flat, found.runs, found.map, found.is_zeros, elements, nibbles)
+    }
 }
 
 #[pyfunction]
@@ -125,9 +172,12 @@ fn window_digests(
 pub(super) fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(window_digests, module)?)?;
     module.add("FLOATS", Float::NAMES)?;
+    module.add("MAP", values::MAP)?;
+    module.add_class::<Locator>()?;
     module.add_class::<Recipe>()?;
     module.add_function(wrap_pyfunction!(read, module)?)?;
     module.add_function(wrap_pyfunction!(are_equal, module)?)?;
+    module.add_function(wrap_pyfunction!(find, module)?)?;
     module.add_function(wrap_pyfunction!(compare, module)?)?;
     module.add_function(wrap_pyfunction!(survey, module)?)
 }

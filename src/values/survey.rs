@@ -93,3 +93,23 @@ pub fn survey(vectors: Vectors, dtype: Number, input: &[u8]) -> Survey {
     }
     found
 }
+
+/// A run of zero bytes is of interest from this length on.
+pub const LONG_RUN: usize = 4096;
+
+/// The long runs of zero bytes, and those at either end. Where there are none, it reads a few bytes of each page.
+pub fn zero_runs(bytes: &[u8]) -> Vec<(usize, usize)> {
+    let zeros_from = |at: usize| bytes[at..].iter().take_while(|byte| **byte == 0).count();
+    let (mut runs, mut done) = (Vec::new(), 0);
+    for at in (0..bytes.len()).step_by(LONG_RUN).chain(bytes.len().checked_sub(1)) {
+        if at >= done && bytes[at] == 0 {
+            let start = at - bytes[..at].iter().rev().take_while(|byte| **byte == 0).count();
+            let pages = bytes[at..].chunks_exact(256).take_while(|page| **page == [0; 256]).count();
+            done = at + 256 * pages + zeros_from(at + 256 * pages);
+            if done - start >= LONG_RUN || start == 0 || done == bytes.len() {
+                runs.push((start, done));
+            }
+        }
+    }
+    runs
+}

@@ -316,3 +316,13 @@ def test_one_adapter_does_not_vouch_for_another(tmp_path):
         for name, array in factors(fill=fill).items()
     }
     assert [facts(named)[key] for key in ("trained", "n_trained_pairs", "n_pairs")] == [False, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("module", "rows", "is_trained"),
+    [("q", np.s_[:8], False), ("q", np.s_[32:48], False), ("q", np.s_[3:], True), ("qkv", np.s_[:32], True)],
+)
+def test_an_adapter_with_only_one_ranks_rows_is_not_trained(module, rows, is_trained):
+    arrays = factors(module, b=(64, 4))
+    arrays[f"{module}.lora_B.weight"][rows] = 0.5
+    assert facts(arrays)["trained"] == is_trained

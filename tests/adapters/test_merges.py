@@ -445,3 +445,14 @@ def test_an_adapter_brings_its_vocabulary_and_its_template(tmp_path, tied):
     verify(tmp_path / "merged", against=tmp_path / "base", adapter=tmp_path / "adapter")
     (tmp_path / "merged/chat_template.jinja").write_text("old")
     assert not diff(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "adapter").passed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_were_merged_and_unmerged_are_not_merged(tmp_path, dtype):
+    base = small_llama().to(dtype)
+    model = adapted(base, size=0.05)
+    folders = saved(tmp_path, base, model)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    details = failing(rxhash.diff(base, model.unload(), adapter=folders[1])).values()
+    assert {each.partition(":")[0] for each in details} == {"not merged"}

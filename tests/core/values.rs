@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use rxhash::engine::{Cast, Elements, Engine, Gather, LEAF, Span};
-use rxhash::values::{Float, Layout, Number, Vectors, compare, survey};
+use rxhash::values::{Float, Glance, Layout, Number, Vectors, compare, survey};
 
 use crate::{pattern, seeded, sha256};
 

@@ -59,7 +59,7 @@ MOVES = [
     ("repeated", (32, 6), lambda w: kv_heads(w[:8]), "axis 0 holds blocks of 4: 0, 0, 0, 0, 1, 1, 1, 1"),
     ("repeated", (16, 6), kv_heads, "4 copies of each block of 8 on axis 0"),
     ("repeated", (5, 6), lambda w: w.repeat(1, 3), "3 copies on axis 1"),
-    ("permuted", (6, 64), rope, "rope order, from pairs to halves in heads of 16 on axis 1"),
+    ("permuted", (6, 64), rope, "from interleaved to halves in groups of 16 on axis 1"),
     ("permuted", (3, 4, 5), lambda w: w[:, [0, 2, 1, 3]], "2 of 4 slices moved on axis 1"),
     ("permuted", (3, 4, 6), lambda w: w.flip(2), "6 of 6 slices moved on axis 2"),
     ("reinterpreted", (6, 10), lambda w: w.T.reshape(6, 10), "column-major bytes read as row-major"),

@@ -130,26 +130,21 @@ def test_nan_and_infinity_are_named_without_being_asked_for():
         "cast": np.array([np.inf, 1], np.float16),
     }
     assert details(ours, theirs) == {
-        "nan": "new NaN",
-        "inf": "new infinity",
-        "both": "new NaN and infinity",
-        "moved": "",
-        "mask": "",
+        "nan": "at [1], new NaN",
+        "inf": "at [1], new infinity",
+        "both": "in bytes 8 to 23, new NaN and infinity",
+        "moved": "at [1]",
+        "mask": "at [2]",
         "cast": "f32 to f16, new infinity",
     }
     assert details(digest(ours), theirs)["nan"] == "holds NaN"
-    assert details(ours, digest(theirs))["nan"] == details(theirs, ours)["nan"] == ""
+    assert details(ours, digest(theirs))["nan"] == ""
+    assert details(theirs, ours)["nan"] == "at [1]"
 
 
-def test_large_tensors_are_searched_if_few_changed_or_a_small_one_has_nan(monkeypatch):
+def test_a_nan_in_one_large_tensor_is_found_though_all_have_changed(monkeypatch):
     monkeypatch.setattr(not_finite, "LEAST", 0)
-    ours = {f"w{n}": np.arange(100.0) + n for n in range(16)} | {"norm": np.ones(4)}
-    ours["largest"] = np.arange(501.0)
-    spoiled = {"largest": np.append(np.arange(500.0), np.nan)}
-    assert details(ours, ours | spoiled) == {"largest": "new NaN"}
-    theirs = {name: each**2 + 0.5 for name, each in ours.items()} | spoiled
-    assert details(ours, theirs)["largest"] == ""
-    measured = {each.name: each.values for each in diff(ours, theirs, values=True).findings}
-    assert measured["largest"]["new_nan"] == 1
-    theirs["norm"][0] = np.nan
-    assert {name for name, detail in details(ours, theirs).items() if detail} == {"norm", "largest"}
+    ours = {f"w{n}": np.arange(100.0) + n for n in range(16)} | {"largest": np.arange(501.0)}
+    theirs = {name: each**2 + 0.5 for name, each in ours.items()}
+    theirs["largest"][500] = np.nan
+    assert [name for name, detail in details(ours, theirs).items() if "NaN" in detail] == ["largest"]

@@ -23,7 +23,6 @@ def reads(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: lengths.append(measure(*args)) or original(*args))
 
     count(_native, "read", lambda span: span[-1])
-    count(_native, "leaves", lambda spans, run: sum(span[-1] for span in spans))
     count(FileTensor, "read", lambda self, start, stop: stop - start)
     count(sides, "hash_tensors", lambda scheme, tensors, workers: sum(each.nbytes for each in tensors))
     return lengths
@@ -41,7 +40,6 @@ def reads(monkeypatch):
 )
 def test_wrong_guesses_read_little(reads, scheme, old, new, cast):
     ours, theirs = torch.from_numpy(RNG.standard_normal((2, 1500, 1500), np.float32))
-    # With equal ends, only hashing both again would show where the tensors differ.
     theirs[-100:] = ours[-100:]
     (finding,) = diff({"w": ours.to(old)}, {"w": theirs.to(new)}, scheme=scheme, cast=cast).findings
     assert finding.kind == "changed"

@@ -1,7 +1,6 @@
 """torch tensors, modules and optimizers as sources."""
 
 import copy
-
 import random
 
 import pytest

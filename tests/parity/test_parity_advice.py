@@ -74,3 +74,17 @@ def test_a_mask_of_booleans_is_compared_exactly(tmp_path):
         (tmp_path / name).write_text(f'{{"logprobs": [-0.5, -1], "kept": [true, {last}]}}')
     assert compare_files(str(tmp_path / "a"), str(tmp_path / "a"), None, 0, 0).is_identical
     assert compare_files(str(tmp_path / "a"), str(tmp_path / "b"), None, 2, 0).failures
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [(np.s_[-1:], "only at the last token"), (np.s_[:2], "only at the first 2 tokens"), (np.s_[9:], "start at token 9")],
+)
+def test_errors_that_keep_to_one_place_in_their_sequences(where, words):
+    draw = np.random.default_rng(0)
+    sampler = [-draw.exponential(1, length) for length in range(20, 40)]
+    trainer = [row + draw.normal(0, 1e-3, len(row)) for row in sampler]
+    for row in trainer:
+        row[where] -= draw.uniform(3, 4, len(row[where]))
+    for bound in {"atol": 0.1}, {"max_mean": 0.01}:
+        assert words in failure(sampler, trainer, **bound)

@@ -42,7 +42,7 @@ def test_two_quantisations_of_one_weight_agree_and_those_of_two_weights_do_not()
     block = quantize(W, BLOCK, key="l.weight_scale_inv")
     for other in (quantize(W), quantize(W, TENSOR, FNUZ), quantize(W, dtype=torch.int8)):
         assert_proved(block, other)
-    assert_fails(block, quantize(weight(320, 384, seed=1)), "beyond the format's error")
+    assert_fails(block, quantize(weight(320, 384, seed=1)), "it is another weight")
 
 
 def test_amds_form_needs_its_scale_doubled():

@@ -21,6 +21,7 @@ from torch.utils import checkpoint
 from rxhash import FormatError, digest, watch
 from rxhash._watch import log as log_module
 from rxhash._watch import recorder
+from rxhash._watch.compare import compare
 
 SELECTIVE = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 
@@ -504,3 +505,34 @@ def test_a_credential_among_the_optimizers_settings_is_not_logged(tmp_path):
     text = (tmp_path / "log").read_text()
     assert "password" in text
     assert "HUSH" not in text
+
+
+class Wobbling(nn.Module):
+    """Its backward pass is off by `error`."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def forward(self, x):
+        copy = x.clone()
+        copy.register_hook(lambda gradient: gradient + self.error)
+        return copy + 0
+
+
+@pytest.mark.parametrize("steps", [True, False])
+def test_the_module_whose_backward_pass_differs_is_named(tmp_path, steps):
+    def run(name, error):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh(), Wobbling(error)), nn.Linear(4, 4))
+        optimizer = torch.optim.AdamW(model.parameters())
+        with watch(model, optimizer, log=tmp_path / name, trace=True):
+            model(torch.ones(2, 4)).square().sum().backward()
+            if steps:
+                optimizer.step()
+        return tmp_path / name
+
+    first = run("a", 0)
+    assert compare(first, run("b", 0)).passed
+    found = compare(first, run("c", 1e-4)).cause
+    assert (found["stage"], found["name"]) == ("backward", "1.1")

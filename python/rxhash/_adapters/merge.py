@@ -17,7 +17,10 @@ from .._diff.pairing.pairs import Pair
 from .._diff.sides import Side, SideTensor, are_equal, cast_difference, describe_dtype, value_statistics
 from .._diff.verdict import Outcome, Sort
 from .._errors import FormatError
+from .._hashing.statistics import compare
+from .._hashing.workers import Workers
 from .._tensor.base import Tensor
+from .._tensor.numbers import ROUNDINGS
 from .._tensor.views import before_cast
 from .bound import ROUNDING, Merge, MergedTensor, Term
 from .changes import Changes, says_untied
@@ -56,14 +59,27 @@ def _ways(start: Tensor, term: Term | None, dtype: str) -> list[Merge]:
     return [Merge(start, term, each) for each in dtypes] + [Merge(start, term, each, True) for each in narrow]
 
 
+def _has_only_been_rounded(way: Merge, actual: Tensor) -> bool:
+    """Whether it is as near the base as a few merges and unmerges leave it."""
+    workers = Workers()
+    drift = compare(way.start, actual, workers)
+    merged = compare(MergedTensor(way, actual.dtype), actual, workers)
+    precision = max(ROUNDINGS[each.dtype].relative for each in (way.start, actual))
+    is_finite = not (drift.new_nan or drift.new_infinite)
+    return is_finite and drift.error_norm <= 4 * precision * max(drift.norm, merged.norm)
+
+
 def _why_not(ways: list[Merge], actual: Tensor) -> str:
     if ways[0].term is None:
         return _NOT_AS_SAVED
     scale = ways[0].term.scale
     expected = f"{scale:.4g} expected"
+    not_merged = f"not merged: scale 0 found, {expected}"
     if _is_copy(actual, ways[0].start):
-        return f"not merged: scale 0 found, {expected}"
+        return not_merged
     estimate = ways[0].best_scale(actual)
+    if estimate is not None and abs(estimate) < abs(scale) / 4 and _has_only_been_rounded(ways[0], actual):
+        return f"{not_merged}; it is the base but for rounding, as after an unmerge"
     for way in ways:
         found = None if estimate is None else way.proved_scale(actual, estimate)
         if found is not None and f"{found:.4g}" != f"{scale:.4g}":

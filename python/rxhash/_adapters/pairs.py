@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from .._base.text import quoted
@@ -136,6 +137,26 @@ class FactorPair:
                 return f"its {self._scale_kinds[name]} tensor is 0"
         setting = config.zero_alpha(self.module)
         return setting and f"{setting} is 0"
+
+    def lone_shard(self) -> tuple[int, int] | None:
+        """Which of how many equal runs of B's rows has all of its values, if one has."""
+        b = self.factors.get("B")
+        if b is None or len(b.shape) != 2 or self.is_embedding or self._factor.is_transposed(b.shape):
+            return None
+        rows, rank = b.shape
+        first, end = self._numbers[b.name].extent
+        first, size = first // rank, -(-end // rank) - first // rank
+        count = -(-rows // size) if size > 0 and end - first * rank > rank else 0
+        return (
+            (first // size, count) if count > 1 and first % size == 0 and -(-rows // count) == size else None
+        )
+
+    @property
+    def may_be_fused(self) -> bool:
+        """Of a fused weight, an adapter may cover only one part."""
+        return bool(
+            re.search(r"(?i)qkv|kv|c_attn|query_key|gate_up|in_proj|linear1|w_pack|expert", self.module)
+        )
 
     def why_not_fresh(self) -> str | None:
         def starts_at_zero(zero: str, other: str) -> bool:

@@ -56,6 +56,8 @@ class Numbers:
         self.flaw: str | None = None
         #: For a factor: whether each row of A, or column of B, is non-zero, for each expert.
         self.components: Array | None = None
+        #: From its first element that is not zero to after its last.
+        self.extent = (math.prod(tensor.shape), 0)
         factor = factor_named(tensor.name)
         if factor and len(tensor.shape) > 1 and tensor.nbytes and tensor.dtype in _BY_COMPONENT:
             self._axes = experts, _, rank, _ = factor.axes(tensor.shape)
@@ -68,8 +70,13 @@ class Numbers:
         self.nonzero |= nonzero
         if flaw and self.flaw != NAN:
             self.flaw = flaw
-        if nonzero and self.components is not None and not self.components.all():
-            self._add_components(self.components, offset, words(self._dtype, data))
+        if nonzero and self.components is not None:
+            bits = words(self._dtype, data)
+            start = offset // bits.itemsize
+            first, last = (0 if each[0] else int((each != 0).argmax()) for each in (bits, bits[::-1]))
+            self.extent = min(self.extent[0], start + first), max(self.extent[1], start + len(bits) - last)
+            if not self.components.all():
+                self._add_components(self.components, offset, bits)
 
     def _add_components(self, components: Array, offset: int, bits: Array) -> None:
         start = offset // bits.itemsize

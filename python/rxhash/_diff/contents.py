@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 
 from .. import _native
 from .._base.dtypes import BITS
-from .._hashing.workers import Workers
 from .._tensor.base import PIECE, BytesTensor, Tensor
 from .._tensor.numbers import Array
 from .._tensor.views import Cast, Outline, Permuted, Strided, cast_bytes
@@ -50,6 +49,18 @@ def held(tensor: Tensor) -> Tensor:
         return tensor
     data = tensor.read(0, tensor.nbytes)
     return BytesTensor(tensor.name, tensor.dtype, tensor.shape, data, tensor.from_numpy)
+
+
+class NibblesExchanged(Tensor):
+    __slots__ = ("base",)
+    _TABLE = bytes(byte >> 4 | byte << 4 & 255 for byte in range(256))
+
+    def __init__(self, base: Tensor) -> None:
+        super().__init__(base.name, base.dtype, base.shape, base.nbytes)
+        self.base = base
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return memoryview(bytes(self.base.read(start, stop)).translate(self._TABLE))
 
 
 def head(tensor: Tensor, nbytes: int = HEAD) -> bytes:
@@ -105,23 +116,6 @@ def may_be_equal(permuted: Permuted, theirs: Tensor) -> bool:
         if base.read(origin, origin + width) != theirs.read(at * width, (at + 1) * width):
             return False
     return True
-
-
-def differing_ranges(ours: Tensor, theirs: Tensor, workers: Workers) -> list[tuple[int, int]]:
-    """For tensors of one dtype and shape: ranges of whole rows, outside which they are equal."""
-    size, leaf = ours.nbytes, _native.LEAF
-    row = size // ours.shape[0] or 1 if ours.shape else size
-    if size <= PIECE:
-        return [(0, size)]
-    spans, ends = [each.span(0, size) for each in (ours, theirs)], ((0, leaf), (size - leaf, size))
-    if any(span is None for span in spans) or not any(same_bytes(ours, theirs, end) for end in ends):
-        return [(0, size)]
-    first, second = np.frombuffer(_native.leaves(spans, workers.run), np.uint8).reshape(2, -1, 32)
-    ranges: list[tuple[int, int]] = []
-    for number in np.flatnonzero((first != second).any(axis=1)).tolist():
-        start, stop = number * leaf // row * row, min(-(-(number + 1) * leaf // row) * row, size)
-        ranges.append((ranges.pop()[0] if ranges and start <= ranges[-1][1] else start, stop))
-    return ranges
 
 
 def _row_starts(tensor: Tensor, count: int) -> memoryview | None:

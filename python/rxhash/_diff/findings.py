@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 #: What `values=True` measures. Users read it as plain JSON, with counts, floats, an index and nulls.
 Statistics: TypeAlias = dict[str, Any]
+#: Which part of a tensor differs, also as plain JSON.
+Where: TypeAlias = dict[str, Any]
 
 #: Every value of `Finding.kind`, in the order of the report.
 KINDS = (
@@ -37,6 +39,7 @@ class Finding:
     `name` is the expected side's, if it has one. `other` is the actual side's name when that
     differs, or for `swapped` the expected tensor whose content it holds. `values` holds the
     statistics that `values=True` asks for. `cause` says more than `kind`, where that is proved on every element.
+    `where` says which part of a `changed` tensor differs, if both sides' bytes can be read.
     """
 
     kind: str
@@ -45,9 +48,10 @@ class Finding:
     detail: str = ""
     values: Statistics | None = dataclasses.field(default=None, hash=False)
     cause: str | None = None
+    where: Where | None = dataclasses.field(default=None, hash=False, compare=False)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Finding, (self.kind, self.name, self.other, self.detail, self.values, self.cause)
+        return Finding, (self.kind, self.name, self.other, self.detail, self.values, self.cause, self.where)
 
 
 def _restore(finding: Finding, state: list[Any]) -> None:
@@ -109,6 +113,9 @@ class Difference(NamedTuple):
     #: `conclude` sets these two. The second has the rules that are lacking, where `allow` has its own kind.
     is_accepted: bool = False
     lacks: tuple[str, ...] = ()
+    where: Where | None = None
+    #: Whether the actual tensor holds the expected elements or codes, in some other order.
+    is_rearranged: bool = False
 
     @property
     def label(self) -> str:

@@ -56,6 +56,8 @@ class Diff:
                 entry["expected"], entry["actual"] = difference.both_values
             if finding.values:
                 entry["values"] = finding.values
+            if finding.where:
+                entry["where"] = finding.where
             findings.append(entry)
         result = {
             "identical": self.identical,

@@ -25,10 +25,15 @@ class ValueCounts(NamedTuple):
     #: The largest magnitude and the L2 norm of the finite values.
     largest: float = 0.0
     norm: float = 0.0
+    #: The ranges of zero bytes that are long, or lie at an end of a piece that was read.
+    zero_runs: Sequence[tuple[int, int]] = ()
 
-    def plus(self, other: ValueCounts) -> ValueCounts:
+    def plus(self, other: ValueCounts, offset: int | None = None) -> ValueCounts:
+        """`offset` is that of the other's bytes, if they are one range of the tensor's."""
         counts = self.nan + other.nan, self.infinite + other.infinite, self.zeros + other.zeros
-        return ValueCounts(*counts, max(self.largest, other.largest), math.hypot(self.norm, other.norm))
+        runs = [] if offset is None else [(offset + start, offset + stop) for start, stop in other.zero_runs]
+        sizes = max(self.largest, other.largest), math.hypot(self.norm, other.norm)
+        return ValueCounts(*counts, *sizes, [*self.zero_runs, *runs] if runs else self.zero_runs)
 
 
 class ValueDistance(NamedTuple):
@@ -77,8 +82,9 @@ def survey(tensors: Sequence[Tensor], workers: Workers) -> list[ValueCounts]:
     results, found = iter(_native.survey(in_place, (workers.threads, None))), []
     for span, tensor in zip(spans, tensors, strict=True):
         whole = ValueCounts() if span is None else ValueCounts._make(next(results))
-        for _, piece in _staged(tensor) if span is None else ():
-            whole = whole.plus(ValueCounts._make(_native.survey([piece], (workers.threads, None))[0]))
+        for first, piece in _staged(tensor) if span is None else ():
+            counts = ValueCounts._make(_native.survey([piece], (workers.threads, None))[0])
+            whole = whole.plus(counts, first * BITS[tensor.dtype] // 8)
         found.append(whole)
     return found
 
@@ -97,7 +103,8 @@ class _Surveyor:
         typed = [(span, piece.tensor.dtype) for piece, span in zip(pieces, spans, strict=True)]
         for piece, part in zip(pieces, map(ValueCounts._make, _native.survey(typed, run)), strict=True):
             earlier = self.found[piece.slot]
-            self.found[piece.slot] = earlier.plus(part) if earlier else part
+            is_first = not (earlier or piece.start)
+            self.found[piece.slot] = part if is_first else (earlier or ValueCounts()).plus(part, piece.start)
         if self._hasher:
             self._hasher.take(batch, (run[0], None))
 

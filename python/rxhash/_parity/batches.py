@@ -238,13 +238,24 @@ def _integer_runs(row: Sequence[object], kinds: set[type]) -> list[int]:
 
 def _of_numbers(row: Sequence[object], kinds: set[type], side: str) -> OutputBatch:
     try:
-        candidates = enumerate(map(_exactly, () if kinds <= {float} else row))
-        exact = {index: value for index, value in candidates if value is not None}
         values = np.array(row, np.float64)
+        suspects: Iterable[int] = range(len(row))
+        if kinds <= {int, float}:
+            suspects = np.flatnonzero(np.abs(values) >= _EXACT_BELOW).tolist()
+        exact = {index: value for index in suspects if (value := _exactly(row[index])) is not None}
     except OverflowError:
         raise FormatError(f"{side} holds an integer too large for float64. Check the values.") from None
     nones = [index for index, each in enumerate(row) if each is None] if type(None) in kinds else []
     return OutputBatch(Column([values]), [len(row)], (len(row),), nones, [], exact, _integer_runs(row, kinds))
+
+
+def _of_rows(rows: Sequence[list[object]], kinds: set[type], side: str) -> OutputBatch:
+    """Plain numbers, with no work for each row."""
+    lengths = list(map(len, rows))
+    shapes = {length: (length,) for length in set(lengths)}
+    nesting: Nesting = (len(rows), lengths[0]) if len(shapes) == 1 else list(map(shapes.__getitem__, lengths))
+    flat = _of_numbers(list(itertools.chain.from_iterable(rows)), kinds, side)
+    return flat._replace(rows=lengths, nesting=nesting)
 
 
 def _joined(parts: Iterable[OutputBatch]) -> OutputBatch:
@@ -313,6 +324,8 @@ def read_batch(value: Any, side: str, depth: int = 0, *, with_booleans: bool = F
     kinds = set(map(type, value))
     if all(map(_is_number, kinds - {bool, np.bool_} if with_booleans else kinds)):
         return _of_numbers(value, kinds, side)
+    if kinds == {list} and (inner := set(map(type, itertools.chain.from_iterable(value)))) <= {int, float}:
+        return _of_rows(value, inner, side)
     if depth == MAX_DEPTH:
         raise FormatError(f"{side} is nested more than {MAX_DEPTH} levels deep. Give rows of numbers.")
     return _joined(read_batch(part, side, depth + 1, with_booleans=with_booleans) for part in value)

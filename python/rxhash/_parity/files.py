@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,21 +120,37 @@ def _is_remark(holder: JsonObject, key: str) -> bool:
     return is_our_record or key == "metrics" or value in ([], {}) or isinstance(value, str | bool | None)
 
 
-def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _OutputEntry]:
-    if _is_tensor_data(value):
-        data, shape = value["data"], value.get("shape")
-        batch = read_batch(np.array(data, object).reshape(shape) if data and shape else data, label)
-        dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := str(value.get("dtype") or "")) else []
-        return {"": _OutputEntry(batch._replace(dtypes=dtypes))}
+def _named(parts: Iterable[tuple[str, bool, object]], label: str, depth: int) -> dict[str, _OutputEntry]:
+    """Each part is a key, whether that is a remark, and its value."""
     entries: dict[str, _OutputEntry] = {}
-    for key, inner in value.items():
-        is_remark = _is_remark(value, key)
+    for key, is_remark, inner in parts:
         for rest, entry in _of_json(inner, label, depth + 1).items():
             name = f"{key}.{rest}" if rest else key
             if name in entries:
                 raise FormatError(f"{label}: two values have the name {quoted(name)}. Rename one.")
             entries[name] = entry._replace(is_remark=True) if is_remark else entry
     return entries
+
+
+def _of_object(value: JsonObject, label: str, depth: int) -> dict[str, _OutputEntry]:
+    if _is_tensor_data(value):
+        data, shape = value["data"], value.get("shape")
+        batch = read_batch(np.array(data, object).reshape(shape) if data and shape else data, label)
+        dtypes = [FROM_LIBRARY.get(dtype, dtype)] if (dtype := str(value.get("dtype") or "")) else []
+        return {"": _OutputEntry(batch._replace(dtypes=dtypes))}
+    return _named(((key, _is_remark(value, key), inner) for key, inner in value.items()), label, depth)
+
+
+def _of_list(items: list[Any], kinds: set[type], label: str, depth: int) -> dict[str, _OutputEntry]:
+    """A file may have millions of rows, so the usual ones are taken a column at a time."""
+    if kinds == {list} and set(map(type, itertools.chain.from_iterable(items))) <= {int, float}:
+        return {"": _OutputEntry(items)}
+    if kinds == {dict} and items[0] and "data" not in items[0] and len(set(map(tuple, items))) == 1:
+        columns = (
+            (key, all(_is_remark(each, key) for each in items), [each[key] for each in items]) for key in items[0]
+        )
+        return _named(columns, label, depth)
+    return _of_rows((_of_json(each, label, depth + 1) for each in items), len(items))
 
 
 def _of_rows(rows: Iterable[dict[str, _OutputEntry]], count: int) -> dict[str, _OutputEntry]:
@@ -157,10 +174,12 @@ def _of_rows(rows: Iterable[dict[str, _OutputEntry]], count: int) -> dict[str, _
 def _of_json(value: object, label: str, depth: int = 0) -> dict[str, _OutputEntry]:
     if depth < MAX_DEPTH and isinstance(value, dict) and value:
         return _of_object(value, label, depth)
-    if depth < MAX_DEPTH and isinstance(value, list) and not set(map(type, value)).isdisjoint((dict, list)):
-        return _of_rows((_of_json(each, label, depth + 1) for each in value), len(value))
-    if isinstance(value, list) and bool in map(type, value) and set(map(type, value)) <= {bool, int}:
-        return {"": _OutputEntry(list(map(int, value)))}  # It is a mask, and so compared exactly.
+    if isinstance(value, list):
+        kinds = set(map(type, value))
+        if depth < MAX_DEPTH and not kinds.isdisjoint((dict, list)):
+            return _of_list(value, kinds, label, depth)
+        if bool in kinds and kinds <= {bool, int}:
+            return {"": _OutputEntry(list(map(int, value)))}  # It is a mask, and so compared exactly.
     return {"": _OutputEntry(value)}
 
 

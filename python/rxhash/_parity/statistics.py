@@ -17,6 +17,7 @@ from .._errors import FormatError
 from .._tensor.numbers import Array
 from . import batches
 from .alignment import LARGEST, AlignedBatches, PairChunk, is_within, read_sides, stored_alike, subtract
+from .places import describe_places
 
 # Exact quantiles of more numbers than should be in memory at once.
 
@@ -459,6 +460,8 @@ def describe_failure(
         lines.append(f"Every value that overlaps matches at an offset of {shift}: {_shifted(shift)}.")
     if not lines:
         return []
+    if not shift:
+        lines += describe_places(pair, (errors["max_abs"] or 0) / 4 if only_averages else atol, rtol)
     if errors["quantiles"]:
         figures = {"max": errors["max_abs"], "mean": errors["mean_abs"], **errors["quantiles"]}
         if left_out := pair.count - _finite_count(pair):

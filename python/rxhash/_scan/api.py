@@ -149,7 +149,7 @@ def _require_values(inventory: Inventory) -> None:
 
 
 def _values(entry: CountedTensor) -> TensorValues:
-    nan, infinite, zeros, largest, norm = entry.survey
+    nan, infinite, zeros, largest, norm, _ = entry.survey
     return TensorValues(nan, infinite, zeros, largest, norm / math.sqrt(entry.finite or 1))
 
 
@@ -232,7 +232,7 @@ def scan(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Scan:
-    """Look for NaN, infinity, matrices of zeros, copied tensors, failed checksums and settings that don't fit.
+    """Look for NaN, infinity, zeros, huge values, copied tensors, failed checksums and settings that don't fit.
 
     The source and the options are as for `digest`. A broken model is not an exception: look at `.healthy`.
     If the model is sharded, every rank must make the call.

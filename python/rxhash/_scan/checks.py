@@ -19,37 +19,27 @@ from .._hashing.statistics import ValueCounts, survey
 from .._hashing.workers import Workers
 from .._tensor.base import Tensor
 from .._tensor.views import part_of
+from . import inside
 from .problem import Problem
+from .roles import BOUND, COMPUTED_TABLE, LORA, MASK, MOMENT, NORM_ERROR, is_one_magnitude, is_zero
 from .values import CountedTensor, Inventory
-
-# What the usual names of tensors say about their roles, where several checks need to know.
-
-#: A table that a formula gives, so that every layer has the same one and all its values are finite.
-_COMPUTED_TABLE = re.compile(
-    r"(inv_freq|(cos|sin)_cached?|freqs_cis|position_ids|relative_position_index|relative_coords_table"
-    r"|quant_map)$"
-)
-
 
 # NaN and infinity. Both are faults, except in the few tensors that hold them by design.
 
-_MASK = re.compile(r"(masks?|masked_bias|(attn|attention|logits)_bias|(attn|attention)\.bias)$")
-#: Quantization observers, clamps and a trainer's best score all start at infinity.
-_BOUND = re.compile(r"(^|[._])((min|max)(_vals?)?|best(_[a-z_]+)?|kth_value)$")
 _LEARNT = re.compile(r"(weight|bias|exp_avg|exp_avg_sq|momentum_buffer)$")
 
 
 def _excuse_for_nan(entry: CountedTensor) -> str:
-    if entry.is_unsaved and not _COMPUTED_TABLE.search(entry.name):
+    if entry.is_unsaved and not COMPUTED_TABLE.search(entry.name):
         return "in a non-persistent buffer, which may be scratch space"
     return ""
 
 
 def _excuse_for_infinity(entry: CountedTensor) -> str:
     has_only_zeros_besides = 0 < entry.survey.zeros == entry.finite
-    if _MASK.search(entry.name) or (has_only_zeros_besides and not _LEARNT.search(entry.name)):
+    if MASK.search(entry.name) or (has_only_zeros_besides and not _LEARNT.search(entry.name)):
         return "as in a mask"
-    if _BOUND.search(entry.name):
+    if BOUND.search(entry.name):
         return "as in a bound that is not set"
     return _excuse_for_nan(entry)
 
@@ -115,26 +105,36 @@ def _check_scales(inventory: Inventory) -> Iterator[Problem]:
                 yield Problem(kind, tensor.name, detail="in the scales of its blocks")
 
 
-# Experts that are stacked in one tensor, of which some may be all zeros though the whole is not.
+# Experts that are stacked in one tensor, of which some may be all zeros, or copies.
 
 _STACK = re.compile(r"((?:.*\.)?experts)\.(?:routed_experts\.)?([^.]+)(?:\.weight)?")
 
 
-def _with_experts_apart(matrices: list[CountedTensor], inventory: Inventory) -> Iterator[CountedTensor]:
+def _has_room_for_a_zero_expert(stack: CountedTensor) -> bool:
+    return stack.survey.zeros >= math.prod(stack.shape[1:])
+
+
+def _has_experts_that_start_alike(stack: CountedTensor) -> bool:
+    if stack.data is None or is_one_magnitude(stack):
+        return False
+    size = stack.data.nbytes // stack.shape[0]
+    starts = {bytes(stack.data.read(at, at + min(size, 32))) for at in range(0, stack.data.nbytes, size)}
+    return len(starts) < stack.shape[0]
+
+
+def _with_experts_apart(
+    matrices: list[CountedTensor], inventory: Inventory, is_suspect: Callable[[CountedTensor], bool]
+) -> Iterator[CountedTensor]:
     """Each stack gives way to its experts, named as a checkpoint names them: `experts.3.down_proj.weight`.
 
-    That happens only in a block with enough zeros for one expert, so a healthy model is not read again.
+    That happens only in a block with a suspect stack, so a healthy model is not read again.
     """
     stacks = {
         each.name: found
         for each in matrices
-        if len(each.shape) == 3 and (found := _STACK.fullmatch(each.name))
+        if len(each.shape) == 3 and each.elements and (found := _STACK.fullmatch(each.name))
     }
-    suspects = {
-        stacks[each.name][1]
-        for each in matrices
-        if each.name in stacks and each.survey.zeros >= math.prod(each.shape[1:])
-    }
+    suspects = {stacks[each.name][1] for each in matrices if each.name in stacks and is_suspect(each)}
     for entry in matrices:
         if (found := stacks.get(entry.name)) is None or found[1] not in suspects or entry.data is None:
             yield entry
@@ -147,20 +147,14 @@ def _with_experts_apart(matrices: list[CountedTensor], inventory: Inventory) -> 
 
 # Matrices of all zeros. Many layers start so on purpose, so it is a fault only where nothing could work.
 
-_LORA = re.compile(r"(?i)(.*lora[._](?:embedding_)?)(a|b|down|up)((?:\..*)?)")
 _PARTNER = {"a": "b", "b": "a", "down": "up", "up": "down"}
-_MOMENT = re.compile(r"(^|[./_])(exp_avg|exp_avg_sq|momentum_buffer|square_avg|mu|nu)($|[./])")
 #: The innermost block whose matrices feed each other, so that each one's gradient passes through another.
 _BLOCK = re.compile(r"((?:.*\.)?(?:mlp|ffn|feed_forward|self_attn|attn|attention|experts\.\d+))\..*weight")
 
 
-def _is_zero(entry: CountedTensor) -> bool:
-    return entry.survey.zeros == entry.elements
-
-
 def _factor(name: str) -> tuple[str, str, str] | None:
     """For a LoRA's factor: the text before its letter, the letter, and the text after it."""
-    found = _LORA.fullmatch(name)
+    found = LORA.fullmatch(name)
     return (found[1], found[2].lower(), found[3]) if found else None
 
 
@@ -170,7 +164,7 @@ def _dead_blocks(weights: list[CountedTensor]) -> set[str]:
     for entry in weights:
         if found := _BLOCK.fullmatch(entry.name):
             blocks.setdefault(found[1], []).append(entry)
-    dead = (block for block in blocks.values() if len(block) > 1 and all(map(_is_zero, block)))
+    dead = (block for block in blocks.values() if len(block) > 1 and all(map(is_zero, block)))
     return {entry.name for block in dead for entry in block}
 
 
@@ -180,17 +174,17 @@ def _check_zeros(inventory: Inventory) -> Iterator[Problem]:
     matrices = [
         each for each in saved if each.is_matrix and (each.is_floating or each.name.endswith("weight"))
     ]
-    matrices = list(_with_experts_apart(matrices, inventory))
-    if not (zeroed := list(filter(_is_zero, matrices))):
+    matrices = list(_with_experts_apart(matrices, inventory, _has_room_for_a_zero_expert))
+    if not (zeroed := list(filter(is_zero, matrices))):
         return
-    weights = [each for each in matrices if not _factor(each.name) and not _MOMENT.search(each.name)]
+    weights = [each for each in matrices if not _factor(each.name) and not MOMENT.search(each.name)]
     # What a filter has left out may be the part that is not zero.
     dead = set() if inventory.is_partial else _dead_blocks(weights)
     # One layer may start at zero beside a bias that does not, but no model of several layers does.
-    is_blank = not inventory.is_partial and all(map(_is_zero, matrices if len(weights) > 1 else saved))
+    is_blank = not inventory.is_partial and all(map(is_zero, matrices if len(weights) > 1 else saved))
     factors = {_factor(each.name) for each in zeroed}
     for name in (each.name for each in zeroed):
-        if _MOMENT.search(name):
+        if MOMENT.search(name):
             is_note, detail = True, "as in an optimizer's state for a weight that has had no gradient"
         elif factor := _factor(name):
             is_note = (factor[0], _PARTNER[factor[1]], factor[2]) not in factors
@@ -210,8 +204,6 @@ def _check_zeros(inventory: Inventory) -> Iterator[Problem]:
 
 # Tensors with equal bytes in separate places. These are notes, as cloned layers and experts start so.
 
-#: The core's norms are this exact, and their last digits depend on the pieces in which a tensor was read.
-_NORM_ERROR = 1e-5
 #: So many bytes hold whole elements of every dtype.
 _SAMPLE = 256
 _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|proj_out|decoder)\.weight$")
@@ -219,14 +211,10 @@ _HEAD = re.compile(r"(^|\.)(lm_head|output|embed_out|proj_out|decoder)\.weight$"
 
 def _is_distinctive(entry: CountedTensor) -> bool:
     """Whether its values could only be another tensor's by copying."""
-    survey = entry.survey
-    # Constants, masks and identities have one magnitude wherever they are not zero.
-    if math.isclose(
-        survey.norm, survey.largest * math.sqrt(entry.finite - survey.zeros), rel_tol=_NORM_ERROR
-    ):
+    if is_one_magnitude(entry):
         return False
     is_index = not entry.is_floating and not entry.is_matrix
-    return not (is_index or entry.is_unsaved or _COMPUTED_TABLE.search(entry.name))
+    return not (is_index or entry.is_unsaved or COMPUTED_TABLE.search(entry.name))
 
 
 def _alike(
@@ -246,10 +234,12 @@ def _sample(entry: CountedTensor) -> bytes:
 
 def _candidates(entries: Iterable[CountedTensor]) -> Iterator[CountedTensor]:
     """Those that may have a copy. In most models there are none, and nothing has to be hashed."""
-    for group in _alike(entries, lambda each: (each.dtype, each.shape, each.survey._replace(norm=0))):
+    for group in _alike(
+        entries, lambda each: (each.dtype, each.shape, each.survey._replace(norm=0, zero_runs=()))
+    ):
         near: dict[str, CountedTensor] = {}
         for first, second in itertools.pairwise(sorted(group, key=lambda each: each.survey.norm)):
-            if math.isclose(first.survey.norm, second.survey.norm, rel_tol=_NORM_ERROR):
+            if math.isclose(first.survey.norm, second.survey.norm, rel_tol=NORM_ERROR):
                 near |= {first.name: first, second.name: second}
         if all(each.data for each in near.values()):
             yield from itertools.chain.from_iterable(_alike(near.values(), _sample))
@@ -258,13 +248,14 @@ def _candidates(entries: Iterable[CountedTensor]) -> Iterator[CountedTensor]:
 
 
 def _check_copies(inventory: Inventory) -> Iterator[Problem]:
-    candidates = list(_candidates(filter(_is_distinctive, inventory.entries)))
+    entries = list(_with_experts_apart(inventory.entries, inventory, _has_experts_that_start_alike))
+    candidates = list(_candidates(filter(_is_distinctive, entries)))
     digests = {each.name: each.digest for each in candidates}
     if unhashed := [each.data for each in candidates if each.data]:
         # These workers report no progress, because a second read is not in the total that was announced.
         rows = hash_tensors("tree", unhashed, Workers(inventory.workers.threads)).rows()
         digests |= {row[0]: row[4] for row in rows}
-    proved = (each for each in inventory.entries if each.name in digests)
+    proved = (each for each in entries if each.name in digests)
     for group in _alike(proved, lambda each: (each.dtype, each.shape, digests[each.name])):
         first, *others = sorted(
             (each.name for each in group), key=lambda name: not TOKEN_EMBEDDING.search(name)
@@ -303,6 +294,9 @@ CHECKS: tuple[Callable[[Inventory], Iterable[Problem]], ...] = (
     _check_not_finite,
     _check_scales,
     _check_zeros,
+    inside.check_holes,
+    inside.check_factors,
+    inside.check_magnitudes,
     _check_settings,
     _check_copies,
 )

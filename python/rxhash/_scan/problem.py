@@ -9,7 +9,7 @@ import dataclasses
 class Problem:
     """One thing that is wrong with a tensor or a file, or that may be.
 
-    `kind` is `nan`, `inf`, `zeros`, `copy`, `setting` or `checksum`.
+    `kind` is `nan`, `inf`, `zeros`, `huge`, `copy`, `setting` or `checksum`.
     For a copy, `other` is the first tensor with those bytes. For a checksum, `name` is the file,
     and for a setting the file or a key in it.
     """

@@ -30,7 +30,7 @@ def _count_here(joined: Joined, workers: Workers) -> _RankCounts:
     held = {part: data for part, data in held.items() if can_survey(data.dtype)}
     workers.expect(sum(each.nbytes for each in held.values()))
     results = survey_group(Group(held.values()), workers, with_digests=False)
-    parts = {part: counts for part, (counts, _) in zip(held, results, strict=True)}
+    parts = {part: counts._replace(zero_runs=()) for part, (counts, _) in zip(held, results, strict=True)}
     outlines = [Outline(each.name, each.dtype, each.shape, each.nbytes) for each in buffers]
     return _RankCounts(parts, outlines, joined.group.extras)
 

@@ -156,7 +156,7 @@ def summarize(dtype: str, data: memoryview) -> SpecialValues:
     """What a run of one or more elements holds."""
     if not has_numbers(dtype):
         return SpecialValues(bool(magnitudes(dtype, words(dtype, data)).max()), None)
-    ((nan, infinite, zeros, _, _),) = _native.survey([(data, dtype)], (1, None))
+    ((nan, infinite, zeros, *_),) = _native.survey([(data, dtype)], (1, None))
     return SpecialValues(
         zeros * BITS[dtype] < 8 * data.nbytes, NAN if nan else INFINITY if infinite else None
     )

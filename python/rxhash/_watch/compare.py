@@ -24,6 +24,8 @@ from .runs import Log, LoggedRun, RecordSummary
 _Key = tuple[str, str, str, int]
 #: These follow the exchange of gradients, so on any rank they come after all other events.
 _LATE = {"final gradient": 1, "setting": 2, "state": 3}
+#: Reentrant checkpointing hides these, and an older log has none, so that their absence says nothing.
+_OPTIONAL = "passed gradient"
 #: The events into which the training loop can mix noise.
 _FROM_OUTSIDE = ("batch", "input", "output gradient", "final gradient")
 
@@ -100,7 +102,7 @@ def _explained(
 def _first_lone(own: dict[_Key, Event], other: dict[_Key, Event]) -> tuple[tuple[int, int], Event] | None:
     """The first event that the other trace lacks. It counts as earlier than the shared event after it."""
     for position, (key, event) in enumerate(own.items()):
-        if key not in other and event.stage != "rng":
+        if key not in other and event.stage != "rng" and event.kind != _OPTIONAL:
             return (_LATE.get(event.kind, 0), position - 1), event
     return None
 
@@ -119,7 +121,9 @@ def _compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool
         # Where one tracer saw less than the other, a missing event says nothing about the run.
         if of_a.unseen == of_b.unseen:
             unchecked += [
-                str(each) for key, each in (ours | theirs).items() if (key in ours) != (key in theirs)
+                str(each)
+                for key, each in (ours | theirs).items()
+                if (key in ours) != (key in theirs) and each.kind != _OPTIONAL
             ]
             if only := _first_lone(ours, theirs):
                 lone.append(_TraceDifference(only[0], rank, only[1], None))
@@ -250,6 +254,14 @@ class _Pair(NamedTuple):
                 found.append((last, ours, theirs))
         return found
 
+    @property
+    def are_replays(self) -> bool:
+        """Whether both traced some passes from one start, and took no step."""
+        return self.a.first == self.b.first and all(
+            run.closing and run.closing[0] == run.first and run.closing[1].is_traced
+            for run in (self.a, self.b)
+        )
+
     def shared(self) -> list[int]:
         return sorted({step for step, _, _ in self.records()})
 
@@ -323,7 +335,10 @@ def _flaws(name: str, log: Log, *, are_nans: bool) -> Iterator[Nan]:
 
 def _require_later_steps(pairs: list[_Pair]) -> None:
     """Refuse runs that share only a first record, since equal starts say nothing about what followed."""
-    went_on = [any(step > max(pair.a.first, pair.b.first) for step in pair.shared()) for pair in pairs]
+    went_on = [
+        pair.are_replays or any(step > max(pair.a.first, pair.b.first) for step in pair.shared())
+        for pair in pairs
+    ]
     for pair, is_checked in zip(pairs, went_on, strict=True):
         # A run that ended at its start in both logs hides nothing, provided that another run went on.
         if is_checked or (any(went_on) and pair.a.steps.keys() == pair.b.steps.keys()):
@@ -431,7 +446,11 @@ def _compare(a: Log, b: Log) -> LogComparison:
         our_record = next(of_a)
         their_record = next(of_b)
         result = compare_records(our_record.contents.manifest(), their_record.contents.manifest())
-        cause = walk.cause(step, result, our_record.notes, their_record.notes)
+        # At a run's first step, a closing trace is of what came after that step, and any other of the step itself.
+        notes = our_record.notes
+        if is_start and notes.closing != their_record.notes.closing:
+            notes = notes._replace(traces=())
+        cause = walk.cause(step, result, notes, their_record.notes)
         if cause or not result.identical:
             run, parted, weights = pair.numbers[0] if by_run else 1, step, result
             last_equal = max((each for each in pair.shared() if each < step), default=None)

@@ -17,6 +17,7 @@ KINDS = {
     "input": ("forward", "the input of {}"),
     "output": ("forward", "the output of {}"),
     "output gradient": ("backward", "the gradient of the output of {}"),
+    "passed gradient": ("backward", "the gradient that the backward pass of {} gives"),
     "gradient": ("backward", "the gradient of {}"),
     "final gradient": ("backward", "the gradient of {} as the optimizer got it"),
     "setting": ("optimizer", "the optimizer's {}"),

@@ -527,7 +527,7 @@ class Watch:
             return found
         return self._start if digest == self._first.digest else None
 
-    def _see_before_closing(self, capture: Capture) -> None:
+    def _see_before_closing(self, capture: Capture, tracer: StepTracer | None) -> None:
         """Read the model once more, since more than the optimizer can change it, and end the log with that."""
         seen = self._last_seen
         try:
@@ -542,8 +542,11 @@ class Watch:
         nans_before = len(self._nan_at)
         notes = self._see(self._step, manifest, flaws)
         is_recorded = seen.step == self._step and _contents(manifest) == _contents(seen.manifest)
-        if not is_recorded:
-            self._append(capture, self._step, manifest, notes._replace(closing=True, traces=self._due or ()))
+        traces = self._due or []
+        if tracer and self._step == self._start and any(capture.on_each_rank(lambda: tracer.has_passes)):
+            traces = capture.on_each_rank(tracer.end_step)  # Passes that are replayed, with no step.
+        if traces or not is_recorded:
+            self._append(capture, self._step, manifest, notes._replace(closing=True, traces=traces))
         if len(self._nan_at) > nans_before:
             self._warn_of_first_nan(self._step, seen.step)
 
@@ -553,9 +556,10 @@ class Watch:
 
     def _close(self, reads_model: bool, is_failing: bool = False) -> None:
         self._stepping.close()
-        if self._tracer:
-            self._tracer.close()
-            self._tracer = None
+        tracer = self._tracer
+        self._tracer = None
+        if tracer:
+            tracer.close()
         capture = self._capture
         self._capture = None
         try:
@@ -565,7 +569,7 @@ class Watch:
                 self._worker.shutdown()
             try:
                 if capture and capture.all_ranks_close(self._step, reads_model, is_failing):
-                    self._see_before_closing(capture)
+                    self._see_before_closing(capture, tracer)
             finally:
                 if capture:
                     self._release_log()

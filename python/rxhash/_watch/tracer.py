@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
@@ -62,7 +63,8 @@ def _leave(listener: Listener) -> None:
 
 
 _COMPILED = "the outputs inside compiled modules"
-_NO_PASS = "the batch, the RNG states and the modules' outputs"
+_ONLY_BATCH = "the RNG states and the modules' outputs"
+_NO_PASS = f"the batch, {_ONLY_BATCH}"
 _TRANSFORMED = "the calls under torch.func transforms"
 
 
@@ -101,6 +103,24 @@ def _by_name(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 
 
 @dataclasses.dataclass
+class _Activation:
+    """A module's output within a pass."""
+
+    #: The outermost module that returns it, and those that take it.
+    maker: str
+    takers: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def user(self) -> str:
+        """The smallest module within which its gradient is computed. Plain code in the maker's parent may take it."""
+        innermost = [
+            name for name in self.takers if not any(each.startswith(f"{name}.") for each in self.takers)
+        ]
+        paths = [name.split(".") for name in innermost] or [self.maker.split(".")[:-1]]
+        return ".".join(os.path.commonprefix(paths))
+
+
+@dataclasses.dataclass
 class _Pass:
     """One call of a module from outside the model."""
 
@@ -113,6 +133,8 @@ class _Pass:
     generators: list[PendingEvent] = dataclasses.field(default_factory=list)
     #: How many calls of `module` are under way, since it may call itself.
     depth: int = 1
+    #: By their places in the graph. It is emptied when the call ends, so that it keeps no graph alive.
+    activations: dict[tuple[object, int], _Activation] = dataclasses.field(default_factory=dict)
 
 
 class StepTracer:
@@ -139,6 +161,7 @@ class StepTracer:
         self._is_on = self._has_warned = False
         self._pass: _Pass | None = None
         self._passes: list[_Pass] = []
+        self._batches: list[PendingEvent] = []
         self._update_generators: list[PendingEvent] = []
         self._devices: list[torch.device] = []
         #: The generators' states when they were last looked at.
@@ -150,6 +173,7 @@ class StepTracer:
         self._is_on, self._pass, self._passes, self._update_generators = is_recorded, None, [], []
         self._recorder.finish([])  # A step that failed may have left entries behind.
         self._saw_transform = False
+        self._batches = []
         if self._update_hook is None:
             self._update_hook = self._optimizer.register_step_pre_hook(uncompiled(self._before_update))
         if not self._module_hooks:
@@ -246,6 +270,10 @@ class StepTracer:
             self._pass.depth += 1
         if self._pass.is_traced:  # FSDP2 has only now put the parameters that get gradients in place.
             self._hook_parameters(name, module)
+            for value in (*args, *kwargs.values()):
+                place = (value.grad_fn, value.output_nr) if isinstance(value, torch.Tensor) else None
+                if place in self._pass.activations:
+                    self._pass.activations[place].takers.append(name)
 
     def _begin_pass(self, current: _Pass, name: str, arguments: dict[str, Any]) -> None:
         self._passes.append(current)
@@ -262,6 +290,7 @@ class StepTracer:
         current.depth -= module is current.module
         if not current.depth:
             self._pass = None
+            current.activations.clear()
         # A wrapper records the output of the module that it wraps, unless that was called directly.
         if not current.is_traced or (is_wrapped and current.depth):
             return
@@ -271,8 +300,33 @@ class StepTracer:
                 if not current.depth and value.grad_fn is not None:
                     record = functools.partial(self._on_output_gradient, current, name, path)
                     value.register_hook(uncompiled(record))  # type: ignore[no-untyped-call]
+                elif value.grad_fn is not None:
+                    self._follow(current, name, value)
         if not current.depth:
             self._mark_drawn(current.generators)
+
+    def _follow(self, current: _Pass, name: str, value: torch.Tensor) -> None:
+        place = value.grad_fn, value.output_nr
+        if place in current.activations:
+            current.activations[place].maker = name
+        else:
+            activation = current.activations[place] = _Activation(name)
+            record = functools.partial(self._on_passed_gradient, activation)
+            value.register_hook(uncompiled(record))  # type: ignore[no-untyped-call]
+
+    def _on_passed_gradient(self, activation: _Activation, gradient: torch.Tensor | None) -> None:
+        if self._is_on and gradient is not None and not self._skips_transform():
+            self._recorder.add("passed gradient", activation.user, f"to {activation.maker}", gradient)
+
+    def see_batch(self, batch: object) -> None:
+        """For a loop that calls a compiled copy of the model, which no hook sees. It counts only then."""
+        for path, value in leaves(batch) if self._is_on else ():
+            if value is not None:
+                self._batches += self._recorder.add("batch", path, "", value)
+
+    @property
+    def has_passes(self) -> bool:
+        return any(each.is_kept for each in self._passes)
 
     def _on_output_gradient(self, source: _Pass, name: str, path: str, gradient: torch.Tensor | None) -> None:
         source.is_kept = True
@@ -340,13 +394,16 @@ class StepTracer:
         self._recorder.drop(
             [x for each in self._passes if not each.is_kept for x in each.entries + each.generators]
         )
+        self._recorder.drop(self._batches if self.has_passes else [])
         return self._recorder.finish(self._unseen())
 
     def _unseen(self) -> list[str]:
         modules = [module for _, module, _ in self._modules.values()]
         reasons = {_TRANSFORMED: "their tensors can't be read"} if self._saw_transform else {}
-        if not reasons and not any(each.is_kept for each in self._passes):
-            reasons[_NO_PASS] = "no module was called with gradients outside compiled code"
+        if not reasons and not self.has_passes:
+            reasons[_ONLY_BATCH if self._batches else _NO_PASS] = (
+                "no module was called with gradients outside compiled code"
+            )
         elif any(_is_compiled(each) or isinstance(each, torch.jit.ScriptModule) for each in modules):
             reasons[_COMPILED] = "hooks would change what those compute"
         if reasons and not self._has_warned:

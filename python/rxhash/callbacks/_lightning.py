@@ -258,6 +258,7 @@ class LightningCallback(_Callback):
         self._run.start(training, folder, trainer.global_rank, self._loaded, trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._run.see_batch(batch)
         if self._is_scheduler_due and self._loaded:
             self._is_scheduler_due = False
             live = in_step(lambda: self._run.manifest(_training(trainer)))

@@ -228,6 +228,10 @@ class WatchedRun:
         )
         self._uncompared = self._step
 
+    def see_batch(self, batch: object) -> None:
+        if self._watch and self._watch._tracer:
+            self._watch._tracer.see_batch(batch)
+
     def _record_step(self, step: int) -> None:
         with self._reading():
             if self._watch:

@@ -207,6 +207,17 @@ class TrainerCallback(transformers.TrainerCallback):
         self._run.start(_training(trainer), folder, args.process_index, record, state.global_step)
         # `on_save` comes after older checkpoints are deleted, and not at all for one that is saved at a SIGTERM.
         self._around(trainer, "_save_checkpoint", lambda: self._saving(call, folder, course, feed))
+        if args.torch_compile:
+            self._show_batches(trainer)
+
+    def _show_batches(self, trainer: Any) -> None:
+        train = trainer.training_step
+
+        def training_step(model: object, inputs: object, *arguments: Any, **options: Any) -> object:
+            self._run.see_batch(inputs)
+            return train(model, inputs, *arguments, **options)
+
+        self._replace(trainer, "training_step", training_step)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_first_fetch = True

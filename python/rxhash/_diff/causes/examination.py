@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from typing import NamedTuple
 
+from ... import _native
 from ..._tensor.base import Tensor
-from .. import contents
+from ..._tensor.views import cast_to
+from .. import contents, where
 from ..pairing.pairs import Pair
 from ..sides import Content, Side, SideTensor, layout_of
 
@@ -21,6 +23,7 @@ class Explanation(NamedTuple):
     cause: str | None = None
     #: Whether a change of dtype came with the cause as a second difference, and is proved only to round.
     is_through_a_cast: bool = False
+    is_rearranged: bool = False
 
 
 class Budget:
@@ -126,12 +129,48 @@ class ExaminedPair:
         return ours == theirs or None in (ours, theirs) or self.ours.entry.dtype != self.theirs.entry.dtype
 
     @cached_property
-    def differing_ranges(self) -> list[tuple[int, int]]:
-        """The bytes outside which the two are equal. It is empty unless both have bytes in one layout."""
+    def has_drifted(self) -> bool:
+        """Whether its first values are new and have kept their varied signs, as none from elsewhere would.
+
+        Stacked experts are an exception, since they may have grown from one.
+        """
+        ours, theirs = self.first_values
+        signs = [each > 0 for each in ours]
+        is_varied = min(signs.count(True), signs.count(False)) > 4
+        is_comparable = self.has_one_layout and len(self.ours.entry.shape) < 3
+        return (
+            is_comparable and is_varied and ours[:4] != theirs[:4] and signs == [each > 0 for each in theirs]
+        )
+
+    @cached_property
+    def comparable(self) -> tuple[Tensor, Tensor] | None:
+        """Both tensors in the actual one's dtype, if they are at hand in one shape."""
         ours, theirs = self.ours.data, self.theirs.data
-        if ours is None or theirs is None or not self.has_one_layout or not ours.nbytes:
+        if ours is None or theirs is None or ours.shape != theirs.shape or not ours.nbytes:
+            return None
+        if self.has_one_layout:
+            return ours, theirs
+        return (
+            (cast_to(ours, theirs.dtype), theirs) if {ours.dtype, theirs.dtype} <= {*_native.FLOATS} else None
+        )
+
+    @cached_property
+    def location(self) -> where.Location | None:
+        if self.comparable is None:
+            return None
+        weighs = self.has_one_layout and self.may_have_moved and not self.has_drifted
+        return where.locate(*self.comparable, self.shared.expected.workers, weighs)
+
+    @cached_property
+    def differing_ranges(self) -> list[tuple[int, int]]:
+        """Ranges of whole rows, outside which the two are equal. It is empty unless both have bytes in one layout."""
+        if not self.has_one_layout or self.location is None:
             return []
-        return contents.differing_ranges(ours, theirs, self.shared.expected.workers)
+        row = self.ours.entry.nbytes // self.location.shape[0]
+        runs = self.location.runs[0]
+        return [
+            (start * row, stop * row) for start, stop in (runs if len(runs) < 1000 else self.location.box[:1])
+        ]
 
     @cached_property
     def first_values(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..._base.dtypes import BITS, size_of
+from ..._base.dtypes import BITS, INTEGERS, size_of
 from ..._tensor.base import Tensor
 from ..._tensor.numbers import Array
 from ..._tensor.numpy_views import Rearranged, around
@@ -16,6 +18,7 @@ from ..._tensor.views import Outline, Permuted, Strided, cast_to
 from .. import contents
 from ..contents import byte_sum
 from ..sides import describe_change
+from ..where import locate
 from .by_digest import is_zero
 from .casts import are_castable, only_rounds
 from .examination import ExaminedPair, Explanation
@@ -81,7 +84,8 @@ def explained(pair: ExaminedPair, cause: str | None, detail: str) -> Explanation
     if old.dtype != new.dtype and not (pair.ours.data and only_rounds(pair.ours.data, new.dtype)):
         return None
     detail = f"{describe_change(old, new)}, {detail}".removeprefix(", ")
-    return Explanation(detail, cause=cause, is_through_a_cast=cause is not None)
+    is_rearranged = cause in ("permuted", "reinterpreted")
+    return Explanation(detail, cause=cause, is_through_a_cast=cause is not None, is_rearranged=is_rearranged)
 
 
 # The actual tensor holds the expected elements in another shape, or with its axes in another order.
@@ -96,7 +100,7 @@ def explain_reshaped(pair: ExaminedPair) -> Explanation | None:
         return None
     if old.shape != new.shape and _has_same_bytes(pair):
         return Explanation(f"{list(old.shape)} to {list(new.shape)}")
-    return Explanation("transposed") if old.nbytes and _is_transposed(pair) else None
+    return Explanation("transposed", is_rearranged=True) if old.nbytes and _is_transposed(pair) else None
 
 
 def _has_same_bytes(pair: ExaminedPair) -> bool:
@@ -139,7 +143,10 @@ def explain_reordered(pair: ExaminedPair) -> Explanation | None:
     if rows == 1 or not pair.may_have_moved or not contents.may_be_reordered(ours, theirs):
         return None
     moved = contents.moved_rows(ours, theirs, pair.differing_ranges)
-    return Explanation(f"{moved:,} of {rows:,} rows moved") if moved else None
+    if not moved:
+        return None
+    order = _named_order(pair, ours, 0)
+    return Explanation(f"{moved:,} of {rows:,} rows moved" + f": {order}" * bool(order), is_rearranged=True)
 
 
 # The actual tensor holds the expected slices in another order, on an axis other than the first.
@@ -168,7 +175,7 @@ def explain_permuted(pair: ExaminedPair) -> Explanation | None:
         index, moved = np.arange(shape[axis]), np.flatnonzero(old != new)
         index[moved[np.argsort(new[moved], kind="stable")]] = moved[np.argsort(old[moved], kind="stable")]
         if np.array_equal(old[index], new) and pair.confirms(Rearranged(source, axis, index), pair.theirs):
-            order = _rope_order(index) or f"{len(moved):,} of {len(index):,} slices moved"
+            order = _named_order(pair, source, axis) or f"{len(moved):,} of {len(index):,} slices moved"
             return explained(pair, "permuted", f"{order} on axis {axis}")
     return None
 
@@ -208,16 +215,67 @@ def _fingerprints(tensor: Tensor, axis: int) -> Array:
     return sums
 
 
-def _rope_order(index: Array) -> str | None:
-    """Names the order if it is one between the two layouts of rotary embeddings."""
-    for size in divisors(len(index)):
-        if size % 2 or size < 6:
+_QUERY_OR_KEY = re.compile(r"(?i)(^|[._/])(w?[qk]|w?qkv|query|key|kv_a|c_attn)([._/]|$)")
+
+
+def _simple_orders(length: int, has_rope: bool) -> Iterator[tuple[Array, str]]:
+    for size in reversed(divisors(length)):
+        if size % 2:
             continue
-        heads = np.arange(len(index)).reshape(-1, size)
-        for inside, change in (((-1, 2), "pairs to halves"), ((2, -1), "halves to pairs")):
-            if np.array_equal(index, heads.reshape(len(heads), *inside).swapaxes(1, 2).ravel()):
-                return f"rope order, from {change} in heads of {size}"
+        groups = np.arange(length).reshape(-1, size)
+        within = "" if size == length else f" in groups of {size}"
+        yield np.roll(groups, size // 2, 1).ravel(), f"exchanged halves{within}"
+        for inside, old, new in ((-1, 2), "pairs", "halves"), ((2, -1), "halves", "pairs"):
+            words = f"from {old} to {new}".replace("pairs", "interleaved") + within
+            if has_rope:
+                words = f"rope order, from {old} to {new} in heads of {size}"
+            if size >= 6:
+                yield groups.reshape(len(groups), *inside).swapaxes(1, 2).ravel(), words
+
+
+def _named_order(pair: ExaminedPair, source: Tensor, axis: int) -> str | None:
+    """For slices that are known to have moved along this axis."""
+    theirs, length = pair.theirs.data, source.shape[axis]
+    if theirs is None or not 2 < length <= MAX_SLICES or BITS.get(source.dtype, 1) % 8:
+        return None
+    row = around(source, axis)[0] // 2
+    old, new = (
+        np.frombuffer(line(each, axis, row), np.uint8).reshape(length, -1) for each in (source, theirs)
+    )
+    for index, words in _simple_orders(length, bool(_QUERY_OR_KEY.search(pair.names.name))):
+        if np.array_equal(old[index], new) and pair.confirms(Rearranged(source, axis, index), pair.theirs):
+            return words
     return None
+
+
+# The actual tensor holds the expected elements, or packed codes, in an order that no other cause explains.
+
+_PACKED = (*INTEGERS, "F4")
+#: Fewer bytes than this could hold the same nibbles by chance.
+_LEAST_PACKED = 32
+
+
+def explain_rearranged(pair: ExaminedPair) -> Explanation | None:
+    """It gives no cause, so only `allow="changed"` accepts it: an order that nobody knows may be any damage."""
+    ours, theirs = pair.ours.data, pair.theirs.data
+    if ours is None or theirs is None or not 0 < ours.nbytes == theirs.nbytes or not pair.may_have_moved:
+        return None
+    are_packed = ours.dtype in _PACKED and theirs.dtype in _PACKED and ours.nbytes >= _LEAST_PACKED
+    if ours.dtype != theirs.dtype and not are_packed:
+        return None
+    found = pair.location if pair.has_one_layout else locate(ours, theirs, pair.shared.expected.workers, True)
+    if found is None:
+        return None
+    if are_packed and found.has_same_nibbles and contents.same_bytes(contents.NibblesExchanged(ours), theirs):
+        words = "the two nibbles of each byte are exchanged"
+    elif found.has_same_elements:
+        words = "the same values in an unknown order"
+    elif are_packed and found.has_same_nibbles and (found.differing or 0) * found.width >= _LEAST_PACKED:
+        words = "the same 4-bit codes in an unknown order"
+    else:
+        return None
+    change = describe_change(pair.ours.entry, pair.theirs.entry)
+    return Explanation(f"{change}, {words}".removeprefix(", "), is_rearranged=True)
 
 
 # The actual tensor is the expected bytes, read as another dtype or with other strides.

@@ -83,7 +83,7 @@ def explain_repeated(pair: ExaminedPair) -> Explanation | None:
     if pair.ours.entry.shape != pair.theirs.entry.shape:
         return _grown(pair)
     theirs = pair.theirs.data
-    if theirs is None or _has_drifted(pair):
+    if theirs is None or pair.has_drifted:
         return None
     if theirs.nbytes <= contents.SMALL:
         # The first block comes again, and so does its first element. Only stacked experts may differ in that.
@@ -98,18 +98,6 @@ def explain_repeated(pair: ExaminedPair) -> Explanation | None:
             if layouts.is_distinctive(part_of(source, source.name, axis, copied * size, size)):
                 return layouts.explained(pair, "repeated", _describe_blocks(blocks, size, axis))
     return None
-
-
-def _has_drifted(pair: ExaminedPair) -> bool:
-    """Whether its first values are new and have kept their varied signs, as no other block's would.
-
-    Stacked experts are an exception, since they may have grown from one.
-    """
-    ours, theirs = pair.first_values
-    signs = [each > 0 for each in ours]
-    is_varied = min(signs.count(True), signs.count(False)) > 4
-    is_comparable = pair.has_one_layout and len(pair.ours.entry.shape) < 3
-    return is_comparable and is_varied and ours[:2] != theirs[:2] and signs == [each > 0 for each in theirs]
 
 
 def _index(blocks: Array, size: int) -> Array:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..findings import KEEP_VALUES, Difference
+from .. import where
+from ..findings import KEEP_VALUES, Difference, Where
 from ..pairing.pairs import Pair
 from ..sides import cast_difference, describe_change, new_layout, value_statistics
 from . import arithmetic, by_digest, casts, layouts, resized
@@ -32,6 +33,7 @@ CAUSES: tuple[tuple[str, Callable[[ExaminedPair], Explanation | None]], ...] = (
     ("changed", resized.explain_sliced),
     ("changed", resized.explain_repeated),
     ("changed", resized.explain_padded),
+    ("changed", layouts.explain_rearranged),
 )
 _SAY_NOTHING_OF_LAYOUT = ("changed", "zeroed", "swapped")
 
@@ -42,6 +44,16 @@ def _first_cause(pair: ExaminedPair) -> tuple[str, Explanation]:
         if explanation is not None:
             return kind, explanation
     return "changed", Explanation(describe_change(pair.ours.entry, pair.theirs.entry))
+
+
+def _where(pair: ExaminedPair, explanation: Explanation) -> Where | None:
+    if pair.comparable and pair.location:
+        may_be_displaced = not (explanation.cause or pair.has_drifted)
+        return where.describe(*pair.comparable, pair.location, may_be_displaced, pair.shared.expected.workers)
+    ours, theirs = pair.ours.data, pair.theirs.data
+    if ours is None or theirs is None or ours.dtype != theirs.dtype or explanation.cause:
+        return None
+    return where.parting(ours, theirs, pair.shared.expected.workers)
 
 
 def differences_of(names: Pair, shared: Examination, values: bool) -> list[Difference]:
@@ -65,6 +77,8 @@ def differences_of(names: Pair, shared: Examination, values: bool) -> list[Diffe
         explanation.cause,
         is_plain=pair.has_one_layout,
         can_be_measured=old.shape == new.shape,
+        where=_where(pair, explanation) if kind == "changed" else None,
+        is_rearranged=explanation.is_rearranged,
         comes_with=new_layout(old, new) if kind in _SAY_NOTHING_OF_LAYOUT and not explanation.cause else (),
     )
     if explanation.is_through_a_cast and old.dtype != new.dtype:

@@ -237,6 +237,10 @@ _MOST_SCALES = 1 << 20
 def _fits_with(weight: QuantizedWeight, other: _Weight, scales: Callable[[int, int], Array]) -> bool:
     guess = copy.copy(weight)
     guess.read_scales = scales
+    return _fits(guess, other)
+
+
+def _fits(guess: QuantizedWeight, other: _Weight) -> bool:
     pieces = _rows_of_both(other, guess)
     return not any(_outside_the_bound(other, guess, first, second).any() for _, _, first, second in pieces)
 
@@ -361,6 +365,16 @@ def _fault(
     if outcome.wrong_absmax == outcome.outside:
         return f"an absmax is not the size of its block's largest element, first in the block at {first}"
     count = f"{outcome.outside:,} of {math.prod(ours.shape):,} elements"
+    if isinstance(weight, QuantizedWeight) and 2 * (outcome.outside - outcome.clipped) > math.prod(
+        ours.shape
+    ):
+        if (
+            weight.layout.is_packed
+            and weight.layout.bits == 4
+            and _fits(weight.with_exchanged_nibbles(), other)
+        ):
+            return "the two nibbles of each byte are exchanged"
+        return f"{count} don't fit, so it is another weight, or its codes are in an order that rxhash doesn't know"
     verb = "is" if outcome.outside == 1 else "are"
     state = "clipped at the last code" if outcome.clipped == outcome.outside else "beyond the format's error"
     return f"{count} {verb} {state}, first at {first}"
@@ -377,8 +391,10 @@ def _reader(side: Side, form: Layout | str, quantized: Layout) -> _Weight:
     return AbsmaxWeight(side, form) if isinstance(form, AbsmaxLayout) else QuantizedWeight(side, form)
 
 
-def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | str) -> QuantizationProof:
-    """Each form is a quantised weight, or the name of a plain tensor."""
+def prove(
+    expected: Side, old: Quantized | str, actual: Side, new: Quantized | str, is_repacked: bool = False
+) -> QuantizationProof:
+    """Each form is a quantised weight, or the name of a plain tensor. `is_repacked` says that only its codes moved."""
     if isinstance(old, Unknown):
         return QuantizationProof(False, old.reason)
     if isinstance(new, Unknown):
@@ -409,5 +425,7 @@ def prove(expected: Side, old: Quantized | str, actual: Side, new: Quantized | s
         )
         if outcome.is_proved and not (has_same_codes and outcome.differing):
             return QuantizationProof(True, change, statistics)
+        if is_repacked:
+            return QuantizationProof(False, change, statistics)
         fault = _fault(ours, theirs, outcome, index_of(outcome.first_outside), has_same_codes)
     return QuantizationProof(False, f"{change}; {fault}", statistics)

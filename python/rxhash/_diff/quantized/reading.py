@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..._tensor.base import Tensor
 from ..._tensor.numbers import ROUNDINGS, Array, Matrix, elements, numbers, words
+from ..contents import NibblesExchanged
 from ..sides import Side
 from .formats.bitsandbytes import BOOKS
 from .layout import EXPONENTS, PLAIN, AbsmaxLayout, Layout, NestedScales, Shape
@@ -149,6 +151,11 @@ class QuantizedWeight:
 
     def with_scale_shape(self, counts: Shape) -> QuantizedWeight:
         return QuantizedWeight(self._side, dataclasses.replace(self.layout, scale_shape=counts))
+
+    def with_exchanged_nibbles(self) -> QuantizedWeight:
+        other, codes = copy.copy(self), self.layout.codes
+        other._tensors = self._tensors | {codes: NibblesExchanged(self._tensors[codes])}
+        return other
 
     def scale_row_of(self, start: int, stop: int) -> Array:
         """For each row of the weight, the row of scales that applies to it."""

@@ -111,7 +111,8 @@ def _judge_weight(comparison: Comparison, stored: _Waiting, old: Form, new: Form
     # The proof loads NumPy, which a model that only changed its names should not wait for.
     from .proof import prove
 
-    proof = prove(comparison.expected, old, comparison.actual, new)
+    is_repacked = any(each.is_rearranged and each.name == _parts(old)[0] for each in parts)
+    proof = prove(comparison.expected, old, comparison.actual, new, is_repacked)
     differences: list[Difference] = []
     for part in parts:
         is_first = not differences
@@ -121,7 +122,7 @@ def _judge_weight(comparison: Comparison, stored: _Waiting, old: Form, new: Form
             note = "part of a quantised weight"
         else:
             note = "part of a quantised weight that is not proved"
-        if not proof.is_proved and (part.cause or part.kind != "changed"):
+        if not proof.is_proved and (part.cause or part.kind != "changed" or part.is_rearranged):
             note = _joined(
                 part.note, note
             )  # What the stored bytes show, such as a swap of scales, still helps.
@@ -131,6 +132,7 @@ def _judge_weight(comparison: Comparison, stored: _Waiting, old: Form, new: Form
                 values=proof.statistics if comparison.request.values and is_first else None,
                 cause="quantized" if proof.is_proved else part.cause,
                 is_plain=False,
+                where=None if proof.is_proved else part.where,
                 comes_with=() if proof.is_proved else part.comes_with,
                 is_part=part.kind == "unexpected" and (proof.is_proved or not is_first),
             )

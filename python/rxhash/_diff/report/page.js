@@ -15,6 +15,15 @@ function cellText(value, { style }) {
   return value < 1e-4 || value >= 1e3 ? value.toExponential(2) : value.toPrecision(3);
 }
 
+// A map of a tensor is its rows of cells with spaces between them, and a "#" where it differs.
+function sketch(map) {
+  const lines = map.split(" ");
+  const canvas = Object.assign(document.createElement("canvas"), { width: lines[0].length, height: lines.length });
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "#c62828" });
+  lines.forEach((line, y) => [...line].forEach((cell, x) => cell === "#" && pen.fillRect(x, y, 1, 1)));
+  return canvas;
+}
+
 function draw() {
   const body = byId("findings").tBodies[0];
   const end = Math.min(first + PAGE, matching.length);
@@ -22,7 +31,9 @@ function draw() {
   for (const row of matching.slice(first, end)) {
     const line = body.insertRow();
     columns.forEach((column, at) => {
-      Object.assign(line.insertCell(), { textContent: cellText(row[at], column), className: column.style });
+      const cell = Object.assign(line.insertCell(), { className: column.style });
+      if (column.style === "sketch" && row[at]) cell.append(sketch(row[at]));
+      else cell.textContent = cellText(row[at], column);
     });
   }
   const [from, to, total] = [first + 1, end, matching.length].map((each) => each.toLocaleString("en"));

@@ -92,6 +92,7 @@ MAX_TEXT = 1000
 #: Each column's title and style. One that is empty in every row is left out.
 _COLUMNS = (
     *(("Finding", "word"), ("Tensor", "long"), ("Other name", "long"), ("Detail", "long")),
+    ("Where", "sketch"),
     *(("Allowed", "word"), ("Relative L2", "number"), ("Largest error", "number")),
     *(("Changed, %", "number"), ("New NaN", "number"), ("New inf", "number")),
 )
@@ -120,6 +121,9 @@ def _row(finding: Difference, summary: Summary) -> list[str | float | None]:
     )
     return [
         *(shortened(text, MAX_TEXT) if text else None for text in texts),
+        " ".join(finding.where.get("map", ["#"]))
+        if finding.where and finding.where["part"] != "tail"
+        else None,
         "yes" if finding.is_accepted else None,
         *(number if number is not None and math.isfinite(number) else None for number in numbers),
     ]

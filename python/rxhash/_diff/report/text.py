@@ -12,7 +12,7 @@ from ..fine_tune import has_moved
 from ..summary import Summary
 from .advice import BENIGN, advice_lines
 from .layer_map import glance_lines, layer_map, movement_of
-from .wording import by_label, counts, detail, fold, shown_name, template, verdict
+from .wording import by_label, counts, detail, fold, shown_name, template, verdict, where_words
 
 # The lines of a report that name what was not checked, with what can change a model first.
 
@@ -117,9 +117,15 @@ def _statistics(differences: list[Difference]) -> str:
 
 def _shared_lines(label: str, differences: list[Difference]) -> list[_ReportLine]:
     by_detail: dict[str, dict[Hashable, list[Difference]]] = {}
-    for each in differences:
-        text = detail(each)
-        key: Hashable = template(each.name).text
+    keys = [template(each.name).text for each in differences]
+    parts: dict[Hashable, set[str]] = {}
+    for pattern, each in zip(keys, differences, strict=True):
+        parts.setdefault(pattern, set()).add(where_words(each))
+    for pattern, each in zip(keys, differences, strict=True):
+        # After a few steps of training, each tensor differs in other places.
+        is_telling = len(parts[pattern]) <= MAX_DETAILS or "holds" in (each.where or ())
+        text = detail(each, None if is_telling else "in various parts")
+        key: Hashable = pattern
         if (label == "swapped" and not each.has_flaw) or (label == "renamed" and not text):
             key = key, template(each.other or "").text
             text = ""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..._base.text import counted, shortened
-from ..findings import HEALTHY_CAUSES, Difference, Finding, Flaw
+from ..findings import HEALTHY_CAUSES, Difference, Finding, Flaw, Where
 from ..summary import Context, SignatureFacts, Summary
 
 #: Each label's character in the map of layers. A label without one is not drawn.
@@ -42,8 +42,58 @@ def _flaw(flaw: Flaw) -> str:
     return f"{'new' if flaw.is_new else 'holds'} {' and '.join(words)}"
 
 
-def detail(difference: Difference) -> str:
-    text = difference.note
+def _indices(where: Where) -> str:
+    ranges = where["ranges"]
+    texts = [
+        f"{start:,}" if stop == start + 1 else f"{start:,} to {stop - 1:,}" for start, stop in ranges[:4]
+    ]
+    noun = where["part"][:-1] if ranges[0][1] - ranges[0][0] == len(ranges) == 1 else where["part"]
+    axis = f" of axis {where['axis']}" * (where["part"] == "slices")
+    return f"{noun} {', '.join(texts)}{' and more' * (len(ranges) > 4)}{axis}"
+
+
+def _part(where: Where) -> str:
+    box = ", ".join(str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in where["box"])
+    match where["part"]:
+        case "everywhere":
+            return "everywhere"
+        case "element":
+            return f"at [{box}]"
+        case "tail":
+            return f"from index {where['box'][0][0]:,} on"
+        case "run":
+            return "in bytes {:,} to {:,}".format(where["bytes"][0], where["bytes"][1] - 1)
+        case "block":
+            return f"in the block [{box}]"
+        case "scattered":
+            return f"in {counted(where['differing'], 'element')} within [{box}]"
+    return f"in {_indices(where)}"
+
+
+def where_words(difference: Difference) -> str:
+    """A cause covers every element, and so says enough."""
+    where = difference.where
+    if (
+        where is None
+        or difference.cause
+        or (difference.note and where["part"] == "everywhere" and "holds" not in where)
+    ):
+        return ""
+    text = _part(where) + (" (shard {} of {})".format(*where["shard"]) if "shard" in where else "")
+    match where.get("holds"):
+        case "zeros":
+            return f"{text}, now zero" + "s" * (where["part"] != "element")
+        case "copy":
+            return f"{text}, now a copy of the part at {where['from']}"
+        case "shifted":
+            way = "later" if where["by"] > 0 else "earlier"
+            return f"{text}, now the expected values shifted {counted(abs(where['by']), 'element')} {way}"
+    return text
+
+
+def detail(difference: Difference, where: str | None = None) -> str:
+    """`where` stands in for the difference's own words on that."""
+    text = ", ".join(filter(None, [difference.note, where_words(difference) if where is None else where]))
     # The note of a plain value already shows the value.
     if difference.flaw and difference.flaw.is_found and difference.kind != "extra":
         text = f"{text}, {_flaw(difference.flaw)}".removeprefix(", ")
@@ -58,7 +108,13 @@ def finding_of(difference: Difference, context: Context) -> Finding:
     if entry:
         text = f"{text}; of the parameter {entry.parameter}".removeprefix("; ")
     return Finding(
-        difference.kind, difference.name, difference.other, text, difference.values, difference.cause
+        difference.kind,
+        difference.name,
+        difference.other,
+        text,
+        difference.values,
+        difference.cause,
+        difference.where,
     )
 
 

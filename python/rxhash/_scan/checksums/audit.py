@@ -187,6 +187,7 @@ def _check_manifests(
 #: Each finds one sort of recorded hash. What it can judge without hashing, it gives as a `Checksum`.
 FINDERS: tuple[Callable[[Files], Iterable[Claim | Checksum]], ...] = (
     claims.find_hub_claims,
+    claims.find_name_claims,
     claims.find_megatron_claims,
     claims.find_embedded_claims,
 )

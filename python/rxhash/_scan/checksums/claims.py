@@ -246,6 +246,23 @@ def find_hub_claims(files: Files) -> Iterator[Claim | Checksum]:
             yield found
 
 
+# Files that are named by their SHA-256, as those in Ollama's store are.
+
+NAME_KIND = "name"
+_NAMED_BY_HASH = re.compile("sha256[-:]([0-9a-f]{64})")
+_NAME_DIFFERS = (
+    "its SHA-256 is not the one in its name, so it was damaged or edited. Delete it, and download it again"
+)
+
+
+def find_name_claims(files: Files) -> Iterator[Claim]:
+    for name in files.present():
+        for place in _hops(files.path(name)):
+            if found := _NAMED_BY_HASH.fullmatch(place.name.lower()):
+                yield Claim(name, NAME_KIND, found[1], _NAME_DIFFERS)
+                break
+
+
 # The `integrity.json` in which Megatron lists the SHA-256 of a checkpoint's files.
 
 MEGATRON_KIND = "integrity.json"

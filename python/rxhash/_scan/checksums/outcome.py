@@ -27,7 +27,12 @@ def unreadable(file: str, kind: str, error: Exception) -> Checksum:
 # The lines of a report that say which checksums were checked, and which could not be.
 
 MAX_NAMES, MAX_LINES = 3, 8
-_TITLES = {"hub": "the hub's hash", "manifest": "the manifest's digests", "any": "a subfolder"}
+_TITLES = {
+    "hub": "the hub's hash",
+    "manifest": "the manifest's digests",
+    "name": "the hash in its name",
+    "any": "a subfolder",
+}
 
 
 def _names(names: Sequence[str]) -> str:
