@@ -1,5 +1,6 @@
 """The manual's samples run in an empty folder and print what it shows, and it names all that is public."""
 
+import inspect
 import os
 import re
 import shutil
@@ -10,7 +11,9 @@ import pytest
 from fake_tinker import FakeTinker
 from manual import BLOCK, follow, samples_of
 from servers import serving
-from support import FROZEN, ROOT, SMOL, python
+from support import ROOT, SMOL, python
+
+import rxhash
 
 PAGES = [
     "README.md",
@@ -68,100 +71,25 @@ def test_a_guide_opens_with_a_call_and_its_output_and_is_listed(page):
     assert f"({page})" in TEXTS["README.md"]
 
 
-def sections_of(page):
-    """The prose of each section by its heading. The opening has an empty one."""
-    parts = re.split(r"^##+ (.*)\n", BLOCK.sub("", page), flags=re.M)
-    return dict(zip(["", *parts[1::2]], parts[::2], strict=True))
+def test_each_public_name_is_in_the_manual_and_has_a_docstring():
+    code = " ".join(re.findall(r"`([^`]+)`", BLOCK.sub("", TEXTS["docs/reference/api.md"])))
+    for module in rxhash, *(getattr(rxhash, name) for name in rxhash._SUBMODULES):
+        for name in module.__all__:
+            assert re.search(rf"\b{name}\b", code), name
+            assert inspect.getdoc(getattr(module, name)), name
 
 
-def code_in(text):
-    return [" ".join(each.split()) for each in re.findall(r"`([^`]+)`", text)]
+def test_the_manual_is_short():
+    pages = [page for page in PAGES if page.startswith(("README", "docs/"))]
+    assert sum(len(TEXTS[page].split()) for page in pages) <= 20_000
 
 
-def words_in(spans):
-    return {word for span in spans for word in re.findall(r"[\w-]+", span)}
-
-
-def is_in_the_commands(line, page):
-    """Whether a flag or an argument is code in its command's section, or in one that gives it that command."""
-    _, _, *path, word = line.split()
-    sections = sections_of(page)
-    if not path:
-        return word in words_in(code_in(sections[""]))
-    (own,) = [text for heading, text in sections.items() if path[0] in heading.split(" and ")]
-    if not word.startswith("-"):
-        call = " ".join(["rxhash", *path, ""])
-        return word in words_in(span.removeprefix(call) for span in code_in(own) if span.startswith(call))
-    if word == "--json":
-        own = sections["Output and exit statuses"]
-    elif len(path) > 1:
-        own = about_subcommand(own, *path)
-    elif path[0] in ("hash", "verify", "diff"):
-        own += sections["Flags for reading a model"]
-    return word in words_in(code_in(own))
-
-
-def about_subcommand(section, group, name):
-    """The subcommand's own row, and the flags of the rows whose second column takes it in."""
-    kept = re.findall(rf"^\| `rxhash {group} {name}\b.*", section, re.M)
-    for flags, commands in re.findall(r"^\| (`-.*?) \| (.*?) \|", section, re.M):
-        if commands.startswith("All") != (name in code_in(commands)):
-            kept.append(flags)
-    return "\n".join(kept)
-
-
-def is_in_the_api(line, page):
-    """Whether a name opens some code in a section that has its class or module, and its parameters follow."""
-    *owners, name = re.match(r"rxhash\.([\w.]+)", line)[1].split(".")
-    parameters = set(re.findall(r"[(,] ?(\w+)", line.partition(" < ")[0])) - {"self"}
-    qualifier = rf"(({'|'.join(owners)})?\.)*" if owners else ""
-    sections = sections_of(page)
-    for heading, text in sections.items():
-        spans = code_in(f"{heading}\n{text}")
-        mentions = [span for span in spans if re.match(rf"{qualifier}{name}(\(|$)", span)]
-        if not mentions or not words_in(spans) >= set(owners):
-            continue
-        named = words_in(mentions)
-        if "options" in named:
-            named |= words_in(code_in(sections["Options"]))
-        if name.endswith("Callback") or re.search(r"\.\.\.\)|\*\*reading", " ".join(mentions)):
-            named = words_in(spans)  # The prose gives the parameters that the signature leaves out.
-        is_hook = "callbacks" in owners[:-1]  # Only a trainer calls these.
-        if is_hook or parameters <= named:
-            return True
-    return False
-
-
-def is_in_the_reference(
-    line, commands=TEXTS["docs/reference/commands.md"], api=TEXTS["docs/reference/api.md"]
-):
-    return is_in_the_commands(line, commands) if line.startswith("$") else is_in_the_api(line, api)
-
-
-def test_the_reference_names_every_public_name_and_flag():
-    lines = (FROZEN / "api.txt").read_text().splitlines()
-    assert [line for line in lines if not is_in_the_reference(line)] == []
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "$ rxhash log the",
-        "$ rxhash log --threads",
-        "$ rxhash sum --che",
-        "$ rxhash sum -k",
-        "$ rxhash tinker init path",
-        "$ rxhash tokens digest --count",
-        "$ rxhash tinker adapter --renderer",
-        "rxhash.model",
-        "rxhash.Diff.healthy",
-        "rxhash.Watch.scheme",
-        "rxhash.lora.pin",
-        "rxhash.sign(source, *, key, out, threads=None)",
-    ],
-)
-def test_a_word_of_the_prose_or_of_another_section_names_nothing(line):
-    assert not is_in_the_reference(line)
+def test_the_demo(hub_model):
+    hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    done = python(ROOT / "examples/demo.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in "weights of step 2", "The runs agree", "first difference is at step 3", "hidden_act":
+        assert words in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES)

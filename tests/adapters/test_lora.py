@@ -13,6 +13,7 @@ from safetensors.numpy import save as to_bytes
 from support import EXPECTED, VECTORS, Pipe, cli, python, raw_file, save, tar_of
 
 from rxhash import FormatError, _cli, _native, digest, lora
+from rxhash._adapters.gate import failures
 from rxhash._base.dtypes import LIBRARY_NAME
 from rxhash._tensor.numbers import summarize
 
@@ -326,3 +327,8 @@ def test_an_adapter_with_only_one_ranks_rows_is_not_trained(module, rows, is_tra
     arrays = factors(module, b=(64, 4))
     arrays[f"{module}.lora_B.weight"][rows] = 0.5
     assert facts(arrays)["trained"] == is_trained
+
+
+def test_an_adapter_that_starts_non_zero_cannot_be_shown_to_be_trained():
+    assert not failures(facts(factors(fill=1), r=4), "trained", None)
+    assert "pissa" in failures(facts(factors(fill=1), r=4, init_lora_weights="pissa"), "trained", None)[0]

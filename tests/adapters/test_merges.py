@@ -454,5 +454,5 @@ def test_weights_that_were_merged_and_unmerged_are_not_merged(tmp_path, dtype):
     folders = saved(tmp_path, base, model)
     model.merge_adapter()
     model.unmerge_adapter()
-    details = failing(rxhash.diff(base, model.unload(), adapter=folders[1])).values()
+    details = failing(diff(base, model.unload(), adapter=folders[1])).values()
     assert {each.partition(":")[0] for each in details} == {"not merged"}

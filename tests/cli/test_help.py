@@ -6,6 +6,7 @@ import shlex
 import click
 import pytest
 from click.testing import CliRunner
+from support import cli
 
 from rxhash._cli import rxhash
 
@@ -60,3 +61,8 @@ def test_every_flag_is_explained_and_no_summary_is_cut_short(path):
     flags = [each for each in COMMANDS[path].params if isinstance(each, click.Option)]
     assert [flag.name for flag in flags if not flag.help] == []
     assert "..." not in help_of(path).partition("Commands:\n")[2]
+
+
+def test_a_mistyped_name_gets_the_nearest():
+    assert "Did you mean 'verify'?" in cli("verfy").stderr
+    assert "Did you mean 'rounded'?" in cli("diff", "a", "b", "--allow", "round").stderr

@@ -34,7 +34,9 @@ def test_a_damaged_block_is_given_back(seed, tmp_path):
     expected = {"w": old}
     if seed % 3 == 0 and old.dtype != "c16":
         save(expected := tmp_path / "old.safetensors", {"w": old})
-    (found,) = diff(expected, {"w": np.asfortranarray(new) if seed % 4 == 0 else new}, threads=1 + seed % 3).findings
+    (found,) = diff(
+        expected, {"w": np.asfortranarray(new) if seed % 4 == 0 else new}, threads=1 + seed % 3
+    ).findings
     assert found.where["box"] == box
     assert found.where["differing"] == new[block].size or new[block].shape == new.shape
     assert pickle.loads(pickle.dumps(found)).where == found.where
@@ -46,7 +48,9 @@ OTHER = noise(512, 96, seed=1)
 
 def damaged(index, values=None, flat=False):
     new = OLD.copy()
-    (new.ravel() if flat else new)[index] = (OTHER.ravel() if flat else OTHER)[index] if values is None else values
+    (new.ravel() if flat else new)[index] = (
+        (OTHER.ravel() if flat else OTHER)[index] if values is None else values
+    )
     return new
 
 
@@ -62,7 +66,10 @@ def damaged(index, values=None, flat=False):
         (damaged(np.s_[:, 48:], 0), "in columns 48 to 95 (shard 1 of 2), now zeros"),
         (damaged(np.s_[5:50, 9:20]), "in the block [5:50, 9:20]"),
         (damaged(([1, 300], [90, 2])), "in 2 elements within [1:301, 2:91]"),
-        (damaged(np.s_[64:128], OLD[256:320]), "in rows 64 to 127 (shard 1 of 8), now a copy of the part at [256, 0]"),
+        (
+            damaged(np.s_[64:128], OLD[256:320]),
+            "in rows 64 to 127 (shard 1 of 8), now a copy of the part at [256, 0]",
+        ),
         (damaged(np.s_[:, 70:80], OLD[:, 3:13]), "in columns 70 to 79, now a copy of the part at [0, 3]"),
         (damaged(np.s_[3:], OLD.ravel()[:-3], flat=True), "now the expected values shifted 3 elements later"),
         (damaged(np.s_[500:900], OLD.ravel()[501:901], flat=True), "shifted 1 element earlier"),
@@ -97,8 +104,16 @@ def test_sequences_of_unequal_length_part_somewhere():
         ("gate_up", np.roll(OLD, 256, 0), "512 of 512 rows moved: exchanged halves"),
         ("gate_up", np.roll(OLD, 48, 1), "exchanged halves on axis 1"),
         ("gate_up", np.concatenate([OLD[::2], OLD[1::2]]), "from interleaved to halves"),
-        ("q_proj", OLD.reshape(8, 2, 32, 96).swapaxes(1, 2).reshape(512, 96), "rope order, from halves to pairs"),
-        ("v_proj", OLD.reshape(8, 2, 32, 96).swapaxes(1, 2).reshape(512, 96), "to interleaved in groups of 64"),
+        (
+            "q_proj",
+            OLD.reshape(8, 2, 32, 96).swapaxes(1, 2).reshape(512, 96),
+            "rope order, from halves to pairs",
+        ),
+        (
+            "v_proj",
+            OLD.reshape(8, 2, 32, 96).swapaxes(1, 2).reshape(512, 96),
+            "to interleaved in groups of 64",
+        ),
     ],
 )
 def test_simple_orders_are_named(name, new, words):

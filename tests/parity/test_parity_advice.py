@@ -78,7 +78,11 @@ def test_a_mask_of_booleans_is_compared_exactly(tmp_path):
 
 @pytest.mark.parametrize(
     ("where", "words"),
-    [(np.s_[-1:], "only at the last token"), (np.s_[:2], "only at the first 2 tokens"), (np.s_[9:], "start at token 9")],
+    [
+        (np.s_[-1:], "only at the last token"),
+        (np.s_[:2], "only at the first 2 tokens"),
+        (np.s_[9:], "start at token 9"),
+    ],
 )
 def test_errors_that_keep_to_one_place_in_their_sequences(where, words):
     draw = np.random.default_rng(0)

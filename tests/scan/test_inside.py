@@ -41,7 +41,10 @@ def test_a_hole_is_found_however_the_tensor_is_read(tmp_path):
         ("zeros", {"model.norm.weight": np.zeros(8, "f4"), "a.norm.weight": np.ones(8, "f4")}),
         ("zeros", {"rotary.inv_freq": np.zeros(8, "f4")}),
         ("huge", {"up.weight": noise(64, 64) + np.float32(3e38) * (np.arange(4096) == 9).reshape(64, 64)}),
-        ("huge", {"up.weight": np.where(np.arange(4096).reshape(64, 64), noise(64, 64) / 50, 6e4).astype("f2")}),
+        (
+            "huge",
+            {"up.weight": np.where(np.arange(4096).reshape(64, 64), noise(64, 64) / 50, 6e4).astype("f2")},
+        ),
         ("huge", {"rotary.inv_freq": np.array([-1.4e20, 3e-41], "f4")}),
     ],
 )
@@ -58,7 +61,10 @@ def test_stacked_experts_that_are_copies():
 @pytest.mark.parametrize(
     "tensors",
     [
-        {"embed_tokens.weight": with_zeros(np.s_[200:]), "lm_head.weight": with_zeros(np.s_[100:], (500, 384))},
+        {
+            "embed_tokens.weight": with_zeros(np.s_[200:]),
+            "lm_head.weight": with_zeros(np.s_[100:], (500, 384)),
+        },
         {"pruned_heads.weight": with_zeros(np.s_[64:192]), "columns.weight": with_zeros(np.s_[:, 64:])},
         {"sparse.weight": with_zeros(np.abs(noise(512, 384)) < 3.9)},
         {"conv.weight": with_zeros(np.s_[3:9], (32, 256, 3, 3))},

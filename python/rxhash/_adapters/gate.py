@@ -16,6 +16,11 @@ def failures(facts: dict[str, Any], expect: str | None, rank: int | None) -> lis
     found = []
     if expect and not facts[expect]:
         found.append(f"the adapter is not {expect}: {'; '.join(facts[f'why_not_{expect}'])}")
+    elif expect == "trained" and facts["nonzero_init"]:
+        found.append(
+            f"nothing shows that training moved it, as {facts['nonzero_init']} starts with non-zero factors. "
+            "Compare it with the initial adapter by `rxhash diff`"
+        )
     if rank is not None and facts["ranks_in_adapter"] != [rank]:
         found.append(f"the adapter has rank {facts['ranks_in_adapter']}, not {rank}")
     if facts["misranked_pairs"]:

@@ -302,3 +302,11 @@ def refuse_address(path: StrPath) -> None:
             "No such file or directory. If it is a URL, give it as a string with its ://, which a Path drops"
         )
     raise FileNotFoundError(errno.ENOENT, cause, label_of(name))
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A question that offers the known word which is most like a mistyped one. It is empty if none is close."""
+    import difflib
+
+    found = difflib.get_close_matches(word.lower(), list(known), 1)
+    return f" Did you mean {quoted(found[0])}?" if found else ""

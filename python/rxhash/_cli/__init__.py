@@ -15,7 +15,7 @@ from typing import NoReturn
 import click
 
 from .. import _native
-from .._base.text import first_line, printable
+from .._base.text import first_line, nearest, printable, quoted
 from .._errors import MismatchError, RxhashError
 from . import output
 from .flags import examples
@@ -57,6 +57,13 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f".{cmd_name}", __name__).command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not args[0].startswith("-"):
+            ctx.fail(f"No such command {quoted(args[0])}.{nearest(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
 
 def _show_version(ctx: click.Context, param: click.Parameter, wanted: bool) -> None:

@@ -88,8 +88,10 @@ def command(
     EXPECTED is the model that you trust, and ACTUAL is the one in question. Each is a weights file,
     a folder, an archive, a URL, hf://ORG/MODEL, or a manifest that `rxhash hash -o` saved.
 
-    --rename and --split apply to ACTUAL, and --cast to EXPECTED. Exits with 1 for a difference
-    that --allow does not accept.
+    --rename and --split apply to ACTUAL, and --cast to EXPECTED.
+
+    Exits with 1 if a tensor, config, tokenizer or template differs, or can't be proved equal, unless
+    --allow accepts that. A comparison of no tensors fails too.
     """
     inputs = {"Expected": expected, "Actual": actual}
     with markdown_file(markdown, "diff", inputs, adapter, html) as summary:

@@ -107,6 +107,9 @@ def command(
 
     SOURCE is the adapter's folder, its safetensors or torch file, or a tar archive, as a path or a
     URL. To check a model that an adapter was merged into, use `rxhash verify --adapter`.
+
+    Exits with 1 if --expect, --rank or --base is not met, or if the factors contradict the adapter's
+    config. With only one rank's rows, an adapter is not trained.
     """
     with progress_bar() as progress:
         if base is None:

@@ -57,7 +57,8 @@ def command(
 ) -> int:
     """Look for damage in a model, with nothing to compare it with.
 
-    It looks for NaN, infinity, matrices of zeros, copied tensors and files that fail their own
+    It looks for NaN, infinity, holes of zeros, huge values, copied tensors, settings that
+    contradict the weights, and files that fail their own
     checksums. SOURCE is a weights file, a folder, an archive, a URL, or hf://ORG/MODEL.
 
     Exits with 1 for a problem that no healthy model has. What a healthy model may also have is

@@ -110,5 +110,7 @@ def command(files: tuple[str, ...], check: bool, kind: str, threads: int | None,
     """Print or check the SHA-256 of files, as sha256sum does.
 
     With no FILE, or with -, it reads standard input. Check a list with the --kind that wrote it.
+
+    With --check, exits with 1 if a file differs from its list, and with 2 if one can't be read.
     """
     return (_check_lists if check else _write_list)(files or ["-"], kind, threads, as_json)

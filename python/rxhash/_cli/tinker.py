@@ -262,6 +262,8 @@ def restore(
     whose weights and outputs must match the record. It fails if the weights can't be checked. So
     does an older record, which has the key init_checkpoint_uri and no digest of the weights. For a
     report on its outputs, give the --conversations and --renderer that it was made with.
+
+    Exits with 1 unless the weights are proved equal, and the outputs are within the tolerances.
     """
     from ..tinker import fixed_batch, verify_restore
     from ..tinker._init import base_model_of, describe_restore
@@ -300,6 +302,8 @@ def adapter(path: str, headers: dict[str, str], expect: str | None, rank: int | 
     """Report on an adapter that is saved on the server.
 
     PATH is a checkpoint's tinker:// path. The report is that of `rxhash lora`.
+
+    Exits with 1 if --expect or --rank is not met.
     """
     from ..tinker import adapter_hash
     from ..tinker._sdk import open_session
@@ -394,6 +398,8 @@ def preflight(
     It samples one batch from a new LoRA, and compares the loss and each token's gradient. With
     enabled=False, the candidate must agree with the cookbook's own advantages. With
     enabled=True, it must agree with the reference.
+
+    Exits with 1 if a gradient or the loss is outside the tolerances, or if all gradients are zero.
     """
     if not options["replay"] and not (options["base_model"] and options["renderer"] and options["out"]):
         raise click.UsageError(

@@ -284,6 +284,8 @@ def rebuild(
 
     SOURCE is a file of ids or a saved dataset's folder, or text with --tokenizer. The new file holds
     one int64 array of shape [windows, length]. Nothing is written if the check fails.
+
+    Exits with 1, and writes nothing, if the corpus or a window is not as pinned.
     """
     check_destination(out)
     pinned = tokens.WindowManifest.load(manifest, sha256=manifest_sha256)

@@ -79,8 +79,10 @@ def command(
     It may also be a running server that has rxhash's plugin: vllm://HOST:PORT or
     sglang://HOST:PORT. The server's API key is read from VLLM_API_KEY or SGLANG_ADMIN_API_KEY.
 
-    --rename and --split apply to SOURCE, and --cast to EXPECTED. Exits with 1 for a difference
-    that --allow does not accept.
+    --rename and --split apply to SOURCE, and --cast to EXPECTED.
+
+    Exits with 1 if a tensor, config, tokenizer or template differs, or can't be proved equal, unless
+    --allow accepts that. A comparison of no tensors fails too.
     """
     inputs = {"Expected": against, "Actual": source}
     with markdown_file(markdown, "verify", inputs, adapter, key, html) as summary:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._base.parsing import Globs, glob, strings
-from .._base.text import quoted
+from .._base.text import nearest, quoted
 from .._errors import FormatError
 from .findings import CAUSE_NAMES, KINDS, Difference, Unchecked, by_kind, in_report_order
 from .summary import Context, Summary
@@ -41,7 +41,8 @@ class Allow(NamedTuple):
             kind, colon, pattern = rule.strip().partition(":")
             if kind not in (*KINDS, *CAUSE_NAMES, NAN):
                 raise FormatError(
-                    f"allow= (--allow): {quoted(kind)} is not a kind of finding. The kinds are "
+                    f"allow= (--allow): {quoted(kind)} is not a kind of finding."
+                    f"{nearest(kind, (*KINDS, *CAUSE_NAMES, NAN))} The kinds are "
                     f"{', '.join(KINDS)}, and the causes {', '.join(CAUSE_NAMES)} and {NAN}."
                 )
             if kind == "unchecked" and not pattern.strip("*?"):

@@ -140,10 +140,12 @@ def _along(found: Location, axis: int, name: str) -> Where:
 def _shape_of_damage(found: Location, name: str) -> Where:
     if found.differing == 1:
         return {"part": "element"}
+    if found.differing is None:
+        return {"part": "everywhere"}
     volume = math.prod(stop - start for start, stop in found.box)
     run = found.flat[1] - found.flat[0]
     axes = _narrowed_axes(found)
-    is_dense = found.differing is not None and 2 * found.differing > run
+    is_dense = 2 * found.differing > run
     if is_dense and run < volume - min(_BY_CHANCE, found.shape[-1] // 16):
         return {"part": "run"}
     if found.is_everywhere:
@@ -153,10 +155,12 @@ def _shape_of_damage(found: Location, name: str) -> Where:
         return _along(found, 0, name) if is_dense else {"part": "scattered"}
     if len(axes) == 1:
         return _along(found, axes[0], name)
-    return {"part": "block" if axes and 2 * (found.differing or 0) > volume else "scattered"}
+    return {"part": "block" if axes and 2 * found.differing > volume else "scattered"}
 
 
-def _occurrences(tensor: Tensor, probe: bytes, within: tuple[int, int], width: int, workers: Workers) -> Iterator[int]:
+def _occurrences(
+    tensor: Tensor, probe: bytes, within: tuple[int, int], width: int, workers: Workers
+) -> Iterator[int]:
     for first, last in contents.pieces(*within, unit=16):
         span = _part(tensor, first, min(last + len(probe) - width, within[1]))
         yield from ((first + at) // width for at in _native.find(span, probe, width, (workers.threads, None)))
@@ -203,7 +207,9 @@ def _origin(ours: Tensor, theirs: Tensor, found: Location, is_flat: bool, worker
     return {}
 
 
-def describe(ours: Tensor, theirs: Tensor, found: Location, may_be_displaced: bool, workers: Workers) -> Where:
+def describe(
+    ours: Tensor, theirs: Tensor, found: Location, may_be_displaced: bool, workers: Workers
+) -> Where:
     """The value of `Finding.where`."""
     where = _shape_of_damage(found, theirs.name)
     where |= {"box": list(map(list, found.box)), "differing": found.differing}

@@ -147,7 +147,8 @@ def _of_list(items: list[Any], kinds: set[type], label: str, depth: int) -> dict
         return {"": _OutputEntry(items)}
     if kinds == {dict} and items[0] and "data" not in items[0] and len(set(map(tuple, items))) == 1:
         columns = (
-            (key, all(_is_remark(each, key) for each in items), [each[key] for each in items]) for key in items[0]
+            (key, all(_is_remark(each, key) for each in items), [each[key] for each in items])
+            for key in items[0]
         )
         return _named(columns, label, depth)
     return _of_rows((_of_json(each, label, depth + 1) for each in items), len(items))

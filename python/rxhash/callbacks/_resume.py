@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._base.parsing import Globs, JsonMapping, glob, strings
-from .._base.text import counted, listed, quoted, shortened
+from .._base.text import counted, listed, nearest, quoted, shortened
 from .._checkpoints.record import CheckpointRecord, Entries, entries_of, part_of
 from .._compare import diff
 from .._errors import FormatError, MismatchError, warn
@@ -152,7 +152,8 @@ class ResumeCheck:
         for pattern in self._allowed:
             if not any(map(glob(part_of(pattern)), PARTS)):
                 raise FormatError(
-                    f"allow has {quoted(pattern)}, which names no part of a checkpoint. Give one of "
+                    f"allow has {quoted(pattern)}, which names no part of a checkpoint."
+                    f"{nearest(part_of(pattern), PARTS)} Give one of "
                     f"{', '.join(PARTS)}, or a glob that starts with one, such as 'optimizer.*.lr'."
                 )
 
