@@ -21,7 +21,10 @@ def command(*arguments: str, prints: str) -> Contender:
 
 
 def evict(path: str) -> None:
+    """A virtual machine is slow to get back pages that were free for long, so each run starts with fresh ones."""
     with open(path, "rb") as file:
+        while file.read(1 << 24):
+            pass
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

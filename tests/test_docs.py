@@ -58,7 +58,14 @@ def test_no_sample_escapes_its_check(page):
     blocks = BLOCK.findall(TEXTS[page])
     assert not re.search(r"```|<!-- (exits|not run)", BLOCK.sub("", TEXTS[page]))
     for skipped, status, language, text in blocks:
-        assert skipped or language in ("python", "console", "sh", "text", "json")
+        assert skipped or language in (
+            "python",
+            "console",
+            "sh",
+            "text",
+            "json",
+            "diff",
+        )  # tests/engines runs the diffs.
         assert language == "console" or not status
         assert language != "console" or text.startswith("$ ")
 

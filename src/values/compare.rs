@@ -130,7 +130,8 @@ fn narrow((old_type, old): Side, (new_type, new): Side) -> Comparison {
 }
 
 /// Takes the sums in float32. A difference may be rounded there, but rounding keeps the order, so
-/// the exact largest error lies in a chunk that has the largest rounded one. Only those are read again.
+/// the exact largest error lies in a chunk that has the largest rounded one. Only those are read again,
+/// and not even those if nothing was rounded and an earlier chunk has as large an error.
 #[inline(always)]
 #[allow(clippy::float_cmp)] // Equality is exactly the question here.
 fn singles((old_type, old): Side, (new_type, new): Side) -> Comparison {
@@ -142,8 +143,10 @@ fn singles((old_type, old): Side, (new_type, new): Side) -> Comparison {
     {
         old_type.decode_singles(old, &mut before);
         new_type.decode_singles(new, &mut errors);
+        let mut rounded = 0;
         for (error, before) in errors.iter_mut().zip(&before) {
-            *error -= before;
+            let after = std::mem::replace(error, *error - before);
+            rounded |= u32::from(after - *error != *before) | u32::from(*error + before != after);
         }
         let differing = if old_type == new_type {
             count_unequal(old_type.width, old, new)
@@ -152,12 +155,13 @@ fn singles((old_type, old): Side, (new_type, new): Side) -> Comparison {
         };
         let both = sizes(&errors).zip(sizes(&before));
         largest = both.as_ref().map_or(largest, |(errors, _)| errors.largest.max(largest));
-        measured.push((differing, both));
+        measured.push((differing, both, rounded == 0));
     }
     let (mut found, mut error_squares, mut squares) = (Comparison::default(), 0.0, 0.0);
-    for (number, ((old, new), (differing, both))) in chunks.zip(measured).enumerate() {
+    for (number, ((old, new), (differing, both, is_exact))) in chunks.zip(measured).enumerate() {
+        let is_no_worse = is_exact && found.worst.is_some() && found.largest >= f64::from(largest);
         match both {
-            Some((errors, before)) if errors.largest < largest || differing == 0 => {
+            Some((errors, before)) if errors.largest < largest || differing == 0 || is_no_worse => {
                 found.differing += differing;
                 (error_squares, squares) = (error_squares + errors.squares, squares + before.squares);
             }
