@@ -138,14 +138,15 @@ def _along(found: Location, axis: int, name: str) -> Where:
 
 
 def _shape_of_damage(found: Location, name: str) -> Where:
-    if found.differing == 1:
+    differing = found.differing
+    if differing == 1:
         return {"part": "element"}
-    if found.differing is None:
+    if differing is None:
         return {"part": "everywhere"}
     volume = math.prod(stop - start for start, stop in found.box)
     run = found.flat[1] - found.flat[0]
     axes = _narrowed_axes(found)
-    is_dense = 2 * found.differing > run
+    is_dense = 2 * differing > run
     if is_dense and run < volume - min(_BY_CHANCE, found.shape[-1] // 16):
         return {"part": "run"}
     if found.is_everywhere:
@@ -155,7 +156,7 @@ def _shape_of_damage(found: Location, name: str) -> Where:
         return _along(found, 0, name) if is_dense else {"part": "scattered"}
     if len(axes) == 1:
         return _along(found, axes[0], name)
-    return {"part": "block" if axes and 2 * found.differing > volume else "scattered"}
+    return {"part": "block" if axes and 2 * differing > volume else "scattered"}
 
 
 def _occurrences(

@@ -100,7 +100,7 @@ def pytree_node(children: Iterable[tuple[object, object]], context: object) -> C
 # Finds arrays that hang on an object where no walk reads them, so that they can be named as unchecked.
 
 #: Types that hold nothing further.
-SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 
 
 @functools.lru_cache(256)

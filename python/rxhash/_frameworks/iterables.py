@@ -138,7 +138,7 @@ class IterableSource(Source):
         if bulk < Bulk.LIVE or _native.Columns().add(intake, name, value, 0) is None:
             self._take_objects(name, value, 0)
             group = self._from_host()
-            group.queue = queue
+            group.queue = queue.entered
             yield group
             return
         self._claim(name)
@@ -153,7 +153,7 @@ class IterableSource(Source):
     def _from_device(self) -> Iterator[Group]:
         if self._clones and self._queue:
             group = Group(aliases={}, columns=self._clones)
-            group.queue = self._queue
+            group.queue = self._queue.entered
             self._clones = _native.Columns()
             yield group
 

@@ -50,7 +50,8 @@ def tensor_digest(tensor: object, *, scheme: str = "tree") -> str:
     if (is_tree := scheme == "tree") or scheme == "flat":
         if type(tensor) is bytes:
             return _native.digest_one(tensor, is_tree)
-        span = _reader_for(type(tensor)).span(tensor)
+        kind: type = type(tensor)
+        span = _reader_for(kind).span(tensor)
         if span is not None:
             return _native.digest_one(span, is_tree)
     return (

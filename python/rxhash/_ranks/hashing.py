@@ -242,7 +242,7 @@ class LiveHashing:
         kernels = kernels_for(device)
         assert kernels is not None, "every rank has said that it has them"
         sent = torch.empty(sum(each.sent), dtype=torch.uint8, device=device)
-        self._steps(lambda: holdings and holdings.pack_on_device(each.sends, sent, Stager(kernels)))
+        self._steps(lambda: holdings.pack_on_device(each.sends, sent, Stager(kernels)) if holdings else None)
         received = self._ranks.all_to_all(sent, each.sent, each.received)
 
         def hash_pieces() -> Array:

@@ -208,7 +208,7 @@ def _roster(opened: RankSource, shards: ShardAxes) -> tuple[Roster, list[TensorO
         further.setdefault(name, []).append(alias)
     kinds: dict[str, int] = {}
     layouts: dict[TensorOnRank, int] = {}
-    matched = set()
+    matched: set[str] = set()
     for name, layout, is_placed in _described(opened):
         names = [name, *further.get(name, ())]
         hits = [
@@ -293,7 +293,8 @@ def share_listings(
         key = next((model.key for own, model in kept if own == listing), None)
         return (opened, listing, is_on_device), (request, sorted(digester.transforms.matched), key)
 
-    (opened, listing, is_on_device), reports = ranks.keep_and_gather(list_here)
+    own, reports = ranks.keep_and_gather(list_here)
+    opened, listing, is_on_device = own
     requests, matched, keys = zip(*reports, strict=True)
     if len(set(requests)) > 1:
         raise FormatError(

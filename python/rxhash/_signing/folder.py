@@ -21,6 +21,7 @@ from .._formats.gguf import with_other_parts
 from .._formats.layouts import open_folder
 from .._formats.table import read_shard
 from .._hashing.digester import Digester
+from .._hashing.digests import Promise
 from .._hashing.options import DigestOptions
 from .._hashing.whole_files import hash_input
 from .._hashing.workers import Progress, Workers
@@ -210,7 +211,7 @@ class _HashedFolder(ListedFolder):
 
 
 class _Digester(Digester):
-    def hashed(self, group: Group) -> tuple[Group, _native.Table]:
+    def hashed(self, group: Group) -> tuple[Group, Promise]:
         if group.stream and isinstance(file := group.stream.window.file, _HashedFile):
             group.stream.stages.append(file.stage(group.stream.window))
         return super().hashed(group)

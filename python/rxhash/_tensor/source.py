@@ -138,7 +138,7 @@ class Group:
         #: Set if the tensors' bytes arrive once, in order.
         self.stream = stream
         #: For tensors on a GPU that a stream has set aside, it enters the queue in which they are to be read.
-        self.queue: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        self.queue: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Group:
         twin = copy.copy(self)

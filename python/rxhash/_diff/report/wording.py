@@ -62,7 +62,7 @@ def _part(where: Where) -> str:
         case "tail":
             return f"from index {where['box'][0][0]:,} on"
         case "run":
-            return "in bytes {:,} to {:,}".format(where["bytes"][0], where["bytes"][1] - 1)
+            return f"in bytes {where['bytes'][0]:,} to {where['bytes'][1] - 1:,}"
         case "block":
             return f"in the block [{box}]"
         case "scattered":
@@ -79,7 +79,7 @@ def where_words(difference: Difference) -> str:
         or (difference.note and where["part"] == "everywhere" and "holds" not in where)
     ):
         return ""
-    text = _part(where) + (" (shard {} of {})".format(*where["shard"]) if "shard" in where else "")
+    text: str = _part(where) + (" (shard {} of {})".format(*where["shard"]) if "shard" in where else "")
     match where.get("holds"):
         case "zeros":
             return f"{text}, now zero" + "s" * (where["part"] != "element")

@@ -120,7 +120,7 @@ class CallersQueue(NamedTuple):
         )
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(_IS_ORDERED.reset, _IS_ORDERED.set(True))
             if self.stream is not None:

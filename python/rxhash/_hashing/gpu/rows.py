@@ -90,7 +90,7 @@ _FITS_BF16 = torch.finfo(torch.bfloat16).max
 
 def _fetcher(digests: torch.Tensor, queue: CallersQueue) -> Callable[[], Array]:
     def fetch() -> Array:
-        with queue():
+        with queue.entered():
             return digests.cpu().numpy()
 
     return fetch
@@ -124,7 +124,7 @@ def begin_rows(
 
 def device_for_kernels(columns: _native.Columns, tensors: Sequence[Tensor]) -> torch.device | None:
     """The one GPU that some of them are on, if the kernels work there."""
-    devices = {torch.device(device) for each in tensors if (device := each.access().device)}
+    devices = {torch.device(name) for each in tensors if (name := each.access().device)}
     devices.update((columns.on_devices() or [()])[0])
     if len(devices) != 1:
         return None
