@@ -156,7 +156,7 @@ def _why_not_trained(pairs: list[FactorPair], untrained: dict[str, str]) -> list
         name, (number, count) = min(shards.items())
         reasons.append(
             f"B is zero outside one rank's rows in {counted(len(shards), 'pair')}, such as shard {number} of {count} "
-            f"of {quoted(name)}, so it was saved without being gathered"
+            f"of {quoted(name)}, as when it is saved without being gathered"
         )
     return reasons
 

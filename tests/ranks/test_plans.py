@@ -9,7 +9,7 @@ from simulated_ranks import World
 from support import SCHEMES
 from torch_support import torch_reference
 
-from rxhash import FormatError, MismatchError
+from rxhash import FormatError, MismatchError, diff, digest
 from rxhash._frameworks.torch.stacks.stack import Piece, shard_of
 from rxhash._hashing.options import DigestOptions
 from rxhash._ranks import plan
@@ -100,3 +100,22 @@ def test_a_kept_plan_compares_replicas_anew():
     states[2]["a"][19_999] = 2
     for error in digests(world, states):
         assert (type(error), error.names, error.ranks) == (MismatchError, ["a"], [2])
+
+
+def test_a_value_on_which_the_ranks_disagree_equals_no_single_one():
+    states = [{"w": torch.ones(3), "step": step} for step in (3, 0)]
+    manifest, _ = digests(World(2), states)
+    assert [each.detail for each in diff(states[0], manifest).findings] == [
+        "3 against 3 on rank 0, 0 on rank 1"
+    ]
+    assert diff(manifest, digests(World(2), states)[0]).passed
+    assert not diff(manifest, digests(World(2), states[::-1])[0]).passed
+
+
+@pytest.mark.filterwarnings("ignore:The ranks disagree")
+def test_a_buffer_on_which_the_ranks_disagree_is_not_proved():
+    models = [torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)]
+    for rank, model in enumerate(models):
+        model.weight.data.fill_(1)
+        model.register_buffer("table", torch.full((2,), rank), persistent=False)
+    assert not diff(digest(models[0]), digests(World(2), models)[0]).passed

@@ -37,6 +37,8 @@ def test_a_hole_is_found_however_the_tensor_is_read(tmp_path):
     ("kind", "tensors"),
     [
         ("zeros", {"up.weight": with_zeros(np.s_[64:])}),
+        ("zeros", {"wide.weight": with_zeros(np.s_[3, 999:3047], (16, 14336))}),
+        ("zeros", {"l.weight_scale": np.arange(8, dtype="f4") // 4, "l.weight": np.ones((8, 8), "i1")}),
         ("zeros", {"l.weight_scale": np.zeros(1, "f4"), "l.weight": np.arange(64, dtype="i1").reshape(8, 8)}),
         ("zeros", {"model.norm.weight": np.zeros(8, "f4"), "a.norm.weight": np.ones(8, "f4")}),
         ("zeros", {"rotary.inv_freq": np.zeros(8, "f4")}),
@@ -66,6 +68,8 @@ def test_stacked_experts_that_are_copies():
             "lm_head.weight": with_zeros(np.s_[100:], (500, 384)),
         },
         {"pruned_heads.weight": with_zeros(np.s_[64:192]), "columns.weight": with_zeros(np.s_[:, 64:])},
+        {"wide.weight": with_zeros(np.s_[:, 999:3047], (16, 14336))},
+        {"base_model.model.q.oft_R.weight": np.zeros((4, 28), "f4")},
         {"sparse.weight": with_zeros(np.abs(noise(512, 384)) < 3.9)},
         {"conv.weight": with_zeros(np.s_[3:9], (32, 256, 3, 3))},
         {"experts.down": with_zeros(np.s_[:, 100:], (4, 128, 256))},
@@ -87,3 +91,13 @@ def test_a_file_that_is_named_by_its_hash(tmp_path):
     assert "by the hash in its name" in str(scan(blob))
     blob.write_bytes(data[:-4] + bytes(4))
     assert [each.kind for each in scan(blob).problems] == ["checksum"]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("llama", 3), ("gemma2", 0)])
+def test_norms_that_are_all_zero(tmp_path, kind, count):
+    save(
+        tmp_path / "model.safetensors",
+        {f"{n}.norm.weight": np.zeros(8, "f4") for n in range(3)} | {"w": noise(4, 4)},
+    )
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
+    assert [each for each, _ in remarks(tmp_path)] == ["zeros"] * count

@@ -536,3 +536,17 @@ def test_the_module_whose_backward_pass_differs_is_named(tmp_path, steps):
     assert compare(first, run("b", 0)).passed
     found = compare(first, run("c", 1e-4)).cause
     assert (found["stage"], found["name"]) == ("backward", "1.1")
+
+
+def test_replays_must_have_the_same_passes_and_final_gradients(tmp_path):
+    def run(name, more):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        with watch(model, torch.optim.SGD(model.parameters()), log=tmp_path / name, trace=True):
+            model(torch.ones(4)).sum().backward()
+            more(model)
+        return tmp_path / name
+
+    first = run("a", bool)
+    assert not compare(first, run("b", lambda model: model(torch.ones(4)))).passed
+    assert not compare(first, run("c", lambda model: model.weight.grad.mul_(2))).passed

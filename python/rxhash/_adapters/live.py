@@ -104,7 +104,7 @@ def without_adapter(module: Any) -> Any:
     if any(vars(each).get("merged_adapters") for each in root.modules()):
         raise FormatError(
             "The model's adapter is merged into its weights, so they are no longer the base's. Call "
-            "unmerge_adapter() first, or give the base's folder."
+            "unmerge_adapter() first, or compare with a tap of the merged weights, which is exact."
         )
     return base_of(root)
 

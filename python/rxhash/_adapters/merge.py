@@ -69,7 +69,7 @@ def _has_only_been_rounded(way: Merge, actual: Tensor) -> bool:
     return is_finite and drift.error_norm <= 4 * precision * max(drift.norm, merged.norm)
 
 
-def _why_not(ways: list[Merge], actual: Tensor) -> str:
+def _why_not(ways: list[Merge], actual: Tensor, is_own_base: bool) -> str:
     if ways[0].term is None:
         return _NOT_AS_SAVED
     scale = ways[0].term.scale
@@ -89,6 +89,8 @@ def _why_not(ways: list[Merge], actual: Tensor) -> str:
             return f"{next(rivals, '')}wrongly scaled: scale {found:.4g} found, {expected}"
     outside = min(way.check(actual, stops_early=False).outside for way in ways)
     nearest = "" if estimate is None else f"; the nearest scale is {estimate:.3g}, {expected}"
+    if is_own_base and BITS[ways[0].start.dtype] < 32:
+        nearest += "; a later merge and unmerge may have rounded the base, so check against a tap"
     return f"not base plus adapter in {counted(outside, 'value')}{nearest}"
 
 
@@ -124,7 +126,7 @@ def _examine(start: Tensor, term: Term | None, actual: Tensor, is_own_base: bool
             outcome = Merge(actual, term._replace(scale=-term.scale), start.dtype).check(start)
         if outcome.is_telling and not outcome.outside:
             return _MergeProof("", True, ways[0])
-    return _MergeProof(_why_not(ways, actual), merge=ways[0])
+    return _MergeProof(_why_not(ways, actual, is_own_base), merge=ways[0])
 
 
 class MergeJudge:

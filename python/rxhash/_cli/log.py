@@ -80,10 +80,12 @@ def _print_flaw(flaw: str, nan: Nan, label: str) -> None:
 def _print_parting(result: LogComparison, step: int, weights: Diff) -> None:
     run = f" of run {result.run}" if result.run > 1 else ""
     before = "" if result.last_equal is None else f" They still agree at step {result.last_equal}."
+    is_replay = weights.identical and result.last_equal is None and result.last_steps == (step, step)
     if result.cause:
-        print(f"The first difference is at step {step}{run}: {result.cause['description']}.")
+        when = "in the passes after" if is_replay else "at"
+        print(f"The first difference is {when} step {step}{run}: {result.cause['description']}.")
         _print_generators(result.cause, result.rng_differs, step)
-        if result.last_equal != step - 1:
+        if result.last_equal != step - 1 and not is_replay:
             print(f"Step {step - 1} was not compared, so this may follow from an earlier difference.")
     if weights.identical:
         print(f"The weights are still equal after that step.{before}")
@@ -177,7 +179,7 @@ def command(a: str, b: str | None, as_json: bool) -> int:
     it names the first step and the tensors that differ. If both runs were watched with trace=True, it
     also names the first thing that differs in that step, such as the batch or a gradient.
 
-    Exits with 1 if the runs differ, if either holds a NaN or a new infinity, or if a resume did not repeat its run.
+    Exits with 1 if the runs differ, if the weights of either hold a NaN or a new infinity, or if a resume did not repeat its run.
     """
     if b is None:
         description = describe(a)

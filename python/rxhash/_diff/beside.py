@@ -204,6 +204,13 @@ def judge_computed_buffers(comparison: Comparison) -> Iterator[Outcome]:
             yield from _judge_computed(live, stored, comparison)
 
 
+def _lone_buffer(name: str, other: Side) -> Outcome:
+    if other.manifest.extras.get(name, "") is None:
+        note = "the other side has no one value of it, as when its ranks disagree"
+        return Outcome(Sort.BUFFER, differences=[Difference("unchecked", name, note=note)])
+    return Outcome(Sort.BUFFER, outside=[Unchecked(name)])
+
+
 def judge_buffers(comparison: Comparison) -> Iterator[Outcome]:
     """A checkpoint holds no non-persistent buffers, so one that only one side has is outside."""
     our_waiting, their_waiting = comparison.waiting[Sort.BUFFER]
@@ -211,11 +218,12 @@ def judge_buffers(comparison: Comparison) -> Iterator[Outcome]:
     for name in [name for name in comparison.expected.manifest.buffers if name in our_waiting]:
         other = _other_name(name, comparison.pairing.rules, unpaired)
         if other is None:
-            yield Outcome(Sort.BUFFER, [name], outside=[Unchecked(name)])
+            yield _lone_buffer(name, comparison.actual)._replace(ours=[name])
         else:
             del unpaired[other]
             yield _judge_buffer(comparison, name, other)
-    yield Outcome(Sort.BUFFER, (), list(unpaired), outside=list(map(Unchecked, unpaired)))
+    for name in unpaired:
+        yield _lone_buffer(name, comparison.expected)._replace(theirs=[name])
 
 
 def _other_value(name: str, ours: Extra | None, theirs: Extra | None) -> Difference:

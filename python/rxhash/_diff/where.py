@@ -147,7 +147,8 @@ def _shape_of_damage(found: Location, name: str) -> Where:
     run = found.flat[1] - found.flat[0]
     axes = _narrowed_axes(found)
     is_dense = 2 * differing > run
-    if is_dense and run < volume - min(_BY_CHANCE, found.shape[-1] // 16):
+    is_all = found.is_everywhere and not found.is_zeros and run > 0.95 * volume
+    if is_dense and not is_all and run < volume - min(_BY_CHANCE, found.shape[-1] // 16):
         return {"part": "run"}
     if found.is_everywhere:
         return {"part": "everywhere"}
@@ -212,6 +213,8 @@ def describe(
     ours: Tensor, theirs: Tensor, found: Location, may_be_displaced: bool, workers: Workers
 ) -> Where:
     """The value of `Finding.where`."""
+    if not theirs.shape:
+        return {"part": "everywhere", "box": [], "differing": 1}
     where = _shape_of_damage(found, theirs.name)
     where |= {"box": list(map(list, found.box)), "differing": found.differing}
     if where["part"] == "run":

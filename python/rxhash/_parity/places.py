@@ -19,6 +19,8 @@ _LATE = 8
 
 def describe_places(pair: AlignedBatches, atol: float, rtol: float) -> list[str]:
     """A sequence runs from the first token that the mask keeps to the last."""
+    if sum(size > 1 for size in pair.layout.shape or ()) > 2:
+        return []  # The last axis of logits is the vocabulary.
     count = int(pair.rows_of(np.array([len(pair.reference.column) - 1]))[0]) + 1
     firsts, lasts = np.full(count, np.iinfo(np.int64).max), np.full(count, -1)
     first_errors, last_errors = firsts.copy(), lasts.copy()

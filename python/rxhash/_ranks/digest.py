@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import pickle
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ import torch
 from .. import _manifest, _native
 from .._base.extras import UNREAD, Extra, extra_of, sha256_hex
 from .._base.json_digest import json_digest
-from .._base.text import listed
+from .._base.text import listed, shortened
 from .._errors import FormatError, warn
 from .._frameworks.opening import is_module
 from .._frameworks.torch.devices import reading
@@ -85,6 +85,18 @@ def _claims_on_values(
     return list(by_name.items())
 
 
+def _over_ranks(found: Mapping[int, Any]) -> Extra:
+    """Values on which the ranks disagree count together, so that they equal no single one."""
+    first, *others = found.values()
+    if all(each == first for each in others):
+        return cast("Extra", first)
+    if not all(each.digest for each in found.values()):
+        return UNREAD
+    texts = [f"{each.text} on rank {rank}" for rank, each in found.items() if each.text]
+    digests = [[rank, each.digest] for rank, each in found.items()]
+    return Extra(sha256_hex(f"<ranks {digests}>".encode()), shortened(", ".join(texts), 100) or None)
+
+
 def _merge(
     ranks: Ranks, opened: RankSource, table: _native.Table, results: list[_Beside], aliases: dict[str, str]
 ) -> Manifest:
@@ -94,19 +106,17 @@ def _merge(
         options["whole"] = True
         require_agreement(_claims_on_values(results, table), ranks.global_ranks)
     buffers: dict[str, _native.Row] = {}
-    extras, disputed = dict[str, Extra](), set[str]()
+    disputed: set[str] = set()
     for result in results:
         disputed.update(row[0] for row in result.buffers if buffers.setdefault(row[0], row) != row)
-        disputed.update(
-            name for name, extra in result.extras.items() if extras.setdefault(name, extra) != extra
-        )
+    extras = {name: _over_ranks(found) for name, found in _claims_on_values(results, ())}
     for name in [name for name, extra in extras.items() if extra == extra_of({})]:
         # A rank that holds no part of any parameter has an optimizer with no state.
         if any(each.startswith(f"{name}.") for each in table.names()):
             del extras[name]
     if disputed:
         warn(
-            f"The ranks disagree on {listed(sorted(disputed))}, which lie outside the digest and are "
+            f"The ranks disagree on {listed(sorted(disputed))}. Such buffers lie outside the digest, and are "
             "recorded as unchecked."
         )
     manifest = _manifest.build(

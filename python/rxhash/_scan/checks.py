@@ -182,6 +182,8 @@ def _check_zeros(inventory: Inventory) -> Iterator[Problem]:
     dead = set() if inventory.is_partial else _dead_blocks(weights)
     # One layer may start at zero beside a bias that does not, but no model of several layers does.
     is_blank = not inventory.is_partial and all(map(is_zero, matrices if len(weights) > 1 else saved))
+    # Some kinds of adapter start with nothing but zeros.
+    is_blank &= not all(each.name.startswith("base_model.") for each in saved)
     factors = {_factor(each.name) for each in zeroed}
     for name in (each.name for each in zeroed):
         if MOMENT.search(name):

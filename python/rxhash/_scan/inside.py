@@ -46,11 +46,14 @@ def check_holes(inventory: Inventory) -> Iterator[Problem]:
             continue
         is_learnt = entry.name.endswith("weight") or ".experts." in entry.name
         for start, stop in runs:
-            is_ragged = (
-                min(-start % row, start % row + 1) > _BY_CHANCE
-                or min(stop % row, -stop % row + 1) > _BY_CHANCE
-            )
-            if is_ragged and stop - start > min(row, 1 << 14):
+            ragged = [
+                min(-start % row, start % row + 1) > _BY_CHANCE,
+                min(stop % row, -stop % row + 1) > _BY_CHANCE,
+            ]
+            # Pruned columns leave a run within each row, so a short one counts only among few.
+            if (any(ragged) and stop - start > row) or (
+                all(ragged) and 4 * len(runs) * row <= entry.elements
+            ):
                 width = BITS[entry.dtype] // 8
                 detail = f"in its bytes {start * width:,} to {stop * width - 1:,}, as where a write was lost"
                 yield Problem("zeros", entry.name, detail=detail, is_note=not is_learnt)
@@ -82,7 +85,7 @@ def check_magnitudes(inventory: Inventory) -> Iterator[Problem]:
         is_weight = entry.name.endswith(("weight", "bias")) and not entry.is_unsaved
         is_matrix = entry.is_matrix and not (entry.is_unsaved or is_one_magnitude(entry))
         if largest > _HUGE and (is_weight or is_matrix or COMPUTED_TABLE.search(entry.name)):
-            detail = "as from a flipped bit or from memory that was never filled"
+            detail = f"up to {largest:.2g}, as from a flipped bit or from memory that was never filled"
             yield Problem(
                 "huge", entry.name, detail=detail, is_note=not (is_weight or entry.name.endswith("freq"))
             )
@@ -101,25 +104,38 @@ _NORM = re.compile(r"(?i)(.*(?:norm|ln_)[^.]*\.)(weight|gamma)")
 _ROTARY = re.compile(r"(inv_freq|cos_cached?|cos_sin_cache|freqs_cis)$")
 
 
+#: These models multiply by 1 plus a norm's weight, or start their norms at zero.
+_NORMS_START_AT_ZERO = re.compile("gemma|qwen3_(next|5)|nemotron|swin")
+
+
+def _zero_share(entry: CountedTensor) -> float:
+    return entry.survey.zeros / entry.elements
+
+
+def _has_plain_norms(inventory: Inventory) -> bool:
+    config = inventory.source.side_files.get("config.json")
+    kind = (config.keys or {}).get("model_type") if config else None
+    return bool(kind and kind.text and not _NORMS_START_AT_ZERO.search(kind.text))
+
+
 def check_factors(inventory: Inventory) -> Iterator[Problem]:
     """The small tensors that multiply others, so that their zeros erase those."""
     by_name = {entry.name: entry for entry in inventory.entries if entry.elements}
     for name, entry in by_name.items():
-        if not is_zero(entry):
-            continue
-        if _ROTARY.search(name):
+        if _ROTARY.search(name) and is_zero(entry):
             yield Problem("zeros", name, detail="so the model can't tell positions apart")
-        elif scale := _SCALE.fullmatch(name):
-            codes = (
-                by_name.get(f"{scale[1] or ''}{each}") for each in ("weight", "qweight", "weight_packed")
-            )
-            if any(each and not is_zero(each) for each in codes):
-                yield Problem("zeros", name, detail="so the weight that it scales is zero")
+        elif entry.survey.zeros and (scale := _SCALE.fullmatch(name)):
+            names = (f"{scale[1] or ''}{each}" for each in ("weight", "qweight", "weight_packed"))
+            for codes in filter(None, map(by_name.get, names)):
+                if is_zero(entry) and not is_zero(codes):
+                    yield Problem("zeros", name, detail="so the weight that it scales is zero")
+                elif codes.dtype.startswith(("F8", "I8")) and _zero_share(entry) > _zero_share(codes) + 0.01:
+                    yield Problem("zeros", name, detail="in part, over codes that are not zero", is_note=True)
     # A batch norm may start at zero, and some models start most of their norms so, or add 1 to each.
     found = (_NORM.fullmatch(name) for name, entry in by_name.items() if not entry.is_matrix)
     norms = [each[0] for each in found if each and f"{each[1]}running_var" not in by_name]
     zeroed = [name for name in norms if is_zero(by_name[name])]
-    if len(zeroed) == 1 or 2 * len(zeroed) < len(norms):
+    if len(zeroed) == 1 or 2 * len(zeroed) < len(norms) or (zeroed and _has_plain_norms(inventory)):
         for name in zeroed:
             yield Problem(
                 "zeros", name, detail="so nothing passes this norm, unless the model adds 1", is_note=True

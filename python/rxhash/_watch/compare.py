@@ -107,7 +107,9 @@ def _first_lone(own: dict[_Key, Event], other: dict[_Key, Event]) -> tuple[tuple
     return None
 
 
-def _compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool) -> TraceComparison:
+def _compare_traces(
+    a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool, is_replay: bool
+) -> TraceComparison:
     """Compare one step's traces, of which each log has one for each rank."""
     unequal, lone = list[_TraceDifference](), list[_TraceDifference]()
     generators, unchecked = list[str](), list[str]()
@@ -129,8 +131,8 @@ def _compare_traces(a: Sequence[Trace], b: Sequence[Trace], weights_differ: bool
                 lone.append(_TraceDifference(only[0], rank, only[1], None))
             if only := _first_lone(theirs, ours):
                 lone.append(_TraceDifference(only[0], rank, None, only[1]))
-    # An event that only one run has may explain a difference, but is none by itself.
-    candidates = unequal + lone if unequal or weights_differ else []
+    # An event that only one run has may explain a difference, and is none by itself if the weights vouch for it.
+    candidates = unequal + lone if unequal or weights_differ or is_replay else []
     return TraceComparison(min(candidates, key=lambda each: each[:2], default=None), generators, unchecked)
 
 
@@ -353,7 +355,8 @@ def _require_later_steps(pairs: list[_Pair]) -> None:
             "Compare a resumed run with a run that went on past the checkpoint, and record both with the "
             "same every=."
             if pair.a.first or pair.b.first
-            else "Record both runs with the same every=, and for at least that many steps."
+            else "Record both runs with the same every=, and for at least that many steps. To compare "
+            "passes with no step, give both trace=True."
         )
         raise FormatError(f"The two logs {cause}. {remedy}")
 
@@ -384,7 +387,7 @@ class _Walk:
         self.unchecked: dict[str, None] = {}
         self.rng_differs: dict[str, int] = {}
 
-    def cause(self, step: int, weights: Diff, a: Notes, b: Notes) -> Cause | None:
+    def cause(self, step: int, weights: Diff, a: Notes, b: Notes, is_replay: bool) -> Cause | None:
         self.unchecked |= dict.fromkeys(weights.unchecked)
         if not (a.traces and b.traces):
             return None
@@ -392,7 +395,7 @@ class _Walk:
             self.unchecked[f"the traces, which are of {len(a.traces)} and {len(b.traces)} ranks"] = None
             return None
         self.traced += 1
-        first, generators, unchecked = _compare_traces(a.traces, b.traces, not weights.identical)
+        first, generators, unchecked = _compare_traces(a.traces, b.traces, not weights.identical, is_replay)
         if first is None or (first.a and first.b):  # Otherwise they are the cause, or follow from it.
             self.unchecked |= dict.fromkeys(unchecked)
         for name in generators:
@@ -450,7 +453,7 @@ def _compare(a: Log, b: Log) -> LogComparison:
         notes = our_record.notes
         if is_start and notes.closing != their_record.notes.closing:
             notes = notes._replace(traces=())
-        cause = walk.cause(step, result, notes, their_record.notes)
+        cause = walk.cause(step, result, notes, their_record.notes, pair.are_replays)
         if cause or not result.identical:
             run, parted, weights = pair.numbers[0] if by_run else 1, step, result
             last_equal = max((each for each in pair.shared() if each < step), default=None)

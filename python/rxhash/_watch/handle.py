@@ -544,7 +544,7 @@ class Watch:
         is_recorded = seen.step == self._step and _contents(manifest) == _contents(seen.manifest)
         traces = self._due or []
         if tracer and self._step == self._start and any(capture.on_each_rank(lambda: tracer.has_passes)):
-            traces = capture.on_each_rank(tracer.end_step)  # Passes that are replayed, with no step.
+            traces = capture.on_each_rank(tracer.end_replay)
         if traces or not is_recorded:
             self._append(capture, self._step, manifest, notes._replace(closing=True, traces=traces))
         if len(self._nan_at) > nans_before:

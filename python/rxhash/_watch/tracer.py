@@ -111,12 +111,15 @@ class _Activation:
     takers: list[str] = dataclasses.field(default_factory=list)
 
     @property
+    def users(self) -> list[str]:
+        """The innermost of those that take it."""
+        takers = dict.fromkeys(self.takers)
+        return [name for name in takers if not any(each.startswith(f"{name}.") for each in takers)]
+
+    @property
     def user(self) -> str:
         """The smallest module within which its gradient is computed. Plain code in the maker's parent may take it."""
-        innermost = [
-            name for name in self.takers if not any(each.startswith(f"{name}.") for each in self.takers)
-        ]
-        paths = [name.split(".") for name in innermost] or [self.maker.split(".")[:-1]]
+        paths = [name.split(".") for name in self.users] or [self.maker.split(".")[:-1]]
         return ".".join(os.path.commonprefix(paths))
 
 
@@ -316,7 +319,9 @@ class StepTracer:
 
     def _on_passed_gradient(self, activation: _Activation, gradient: torch.Tensor | None) -> None:
         if self._is_on and gradient is not None and not self._skips_transform():
-            self._recorder.add("passed gradient", activation.user, f"to {activation.maker}", gradient)
+            others = [name for name in activation.users if name != activation.user]
+            part = f"to {activation.maker}" + f", through {', '.join(others)}" * bool(others)
+            self._recorder.add("passed gradient", activation.user, part, gradient)
 
     def see_batch(self, batch: object) -> None:
         """For a loop that calls a compiled copy of the model, which no hook sees. It counts only then."""
@@ -396,6 +401,11 @@ class StepTracer:
         )
         self._recorder.drop(self._batches if self.has_passes else [])
         return self._recorder.finish(self._unseen())
+
+    def end_replay(self) -> Trace:
+        """For passes that no step follows. It takes the gradients as a step would have got them."""
+        self._add_update()
+        return self.end_step()
 
     def _unseen(self) -> list[str]:
         modules = [module for _, module, _ in self._modules.values()]

@@ -68,6 +68,11 @@ def differences_of(names: Pair, shared: Examination, values: bool) -> list[Diffe
     statistics = None
     if values and kind not in KEEP_VALUES:
         statistics = value_statistics(pair.ours, pair.theirs, shared.expected.workers)
+    place = _where(pair, explanation) if kind == "changed" else None
+    if place and place.get("holds") == "shifted" and not explanation.cause:
+        explanation = explanation._replace(
+            detail=describe_change(old, new)
+        )  # A rotation is no unknown order.
     main = Difference(
         kind,
         names.name,
@@ -77,7 +82,7 @@ def differences_of(names: Pair, shared: Examination, values: bool) -> list[Diffe
         explanation.cause,
         is_plain=pair.has_one_layout,
         can_be_measured=old.shape == new.shape,
-        where=_where(pair, explanation) if kind == "changed" else None,
+        where=place,
         is_rearranged=explanation.is_rearranged,
         comes_with=new_layout(old, new) if kind in _SAY_NOTHING_OF_LAYOUT and not explanation.cause else (),
     )

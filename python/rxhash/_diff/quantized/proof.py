@@ -269,7 +269,8 @@ class _Factors:
         least, most = maxima[0], -maxima[1]
         self.wrong += int(np.count_nonzero((least > 1) | (most < 1)))
         self.least, self.most = least.max(initial=self.least), most.min(initial=self.most)
-        return bool(((least <= most) & (most > 0) & np.isfinite(least)).all())
+        are_lost = (least > 1) & np.isinf(most)  # Codes of zero fit any scale that is large enough.
+        return bool(((least <= most) & (most > 0) & np.isfinite(least) & ~are_lost).all())
 
 
 def _factors(weight: QuantizedWeight, other: _Weight) -> _Factors | None:

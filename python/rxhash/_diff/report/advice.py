@@ -97,7 +97,18 @@ def _for_sources(summary: Summary, failing: list[Difference]) -> Iterator[str]:
             "The actual model has fused tensors, such as qkv_proj or gate_up_proj. To compare their parts: "
             "--split (split=, with rxhash.layouts)"
         )
-    yield _allow_line(summary, failing)
+    missing = [each.name for each in failing if each.label == "missing"]
+    if any(".lora_A" in name for name in missing) and not any(".lora_" in name for name in unexpected):
+        yield "Only the expected side has LoRA factors. To check their merge: --adapter (adapter=)"
+    elif any(name in context.optimizer_entries for name in unexpected) and any(
+        "state." in name for name in missing
+    ):
+        yield (
+            "The optimizer numbers its parameters, and the other side names them. For a distributed checkpoint, "
+            "compare what torch's get_state_dict(model, optimizer) gives."
+        )
+    else:
+        yield _allow_line(summary, failing)
 
 
 def _for_an_engine(summary: Summary, failing: list[Difference]) -> Iterator[str]:

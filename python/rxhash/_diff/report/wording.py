@@ -82,7 +82,7 @@ def where_words(difference: Difference) -> str:
     text: str = _part(where) + (" (shard {} of {})".format(*where["shard"]) if "shard" in where else "")
     match where.get("holds"):
         case "zeros":
-            return f"{text}, now zero" + "s" * (where["part"] != "element")
+            return f"{text}, now {'zero' if where['part'] == 'element' else 'zeros'}"
         case "copy":
             return f"{text}, now a copy of the part at {where['from']}"
         case "shifted":

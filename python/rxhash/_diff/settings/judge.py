@@ -457,7 +457,7 @@ def _as_far_as_recorded(part: _Group, plain: Outcome, files: list[SideFile]) -> 
     is_old = any(each.digest is None for each in files)
     if not plain.differences or (is_old and all(each.name != part.title for each in plain.differences)):
         return plain
-    remedy = "Compare the folders themselves, or give --tensors-only"
+    remedy = f"Compare the folders themselves, or go without it: --allow unchecked:{part.title}"
     return _unproved(
         part.title, f"its bytes differ, and a manifest can't show whether that matters. {remedy}"
     )
