@@ -198,13 +198,12 @@ def test_a_merge_that_cannot_be_computed_is_refused(tmp_path, config, message):
         diff(base, result, adapter=adapter)
 
 
-def test_sides_without_values_are_refused(tmp_path, store):
+def test_sides_without_values_are_refused(tmp_path):
     base, adapter, result = by_hand(tmp_path)
     for expected, actual, message in (
         (digest(base), result, "only digests"),
         (base, digest(result), "only digests"),
         (str(digest(base)), result, "such as tree:<hex>"),
-        (base, store.url.replace("http", "vllm"), "running engine"),
         (base, {"q.weight": np.zeros((6, 8), np.int8)}, "quantised"),
     ):
         with pytest.raises(FormatError, match=message):

@@ -31,5 +31,5 @@ def test_an_adapter_whose_bias_moved_is_not_fresh(tmp_path: Path) -> None:
 def test_an_init_that_looks_trained_is_named(
     tmp_path: Path, capsys: pytest.CaptureFixture[str], init: object, is_said: bool
 ) -> None:
-    assert print_report(adapter(tmp_path, 1, 0, init_lora_weights=init), "trained", None, False) == 0
+    assert print_report(adapter(tmp_path, 1, 0, init_lora_weights=init), "trained", None, False) == is_said
     assert ("whether training moved it" in capsys.readouterr().out) == is_said

@@ -43,5 +43,6 @@ def test_a_wrong_digest_ends_the_race():
 
 
 def test_the_gpu_contenders_agree_on_the_cpu():
-    contenders, nbytes = gpu.contenders(1, torch.device("cpu"))
+    with pytest.warns(UserWarning, match="NVIDIA"):
+        contenders, nbytes = gpu.contenders(1, torch.device("cpu"))
     assert (list(race(contenders, 1)), nbytes) == ([gpu.USUAL, gpu.PULLED], 4096 * 4096 * 2)

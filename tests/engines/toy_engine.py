@@ -88,11 +88,12 @@ class ThreadRanks(Ranks):
     def __init__(self, group):
         self.rank, self._posts, self._barrier = group
         self.size, self.global_ranks = 2, [0, 1]
+        self.process_group = self
 
-    def _swap(self, messages):
-        self._posts[self.rank] = messages
+    def all_to_all(self, sent, sizes, expected):
+        self._posts[self.rank] = sent.split(sizes)
         self._barrier.wait(20)
-        received = [memoryview(each[self.rank]) for each in self._posts]
+        received = torch.cat([each[self.rank] for each in self._posts])
         self._barrier.wait(20)
         return received
 

@@ -69,7 +69,6 @@ def test_stacked_experts_that_are_copies():
         },
         {"pruned_heads.weight": with_zeros(np.s_[64:192]), "columns.weight": with_zeros(np.s_[:, 64:])},
         {"wide.weight": with_zeros(np.s_[:, 999:3047], (16, 14336))},
-        {"base_model.model.q.oft_R.weight": np.zeros((4, 28), "f4")},
         {"sparse.weight": with_zeros(np.abs(noise(512, 384)) < 3.9)},
         {"conv.weight": with_zeros(np.s_[3:9], (32, 256, 3, 3))},
         {"experts.down": with_zeros(np.s_[:, 100:], (4, 128, 256))},
@@ -101,3 +100,7 @@ def test_norms_that_are_all_zero(tmp_path, kind, count):
     )
     (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
     assert [each for each, _ in remarks(tmp_path)] == ["zeros"] * count
+
+
+def test_an_adapter_may_start_with_nothing_but_zeros():
+    assert scan({"base_model.model.q.oft_R.weight": np.zeros((4, 28), "f4")}).healthy

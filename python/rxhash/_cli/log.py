@@ -179,7 +179,8 @@ def command(a: str, b: str | None, as_json: bool) -> int:
     it names the first step and the tensors that differ. If both runs were watched with trace=True, it
     also names the first thing that differs in that step, such as the batch or a gradient.
 
-    Exits with 1 if the runs differ, if the weights of either hold a NaN or a new infinity, or if a resume did not repeat its run.
+    Exits with 1 if the runs differ, if the weights of either hold a NaN or a new infinity, or if a
+    resume did not repeat its run.
     """
     if b is None:
         description = describe(a)

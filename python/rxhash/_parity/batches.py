@@ -324,7 +324,11 @@ def read_batch(value: Any, side: str, depth: int = 0, *, with_booleans: bool = F
     kinds = set(map(type, value))
     if all(map(_is_number, kinds - {bool, np.bool_} if with_booleans else kinds)):
         return _of_numbers(value, kinds, side)
-    if kinds == {list} and (inner := set(map(type, itertools.chain.from_iterable(value)))) <= {int, float}:
+    if (
+        depth < MAX_DEPTH
+        and kinds == {list}
+        and (inner := set(map(type, itertools.chain.from_iterable(value)))) <= {int, float}
+    ):
         return _of_rows(value, inner, side)
     if depth == MAX_DEPTH:
         raise FormatError(f"{side} is nested more than {MAX_DEPTH} levels deep. Give rows of numbers.")
