@@ -34,6 +34,10 @@ def _zero_runs(entry: CountedTensor) -> list[tuple[int, int]]:
     return [(-(-start // width), stop // width) for start, stop in joined if stop - start >= 4096]
 
 
+def _may_have_idle_rows(name: str) -> bool:
+    return bool(may_be_tied(name) or "embed" in name or MOMENT.search(name) or LORA.fullmatch(name))
+
+
 def check_holes(inventory: Inventory) -> Iterator[Problem]:
     """Pruning, padding and a lack of gradients leave whole rows at zero. A lost write knows nothing of rows."""
     for entry in inventory.entries:
@@ -45,6 +49,7 @@ def check_holes(inventory: Inventory) -> Iterator[Problem]:
         if entry.survey.zeros - inside > _SPARSE * outside or outside < _LEAST_ROW * len(runs):
             continue
         is_learnt = entry.name.endswith("weight") or ".experts." in entry.name
+        needs_its_rows = is_learnt and len(entry.shape) == 2 and not _may_have_idle_rows(entry.name)
         for start, stop in runs:
             ragged = [
                 min(-start % row, start % row + 1) > _BY_CHANCE,
@@ -58,16 +63,9 @@ def check_holes(inventory: Inventory) -> Iterator[Problem]:
                 detail = f"in its bytes {start * width:,} to {stop * width - 1:,}, as where a write was lost"
                 yield Problem("zeros", entry.name, detail=detail, is_note=not is_learnt)
                 break
-            is_excused = may_be_tied(entry.name) or "embed" in entry.name or MOMENT.search(entry.name)
-            if (
-                2 * (stop - start) >= entry.elements
-                and len(entry.shape) == 2
-                and is_learnt
-                and not is_excused
-            ):
-                if not LORA.fullmatch(entry.name):
-                    detail = "in half of its rows or more, as when only some ranks saved theirs"
-                    yield Problem("zeros", entry.name, detail=detail, is_note=True)
+            if needs_its_rows and 2 * (stop - start) >= entry.elements:
+                detail = "in half of its rows or more, as when only some ranks saved theirs"
+                yield Problem("zeros", entry.name, detail=detail, is_note=True)
                 break
 
 

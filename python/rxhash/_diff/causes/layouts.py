@@ -225,12 +225,12 @@ def _simple_orders(length: int, has_rope: bool) -> Iterator[tuple[Array, str]]:
         groups = np.arange(length).reshape(-1, size)
         within = "" if size == length else f" in groups of {size}"
         yield np.roll(groups, size // 2, 1).ravel(), f"exchanged halves{within}"
-        for inside, old, new in ((-1, 2), "pairs", "halves"), ((2, -1), "halves", "pairs"):
-            words = f"from {old} to {new}".replace("pairs", "interleaved") + within
-            if has_rope:
-                words = f"rope order, from {old} to {new} in heads of {size}"
-            if size >= 6:
-                yield groups.reshape(len(groups), *inside).swapaxes(1, 2).ravel(), words
+        if size < 6:
+            continue
+        spread = "pairs" if has_rope else "interleaved"
+        for inside, change in ((-1, 2), f"{spread} to halves"), ((2, -1), f"halves to {spread}"):
+            words = f"rope order, from {change} in heads of {size}" if has_rope else f"from {change}{within}"
+            yield groups.reshape(len(groups), *inside).swapaxes(1, 2).ravel(), words
 
 
 def _named_order(pair: ExaminedPair, source: Tensor, axis: int) -> str | None:
